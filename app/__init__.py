@@ -1,0 +1,1 @@
+"""Draftgate: an OpenAI-compatible gateway for speculative decoding on vLLM."""

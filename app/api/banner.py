@@ -1,0 +1,37 @@
+"""What the gateway prints once it is ready."""
+
+import json
+import shlex
+import socket
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def banner(listener: socket.socket, *, tls: bool, keyed: bool, model: str, drafter: str) -> str:
+    scheme = "https" if tls else "http"
+    curl = ["curl"]
+    if listener.family == socket.AF_UNIX:
+        curl += ["--unix-socket", listener.getsockname()]
+        url, place = f"{scheme}://localhost", f"unix:{listener.getsockname()}"
+    else:
+        bound, port = listener.getsockname()[:2]
+        host = _LOOPBACK.get(bound, bound)
+        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        place = url if host == bound else f"{url} and on every other interface"
+    body = {
+        "model": model,
+        "messages": [{"role": "user", "content": "Write a Python function to reverse a string."}],
+        "max_tokens": 64,
+        "temperature": 0,
+    }
+    curl += [f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
+    command = shlex.join([*curl, "-d", json.dumps(body)])
+    if keyed:
+        command += ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"'
+    return (
+        f"\nDraftgate is ready at {place}\n"
+        f"  Model:   {model}\n"
+        f"  Drafter: {drafter}\n"
+        f"  Gauges:  {url}/metrics\n"
+        f"  Try:     {command}\n"
+    )

@@ -1,0 +1,40 @@
+"""Close every route but the open ones to clients without a key."""
+
+import hashlib
+import hmac
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from app.api.paths import route_path
+
+OPEN_ROUTES = frozenset({"/health", "/ready", "/metrics"})
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Collection[str]) -> None:
+        self.app = app
+        # Digests have one length, so comparing them tells nothing about a key's.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or route_path(scope) in OPEN_ROUTES or self._has_key(scope):
+            await self.app(scope, receive, send)
+            return
+        error = {
+            "message": "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+            "type": "authentication_error",
+            "param": None,
+            "code": 401,
+        }
+        refusal = JSONResponse({"error": error}, 401, headers={"WWW-Authenticate": "Bearer"})
+        await refusal(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
+        return any([hmac.compare_digest(a, b) for a in digests for b in self._digests])  # noqa: C419

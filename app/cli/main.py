@@ -1,0 +1,58 @@
+"""Choose the command, and show its errors."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from app.errors import DraftgateError
+
+COMMANDS = {
+    "serve": "serve a model, with a drafter, behind an OpenAI-compatible API",
+    "bench": "measure any OpenAI-compatible server",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    command = _parser().parse_args(argv[:1]).command
+    _log_to_stderr()
+    try:
+        code: int = importlib.import_module(f"app.cli.{command}").run(argv[1:])
+        sys.stdout.flush()
+    except DraftgateError as error:
+        print(f"draftgate {command}: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print(f"draftgate {command}: interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # As in `draftgate ... | head`. Python flushes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="draftgate",
+        description="An OpenAI-compatible gateway for speculative decoding on vLLM.",
+        epilog="`draftgate COMMAND --help` describes a command.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('draftgate')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("app")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("draftgate: %(message)s"))
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,57 @@
+"""`draftgate serve`"""
+
+import logging
+import os
+from collections.abc import Sequence
+
+import drafters
+from app.engine.installation import require_vllm
+
+logger = logging.getLogger(__name__)
+
+HELP = """\
+usage: draftgate serve [MODEL] [--config FILE] [any `vllm serve` flag]
+
+Serve a model, with a drafter, behind an OpenAI-compatible API.
+
+options:
+  MODEL                      a Hugging Face model or a folder
+  --config FILE              a deployment file, or vLLM's flat YAML
+  --spec-method METHOD       one of the methods below, or any other that vLLM knows
+  --spec-model MODEL         the drafter's checkpoint
+  --spec-tokens K            tokens drafted in each step
+  --speculative-config JSON  the drafter, written as for vLLM
+  --host HOST                default 127.0.0.1 (`vllm serve` listens on every interface)
+  --port PORT                default 8000
+  --metrics-window SECONDS   what the gauges cover; default 60
+  --help=all, --help=WORD    vLLM's own flags: all, or those that match
+
+methods:
+{methods}
+
+Flags beat DRAFTGATE_* variables (DRAFTGATE_SPEC_TOKENS and so on), which beat the file.
+
+example:
+  draftgate serve Qwen/Qwen3-8B --spec-method ngram --spec-tokens 4"""
+
+
+def run(argv: Sequence[str]) -> int:
+    if "--help" in argv or "-h" in argv:
+        methods = (f"  {method.name:<12} {method.summary}" for method in drafters.methods())
+        print(HELP.format(methods="\n".join(methods)))
+        return 0
+    if topics := [word for word in argv if word.startswith("--help=")]:
+        require_vllm()
+        from app.engine.arguments import make_parser
+
+        make_parser().parse_args(topics)  # Prints, and exits.
+
+    from app.config import load_deployment
+
+    deployment = load_deployment(argv, os.environ)
+    require_vllm()
+    logger.info("Loading vLLM.")
+    from app.api.server import serve
+
+    serve(deployment)
+    return 0

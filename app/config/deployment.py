@@ -1,0 +1,86 @@
+"""The schema of a deployment."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    StringConstraints,
+    field_validator,
+)
+
+import drafters
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would read `yes` as 1.
+        raise ValueError("it should be a number")
+    return value
+
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+
+
+class Drafter(BaseModel):
+    # Any other key belongs to vLLM's speculative config, and the installed vLLM checks it.
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    method: Name | None = None
+    model: Name | None = None
+    num_speculative_tokens: Annotated[Whole, Field(ge=1)] | None = None
+
+    @field_validator("num_speculative_tokens", mode="before")
+    @classmethod
+    def _fixed_length(cls, value: Any) -> Any:
+        if str(value).lower() == "auto":
+            raise ValueError("this version serves a fixed K only, so give a number such as 3")
+        if str(value) == "0":
+            raise ValueError("K is at least 1; to serve with no drafter, set the method to none")
+        return value
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def speculative_config(self) -> dict[str, Any] | None:
+        if self.method is None:  # vLLM then tells the method from the checkpoint.
+            return self.model_dump(exclude_none=True) or None
+        return drafters.find(self.method).speculative_config(
+            self.model, self.num_speculative_tokens, self.options
+        )
+
+
+class Server(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    # As in vLLM, an empty host means every interface.
+    host: str = "127.0.0.1"
+    port: Whole = Field(default=8000, ge=0, le=65535)
+    metrics_window: Whole = Field(default=60, ge=1, le=3600)
+
+
+class Deployment(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    version: Literal[1] = 1
+    model: Name | None = None
+    drafter: Drafter = Drafter()
+    # `vllm serve` options. Only the installed vLLM knows them, so `app.engine` checks them.
+    engine: dict[str, Any] = Field(default_factory=dict, repr=False)
+    server: Server = Server()
+
+    _engine_flags: tuple[str, ...] = PrivateAttr(default=())
+    _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def engine_flags(self) -> tuple[str, ...]:
+        """The part of the command line that is vLLM's to parse. It beats `engine`."""
+        return self._engine_flags
+
+    def origin(self, *key: str) -> str:
+        """Where a setting was written: a file and line, a variable or a flag."""
+        return self._origins.get(key, ".".join(key))

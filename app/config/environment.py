@@ -1,0 +1,34 @@
+"""Read the `DRAFTGATE_*` variables."""
+
+import logging
+from collections.abc import Mapping
+
+from app.config.layer import OWN_OPTIONS, Layer
+from app.errors import suggest
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "DRAFTGATE_"
+CONFIG_VARIABLE = "DRAFTGATE_CONFIG"
+VARIABLES = {PREFIX + name.upper(): name for name in (*OWN_OPTIONS, "api_key")}
+
+
+def read_environment(environ: Mapping[str, str]) -> Layer:
+    layer = Layer()
+    for variable, value in environ.items():
+        if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE:
+            continue
+        # Compose passes a variable that is not set as an empty one.
+        if not value.strip() or _from_kubernetes(variable, value):
+            continue
+        if variable in VARIABLES:
+            layer.set_option(VARIABLES[variable], value.strip(), variable)
+        else:
+            advice = suggest(variable, [*VARIABLES, CONFIG_VARIABLE], "Unset it.")
+            logger.warning("%s is not a Draftgate variable and has no effect. %s", variable, advice)
+    return layer
+
+
+def _from_kubernetes(variable: str, value: str) -> bool:
+    """A Service named draftgate gives every pod `DRAFTGATE_PORT=tcp://...` and its like."""
+    return value.startswith("tcp://") or "_SERVICE_" in variable or "_PORT_" in variable

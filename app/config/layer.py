@@ -1,0 +1,120 @@
+"""Settings from one source, each remembering where it was written."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import drafters
+from app.errors import UsageError
+
+Key = tuple[str, ...]
+
+METHOD = ("drafter", "method")
+WHOLE_DRAFTER = ("drafter",)
+
+# The options that Draftgate reads itself, and their place in a deployment.
+OWN_OPTIONS: dict[str, Key] = {
+    "model": ("model",),
+    "spec_method": METHOD,
+    "spec_model": ("drafter", "model"),
+    "spec_tokens": ("drafter", "num_speculative_tokens"),
+    "speculative_config": WHOLE_DRAFTER,
+    "host": ("server", "host"),
+    "port": ("server", "port"),
+    "metrics_window": ("server", "metrics_window"),
+}
+
+
+def option_name(spelling: object) -> str:
+    """`Max-Model-Len` is `max_model_len`. What follows a dot is a JSON key, and is kept."""
+    name, dot, rest = str(spelling).strip().lstrip("-").partition(".")
+    return name.lower().replace("-", "_") + dot + rest
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    origin: str
+
+
+@dataclass
+class Layer:
+    settings: dict[Key, Setting] = field(default_factory=dict)
+    # As in vLLM, a speculative config replaces an earlier one and does not add to it.
+    replaces_drafter: bool = False
+
+    def set(self, key: Key, value: Any, origin: str) -> None:
+        if value is None:
+            return
+        earlier = self.settings.get(key)
+        if earlier is not None and earlier.value != value:
+            raise UsageError(
+                f"{origin}: {'.'.join(key)} is already set by {earlier.origin}. "
+                "Keep one of the two."
+            )
+        self.settings[key] = Setting(value, origin)
+
+    def set_option(self, name: str, value: Any, origin: str) -> None:
+        """Set what `vllm serve` would call `--name`."""
+        head, _, rest = name.partition(".")
+        if head != "speculative_config":
+            self.set(OWN_OPTIONS.get(name, ("engine", name)), value, origin)
+            return
+        self.replaces_drafter = True
+        if rest:
+            self._set_dotted(rest, value, origin)
+            return
+        for key, item in _speculative_config(value, origin).items():
+            self.set(("drafter", option_name(key)), item, origin)
+
+    def _set_dotted(self, path: str, value: Any, origin: str) -> None:
+        """vLLM's `--speculative-config.key value`, where `key+` takes a comma-separated list."""
+        if path.endswith("+"):
+            path, value = path[:-1], str(value).split(",")
+        elif isinstance(value, str):
+            value = _json_or_text(value)
+        first, *inner = path.split(".")
+        key = ("drafter", option_name(first))
+        if not inner:
+            self.set(key, value, origin)
+            return
+        node = self.settings.setdefault(key, Setting({}, origin)).value
+        for name in inner[:-1]:
+            node = node.setdefault(name, {}) if isinstance(node, dict) else None
+        if not isinstance(node, dict):
+            raise UsageError(f"{origin}: {first} already has a plain value. Keep one of the two.")
+        node[inner[-1]] = value
+
+    def over(self, lower: "Layer") -> "Layer":
+        """Both layers together, this one winning."""
+        kept = lower.settings
+        # One method's checkpoint, K and options mean nothing to another.
+        if self.replaces_drafter or _methods_differ(self, lower):
+            kept = {key: setting for key, setting in kept.items() if key[0] != "drafter"}
+        return Layer({**kept, **self.settings})
+
+
+def _methods_differ(*layers: Layer) -> bool:
+    stated = (layer.settings[METHOD].value for layer in layers if METHOD in layer.settings)
+    return len({drafters.find(str(method)) for method in stated}) > 1
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _speculative_config(value: Any, origin: str) -> dict[str, Any]:
+    example = """Write it like '{"method": "ngram", "num_speculative_tokens": 4}'."""
+    if value in (None, "", "None"):  # vLLM's spellings of "not set".
+        return {}
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise UsageError(f"{origin}: this is not valid JSON ({error}). {example}") from error
+    if not isinstance(value, dict | None):
+        raise UsageError(f"{origin}: a speculative config is a JSON object. {example}")
+    return value or {}

@@ -1,0 +1,69 @@
+"""Merge the sources and validate the result."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from app.config.deployment import Deployment, Drafter, Server
+from app.config.environment import CONFIG_VARIABLE, read_environment
+from app.config.file import read_file
+from app.config.flags import split_flags
+from app.config.layer import Layer
+from app.errors import UsageError, nearest, suggest
+from drafters import DrafterError
+
+
+def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployment:
+    """Flags beat `DRAFTGATE_*` variables, which beat the file."""
+    flags = split_flags(argv)
+    path = environ.get(CONFIG_VARIABLE, "").strip() or None
+    if flags.config is not None:
+        path = flags.config
+    file = Layer() if path is None else read_file(Path(path).expanduser())
+    merged = flags.layer.over(read_environment(environ).over(file))
+
+    deployment = _validate(merged)
+    deployment._engine_flags = flags.for_vllm
+    deployment._origins = {key: setting.origin for key, setting in merged.settings.items()}
+    _check_drafter(deployment)
+    return deployment
+
+
+def _validate(layer: Layer) -> Deployment:
+    data: dict[str, Any] = {}
+    for (*section, name), setting in layer.settings.items():
+        (data.setdefault(section[0], {}) if section else data)[name] = setting.value
+    try:
+        return Deployment.model_validate(data)
+    except ValidationError as error:
+        raise UsageError("\n".join(_explain(item, layer) for item in error.errors())) from error
+
+
+def _explain(error: Mapping[str, Any], layer: Layer) -> str:
+    key = tuple(error["loc"][:2])
+    setting = layer.settings[key]
+    if error["type"] == "extra_forbidden":
+        otherwise = f"The keys there are {', '.join(Server.model_fields)}."
+        advice = suggest(key[-1], Server.model_fields, otherwise)
+        return f"{setting.origin}: unknown key {key[-1]!r} under `server`. {advice}"
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{setting.origin}: {'.'.join(key)} cannot be {setting.value!r}: {reason}."
+
+
+def _check_drafter(deployment: Deployment) -> None:
+    for key in deployment.drafter.options:
+        where = deployment.origin("drafter", key)
+        if key == "max_speculative_tokens":
+            raise UsageError(
+                f"{where}: this version serves a fixed K only, so {key} has no use. "
+                "Set num_speculative_tokens instead."
+            )
+        # None of vLLM's own keys is this close, so there is no need to wait for vLLM.
+        if meant := nearest(key, Drafter.model_fields, cutoff=0.8):
+            raise UsageError(f"{where}: unknown drafter key {key!r}. Did you mean {meant!r}?")
+    try:
+        deployment.drafter.speculative_config()
+    except DrafterError as error:
+        raise UsageError(f"{deployment.origin('drafter', error.key)}: {error}") from error

@@ -1,0 +1,146 @@
+"""Turn a deployment into the arguments of `vllm serve`, with vLLM's own parser."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from app.config import Deployment
+from app.config.layer import OWN_OPTIONS
+from app.engine import cpu
+from app.engine.compat import cli_args
+from app.engine.speculation import speculative_config
+from app.errors import UsageError, suggest
+
+_ONE_PROCESS = "Draftgate runs one HTTP process for each engine. Remove it, or start more gateways."
+_HTTP_ONLY = "Draftgate serves HTTP only. Remove it."
+_NO_ROUTES = "Draftgate does not serve the routes that it is for. Remove it."
+
+# What only vLLM's own launcher, or a route that we leave out, would act on.
+REFUSED = {
+    "headless": "A gateway always has a front end. Run `vllm serve --headless` on that node.",
+    "api_server_count": _ONE_PROCESS,
+    "data_parallel_multi_port_external_lb": _ONE_PROCESS,
+    "data_parallel_supervisor_port": _ONE_PROCESS,
+    "dp_supervisor_probe_interval_s": _ONE_PROCESS,
+    "dp_supervisor_probe_timeout_s": _ONE_PROCESS,
+    "dp_supervisor_probe_failure_threshold": _ONE_PROCESS,
+    "grpc": _HTTP_ONLY,
+    "grpc_port": _HTTP_ONLY,
+    "tokens_only": _NO_ROUTES,
+    "enable_scale_out": _NO_ROUTES,
+    "enable_elastic_ep": _NO_ROUTES,
+    "enable_fault_tolerance": _NO_ROUTES,
+    "enable_flash_late_interaction": _NO_ROUTES,
+    "cohere_is_reasoning_model": _NO_ROUTES,
+}
+REFUSED_VARIABLES = {
+    "VLLM_USE_RUST_FRONTEND": "Draftgate is the front end.",
+    "VLLM_SERVER_DEV_MODE": "Draftgate does not serve vLLM's development routes.",
+}
+
+
+class Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.rstrip('.')}. `draftgate serve --help=all` lists the options.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, unknown = super().parse_known_args(args, namespace)
+        # Name only the flag: the words after it may be a key.
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            known = [*self.actions, "--metrics-window"]
+            advice = suggest(flags[0], known, "`draftgate serve --help=all` lists the options.")
+            raise UsageError(f"Neither Draftgate nor vLLM has the flag {flags[0]}. {advice}")
+        return namespace, unknown
+
+    @property
+    def actions(self) -> dict[str, argparse.Action]:
+        return dict(self._option_string_actions)
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="draftgate serve")
+    cli_args.make_arg_parser(parser)
+    return parser
+
+
+def parse_arguments(deployment: Deployment, parser: Parser) -> argparse.Namespace:
+    # The port ends a list in the file's options, which would else swallow a late model name.
+    words = [*_file_options(deployment, parser), f"--port={deployment.server.port}"]
+    try:
+        args: argparse.Namespace = parser.parse_args(
+            [*words, *deployment.engine_flags],
+            # argparse keeps what is already there, so None shows what the user left to us.
+            argparse.Namespace(**dict.fromkeys(cpu.CHOSEN_OPTIONS)),
+        )
+    except IndexError as error:  # vLLM's parser reads past a dotted flag at the very end.
+        raise UsageError(f"{deployment.engine_flags[-1]} needs a value. Add one.") from error
+
+    args.model = args.model_tag or deployment.model
+    if not args.model:
+        raise UsageError("No model was given. Run `draftgate serve MODEL`, or use --config FILE.")
+    _refuse_what_we_cannot_honour(args, parser.get_default)
+    args.host = deployment.server.host
+    args.api_server_count = None
+    args.speculative_config = speculative_config(deployment)
+    cpu.choose_options(args)
+    for name in cpu.CHOSEN_OPTIONS:
+        if getattr(args, name) is None:
+            setattr(args, name, parser.get_default(name))
+    return args
+
+
+def _file_options(deployment: Deployment, parser: Parser) -> Iterator[str]:
+    actions = parser.actions
+    for key, value in deployment.engine.items():
+        where = deployment.origin("engine", key)
+        name, dot, rest = key.partition(".")
+        flag = "--" + name.replace("_", "-")
+        if flag not in actions or name in ("config", "help"):
+            names = {known[2:].replace("-", "_") for known in actions if known.startswith("--")}
+            advice = suggest(name, (names | set(OWN_OPTIONS)) - {"config", "help"}, "Remove it.")
+            raise UsageError(f"{where}: vLLM has no option {name!r} for a file. {advice}")
+        try:
+            if dot:
+                yield f"{flag}.{rest}={_text(value)}"
+            else:
+                words = _words(flag, value, actions)
+                # Alone first, so that a wrong value is reported with its line.
+                argparse.ArgumentParser.parse_known_args(parser, words)
+                yield from words
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from error
+
+
+def _words(flag: str, value: Any, actions: dict[str, argparse.Action]) -> list[str]:
+    action = actions[flag]
+    if action.nargs == 0:
+        if str(value).lower() not in ("true", "false"):
+            raise UsageError(f"{flag} is a switch, and cannot be {value!r}. Write true or false.")
+        if str(value).lower() == "true":
+            return [flag]
+        opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+        return [opposite] if opposite in actions else []
+    if isinstance(value, list) and action.nargs in ("+", "*"):
+        return [flag, *map(_text, value)] if value else []
+    if isinstance(value, list) and isinstance(action, argparse._AppendAction):
+        return [f"{flag}={_text(item)}" for item in value]
+    return [f"{flag}={_text(value)}"]
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
+
+
+def _refuse_what_we_cannot_honour(args: argparse.Namespace, default: Callable[[str], Any]) -> None:
+    for name, reason in REFUSED.items():
+        value = getattr(args, name, None)
+        if value != default(name) and (name, value) != ("api_server_count", 1):
+            flag = ("--no-" if value is False else "--") + name.replace("_", "-")
+            raise UsageError(f"{flag} cannot be honoured. {reason}")
+    for variable, reason in REFUSED_VARIABLES.items():
+        if os.environ.get(variable, "0") not in ("", "0"):
+            raise UsageError(f"{variable} cannot be honoured. {reason} Unset it.")

@@ -1,0 +1,19 @@
+"""Whether vLLM is installed, found out without importing it."""
+
+from importlib.util import find_spec
+
+from app.errors import DraftgateError
+
+HOW_TO_GET_VLLM = """\
+Draftgate never installs it, because each kind of hardware needs its own build. \
+Get vLLM 0.32 or later, then install Draftgate beside it:
+  ROCm  use the image vllm/vllm-openai-rocm
+  CUDA  run `pip install vllm`, or use the image vllm/vllm-openai
+  CPU   run `make run` in a Draftgate checkout, or use the image vllm/vllm-openai-cpu
+More at https://docs.vllm.ai/en/latest/getting_started/installation/"""
+
+
+def require_vllm() -> None:
+    spec = find_spec("vllm")
+    if spec is None or spec.origin is None:  # No origin: only a folder of that name.
+        raise DraftgateError(f"vLLM is not installed. {HOW_TO_GET_VLLM}")

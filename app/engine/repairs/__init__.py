@@ -1,0 +1,52 @@
+"""Repairs to vLLM, applied inside its worker processes and only where the fault exists.
+
+vLLM's one hook there is `worker_extension_cls`, which users may need as well. So the name that
+we put in that option spells out the repairs and then the user's class, as in
+`app.engine.repairs.sampler+matmul@their_package:TheirClass`. A worker that looks it up, on any
+node, applies the repairs and gets the user's class.
+"""
+
+import importlib
+import logging
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.triton_utils import HAS_TRITON
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from app.engine.compat import VERSION, has_cpu_sampler_faults
+from app.engine.repairs import matmul
+
+logger = logging.getLogger(__name__)
+
+
+class NoExtension:
+    """Stands in when the user has no extension."""
+
+
+def needed(config: VllmConfig) -> list[str]:
+    names = []
+    if config.speculative_config is not None and has_cpu_sampler_faults(
+        VERSION, cpu=current_platform.is_cpu(), triton=HAS_TRITON, v2=config.use_v2_model_runner
+    ):
+        names.append("sampler")
+    if matmul.is_needed(config):
+        names.append("matmul")
+    return names
+
+
+def install(config: VllmConfig) -> None:
+    if names := needed(config):
+        logger.info("Repairing vLLM: %s.", ", ".join(names))
+        theirs = config.parallel_config.worker_extension_cls.replace(".", ":")
+        config.parallel_config.worker_extension_cls = f"{__name__}.{'+'.join(names)}@{theirs}"
+
+
+def __getattr__(name: str) -> Any:
+    names, at, theirs = name.partition("@")
+    if not at:
+        raise AttributeError(name)
+    for repair in names.split("+"):
+        importlib.import_module(f"{__name__}.{repair}").apply()
+    return resolve_obj_by_qualname(theirs.replace(":", ".")) if theirs else NoExtension

@@ -1,0 +1,49 @@
+"""The cores and memory that this process may really use, inside a container too."""
+
+import math
+import os
+from pathlib import Path
+
+GIB = 1 << 30
+ROOT = Path("/")
+
+
+def cores(root: Path = ROOT) -> int:
+    """Physical cores: a second thread on one core only slows a matrix product down."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    count = len({_read(root, topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    quota = _read(root, "sys/fs/cgroup/cpu.max").split() or [
+        _read(root, f"sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
+    ]
+    if quota[0].isdigit():
+        return max(1, min(count, math.floor(int(quota[0]) / int(quota[1]))))
+    return count
+
+
+def numa_nodes(root: Path = ROOT) -> int:
+    return max(1, len(list(root.glob("sys/devices/system/node/node[0-9]*"))))
+
+
+def available_memory(root: Path = ROOT) -> int:
+    available = _field(_read(root, "proc/meminfo"), "MemAvailable:") * 1024
+    for folder, limit_file, held in (
+        ("sys/fs/cgroup", "memory.max", "anon"),
+        ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        if (limit := _read(root, f"{folder}/{limit_file}")).isdigit():
+            # Cached files count towards the limit too, but give way.
+            used = _field(_read(root, f"{folder}/memory.stat"), held)
+            available = min(available, int(limit) - used)
+    return available
+
+
+def _read(root: Path, name: str) -> str:
+    try:
+        return (root / name).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _field(text: str, name: str) -> int:
+    rows = (line.split() for line in text.splitlines())
+    return next((int(row[1]) for row in rows if row[:1] == [name]), 0)

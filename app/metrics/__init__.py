@@ -1,0 +1,20 @@
+"""Step statistics and HTTP requests, as Prometheus counters and gauges."""
+
+from prometheus_client import CollectorRegistry
+
+from app.metrics.counts import Counts
+from app.metrics.requests import RequestMetrics
+from app.metrics.speculation import SpeculationMetrics
+
+__all__ = ["Counts", "Metrics", "RequestMetrics", "SpeculationMetrics"]
+
+
+class Metrics:
+    """A registry of our own, because vLLM resets collectors in the default one as it starts."""
+
+    def __init__(self, model: str, method: str, tokens: int, window: int) -> None:
+        labels = {"model": model, "method": method}
+        self.registry = CollectorRegistry()
+        self.requests = RequestMetrics(labels, self.registry)
+        self.speculation = SpeculationMetrics(labels, tokens, window)
+        self.registry.register(self.speculation)

@@ -1,0 +1,52 @@
+"""What happened over some engine steps, and the ratios that follow from it."""
+
+import math
+from dataclasses import dataclass, field
+
+
+def ratio(part: float, whole: float) -> float:
+    """NaN with no data: 0 would read as a drafter that has collapsed."""
+    return part / whole if whole else math.nan
+
+
+@dataclass(slots=True)
+class Counts:
+    # One request going through one decode step is one step. Its first token is prefill's.
+    decode_steps: int = 0
+    decode_tokens: int = 0
+    drafts: int = 0
+    verified_tokens: int = 0
+    accepted_tokens: int = 0
+    verified_by_position: list[int] = field(default_factory=list)
+    accepted_by_position: list[int] = field(default_factory=list)
+
+    def add(self, other: "Counts") -> None:
+        self.decode_steps += other.decode_steps
+        self.decode_tokens += other.decode_tokens
+        self.drafts += other.drafts
+        self.verified_tokens += other.verified_tokens
+        self.accepted_tokens += other.accepted_tokens
+        _add_by_position(self.verified_by_position, other.verified_by_position)
+        _add_by_position(self.accepted_by_position, other.accepted_by_position)
+
+    @property
+    def acceptance_rate(self) -> float:
+        return ratio(self.accepted_tokens, self.verified_tokens)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return ratio(self.decode_tokens, self.decode_steps)
+
+    @property
+    def mean_accepted_length(self) -> float:
+        return 1 + ratio(self.accepted_tokens, self.drafts)
+
+    @property
+    def position_acceptance_rates(self) -> list[float]:
+        return list(map(ratio, self.accepted_by_position, self.verified_by_position))
+
+
+def _add_by_position(total: list[int], more: list[int]) -> None:
+    total.extend([0] * (len(more) - len(total)))
+    for position, count in enumerate(more):
+        total[position] += count

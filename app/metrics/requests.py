@@ -1,0 +1,39 @@
+"""HTTP requests, by route and status."""
+
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+class RequestMetrics:
+    def __init__(self, labels: Mapping[str, str], registry: CollectorRegistry) -> None:
+        self._labels = tuple(labels.values())
+        self._requests = Counter(
+            "draftgate_requests",
+            "Finished HTTP requests.",
+            [*labels, "route", "status"],
+            registry=registry,
+        )
+        self._duration = Histogram(
+            "draftgate_request_duration_seconds",
+            "Time from a request's arrival to the end of its response.",
+            [*labels, "route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._in_flight = Gauge(
+            "draftgate_requests_in_flight",
+            "HTTP requests being answered, this scrape included.",
+            list(labels),
+            registry=registry,
+        ).labels(*self._labels)
+
+    def started(self) -> None:
+        self._in_flight.inc()
+
+    def finished(self, route: str, status: int, seconds: float) -> None:
+        self._in_flight.dec()
+        self._requests.labels(*self._labels, route, status).inc()
+        self._duration.labels(*self._labels, route).observe(seconds)

@@ -1,0 +1,43 @@
+"""What each drafting method is and needs. A module here that defines `METHOD` is one method."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from drafters.base import DrafterError, Method, fold
+
+__all__ = ["DrafterError", "Method", "find", "identify", "is_known", "methods"]
+
+
+@cache
+def methods() -> tuple[Method, ...]:
+    names = (module.name for module in pkgutil.iter_modules(__path__))
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
+    return tuple(module.METHOD for module in modules if hasattr(module, "METHOD"))
+
+
+def is_known(method: Method) -> bool:
+    return method in methods()
+
+
+def find(spelling: str) -> Method:
+    """The method of that name, ours or vLLM's. An unknown one is left for vLLM to judge."""
+    name = fold(spelling)
+    matches = [method for method in methods() if method.answers_to(name)]
+    if matches:
+        return next((method for method in matches if method.name == name), matches[0])
+    return Method(
+        name=name,
+        vllm_name=name.replace("-", "_"),
+        summary="Passed to vLLM as it is.",
+        checkpoint="optional",
+        default_tokens=None,
+    )
+
+
+def identify(vllm_name: str, model_type: str | None) -> Method:
+    """The method that an engine really runs, from what vLLM resolved."""
+    for method in methods():
+        if model_type and (method.vllm_name, method.model_type) == (vllm_name, model_type):
+            return method
+    return find(vllm_name)

@@ -1,0 +1,58 @@
+"""The interface that every drafting method implements."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+class DrafterError(ValueError):
+    """The settings do not suit the method. `key` names the one at fault."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def fold(spelling: str) -> str:
+    """Letter case, and the choice between `-` and `_`, mean nothing in a method's name."""
+    return spelling.strip().lower().replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    vllm_name: str
+    summary: str
+    # Whether the method reads a checkpoint other than the target's.
+    checkpoint: Literal["required", "optional", "never"]
+    # K when the deployment gives none. None lets vLLM work it out.
+    default_tokens: int | None
+    # Set where two methods share a `vllm_name`: the `model_type` that vLLM gives this drafter.
+    model_type: str | None = None
+
+    def answers_to(self, spelling: str) -> bool:
+        return fold(spelling) == self.name
+
+    def speculative_config(
+        self, model: str | None, tokens: int | None, options: Mapping[str, Any]
+    ) -> dict[str, Any] | None:
+        """The value for vLLM's `--speculative-config`, or None for no drafter."""
+        if self.checkpoint == "required" and model is None:
+            raise DrafterError(
+                "method",
+                f"The method {self.name} needs a drafter checkpoint. "
+                "Name one with --spec-model, or with `model` under `drafter`.",
+            )
+        # vLLM lets such a method's own name stand in for the model.
+        if self.checkpoint == "never" and model is not None and not self.answers_to(model):
+            raise DrafterError(
+                "model",
+                f"The method {self.name} uses no checkpoint, but {model!r} was given. "
+                "Remove the drafter's model, or choose another method.",
+            )
+        config = {**options, "method": self.vllm_name}
+        if model is not None:
+            config["model"] = model
+        if tokens := tokens or self.default_tokens:
+            config["num_speculative_tokens"] = tokens
+        return config
