@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
+from app.api.headers import LimitHeaders
 from app.api.keys import RequireKey
 from app.api.observe import ObserveRequests
 from app.metrics import Metrics
@@ -21,6 +22,8 @@ class Backend(Protocol):
     def alive(self) -> bool: ...
     @property
     def api_keys(self) -> Sequence[str]: ...
+    @property
+    def max_headers(self) -> int: ...
     @property
     def registry(self) -> CollectorRegistry: ...
     def app_options(self) -> dict[str, Any]: ...
@@ -51,5 +54,6 @@ def create_app(backend: Backend, metrics: Metrics) -> FastAPI:
     if backend.api_keys:
         app.add_middleware(RequireKey, keys=backend.api_keys)
     backend.attach(app)
+    app.add_middleware(LimitHeaders, most=backend.max_headers)
     app.add_middleware(ObserveRequests, metrics=metrics.requests, routes=app.routes)
     return app

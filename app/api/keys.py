@@ -5,10 +5,10 @@ import hmac
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.paths import route_path
+from app.api.refusal import refusal
 
 OPEN_ROUTES = frozenset({"/health", "/ready", "/metrics"})
 
@@ -23,14 +23,9 @@ class RequireKey:
         if scope["type"] == "lifespan" or route_path(scope) in OPEN_ROUTES or self._has_key(scope):
             await self.app(scope, receive, send)
             return
-        error = {
-            "message": "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-            "type": "authentication_error",
-            "param": None,
-            "code": 401,
-        }
-        refusal = JSONResponse({"error": error}, 401, headers={"WWW-Authenticate": "Bearer"})
-        await refusal(scope, receive, send)
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        answer = refusal(401, "authentication_error", message, {"WWW-Authenticate": "Bearer"})
+        await answer(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)

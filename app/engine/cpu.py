@@ -48,8 +48,11 @@ def choose_cache_size(config: VllmConfig) -> None:
     if drafter and drafter is not config.model_config:  # For n-gram it is the target's.
         per_token += _bytes_per_token(drafter)
     # vLLM keeps one block back, and a drafter looks into the next.
-    one_request = per_token * (config.model_config.max_model_len + 4 * config.cache_config.block_size)
-    size = max(one_request, min(USUAL_CACHE, one_request * config.scheduler_config.max_num_seqs))
+    one_request = per_token * (
+        config.model_config.max_model_len + 4 * config.cache_config.block_size
+    )
+    all_requests = one_request * config.scheduler_config.max_num_seqs
+    size = max(one_request, min(all_requests, USUAL_CACHE, machine.available_memory() // 8))
     config.cache_config.kv_cache_memory_bytes = size
     logger.info("Chosen for this CPU: kv_cache_memory_bytes=%d", size)
 

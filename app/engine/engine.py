@@ -56,6 +56,7 @@ class Engine:
         self.drafter = running_drafter(deployment, self._config)
         self.model: str = (args.served_model_name or [args.model])[0]
         self.api_keys: list[str] = [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
+        self.max_headers: int = args.h11_max_header_count
         if args.choose_cache_size:
             cpu.choose_cache_size(self._config)
         repairs.install(self._config)

@@ -1,0 +1,35 @@
+# make run [MODEL=name] [ARGS='flags of draftgate serve']
+PYTHON ?= python3
+BIN := .venv/bin
+export PYTHON MODEL
+
+.PHONY: run setup test test-fast lint benchmark lock
+
+run: setup
+	@$(BIN)/python -m scripts.trial $(ARGS)
+
+setup: .venv/installed
+
+.venv/installed: requirements/cpu.lock pyproject.toml scripts/install.sh
+	@bash scripts/install.sh .venv
+	@touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-fast: lint
+	$(BIN)/pytest -m "not engine" $(ARGS)
+
+benchmark: setup
+	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)
+
+lock:
+	$(BIN)/uv pip compile pyproject.toml --group cpu --group dev --universal --quiet \
+		--python-version 3.11 --generate-hashes --no-annotate \
+		--custom-compile-command "make lock" --output-file requirements/cpu.lock

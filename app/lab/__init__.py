@@ -1,0 +1,1 @@
+"""Measuring servers. Everything here reaches a server only over HTTP."""

@@ -1,0 +1,111 @@
+"""The benchmark's two parts. Each yields one row for each run of requests."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from app import machine
+from app.config import load_deployment
+from app.errors import DraftgateError
+from app.lab.endpoint import Endpoint
+from app.lab.load import Load, run_load
+from app.lab.results import summarise
+from app.lab.workload import load_workload
+from benchmarks.process import Server
+from benchmarks.sides import GATEWAY, GATEWAY_DRAFTING, PEER, PEER_DRAFTING, Setup, Side
+from benchmarks.tiny_model import write_tiny_model
+from scripts import models
+from scripts.trial import PAIR
+
+WORKLOADS = ("math", "code", "chat")
+BATCH = "16 at once"
+STREAMS = "64 streams"
+
+
+@dataclass(frozen=True)
+class Row:
+    side: str
+    load: str
+    round: int
+    tokens_per_second: float
+    first_token_ms: float
+    token_ms: float
+    acceptance_rate: float | None
+    tokens_per_step: float | None
+    resident_mb: float
+    front_end_ms: float
+
+
+def pair_setup() -> Setup:
+    """What `make run` serves, with the gateway's choices spelt out for the peer."""
+    deployment = load_deployment(["--config", str(PAIR)], {})
+    drafter = deployment.drafter
+    flags = ["--dtype=bfloat16", "--enforce-eager", f"--kv-cache-memory-bytes={2 * machine.GIB}"]
+    tokens = drafter.num_speculative_tokens or 0
+    return Setup(str(deployment.model), str(drafter.model), tokens, flags, {})
+
+
+def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[Row]:
+    """One server at a time, since four do not fit in memory."""
+    setup = pair_setup()
+    for name in (setup.model, setup.drafter):
+        models.download(name)
+    loads = {name: Load(setup.model, load_workload(name), max_tokens) for name in WORKLOADS}
+    # Without the prompts that are in the prefix cache by then.
+    batch = Load(setup.model, load_workload("chat")[requests:], max_tokens // 2)
+    warm_up = Load(setup.model, [[{"role": "user", "content": "Tell me a story."}]], 8)
+    for number in range(rounds):
+        for side in _in_turn([PEER, GATEWAY_DRAFTING, PEER_DRAFTING, GATEWAY], number):
+            with setup.start(side, folder) as server:
+                _run(server, side, "warm-up", number, warm_up, 1, 1)
+                for name, load in loads.items():
+                    yield _run(server, side, name, number, load, requests, 1)
+                yield _run(server, side, BATCH, number, batch, 16, 16)
+
+
+def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
+    """Both servers stay up, and take short runs in turn."""
+    model = str(write_tiny_model(folder / "tiny"))
+    # In float32 the gateway leaves vLLM's matrix product alone, so only the front ends differ.
+    flags = ["--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={machine.GIB // 8}"]
+    # One thread for the engine, so that the front end and the client have the other cores.
+    setup = Setup(model, model, pair_setup().tokens, flags, {"OMP_NUM_THREADS": "1"})
+    load = Load(model, load_workload("chat"), 64)
+    for number in range(rounds):
+        sides = _in_turn([PEER_DRAFTING, GATEWAY_DRAFTING], number)
+        with contextlib.ExitStack() as stack:
+            servers = {side: stack.enter_context(setup.start(side, folder)) for side in sides}
+            for side in sides:
+                _run(servers[side], side, "warm-up", number, replace(load, max_tokens=16), 256, 64)
+            for turn in range(runs):
+                for side in _in_turn(sides, turn):
+                    yield _run(servers[side], side, STREAMS, number, load, 512, 64)
+
+
+def _in_turn(sides: Sequence[Side], number: int) -> Sequence[Side]:
+    """Forwards, then backwards, so that a machine that drifts favours no side."""
+    return sides[::-1] if number % 2 else sides
+
+
+def _run(
+    server: Server, side: Side, name: str, number: int, load: Load, requests: int, at_once: int
+) -> Row:
+    before = server.front_end_seconds()
+    run = asyncio.run(run_load(Endpoint(server.url), load, requests, at_once))
+    if run.failures:
+        raise DraftgateError(f"A request to {side} failed: {run.failures[0]}. See {server.log}.")
+    summary = summarise(at_once, [run])
+    return Row(
+        side=str(side),
+        load=name,
+        round=number,
+        tokens_per_second=run.tokens_per_second,
+        first_token_ms=summary["time_to_first_token_ms"]["median"],
+        token_ms=summary["time_per_token_ms"]["median"],
+        acceptance_rate=summary["acceptance_rate"],
+        tokens_per_step=summary["tokens_per_step"],
+        resident_mb=server.resident_bytes() / 1e6,
+        front_end_ms=1000 * (server.front_end_seconds() - before) / requests,
+    )

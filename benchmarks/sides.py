@@ -1,0 +1,61 @@
+"""The servers that are compared. Both get the same flags and the same CPU settings."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from app.engine.cpu_environment import cpu_environment
+from benchmarks.process import Server, running
+
+
+@dataclass(frozen=True)
+class Side:
+    program: str
+    drafts: bool
+
+    def __str__(self) -> str:
+        return f"{self.program} serve, {'with the drafter' if self.drafts else 'no drafter'}"
+
+
+PEER = Side("vllm", drafts=False)
+PEER_DRAFTING = Side("vllm", drafts=True)
+GATEWAY = Side("draftgate", drafts=False)
+GATEWAY_DRAFTING = Side("draftgate", drafts=True)
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    drafter: str
+    tokens: int
+    flags: Sequence[str]
+    variables: Mapping[str, str]
+
+    def start(self, side: Side, folder: Path) -> contextlib.AbstractContextManager[Server]:
+        command = [str(Path(sys.executable).with_name(side.program)), "serve", self.model]
+        command += ["--host=127.0.0.1", "--port={port}", *self.flags]
+        if side.drafts:
+            command += ["--spec-method=draft_model", f"--spec-model={self.drafter}"]
+            command += [f"--spec-tokens={self.tokens}"]
+        environ = {k: v for k, v in os.environ.items() if not k.startswith("DRAFTGATE_")}
+        environ |= self.variables
+        if side.program == "vllm":  # The gateway chooses these itself.
+            environ |= cpu_environment(environ) | _version_lookup(folder)
+        return running(command, folder / f"{side.program}-{int(side.drafts)}.log", environ)
+
+
+def _version_lookup(folder: Path) -> dict[str, str]:
+    """The `vllm` command looks up a distribution named vllm, and the CPU build has another name."""
+    with contextlib.suppress(PackageNotFoundError):
+        version("vllm")
+        return {}
+    release = version("vllm-cpu")
+    record = folder / "path" / f"vllm-{release}+cpu.dist-info"
+    record.mkdir(parents=True, exist_ok=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {release}+cpu\n")
+    paths = filter(None, [str(record.parent.resolve()), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths)}

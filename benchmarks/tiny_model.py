@@ -1,0 +1,60 @@
+"""A random Llama of 0.2 MB, so quick that the HTTP front end limits the server."""
+
+import json
+import string
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models
+
+WIDTH = 64
+SPECIAL = ["<unk>", "<eos>"]
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def write_tiny_model(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    vocabulary = [*SPECIAL, *string.printable]
+    tokenizer = Tokenizer(
+        models.BPE({t: n for n, t in enumerate(vocabulary)}, [], unk_token="<unk>")
+    )
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    files = {
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "unk_token": "<unk>",
+            "eos_token": "<eos>",
+            "chat_template": TEMPLATE,
+        },
+        "config.json": {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "dtype": "float32",
+            "vocab_size": len(vocabulary),
+            "hidden_size": WIDTH,
+            "intermediate_size": WIDTH,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "max_position_embeddings": 512,
+            "eos_token_id": SPECIAL.index("<eos>"),
+        },
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+
+    random = np.random.default_rng(0)
+    layer = "model.layers.0"
+    rows = {f"{layer}.self_attn.{name}_proj": WIDTH for name in "qkvo"}
+    rows |= {f"{layer}.mlp.{name}_proj": WIDTH for name in ("gate", "up", "down")}
+    rows |= {"model.embed_tokens": len(vocabulary), "lm_head": len(vocabulary)}
+    weights = {name: random.normal(0, WIDTH**-0.5, (n, WIDTH)) for name, n in rows.items()}
+    weights["lm_head"][: len(SPECIAL)] = 0  # So a greedy answer runs to its full length.
+    for name in (f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm", "model.norm"):
+        weights[name] = np.ones(WIDTH)
+    tensors = {f"{name}.weight": value.astype(np.float32) for name, value in weights.items()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder

@@ -1,0 +1,1 @@
+"""Scripts behind the Makefile. They are not part of the installed package."""

@@ -1,0 +1,65 @@
+"""Find out how large a model is, and download it, with a plain sentence for each failure."""
+
+from pathlib import Path
+
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, model_info, snapshot_download
+
+from app.errors import DraftgateError
+
+# Hub repositories also hold ONNX copies, several times the size.
+FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
+
+
+def local_copy(model: str) -> Path | None:
+    if Path(model).is_dir():
+        return Path(model)
+    try:
+        folder = Path(snapshot_download(model, allow_patterns=FILES, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    return folder if any(folder.glob("*.safetensors")) else None  # Else it was interrupted.
+
+
+def hub_answers(model: str) -> bool:
+    try:
+        model_info(model, timeout=10)
+    except Exception:  # Which one depends on the HTTP library of this huggingface_hub.
+        return False
+    return True
+
+
+def weight_bytes(model: str) -> int:
+    if folder := local_copy(model):
+        return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    try:
+        names = [file.rfilename for file in model_info(model, timeout=30).siblings]
+        # Asked file by file, because a mirror may list the files without their sizes.
+        urls = [hf_hub_url(model, name) for name in names if name.endswith(".safetensors")]
+        return sum(get_hf_file_metadata(url).size or 0 for url in urls)
+    except Exception as error:
+        raise _explained(model, error) from error
+
+
+def download(model: str) -> None:
+    if local_copy(model) is None:
+        try:
+            snapshot_download(model, allow_patterns=FILES)
+        except Exception as error:
+            raise _explained(model, error) from error
+
+
+def _explained(model: str, error: Exception) -> DraftgateError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        return DraftgateError(
+            f"{model} is neither a folder nor a model that Hugging Face will send, "
+            "so check the name, and set HF_TOKEN if it is gated."
+        )
+    if (isinstance(error, OSError) and error.filename) or "No space left" in str(error):
+        return DraftgateError(
+            f"Cannot store {model} ({error}), so free some space or point HF_HOME elsewhere."
+        )
+    return DraftgateError(
+        f"Cannot reach Hugging Face to download {model}, "
+        "so check the network and any proxy, then run make again."
+    )
