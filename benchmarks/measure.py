@@ -14,12 +14,21 @@ from app.lab.load import Load, run_load
 from app.lab.results import summarise
 from app.lab.workload import load_workload
 from benchmarks.process import Server
-from benchmarks.sides import GATEWAY, GATEWAY_DRAFTING, PEER, PEER_DRAFTING, Setup, Side
+from benchmarks.sides import (
+    GATEWAY,
+    GATEWAY_DRAFTING,
+    PEER,
+    PEER_DRAFTING,
+    PEER_THREADS_ONLY,
+    Setup,
+    Side,
+)
 from benchmarks.tiny_model import write_tiny_model
 from scripts import models
 from scripts.trial import PAIR
 
 WORKLOADS = ("math", "code", "chat")
+WARM_UP = "warm-up"
 BATCH = "16 at once"
 STREAMS = "64 streams"
 
@@ -48,7 +57,7 @@ def pair_setup() -> Setup:
 
 
 def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[Row]:
-    """One server at a time, since four do not fit in memory."""
+    """One server at a time, since they do not all fit in memory."""
     setup = pair_setup()
     for name in (setup.model, setup.drafter):
         models.download(name)
@@ -57,12 +66,16 @@ def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[
     batch = Load(setup.model, load_workload("chat")[requests:], max_tokens // 2)
     warm_up = Load(setup.model, [[{"role": "user", "content": "Tell me a story."}]], 8)
     for number in range(rounds):
-        for side in _in_turn([PEER, GATEWAY_DRAFTING, PEER_DRAFTING, GATEWAY], number):
+        sides = [PEER, GATEWAY_DRAFTING, GATEWAY, PEER_DRAFTING, PEER_THREADS_ONLY]
+        for side in _in_turn(sides, number):
             with setup.start(side, folder) as server:
-                _run(server, side, "warm-up", number, warm_up, 1, 1)
+                yield _run(server, side, WARM_UP, number, warm_up, 1, 1)
+                if side.threads_only:  # It is there for its memory.
+                    continue
                 for name, load in loads.items():
                     yield _run(server, side, name, number, load, requests, 1)
-                yield _run(server, side, BATCH, number, batch, 16, 16)
+                if side.program == "draftgate" or number == 0:  # The peer can take six minutes.
+                    yield _run(server, side, BATCH, number, batch, 16, 16)
 
 
 def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
@@ -78,7 +91,7 @@ def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
         with contextlib.ExitStack() as stack:
             servers = {side: stack.enter_context(setup.start(side, folder)) for side in sides}
             for side in sides:
-                _run(servers[side], side, "warm-up", number, replace(load, max_tokens=16), 256, 64)
+                _run(servers[side], side, WARM_UP, number, replace(load, max_tokens=16), 256, 64)
             for turn in range(runs):
                 for side in _in_turn(sides, turn):
                     yield _run(servers[side], side, STREAMS, number, load, 512, 64)

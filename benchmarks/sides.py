@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,18 +12,24 @@ from pathlib import Path
 from app.engine.cpu_environment import cpu_environment
 from benchmarks.process import Server, running
 
+_THREADS = ("VLLM_CPU_OMP_THREADS_BIND", "OMP_NUM_THREADS", "LD_PRELOAD")
+
 
 @dataclass(frozen=True)
 class Side:
     program: str
     drafts: bool
+    # Without the gateway's other CPU settings: slower, and with one more process.
+    threads_only: bool = False
 
     def __str__(self) -> str:
-        return f"{self.program} serve, {'with the drafter' if self.drafts else 'no drafter'}"
+        name = f"{self.program} serve, {'with the drafter' if self.drafts else 'no drafter'}"
+        return f"{name}, same threads and dtype only" if self.threads_only else name
 
 
 PEER = Side("vllm", drafts=False)
 PEER_DRAFTING = Side("vllm", drafts=True)
+PEER_THREADS_ONLY = Side("vllm", drafts=True, threads_only=True)
 GATEWAY = Side("draftgate", drafts=False)
 GATEWAY_DRAFTING = Side("draftgate", drafts=True)
 
@@ -44,8 +51,10 @@ class Setup:
         environ = {k: v for k, v in os.environ.items() if not k.startswith("DRAFTGATE_")}
         environ |= self.variables
         if side.program == "vllm":  # The gateway chooses these itself.
-            environ |= cpu_environment(environ) | _version_lookup(folder)
-        return running(command, folder / f"{side.program}-{int(side.drafts)}.log", environ)
+            chosen = cpu_environment(environ)
+            environ |= {k: v for k, v in chosen.items() if k in _THREADS or not side.threads_only}
+            environ |= _version_lookup(folder)
+        return running(command, folder / f"{re.sub('[, ]+', '-', str(side))}.log", environ)
 
 
 def _version_lookup(folder: Path) -> dict[str, str]:
