@@ -24,7 +24,7 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 
 test-fast: lint
-	$(BIN)/pytest -m "not engine" $(ARGS)
+	$(BIN)/pytest tests/fast $(ARGS)
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)

@@ -1,0 +1,53 @@
+import logging
+import os
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+from hypothesis import settings
+
+from app.cli.main import main
+from tests.support import ENVIRON
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _process_state_is_restored():
+    """The command line and vLLM both change the environment and the loggers."""
+    logger = logging.getLogger("app")
+    with mock.patch.dict(os.environ, ENVIRON, clear=True):
+        yield
+    logger.handlers, logger.propagate = [], True
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def draftgate(capsys):
+    """Run the command in this process."""
+
+    def run(*argv):
+        try:
+            code = main([str(word) for word in argv])
+        except SystemExit as stop:
+            code = stop.code
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="deployment.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return write

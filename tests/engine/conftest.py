@@ -1,0 +1,64 @@
+"""Real engines. A start takes most of a minute, so three are shared by all the tests."""
+
+import pytest
+
+from benchmarks.tiny_model import write_tiny_model
+from scripts import models
+from tests.engine.gateway import OTHER_MODEL, TARGET, serving
+from tests.support import DRAFTGATE
+
+# float32, because in bfloat16 the width of a step can tip a near tie between two tokens.
+DEPLOYMENT = f"""\
+version: 1
+model: {TARGET}
+engine:
+  dtype: float32
+  max_model_len: 1024
+  max_num_seqs: 32
+  kv_cache_memory_bytes: {640 << 20}
+  enable_auto_tool_choice: true
+  tool_call_parser: hermes
+server:
+  metrics_window: 3600
+drafter:
+"""
+
+
+def shared(tmp_path_factory, drafter):
+    models.download(TARGET)
+    folder = tmp_path_factory.mktemp("gateway")
+    (folder / "deployment.yaml").write_text(f"{DEPLOYMENT}  {drafter}\n")
+    command = [DRAFTGATE, "serve", "--config", "deployment.yaml", "--port={port}"]
+    with serving(command, folder) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    yield from shared(tmp_path_factory, "method: none")
+
+
+@pytest.fixture(scope="session")
+def ngram(tmp_path_factory):
+    drafter = (
+        "{method: ngram, num_speculative_tokens: 3, prompt_lookup_min: 2, prompt_lookup_max: 4}"
+    )
+    yield from shared(tmp_path_factory, drafter)
+
+
+@pytest.fixture(scope="session")
+def draft_model(tmp_path_factory):
+    """The larger model drafts here, so that all three engines have the same quick target."""
+    models.download(OTHER_MODEL)
+    drafter = f"{{method: draft-model, model: {OTHER_MODEL}, num_speculative_tokens: 2}}"
+    yield from shared(tmp_path_factory, drafter)
+
+
+@pytest.fixture(params=["ngram", "draft_model"])
+def drafting(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))

@@ -1,0 +1,33 @@
+"""What an operator might pass to --middleware and --worker-extension-cls."""
+
+from starlette.responses import JSONResponse
+
+import app
+from app.engine import statistics
+
+STEP_COUNTS = statistics.step_counts
+
+
+class Extension:
+    def greet(self):
+        return "hello from the worker"
+
+
+class Middleware:
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        answer = self.app
+        match scope.get("path"):
+            case "/own/greet":
+                answer = JSONResponse(
+                    await scope["app"].state.engine_client.collective_rpc("greet")
+                )
+            case "/own/package":
+                answer = JSONResponse(app.__file__)
+            case "/own/break-statistics":
+                statistics.step_counts = lambda *_: 1 / 0
+            case "/own/mend-statistics":
+                statistics.step_counts = STEP_COUNTS
+        await answer(scope, receive, send)

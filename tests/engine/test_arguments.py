@@ -1,0 +1,159 @@
+"""What the real vLLM makes of a deployment, up to where the weights would load."""
+
+import contextlib
+import dataclasses
+import inspect
+import re
+import shlex
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+import vllm
+
+import drafters
+from app.config import load_deployment
+from app.engine import arguments, compat
+from app.engine.engine import Engine
+from app.engine.speculation import speculative_config
+from app.errors import UsageError
+from tests.support import ROOT
+
+# vLLM's modules that we run. Its launcher, which acts on the other flags, is not among them.
+MODULES_THAT_WE_RUN = [
+    "launchers/api_server/app_state.py",
+    "launchers/utils/server_utils.py",
+    "generate/api_router.py",
+    "serve/exception_handling/**/*.py",
+    "serve/instrumentator/offline_docs.py",
+    "serve/middleware/register.py",
+    "serve/tokenize/api_router.py",
+]
+
+
+@pytest.fixture
+def parse():
+    def parse(line):
+        deployment = load_deployment(shlex.split(line), {})
+        return arguments.parse_arguments(deployment, arguments.make_parser())
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m -tp 2 --max-model-len 32k --no-enable-prefix-caching --served-model-name a b",
+        """--dtype half m -sc '{"method": "eagle3", "model": "d", "num_speculative_tokens": 3}'""",
+        "m --hf-overrides.rope.factor 2 --gpu_memory_utilization=0.5 --api-server-count 1",
+        "m --config {file} --seed 2",
+    ],
+)
+def test_a_command_line_means_what_it_means_to_vllm(parse, write, line):
+    flat = "seed: 1\nmax-num-seqs: 7\ntrust-remote-code: true\nserved-model-name: [a, b]\n"
+    line = line.replace("{file}", write(flat)) + " --host 127.0.0.1 --enforce-eager"
+    parser = vllm.utils.argparse_utils.FlexibleArgumentParser()
+    compat.cli_args.make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    theirs, ours = vars(parser.parse_args(["serve", *shlex.split(line)])), vars(parse(line))
+    assert ours["model"] == theirs["model_tag"] == "m"
+    names = theirs.keys() - {"model", "model_tag", "api_server_count"}
+    assert {name: ours[name] for name in names} == {name: theirs[name] for name in names}
+
+
+def test_every_front_end_flag_is_acted_on_or_refused():
+    folder = Path(vllm.__file__).parent / "entrypoints"
+    paths = [path for pattern in MODULES_THAT_WE_RUN for path in folder.glob(pattern)]
+    source = "".join(path.read_text() for path in [*paths, ROOT / "app/engine/engine.py"])
+    source += inspect.getsource(vllm.entrypoints.launchers.launcher.setup_server)
+    names = {field.name for field in dataclasses.fields(compat.cli_args.FrontendArgs)}
+    used = set(re.findall(r'(?:args\.|")(\w+)', source))
+    assert names - used - set(arguments.REFUSED) == set()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--headless", "--api-server-count 2", "--grpc", "--no-enable-flash-late-interaction"],
+)
+def test_a_flag_that_we_cannot_honour_is_refused_by_name(parse, flags):
+    with pytest.raises(UsageError, match=f"^{flags.split()[0]} cannot be honoured"):
+        parse(f"m {flags}")
+
+
+def test_every_refusal_is_in_the_manual():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    names = [name.replace("_", "-") for name in arguments.REFUSED] + [*arguments.REFUSED_VARIABLES]
+    assert [name for name in names if name not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("engine:\n  max_modl_len: 9", "line 3: .*Did you mean 'max_model_len'"),
+        ("max-modl-len: 9", "line 2: .*Did you mean 'max_model_len'"),
+        ("engine:\n  max_num_seqs: many", "line 3: .*invalid int value: 'many'"),
+        ("engine:\n  enforce_eager: maybe", "line 3: .*true or false"),
+        ("drafter:\n  method: ngram\n  prompt_lokup_max: 3", "line 4: .*'prompt_lookup_max'"),
+        ("drafter:\n  method: egale3\n  model: d", "line 3: .*Did you mean 'eagle3'"),
+    ],
+)
+def test_a_mistake_in_an_option_of_vllm_names_its_line(parse, write, text, message):
+    path = write(f"model: m\n{text}")
+    with pytest.raises(UsageError, match=message):
+        parse(f"--config {path}")
+
+
+def test_a_misspelt_flag_names_the_nearest_and_not_its_value(parse):
+    with pytest.raises(UsageError, match="Did you mean '--api-key'") as error:
+        parse("m --apikey s3cret")
+    assert "s3cret" not in str(error.value)
+
+
+def test_vllm_knows_each_of_our_methods_and_one_of_its_own_gets_a_note(caplog):
+    def resolve(name, *flags):
+        return speculative_config(load_deployment(["m", "--spec-method", name, *flags], {}))
+
+    for method in drafters.methods():
+        resolve(method.name, *["--spec-model=d"] * (method.checkpoint == "required"))
+    assert not caplog.text
+    assert resolve("medusa", "--spec-model=d") == {"method": "medusa", "model": "d"}
+    assert "does not know the method 'medusa'" in caplog.text
+
+
+def test_cpu_choices_give_way_to_the_user(parse):
+    assert (parse("m").enforce_eager, parse("m").choose_cache_size) == (True, True)
+    assert not parse("m --no-enforce-eager").enforce_eager
+    assert not parse("m -O2").enforce_eager
+    assert not parse("m --gpu-memory-utilization 0.5").choose_cache_size
+
+
+def test_the_method_is_told_from_the_checkpoint_when_none_is_stated(tiny_model):
+    argv = [str(tiny_model), f"--spec-model={tiny_model}", "--spec-tokens=2", "--port=0"]
+    with contextlib.closing(Engine(load_deployment(argv, {}))) as engine:
+        assert str(engine.drafter) == f"draft-model ({tiny_model}), K=2"
+
+
+def test_a_method_that_vllm_would_override_is_refused(draftgate, tiny_model, tmp_path):
+    drafter = shutil.copytree(tiny_model, tmp_path / "eagle3-runs")
+    flags = ["--spec-method=draft-model", f"--spec-model={drafter}", "--port=0"]
+    outcome = draftgate("serve", tiny_model, *flags)
+    assert outcome.code == 2
+    assert "the method is draft-model, but vLLM takes" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        ("--port={taken}", 1, "Choose another --port"),
+        ("--max-model-len=9999", 2, "vLLM refuses these settings: .*9999"),
+        ("--ssl-certfile=missing.pem", 2, "The TLS files cannot be loaded"),
+        ("--middleware=no.such", 2, "--middleware cannot be loaded"),
+        ("--runner=pooling", 2, "only generates text"),
+    ],
+)
+def test_a_start_that_cannot_work_ends_in_one_line(draftgate, tiny_model, flags, code, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flag = flags.format(taken=taken.getsockname()[1])
+        outcome = draftgate("serve", tiny_model, "--port=0", flag)
+    assert outcome.code == code
+    assert re.match(f"draftgate serve: .*{message}", outcome.err.splitlines()[-1])

@@ -1,0 +1,114 @@
+"""An operator's own `vllm serve` command line, on a copy installed from a git URL."""
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests.engine.gateway import KEY, serving
+from tests.engine.installing import environment_with_vllm, pip_install, repository
+from tests.support import ROOT
+
+FLAT_YAML = """\
+port: 1
+max-model-len: 128
+max-num-seqs: 4
+dtype: float32
+served-model-name: [tiny, alias]
+disable-log-stats: true
+enable-request-id-headers: true
+"""
+NGRAM = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("elsewhere")
+    environment = environment_with_vllm(folder / "venv")
+    url = f"git+{repository(tmp_path_factory.mktemp('repository')).as_uri()}"
+    assert pip_install(environment, url) == ["draftgate"]
+    (folder / "vllm.yaml").write_text(FLAT_YAML)
+    command = [environment / "bin/draftgate", "serve", tiny_model, "--config", "vllm.yaml"]
+    command += ["--port", "{port}", "--speculative-config", NGRAM, "--api-key", "other", KEY]
+    command += ["--max_model_len=96", "--allowed-origins", '["https://app.example"]']
+    command += ["--middleware", "operators_own.Middleware", "--metrics-window=3600"]
+    command += ["--worker-extension-cls", "operators_own.Extension"]
+    with serving(command, folder, PYTHONPATH=str(ROOT / "tests/engine/plugins")) as gateway:
+        # Only token 10 may be generated, so every draft follows from the prompt.
+        gateway.tokens([10, 10, 10, 20, 30], 8, {"allowed_token_ids": [10]})
+        gateway.after_first_request = gateway.scrape()
+        yield gateway
+
+
+def test_the_gauges_match_a_case_worked_out_on_paper_under_disable_log_stats(gateway):
+    # Prefill gives token 1. "30 10" has not occurred before, so a step with no draft gives
+    # token 2. From then on "10 10" drafts "10 20 30", of which the first is accepted: three such
+    # steps give two tokens each.
+    expected = {
+        "decode_steps_total": [4],
+        "decode_tokens_total": [7],
+        "drafts_total": [3],
+        "verified_tokens_total": [9],
+        "accepted_tokens_total": [3],
+        "acceptance_rate": [3 / 9],
+        "tokens_per_step": [7 / 4],
+        "mean_accepted_length": [2],
+        "position_acceptance_rate": [1, 0, 0],
+        "speculative_tokens": [3],
+    }
+    seen = gateway.after_first_request
+    labels = {"model": "tiny", "method": "ngram"}
+    assert {name: seen.values(f"draftgate_{name}", **labels) for name in expected} == expected
+
+
+def test_an_error_in_the_statistics_never_ends_the_engine(gateway):
+    expected = gateway.tokens("abab", 8)
+    gateway.http.get("/own/break-statistics")
+    assert gateway.tokens("abab", 8) == expected
+    gateway.http.get("/own/mend-statistics")
+    before = gateway.scrape()
+    assert gateway.tokens("abab", 8) == expected
+    tokens = "draftgate_decode_tokens_total"
+    assert gateway.scrape().value(tokens) - before.value(tokens) == 7
+    assert before.value("draftgate_statistics_errors_total") > 1
+    assert gateway.log.count("ZeroDivisionError") == 1
+
+
+def test_it_is_the_installed_copy_that_serves(gateway):
+    assert "/venv/lib/" in gateway.http.get("/own/package").json()
+
+
+def test_the_file_applies_and_the_flags_beat_it(gateway):
+    models = gateway.openai.models.list()
+    assert [(model.id, model.max_model_len) for model in models] == [("tiny", 96), ("alias", 96)]
+    assert "x-request-id" in gateway.http.get("/v1/models").headers
+
+
+def test_it_listens_on_loopback_only(gateway):
+    sockets = psutil.Process(gateway.process.pid).net_connections()
+    assert [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+
+
+def test_the_key_closes_every_route_but_three(gateway):
+    paths = gateway.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
+    with httpx.Client(base_url=gateway.url) as stranger:
+        answered = {
+            path for method, path in routes if stranger.request(method, path).status_code != 401
+        }
+    assert len(routes) > 10
+    assert answered == {"/health", "/ready", "/metrics"}
+    with pytest.raises(openai.AuthenticationError):
+        gateway.openai.with_options(api_key="wrong").models.list()
+    assert KEY not in gateway.log
+
+
+def test_a_browser_preflight_needs_no_key(gateway):
+    headers = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
+    response = httpx.options(f"{gateway.url}/v1/completions", headers=headers)
+    assert response.headers["access-control-allow-origin"] == "https://app.example"
+
+
+def test_the_operator_keeps_their_worker_extension_beside_our_repairs(gateway):
+    assert gateway.http.get("/own/greet").json() == ["hello from the worker"]
+    assert len(gateway.tokens("xyz", 4, {"top_k": 5}, temperature=1)[0]) == 4

@@ -1,0 +1,78 @@
+import json
+import math
+
+import pytest
+
+from app.lab.counters import parse_counters
+from tests.engine.gateway import TARGET
+
+PROMPTS = ["The cat sat on the mat. The dog sat on the", "Once upon a time", "a b c a b d a"]
+
+
+def test_the_gauges_agree_with_the_counters_of_vllm(drafting, request):
+    with drafting.must_accept_and_reject():
+        drafting.tokens(PROMPTS, 16)
+    seen = drafting.scrape()
+    drafts, drafted, accepted = (
+        seen.value(f"vllm:spec_decode_num_{name}_total")
+        for name in ("drafts", "draft_tokens", "accepted_tokens")
+    )
+    by_position = seen.values("vllm:spec_decode_num_accepted_tokens_per_pos_total")
+    steps = seen.value("vllm:inter_token_latency_seconds_count")
+    tokens = seen.value("vllm:generation_tokens_total")
+    tokens -= seen.value("vllm:time_to_first_token_seconds_count")
+
+    method = request.node.callspec.params["drafting"].replace("_", "-")
+    expected = {
+        "drafts_total": [drafts],
+        "verified_tokens_total": [drafted],
+        "accepted_tokens_total": [accepted],
+        "position_accepted_tokens_total": by_position,
+        "decode_steps_total": [steps],
+        "decode_tokens_total": [tokens],
+        "acceptance_rate": [accepted / drafted],
+        "mean_accepted_length": [1 + accepted / drafts],
+        "tokens_per_step": [tokens / steps],
+        "speculative_tokens": [len(by_position)],
+        "statistics_errors_total": [0],
+    }
+    ours = {n: seen.values(f"draftgate_{n}", model=TARGET, method=method) for n in expected}
+    assert ours == expected
+    first = seen.value("draftgate_position_acceptance_rate", position="1")
+    assert first == by_position[0] / drafts
+
+
+def test_with_no_drafter_a_step_is_one_token_and_acceptance_is_unknown(plain):
+    plain.tokens(PROMPTS, 4)
+    seen = plain.scrape()
+    assert seen.value("draftgate_tokens_per_step", method="none") == 1
+    assert seen.value("draftgate_speculative_tokens") == 0
+    assert math.isnan(seen.value("draftgate_acceptance_rate"))
+
+
+def test_bench_reads_the_same_from_our_series_as_from_those_of_vllm(ngram):
+    ngram.tokens(PROMPTS, 8)
+    lines = ngram.http.get("/metrics").text.splitlines(keepends=True)
+    bare = parse_counters("".join(line for line in lines if "draftgate_" not in line))
+    assert bare == parse_counters("".join(lines))
+    assert bare.accepted > 0
+
+
+@pytest.mark.parametrize("endpoint", ["chat", "completions"])
+def test_bench_measures_a_real_gateway(ngram, draftgate, write, endpoint):
+    workload = write("Repeat this: red green blue red green blue red\n", "prompts.txt")
+    flags = ["--concurrency=2", "--requests=2", "--repeats=2", "--max-tokens=20", "--ignore-eos"]
+    outcome = draftgate(
+        "bench",
+        "--url",
+        ngram.url,
+        "--workload",
+        workload,
+        "--endpoint",
+        endpoint,
+        "--json",
+        *flags,
+    )
+    (result,) = json.loads(outcome.out)["results"]
+    assert (outcome.code, result["output_tokens"], result["failures"]) == (0, 80, 0)
+    assert 0 < result["acceptance_rate"] <= 1 < result["tokens_per_step"] <= 4

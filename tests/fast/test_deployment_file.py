@@ -1,0 +1,135 @@
+import contextlib
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from app.config import load_deployment
+from app.errors import UsageError
+from tests.support import ROOT, as_saved
+
+FILE = """\
+version: 1
+model: Qwen/Qwen3-8B
+drafter:
+  method: eagle3
+  model: équipe/head
+  num_speculative_tokens: 5
+  attention_backend: TRITON_ATTN
+engine:
+  tensor_parallel_size: 2
+server:
+  port: 8001
+"""
+MEANING = {
+    "version": 1,
+    "model": "Qwen/Qwen3-8B",
+    "drafter": {
+        "method": "eagle3",
+        "model": "équipe/head",
+        "num_speculative_tokens": 5,
+        "attention_backend": "TRITON_ATTN",
+    },
+    "engine": {"tensor_parallel_size": 2},
+    "server": {"host": "127.0.0.1", "port": 8001, "metrics_window": 60},
+}
+FLAT = """\
+model: Qwen/Qwen3-8B
+port: 8001
+tensor-parallel-size: 2
+"""
+SPECULATIVE = {
+    "mapping": yaml.safe_dump({"speculative-config": MEANING["drafter"]}),
+    "json text": """speculative_config: '{"method": "eagle3", "model": "équipe/head",
+      "num_speculative_tokens": 5, "attention_backend": "TRITON_ATTN"}'""",
+}
+
+
+def load(path):
+    return load_deployment(["--config", path], {})
+
+
+def test_format_version_1_opens_whole(write):
+    assert load(write(FILE)).model_dump() == MEANING
+
+
+@pytest.mark.parametrize("way", as_saved(FILE))
+def test_a_file_reads_the_same_however_it_was_saved(write, way):
+    assert load(write(as_saved(FILE)[way])).model_dump() == MEANING
+
+
+def test_letter_case_and_dashes_in_keys_mean_nothing(write):
+    text = FILE.replace("drafter:", "Drafter:").replace("num_spec", "NUM-SPEC")
+    assert load(write(text.replace("tensor_parallel_", "Tensor-Parallel-"))).model_dump() == MEANING
+
+
+@pytest.mark.parametrize("way", SPECULATIVE)
+def test_the_flat_yaml_of_vllm_means_the_same(write, way):
+    assert load(write(FLAT + SPECULATIVE[way])).model_dump() == MEANING
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "line"),
+    [
+        ("version", "verison", 1),
+        ("model", "modle", 2),
+        ("drafter", "drafer", 3),
+        ("method", "methd", 4),
+        ("num_speculative_tokens", "num_speculativ_tokens", 6),
+        ("engine", "engin", 8),
+        ("port", "prot", 11),
+    ],
+)
+def test_a_misspelt_key_names_the_nearest_and_its_line(write, right, wrong, line):
+    with pytest.raises(UsageError, match=f"line {line}: .*'{wrong}'.*Did you mean '{right}'"):
+        load(write(FILE.replace(f"{right}:", f"{wrong}:", 1)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("version: 1", "version: 2", "line 1: .*format version 1, not 2.*Upgrade"),
+        ("tokens: 5", "tokens: five", "line 6: .*cannot be 'five'"),
+        ("tokens: 5", "tokens: yes", "line 6: .*should be a number"),
+        ("tokens: 5", "tokens: 0", "line 6: .*set the method to none"),
+        ("tokens: 5", "tokens: auto", "line 6: .*fixed K"),
+        ("8001", "80001", "line 11: .*65535"),
+        ("  port", "port", "line 11: .*belongs under `server`"),
+        ("  tensor", "tensor", "line 9: .*belongs under `engine`"),
+        ("  port", "\tport", "line 11: .*indent with spaces"),
+        ("8001\n", "8001\n  port: 8002\n", "line 12: .*already set by .*line 11"),
+        ("\n  port: 8001", " 8001", "line 10: `server` is a section"),
+        ("  model: équipe/head\n", "", "line 4: .*needs a drafter checkpoint"),
+        (FILE, "# nothing yet\n", "holds no settings"),
+    ],
+)
+def test_a_wrong_file_gets_the_place_the_cause_and_the_cure(write, old, new, message):
+    with pytest.raises(UsageError, match=message):
+        load(write(FILE.replace(old, new)))
+
+
+def test_a_file_that_cannot_be_read_says_why(write, tmp_path):
+    with pytest.raises(UsageError, match="No such file"):
+        load(str(tmp_path / "missing.yaml"))
+    with pytest.raises(UsageError, match="line 5: this is not UTF-8"):
+        load(write(FILE.encode("cp1252")))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_file_names_a_drafter(path):
+    assert load(str(path)).drafter.speculative_config()["num_speculative_tokens"] > 0
+
+
+KEYS = st.sampled_from(
+    [*MEANING, *MEANING["drafter"], *MEANING["server"], "speculative_config", "spec_tokens", "", 1]
+)
+SCALARS = st.sampled_from([None, True, 0, 1, -1, 2.5, "", "ngram", "{", "[1]", '{"method": 1}'])
+VALUES = st.recursive(SCALARS, lambda v: st.lists(v, max_size=2) | st.dictionaries(KEYS, v))
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.dictionaries(KEYS, VALUES, max_size=3))
+def test_any_yaml_is_a_deployment_or_a_usage_error(write, document):
+    with contextlib.suppress(UsageError):
+        assert load(write(yaml.safe_dump(document, sort_keys=False))).version == 1

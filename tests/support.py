@@ -1,0 +1,38 @@
+import os
+import sys
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parent.parent
+DRAFTGATE = Path(sys.executable).with_name("draftgate")
+# Taken before any test imports vLLM, and without the developer's own settings.
+ENVIRON = {k: v for k, v in os.environ.items() if not k.startswith(("DRAFTGATE_", "VLLM_API_KEY"))}
+
+
+class Scrape:
+    """Prometheus text, read as Prometheus would."""
+
+    def __init__(self, text):
+        families = text_string_to_metric_families(text)
+        self.samples = [sample for family in families for sample in family.samples]
+
+    def values(self, name, **labels):
+        matching = (s for s in self.samples if labels.items() <= s.labels.items())
+        return [sample.value for sample in matching if sample.name == name]
+
+    def value(self, name, **labels):
+        (value,) = self.values(name, **labels)
+        return value
+
+
+def as_saved(text):
+    """The same file as different editors save it."""
+    return {
+        "bom": text.encode("utf-8-sig"),
+        "crlf": text.replace("\n", "\r\n").encode(),
+        "cr": text.replace("\n", "\r").encode(),
+        "utf-16": text.encode("utf-16"),
+        "blank lines": ("\n" + text.replace("\n", "\n\n")).encode(),
+        "no last newline": text.rstrip("\n").encode(),
+    }
