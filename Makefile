@@ -3,7 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON MODEL
 
-.PHONY: run setup test test-fast lint benchmark lock
+SUFFIX_PYTHON ?= $(BIN)/python
+
+.PHONY: run setup suffix test test-fast test-vllm lint benchmark lock
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
@@ -20,11 +22,18 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+suffix: $(if $(filter $(BIN)/python,$(SUFFIX_PYTHON)),setup)
+	@bash scripts/install_suffix.sh '$(SUFFIX_PYTHON)'
+
+# Without a C++ compiler, the one test that needs arctic-inference skips.
+test: lint $(if $(shell command -v c++),suffix)
 	$(BIN)/pytest $(ARGS)
 
 test-fast: lint
 	$(BIN)/pytest tests/fast $(ARGS)
+
+test-vllm: setup
+	$(BIN)/python -m tests.engine.releases '$(VERSION)' $(ARGS)
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)

@@ -24,3 +24,8 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
     match = nearest(word, choices)
     return f"Did you mean {match!r}?" if match else otherwise
+
+
+def printable(text: str) -> str:
+    """Someone else's words on one line, with nothing in them that a terminal would obey."""
+    return "".join(c if c.isprintable() else " " for c in text)

@@ -10,47 +10,48 @@ from tokenizers import Tokenizer, decoders, models
 
 WIDTH = 64
 SPECIAL = ["<unk>", "<eos>"]
+VOCABULARY = [*SPECIAL, *string.printable]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def write_tokenizer(folder: Path) -> None:
+    """One token for each character."""
+    ids = {token: number for number, token in enumerate(VOCABULARY)}
+    tokenizer = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "unk_token": "<unk>",
+        "eos_token": "<eos>",
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def write_tiny_model(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    vocabulary = [*SPECIAL, *string.printable]
-    tokenizer = Tokenizer(
-        models.BPE({t: n for n, t in enumerate(vocabulary)}, [], unk_token="<unk>")
-    )
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-    files = {
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "unk_token": "<unk>",
-            "eos_token": "<eos>",
-            "chat_template": TEMPLATE,
-        },
-        "config.json": {
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            "dtype": "float32",
-            "vocab_size": len(vocabulary),
-            "hidden_size": WIDTH,
-            "intermediate_size": WIDTH,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 1,
-            "max_position_embeddings": 512,
-            "eos_token_id": SPECIAL.index("<eos>"),
-        },
+    write_tokenizer(folder)
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "float32",
+        "vocab_size": len(VOCABULARY),
+        "hidden_size": WIDTH,
+        "intermediate_size": WIDTH,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "max_position_embeddings": 512,
+        "eos_token_id": SPECIAL.index("<eos>"),
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
+    (folder / "config.json").write_text(json.dumps(config))
 
     random = np.random.default_rng(0)
     layer = "model.layers.0"
     rows = {f"{layer}.self_attn.{name}_proj": WIDTH for name in "qkvo"}
     rows |= {f"{layer}.mlp.{name}_proj": WIDTH for name in ("gate", "up", "down")}
-    rows |= {"model.embed_tokens": len(vocabulary), "lm_head": len(vocabulary)}
+    rows |= {"model.embed_tokens": len(VOCABULARY), "lm_head": len(VOCABULARY)}
     weights = {name: random.normal(0, WIDTH**-0.5, (n, WIDTH)) for name, n in rows.items()}
     weights["lm_head"][: len(SPECIAL)] = 0  # So a greedy answer runs to its full length.
     for name in (f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm", "model.norm"):

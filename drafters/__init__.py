@@ -5,8 +5,9 @@ import pkgutil
 from functools import cache
 
 from drafters.base import DrafterError, Method, fold
+from drafters.checkpoint.checkpoint import Checkpoint
 
-__all__ = ["DrafterError", "Method", "find", "identify", "is_known", "methods"]
+__all__ = ["DrafterError", "Method", "find", "identify", "is_known", "methods", "recognise"]
 
 
 @cache
@@ -33,6 +34,12 @@ def find(spelling: str) -> Method:
         checkpoint="optional",
         default_tokens=None,
     )
+
+
+def recognise(drafter: Checkpoint) -> Method | None:
+    """The method that a drafter's checkpoint is for, if its config leaves no doubt."""
+    matches = [method for method in methods() if method.recognises(drafter)]
+    return matches[0] if len(matches) == 1 else None
 
 
 def identify(vllm_name: str, model_type: str | None) -> Method:

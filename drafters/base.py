@@ -1,8 +1,12 @@
 """The interface that every drafting method implements."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.fit import heads
+from drafters.fit.pair import Findings, Lengths, Pair, Plan, Rule
 
 
 class DrafterError(ValueError):
@@ -29,6 +33,29 @@ class Method:
     default_tokens: int | None
     # Set where two methods share a `vllm_name`: the `model_type` that vLLM gives this drafter.
     model_type: str | None = None
+    # A head reads the target's hidden states, and so fits one target only.
+    is_head: bool = False
+    has_cache: bool = True
+    drafts_a_block: bool = False
+    needs_v2_runner: bool = False
+    # Whether it takes the target's attention backend when it is given none.
+    inherits_backend: bool = False
+    # What users report of it on ROCm's default attention backend, and their cure.
+    on_rocm_attn: str | None = None
+
+    def recognises(self, drafter: Checkpoint) -> bool:
+        """True only if the checkpoint is certainly for this method, and for no other."""
+        return False
+
+    def rules(self, pair: Pair) -> Sequence[Rule]:
+        return heads.RULES if self.is_head and not pair.built_in else ()
+
+    def lengths(self, drafter: Checkpoint) -> Lengths:
+        return Lengths(self.default_tokens)
+
+    def requirements(self, plan: Plan) -> Findings:
+        """What it needs beside vLLM."""
+        yield from ()
 
     def answers_to(self, spelling: str) -> bool:
         return fold(spelling) == self.name

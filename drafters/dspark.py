@@ -1,11 +1,44 @@
 """DSpark: block drafting with a Markov head. Some targets carry it in their own checkpoint."""
 
-from drafters.base import Method
+from collections.abc import Sequence
 
-METHOD = Method(
+from drafters.base import Method
+from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.fit.heads import block_lengths
+from drafters.fit.pair import Findings, Lengths, Pair, Rule
+
+
+def built_in_drafter(pair: Pair) -> Findings:
+    target = pair.target
+    if "dspark" in target.marks:
+        yield "ok", f"{target} carries its own DSpark drafter."
+    elif any("dspark" in name for name in target.source.names()):
+        yield "not checked", f"The drafter in the dspark folder of {target} was not read."
+    else:
+        yield "error", f"{target} carries no DSpark drafter. Name one with --spec-model."
+
+
+class DSpark(Method):
+    def recognises(self, drafter: Checkpoint) -> bool:
+        if "dspark" in drafter.kind:
+            return True
+        return drafter.get("markov_rank") is not None and "dflash" not in drafter.kind
+
+    def rules(self, pair: Pair) -> Sequence[Rule]:
+        return [built_in_drafter] if pair.built_in else super().rules(pair)
+
+    def lengths(self, drafter: Checkpoint) -> Lengths:
+        return block_lengths(drafter, from_anchor=not drafter.is_speculators, usual=None)
+
+
+METHOD = DSpark(
     name="dspark",
     vllm_name="dspark",
     summary="Drafts a block in one pass, then ties each token to the one before.",
     checkpoint="optional",
     default_tokens=None,  # The checkpoint's block size.
+    is_head=True,
+    drafts_a_block=True,
+    needs_v2_runner=True,
+    inherits_backend=True,
 )

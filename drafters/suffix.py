@@ -1,8 +1,24 @@
-"""Suffix decoding. On vLLM 0.32 it needs the arctic-inference package."""
+"""Suffix decoding."""
+
+from importlib.util import find_spec
 
 from drafters.base import Method
+from drafters.fit.pair import Findings, Plan
 
-METHOD = Method(
+ARCTIC = (
+    "Run `make suffix` in a Draftgate checkout (with SUFFIX_PYTHON=python3 beside your own vLLM), "
+    "or upgrade vLLM."
+)
+
+
+class Suffix(Method):
+    def requirements(self, plan: Plan) -> Findings:
+        if plan.release.suffix_needs_arctic and find_spec("arctic_inference") is None:
+            cause = f"On vLLM {plan.release}, suffix needs arctic-inference, which is not here."
+            yield "warning", f"{cause} {ARCTIC}"
+
+
+METHOD = Suffix(
     name="suffix",
     vllm_name="suffix",
     summary="Drafts the most frequent continuation seen in the prompt and in earlier answers.",

@@ -2,6 +2,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
@@ -36,3 +37,11 @@ def as_saved(text):
         "blank lines": ("\n" + text.replace("\n", "\n\n")).encode(),
         "no last newline": text.rstrip("\n").encode(),
     }
+
+
+def shared_data(name):
+    """Public data that is kept beside the project, not in it."""
+    path = ROOT.parent / "shared/data" / name
+    if not path.exists():
+        pytest.skip(f"the public data ../shared/data/{name} is not here")
+    return path

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from app.errors import UsageError
+from app.errors import UsageError, printable
 from app.lab.workload import built_in, load_workload
 
 
@@ -17,7 +17,6 @@ def run(argv: Sequence[str]) -> int:
     import asyncio
 
     from app.lab.results import table
-    from app.lab.stream import printable
 
     report = asyncio.run(_measure(args))
     if args.json:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -12,6 +13,8 @@ from app.errors import DraftgateError
 
 COMMANDS = {
     "serve": "serve a model, with a drafter, behind an OpenAI-compatible API",
+    "check": "check that a drafter fits its target, before any weights load",
+    "presets": "list whole deployments, with their published speed-ups",
     "bench": "measure any OpenAI-compatible server",
 }
 INTERRUPTED = 130
@@ -21,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     command = _parser().parse_args(argv[:1]).command
     _log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model's name may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = importlib.import_module(f"app.cli.{command}").run(argv[1:])
         sys.stdout.flush()

@@ -10,26 +10,29 @@ from app.engine.installation import require_vllm
 logger = logging.getLogger(__name__)
 
 HELP = """\
-usage: draftgate serve [MODEL] [--config FILE] [any `vllm serve` flag]
+usage: draftgate serve [MODEL] [--config FILE] [--preset NAME] [any `vllm serve` flag]
 
 Serve a model, with a drafter, behind an OpenAI-compatible API.
 
 options:
   MODEL                      a Hugging Face model or a folder
   --config FILE              a deployment file, or vLLM's flat YAML
-  --spec-method METHOD       one of the methods below, or any other that vLLM knows
+  --preset NAME              a whole deployment; `draftgate presets` lists them
+  --spec-method METHOD       one below, or any that vLLM knows; default: from the checkpoint
   --spec-model MODEL         the drafter's checkpoint
   --spec-tokens K            tokens drafted in each step
   --speculative-config JSON  the drafter, written as for vLLM
   --host HOST                default 127.0.0.1 (`vllm serve` listens on every interface)
   --port PORT                default 8000
   --metrics-window SECONDS   what the gauges cover; default 60
+  --skip-check               start without running `draftgate check`
   --help=all, --help=WORD    vLLM's own flags: all, or those that match
 
 methods:
 {methods}
 
-Flags beat DRAFTGATE_* variables (DRAFTGATE_SPEC_TOKENS and so on), which beat the file.
+Flags beat DRAFTGATE_* variables (DRAFTGATE_SPEC_TOKENS and so on), which beat the file,
+which beats the preset.
 
 example:
   draftgate serve Qwen/Qwen3-8B --spec-method ngram --spec-tokens 4"""
@@ -46,10 +49,12 @@ def run(argv: Sequence[str]) -> int:
 
         make_parser().parse_args(topics)  # Prints, and exits.
 
+    from app.cli.preflight import preflight
     from app.config import load_deployment
 
     deployment = load_deployment(argv, os.environ)
     require_vllm()
+    deployment = preflight(deployment)
     logger.info("Loading vLLM.")
     from app.api.server import serve
 

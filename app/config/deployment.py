@@ -1,8 +1,10 @@
 """The schema of a deployment."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -13,6 +15,8 @@ from pydantic import (
 )
 
 import drafters
+from drafters.base import fold
+from drafters.presets import presets
 
 
 def _not_boolean(value: Any) -> Any:
@@ -61,12 +65,14 @@ class Server(BaseModel):
     host: str = "127.0.0.1"
     port: Whole = Field(default=8000, ge=0, le=65535)
     metrics_window: Whole = Field(default=60, ge=1, le=3600)
+    skip_check: bool = False
 
 
 class Deployment(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     version: Literal[1] = 1
+    preset: Annotated[str, AfterValidator(fold)] | None = None
     model: Name | None = None
     drafter: Drafter = Drafter()
     # `vllm serve` options. Only the installed vLLM knows them, so `app.engine` checks them.
@@ -80,6 +86,21 @@ class Deployment(BaseModel):
     def engine_flags(self) -> tuple[str, ...]:
         """The part of the command line that is vLLM's to parse. It beats `engine`."""
         return self._engine_flags
+
+    @property
+    def model_may_be_among_flags(self) -> bool:
+        """A bare word among vLLM's flags is a flag's value or the model. Only vLLM knows which."""
+        named = self.origin("model") == "MODEL"
+        return not named and any(not word.startswith("-") for word in self._engine_flags)
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        """The preset's variables. One that is already set beats them."""
+        return presets()[self.preset].environment if self.preset else {}
+
+    @property
+    def opt_ins(self) -> tuple[str, ...]:
+        return presets()[self.preset].opt_in if self.preset else ()
 
     def origin(self, *key: str) -> str:
         """Where a setting was written: a file and line, a variable or a flag."""

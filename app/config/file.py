@@ -83,8 +83,8 @@ def _read(document: _Document) -> Layer:
                 "Upgrade Draftgate, or write `version: 1`."
             )
     for entry in entries:
-        if entry.name == "model":
-            layer.set(("model",), entry.value, entry.origin)
+        if entry.name in ("model", "preset"):
+            layer.set((entry.name,), entry.value, entry.origin)
         elif entry.name in _SECTIONS:
             _set_section(document, layer, entry)
         elif entry.name != "version":

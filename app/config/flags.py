@@ -30,7 +30,9 @@ def split_flags(argv: Sequence[str]) -> Flags:
         word = words.popleft()
         flag, equals, value = word.partition("=")
         if name := _own_name(flag):
-            if not equals:
+            if name == "skip_check" and not equals:
+                value = "true"
+            elif not equals:
                 if not words or words[0].startswith("--"):
                     raise UsageError(f"{flag} needs a value. Write it as `{flag} VALUE`.")
                 value = words.popleft()

@@ -10,11 +10,13 @@ from app.errors import UsageError
 Key = tuple[str, ...]
 
 METHOD = ("drafter", "method")
+PRESET = ("preset",)
 WHOLE_DRAFTER = ("drafter",)
 
 # The options that Draftgate reads itself, and their place in a deployment.
 OWN_OPTIONS: dict[str, Key] = {
     "model": ("model",),
+    "preset": PRESET,
     "spec_method": METHOD,
     "spec_model": ("drafter", "model"),
     "spec_tokens": ("drafter", "num_speculative_tokens"),
@@ -22,6 +24,7 @@ OWN_OPTIONS: dict[str, Key] = {
     "host": ("server", "host"),
     "port": ("server", "port"),
     "metrics_window": ("server", "metrics_window"),
+    "skip_check": ("server", "skip_check"),
 }
 
 

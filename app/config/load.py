@@ -1,6 +1,7 @@
 """Merge the sources and validate the result."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,23 @@ from app.config.deployment import Deployment, Drafter, Server
 from app.config.environment import CONFIG_VARIABLE, read_environment
 from app.config.file import read_file
 from app.config.flags import split_flags
-from app.config.layer import Layer
+from app.config.layer import PRESET, Layer
+from app.config.preset import read_preset
 from app.errors import UsageError, nearest, suggest
 from drafters import DrafterError
 
 
 def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployment:
-    """Flags beat `DRAFTGATE_*` variables, which beat the file."""
+    """Flags beat `DRAFTGATE_*` variables, which beat the file, which beats a preset."""
     flags = split_flags(argv)
     path = environ.get(CONFIG_VARIABLE, "").strip() or None
     if flags.config is not None:
         path = flags.config
     file = Layer() if path is None else read_file(Path(path).expanduser())
-    merged = flags.layer.over(read_environment(environ).over(file))
+    layers = [file, read_environment(environ), flags.layer]
+    if named := [layer.settings[PRESET] for layer in layers if PRESET in layer.settings]:
+        layers.insert(0, read_preset(named[-1]))
+    merged = reduce(lambda lower, higher: higher.over(lower), layers)
 
     deployment = _validate(merged)
     deployment._engine_flags = flags.for_vllm

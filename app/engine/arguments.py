@@ -51,7 +51,7 @@ class Parser(FlexibleArgumentParser):  # type: ignore[misc]
         namespace, unknown = super().parse_known_args(args, namespace)
         # Name only the flag: the words after it may be a key.
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            known = [*self.actions, "--metrics-window"]
+            known = [*self.actions, *(f"--{name.replace('_', '-')}" for name in OWN_OPTIONS)]
             advice = suggest(flags[0], known, "`draftgate serve --help=all` lists the options.")
             raise UsageError(f"Neither Draftgate nor vLLM has the flag {flags[0]}. {advice}")
         return namespace, unknown
@@ -67,7 +67,11 @@ def make_parser() -> Parser:
     return parser
 
 
-def parse_arguments(deployment: Deployment, parser: Parser) -> argparse.Namespace:
+def find_model(deployment: Deployment) -> str:
+    return str(_parse(deployment, make_parser()).model)
+
+
+def _parse(deployment: Deployment, parser: Parser) -> argparse.Namespace:
     # The port ends a list in the file's options, which would else swallow a late model name.
     words = [*_file_options(deployment, parser), f"--port={deployment.server.port}"]
     try:
@@ -82,6 +86,11 @@ def parse_arguments(deployment: Deployment, parser: Parser) -> argparse.Namespac
     args.model = args.model_tag or deployment.model
     if not args.model:
         raise UsageError("No model was given. Run `draftgate serve MODEL`, or use --config FILE.")
+    return args
+
+
+def parse_arguments(deployment: Deployment, parser: Parser) -> argparse.Namespace:
+    args = _parse(deployment, parser)
     _refuse_what_we_cannot_honour(args, parser.get_default)
     args.host = deployment.server.host
     args.api_server_count = None

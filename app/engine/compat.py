@@ -1,38 +1,46 @@
-"""Every difference between the vLLM versions that Draftgate knows."""
+"""Acts on the differences between vLLM's releases, which `drafters.releases` lists."""
 
-import re
+import importlib
 from typing import Any
 
 import vllm
 
 from app.engine.installation import HOW_TO_GET_VLLM
 from app.errors import DraftgateError
+from drafters.releases import RELEASES, Release, nearest_release
 
-__all__ = ["VERSION", "cli_args", "cli_env_setup", "has_cpu_sampler_faults", "verified_counts"]
-
-VERSION = tuple(int(part) for part in re.findall(r"\d+", vllm.__version__)[:2])
-
-# Source builds report all kinds of versions, so what can be imported decides.
-try:
-    from vllm.entrypoints.common import cli_args
-    from vllm.entrypoints.common.startup import cli_env_setup
-except ImportError:
-    try:  # 0.32
-        from vllm.entrypoints.launchers import cli_args
-        from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
-    except ImportError as error:
-        raise DraftgateError(
-            f"vLLM {vllm.__version__} is too old or incomplete ({error}). {HOW_TO_GET_VLLM}"
-        ) from error
+RELEASE = nearest_release(vllm.__version__)
 
 
-def has_cpu_sampler_faults(version: tuple[int, ...], *, cpu: bool, triton: bool, v2: bool) -> bool:
-    """Both faults are in what the V1 runner falls back to without Triton. 0.34 drops V1."""
-    return cpu and not triton and not v2 and version in ((0, 32), (0, 33))
+def _command_line_modules() -> list[Any]:
+    failures = []
+    for release in (RELEASE, *RELEASES):  # A source build lies between two releases.
+        try:
+            return [importlib.import_module(name) for name in release.command_line_modules]
+        except ImportError as error:
+            failures.append(error)
+    raise DraftgateError(
+        f"vLLM {vllm.__version__} is too old, too new or incomplete ({failures[0]}). "
+        + HOW_TO_GET_VLLM
+    )
+
+
+cli_args, _startup = _command_line_modules()
+cli_env_setup = _startup.cli_env_setup
+
+
+def uses_v1_runner(config: Any) -> bool:
+    """vLLM is asked, because neither the device nor the version decides it."""
+    return not getattr(config, "use_v2_model_runner", True)
+
+
+def has_cpu_sampler_faults(release: Release, *, cpu: bool, triton: bool, v1: bool) -> bool:
+    """Both faults are in what the V1 runner falls back to without Triton."""
+    return cpu and v1 and not triton and release.has_v1_runner
 
 
 def verified_counts(stats: Any) -> tuple[int, list[int]]:
-    """Verified draft tokens, in all and by position. 0.35 may verify fewer than it drafted."""
-    if hasattr(stats, "num_verified_tokens_per_pos"):
+    """Verified draft tokens, in all and by position."""
+    if RELEASE.counts_verified_tokens and hasattr(stats, "num_verified_tokens_per_pos"):
         return stats.num_verified_tokens, stats.num_verified_tokens_per_pos
     return stats.num_draft_tokens, stats.num_draft_tokens_per_pos

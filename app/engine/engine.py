@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
+import vllm
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from pydantic import ValidationError
@@ -32,6 +34,9 @@ from app.engine.speculation import running_drafter
 from app.engine.statistics import StepLogger
 from app.errors import DraftgateError, UsageError
 from app.metrics import SpeculationMetrics
+from drafters.releases import untested
+
+logger = logging.getLogger(__name__)
 
 _USAGE = UsageContext.OPENAI_API_SERVER
 
@@ -40,6 +45,8 @@ class Engine:
     """Making one checks the options and takes the port. No weights load before `load`."""
 
     def __init__(self, deployment: Deployment) -> None:
+        if warning := untested(vllm.__version__):
+            logger.warning("%s", warning)
         cli_env_setup()
         self._client: Any = None
         self._args = args = parse_arguments(deployment, make_parser())
@@ -156,6 +163,10 @@ class Engine:
 
 
 _PORT_ERRORS = (errno.EADDRINUSE, errno.EACCES)
+_CURES = {
+    "Model Runner V1 does not support": "That needs the V2 runner: use a GPU, or on a CPU install "
+    "triton-cpu, and leave VLLM_USE_V2_MODEL_RUNNER unset. Else choose another drafter.",
+}
 
 
 @contextlib.contextmanager
@@ -168,7 +179,9 @@ def _explained() -> Iterator[None]:
     except OSError as error:
         raise DraftgateError(f"vLLM cannot read the model: {_cause(error)}") from error
     except Exception as error:
-        raise UsageError(f"vLLM refuses these settings: {_cause(error)}") from error
+        cause = _cause(error)
+        cure = next((f" {cure}" for sign, cure in _CURES.items() if sign in cause), "")
+        raise UsageError(f"vLLM refuses these settings: {cause}{cure}") from error
 
 
 def _cause(error: Exception) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 
 import httpx
 
+from app.errors import printable
+
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
@@ -90,22 +92,21 @@ def _has_output(choice: dict[str, Any]) -> bool:
 def describe_error(error: Exception) -> str:
     if isinstance(error, httpx.TimeoutException):
         return "no answer within --timeout"
-    return printable(str(error) or type(error).__name__)
+    return _short(str(error) or type(error).__name__)
 
 
 def describe_refusal(response: httpx.Response) -> str:
     try:
         detail = _message(response.json())
     except (ValueError, AttributeError):
-        detail = printable(response.reason_phrase)
+        detail = _short(response.reason_phrase)
     return f"HTTP {response.status_code}: {detail}"
 
 
 def _message(body: dict[str, Any]) -> str:
     error = body.get("error") or body
-    return printable(str(error.get("message", error) if isinstance(error, dict) else error))
+    return _short(str(error.get("message", error) if isinstance(error, dict) else error))
 
 
-def printable(text: str) -> str:
-    """A server's words on one short line, with nothing in them that a terminal would obey."""
-    return "".join(c if c.isprintable() else " " for c in text[:300]).rstrip(". ")
+def _short(text: str) -> str:
+    return printable(text[:300]).rstrip(". ")

@@ -1,5 +1,7 @@
 """Real engines. A start takes most of a minute, so three are shared by all the tests."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
@@ -52,6 +54,13 @@ def draft_model(tmp_path_factory):
     models.download(OTHER_MODEL)
     drafter = f"{{method: draft-model, model: {OTHER_MODEL}, num_speculative_tokens: 2}}"
     yield from shared(tmp_path_factory, drafter)
+
+
+@pytest.fixture
+def suffix(tmp_path_factory):
+    if find_spec("arctic_inference") is None:
+        pytest.skip("arctic-inference is not installed; `make suffix` builds it")
+    yield from shared(tmp_path_factory, "{method: suffix, num_speculative_tokens: 4}")
 
 
 @pytest.fixture(params=["ngram", "draft_model"])

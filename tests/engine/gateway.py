@@ -64,3 +64,33 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.1)
+
+
+def assert_gauges_agree_with_vllm(seen, **labels):
+    """For a gateway whose window holds its whole life."""
+    drafts, drafted, accepted = (
+        seen.value(f"vllm:spec_decode_num_{name}_total")
+        for name in ("drafts", "draft_tokens", "accepted_tokens")
+    )
+    by_position = seen.values("vllm:spec_decode_num_accepted_tokens_per_pos_total")
+    steps = seen.value("vllm:inter_token_latency_seconds_count")
+    tokens = seen.value("vllm:generation_tokens_total")
+    tokens -= seen.value("vllm:time_to_first_token_seconds_count")
+
+    expected = {
+        "drafts_total": [drafts],
+        "verified_tokens_total": [drafted],
+        "accepted_tokens_total": [accepted],
+        "position_accepted_tokens_total": by_position,
+        "decode_steps_total": [steps],
+        "decode_tokens_total": [tokens],
+        "acceptance_rate": [accepted / drafted],
+        "mean_accepted_length": [1 + accepted / drafts],
+        "tokens_per_step": [tokens / steps],
+        "speculative_tokens": [len(by_position)],
+        "statistics_errors_total": [0],
+    }
+    ours = {n: seen.values(f"draftgate_{n}", **labels) for n in expected}
+    assert ours == expected
+    first = seen.value("draftgate_position_acceptance_rate", position="1")
+    assert first == by_position[0] / drafts

@@ -9,8 +9,15 @@ import shutil
 import socket
 from pathlib import Path
 
+import pydantic
 import pytest
 import vllm
+from vllm import AsyncEngineArgs
+from vllm.config import SpeculativeConfig
+from vllm.entrypoints.launchers.launcher import validate_api_server_args
+from vllm.reasoning import ReasoningParserManager
+from vllm.triton_utils import HAS_TRITON
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import drafters
 from app.config import load_deployment
@@ -18,6 +25,8 @@ from app.engine import arguments, compat
 from app.engine.engine import Engine
 from app.engine.speculation import speculative_config
 from app.errors import UsageError
+from drafters.presets import presets
+from tests.checkpoints import write_checkpoints
 from tests.support import ROOT
 
 # vLLM's modules that we run. Its launcher, which acts on the other flags, is not among them.
@@ -116,8 +125,8 @@ def test_vllm_knows_each_of_our_methods_and_one_of_its_own_gets_a_note(caplog):
     for method in drafters.methods():
         resolve(method.name, *["--spec-model=d"] * (method.checkpoint == "required"))
     assert not caplog.text
-    assert resolve("medusa", "--spec-model=d") == {"method": "medusa", "model": "d"}
-    assert "does not know the method 'medusa'" in caplog.text
+    assert resolve("eagle", "--spec-model=d") == {"method": "eagle", "model": "d"}
+    assert "does not know the method 'eagle'" in caplog.text
 
 
 def test_cpu_choices_give_way_to_the_user(parse):
@@ -133,10 +142,12 @@ def test_the_method_is_told_from_the_checkpoint_when_none_is_stated(tiny_model):
         assert str(engine.drafter) == f"draft-model ({tiny_model}), K=2"
 
 
+@pytest.mark.skipif(not compat.RELEASE.overriding_words, reason="this vLLM keeps a stated method")
 def test_a_method_that_vllm_would_override_is_refused(draftgate, tiny_model, tmp_path):
     drafter = shutil.copytree(tiny_model, tmp_path / "eagle3-runs")
     flags = ["--spec-method=draft-model", f"--spec-model={drafter}", "--port=0"]
-    outcome = draftgate("serve", tiny_model, *flags)
+    assert "holds 'eagle3'" in draftgate("serve", tiny_model, *flags).err
+    outcome = draftgate("serve", tiny_model, *flags, "--skip-check")
     assert outcome.code == 2
     assert "the method is draft-model, but vLLM takes" in outcome.err
 
@@ -157,3 +168,46 @@ def test_a_start_that_cannot_work_ends_in_one_line(draftgate, tiny_model, flags,
         outcome = draftgate("serve", tiny_model, "--port=0", flag)
     assert outcome.code == code
     assert re.match(f"draftgate serve: .*{message}", outcome.err.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_parses(parse, name):
+    args, preset = parse(f"--preset {name}"), presets()[name]
+    compat.cli_args.validate_parsed_serve_args(args)
+    validate_api_server_args(args)
+    engine = AsyncEngineArgs.from_cli_args(args)
+    assert (engine.model, engine.trust_remote_code) == (preset.model, False)
+    assert args.reasoning_parser in ("", *ReasoningParserManager.list_registered())
+    drafter = args.speculative_config
+    assert drafter["num_speculative_tokens"] == preset.drafter["num_speculative_tokens"]
+    backends = {args.attention_backend, drafter.get("attention_backend")} - {None}
+    assert backends <= set(AttentionBackendEnum.__members__)
+    moe_backend = SpeculativeConfig.__annotations__["moe_backend"]
+    pydantic.TypeAdapter(moe_backend).validate_python(drafter.get("moe_backend"))
+    # Later releases have the V2 runner alone, and no variable to ask for it.
+    variables = preset.environment.keys() - {"VLLM_USE_V2_MODEL_RUNNER"}
+    assert variables <= vllm.envs.environment_variables.keys()
+
+
+def test_serve_checks_first_wherever_the_model_stands(draftgate, tiny_model, tmp_path):
+    head = f"--spec-model={write_checkpoints(tmp_path) / 'eagle3'}"
+    for argv in ([tiny_model, head], [head, "--max-num-seqs", "4", tiny_model]):
+        outcome = draftgate("serve", *argv)
+        assert outcome.code == 1
+        assert f"expects hidden size 128, but {tiny_model} has 64" in outcome.err
+        assert "Loading vLLM" not in outcome.err
+
+
+@pytest.mark.skipif(HAS_TRITON, reason="the V2 runner is available")
+def test_dspark_on_the_v1_runner_is_refused_with_the_way_out(draftgate, tmp_path):
+    root = write_checkpoints(tmp_path)
+    outcome = draftgate("serve", root / "qwen3", "--spec-model", root / "dspark", "--port=0")
+    assert outcome.code == 2
+    assert re.search("does not support: dspark.*use a GPU, or .* triton-cpu", outcome.err)
+
+
+def test_an_untested_version_gets_a_warning_and_still_starts(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    with contextlib.closing(Engine(load_deployment([str(tiny_model), "--port=0"], {}))) as engine:
+        assert engine.model == str(tiny_model)
+    assert "treats 0.99.0 as 0.35" in caplog.text

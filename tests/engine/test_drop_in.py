@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.gateway import KEY, serving
 from tests.engine.installing import environment_with_vllm, pip_install, repository
-from tests.support import ROOT
+from tests.support import ENVIRON, ROOT
 
 FLAT_YAML = """\
 port: 1
@@ -33,7 +33,8 @@ def gateway(tmp_path_factory, tiny_model):
     command += ["--max_model_len=96", "--allowed-origins", '["https://app.example"]']
     command += ["--middleware", "operators_own.Middleware", "--metrics-window=3600"]
     command += ["--worker-extension-cls", "operators_own.Extension"]
-    with serving(command, folder, PYTHONPATH=str(ROOT / "tests/engine/plugins")) as gateway:
+    paths = filter(None, [str(ROOT / "tests/engine/plugins"), ENVIRON.get("PYTHONPATH")])
+    with serving(command, folder, PYTHONPATH=":".join(paths)) as gateway:
         # Only token 10 may be generated, so every draft follows from the prompt.
         gateway.tokens([10, 10, 10, 20, 30], 8, {"allowed_token_ids": [10]})
         gateway.after_first_request = gateway.scrape()

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from app.lab.counters import parse_counters
-from tests.engine.gateway import TARGET
+from tests.engine.gateway import TARGET, assert_gauges_agree_with_vllm
 
 PROMPTS = ["The cat sat on the mat. The dog sat on the", "Once upon a time", "a b c a b d a"]
 
@@ -12,34 +12,8 @@ PROMPTS = ["The cat sat on the mat. The dog sat on the", "Once upon a time", "a 
 def test_the_gauges_agree_with_the_counters_of_vllm(drafting, request):
     with drafting.must_accept_and_reject():
         drafting.tokens(PROMPTS, 16)
-    seen = drafting.scrape()
-    drafts, drafted, accepted = (
-        seen.value(f"vllm:spec_decode_num_{name}_total")
-        for name in ("drafts", "draft_tokens", "accepted_tokens")
-    )
-    by_position = seen.values("vllm:spec_decode_num_accepted_tokens_per_pos_total")
-    steps = seen.value("vllm:inter_token_latency_seconds_count")
-    tokens = seen.value("vllm:generation_tokens_total")
-    tokens -= seen.value("vllm:time_to_first_token_seconds_count")
-
     method = request.node.callspec.params["drafting"].replace("_", "-")
-    expected = {
-        "drafts_total": [drafts],
-        "verified_tokens_total": [drafted],
-        "accepted_tokens_total": [accepted],
-        "position_accepted_tokens_total": by_position,
-        "decode_steps_total": [steps],
-        "decode_tokens_total": [tokens],
-        "acceptance_rate": [accepted / drafted],
-        "mean_accepted_length": [1 + accepted / drafts],
-        "tokens_per_step": [tokens / steps],
-        "speculative_tokens": [len(by_position)],
-        "statistics_errors_total": [0],
-    }
-    ours = {n: seen.values(f"draftgate_{n}", model=TARGET, method=method) for n in expected}
-    assert ours == expected
-    first = seen.value("draftgate_position_acceptance_rate", position="1")
-    assert first == by_position[0] / drafts
+    assert_gauges_agree_with_vllm(drafting.scrape(), model=TARGET, method=method)
 
 
 def test_with_no_drafter_a_step_is_one_token_and_acceptance_is_unknown(plain):

@@ -1,8 +1,9 @@
-from collections import Counter
 from functools import cache
 
 import pytest
-from scipy.stats import chi2_contingency
+
+from tests.engine.distribution import FALSE_ALARM, p_value
+from tests.engine.gateway import assert_gauges_agree_with_vllm
 
 PROMPTS = [
     "def add(a, b):\n    return a + b\n\ndef subtract(a, b):\n",
@@ -13,7 +14,6 @@ PROMPTS = [
 # The first token is nearly always " York". The next ones are drafted, and far from certain.
 OPEN_ENDED = "New York is big. New"
 SAMPLES = 256
-FALSE_ALARM = 1e-4
 SETTINGS = {
     "temperature": {"temperature": 0.5},
     "top_p": {"temperature": 1, "top_p": 0.6},
@@ -39,18 +39,6 @@ def reference(plain, setting):
     return sample(plain, setting, seed=1000 * list(SETTINGS).index(setting))
 
 
-def p_value(ours, theirs):
-    """Chi-square on each drafted position, with the rare tokens pooled. The smaller is returned."""
-    values = []
-    for position in (1, 2):
-        sides = [Counter(tokens[position] for tokens in side) for side in (ours, theirs)]
-        common = [token for token, count in (sides[0] + sides[1]).items() if count >= 10]
-        table = [[side[token] for side in sides] for token in common]
-        rare = [side.total() - sum(side[token] for token in common) for side in sides]
-        values.append(chi2_contingency([*table, rare] if any(rare) else table).pvalue)
-    return min(values)
-
-
 @pytest.mark.parametrize("setting", LIMITS)
 def test_sampled_tokens_keep_their_distribution(drafting, plain, setting):
     with drafting.must_accept_and_reject():
@@ -68,3 +56,16 @@ def test_top_k_on_a_step_with_no_draft_leaves_the_engine_alive(ngram, plain):
     expected = plain.tokens("Once upon", 4)
     assert ngram.tokens("Once upon", 4, {"top_k": 1}, temperature=0.7) == expected
     assert ngram.http.get("/health").status_code == 200
+
+
+def test_suffix_drafts_from_earlier_answers_and_leaves_the_output_alone(suffix, plain):
+    expected, theirs = plain.tokens(PROMPTS, 24), reference(plain, "temperature")
+    with suffix.must_accept_and_reject():
+        assert suffix.tokens(PROMPTS, 24) == expected
+    # Nothing repeats within this answer, but the same one has been given before.
+    before = suffix.scrape().value("draftgate_decode_steps_total")
+    assert suffix.tokens(PROMPTS[2], 24) == expected[2:3]
+    assert suffix.scrape().value("draftgate_decode_steps_total") - before < 16
+    with suffix.must_accept_and_reject():
+        assert p_value(sample(suffix, "temperature", seed=9000), theirs) > FALSE_ALARM
+    assert_gauges_agree_with_vllm(suffix.scrape(), method="suffix")

@@ -9,6 +9,7 @@ from vllm.v1.sample import rejection_sampler
 
 from app.engine.compat import has_cpu_sampler_faults
 from app.engine.repairs import matmul, sampler
+from drafters.releases import RELEASES
 
 
 def test_each_draft_token_gets_the_temperature_of_its_request():
@@ -30,11 +31,11 @@ def test_top_k_on_a_step_with_no_draft():
 
 
 def test_the_sampler_is_repaired_only_where_it_is_faulty():
-    here = {"cpu": True, "triton": False, "v2": False}
-    assert has_cpu_sampler_faults((0, 32), **here)
-    assert not has_cpu_sampler_faults((0, 35), **here)
+    here = {"cpu": True, "triton": False, "v1": True}
+    assert has_cpu_sampler_faults(RELEASES[0], **here)
+    assert not has_cpu_sampler_faults(RELEASES[-1], **here)
     for name, value in here.items():
-        assert not has_cpu_sampler_faults((0, 32), **here | {name: not value})
+        assert not has_cpu_sampler_faults(RELEASES[0], **here | {name: not value})
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ server:
 """
 MEANING = {
     "version": 1,
+    "preset": None,
     "model": "Qwen/Qwen3-8B",
     "drafter": {
         "method": "eagle3",
@@ -32,7 +33,7 @@ MEANING = {
         "attention_backend": "TRITON_ATTN",
     },
     "engine": {"tensor_parallel_size": 2},
-    "server": {"host": "127.0.0.1", "port": 8001, "metrics_window": 60},
+    "server": {"host": "127.0.0.1", "port": 8001, "metrics_window": 60, "skip_check": False},
 }
 FLAT = """\
 model: Qwen/Qwen3-8B

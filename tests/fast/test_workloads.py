@@ -2,7 +2,7 @@ import pytest
 
 from app.errors import UsageError
 from app.lab.workload import built_in, load_workload
-from tests.support import ROOT, as_saved
+from tests.support import as_saved, shared_data
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Caf\xe9?", "a\u2028b")]
 FILES = {
@@ -46,7 +46,5 @@ def test_a_misspelt_name_gets_the_nearest():
 
 
 def test_gsm8k_and_humaneval_read_as_they_are():
-    paths = sorted(ROOT.parent.glob("shared/data/workloads/*.jsonl"))
-    if not paths:
-        pytest.skip("the public data in ../shared is not here")
+    paths = shared_data("workloads").glob("*.jsonl")
     assert [len(load_workload(str(path))) for path in paths] == [64, 64]

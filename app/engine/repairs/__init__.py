@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from app.engine.compat import VERSION, has_cpu_sampler_faults
+from app.engine.compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
 from app.engine.repairs import matmul
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class NoExtension:
 def needed(config: VllmConfig) -> list[str]:
     names = []
     if config.speculative_config is not None and has_cpu_sampler_faults(
-        VERSION, cpu=current_platform.is_cpu(), triton=HAS_TRITON, v2=config.use_v2_model_runner
+        RELEASE, cpu=current_platform.is_cpu(), triton=HAS_TRITON, v1=uses_v1_runner(config)
     ):
         names.append("sampler")
     if matmul.is_needed(config):

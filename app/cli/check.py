@@ -1,0 +1,115 @@
+"""`draftgate check`"""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from app.errors import printable
+from drafters import releases
+from drafters.fit.check import Finding, Report, check
+from drafters.fit.platforms import PLATFORMS
+
+_VERDICTS = {
+    "fails": "It does not fit.",
+    "fits": "Nothing that was checked stands in its way.",
+    "not checked": "Nothing is known: a checkpoint could not be read.",
+}
+
+
+def run(argv: Sequence[str]) -> int:
+    args, rest = _parser().parse_known_args(argv)
+
+    from app.config import load_deployment
+    from app.config.plan import plan_of
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    version = args.vllm_version or _likely_version(args.platform)
+    release = releases.nearest_release(version)
+    report = check(plan_of(load_deployment(rest, os.environ), os.environ, args.platform, release))
+    if warning := releases.untested(version):
+        report.findings.append(Finding("warning", "version", warning))
+    summary = _summary(report, args.platform, str(release))
+    if args.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print("\n".join(map(printable, _lines(report, summary))))
+    return 1 if report.errors else 0
+
+
+def _likely_version(platform: str | None) -> str:
+    """The vLLM here, unless the deployment is for other hardware. Else the newest."""
+    here = releases.installed_version()
+    if here and platform in (None, releases.installed_platform()):
+        return here
+    return str(releases.RELEASES[-1])
+
+
+def _summary(report: Report, platform: str | None, release: str) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "verdict": "fails" if report.errors else "fits" if report.read else "not checked",
+        "target": report.target,
+        "drafter": report.drafter,
+        "method": report.method,
+        "vllm": release,
+        "platform": platform,
+        "speculative_tokens": report.lengths and dataclasses.asdict(report.lengths),
+        "context_length": report.context_length,
+        "memory": report.memory and dataclasses.asdict(report.memory),
+        "findings": [dataclasses.asdict(finding) for finding in report.findings],
+    }
+
+
+def _lines(report: Report, summary: dict[str, Any]) -> Iterator[str]:
+    lengths, memory, length = report.lengths, report.memory, report.context_length
+    facts = {
+        "Target": report.target,
+        "Drafter": " ".join(filter(None, [report.method, report.drafter])),
+        "For": f"vLLM {summary['vllm']} on {summary['platform'] or 'any hardware'}",
+        "K": lengths and f"{lengths}; start with {lengths.start or 'the default of vLLM'}",
+        "Context": length and f"{length:,} tokens",
+    }
+    if memory and memory.weights_bytes:
+        cache = memory.cache_bytes_per_token
+        facts["Extra memory"] = (
+            f"about {_size(memory.weights_bytes)} of weights (from the {memory.weights_from}), and "
+            f"{_size(cache)} of cache for each token"
+            + (f" ({_size(cache * length)} for a full context)" if cache and length else "")
+        )
+    yield from (f"{name + ':':<14}{value}" for name, value in facts.items() if value)
+    yield ""
+    yield from (f"{f.level:<14}{f.check}: {f.message}" for f in report.findings)
+    yield ""
+    yield _VERDICTS[summary["verdict"]]
+
+
+def _size(size: int) -> str:
+    power = min(3, max(1, (size.bit_length() - 1) // 10))
+    return f"{size / 1024**power:.1f} {' KMG'[power]}iB"
+
+
+def _parser() -> argparse.ArgumentParser:
+    def version(text: str) -> str:
+        if not re.match(r"v?\d+\.\d+", text):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a version such as 0.35.0")
+        return text
+
+    parser = argparse.ArgumentParser(
+        prog="draftgate check",
+        usage="%(prog)s [the arguments of `draftgate serve`] [options]",
+        description="Check that a drafter fits its target, with no GPU, weights or vLLM.",
+        epilog="example: draftgate check Qwen/Qwen3-8B --spec-model z-lab/Qwen3-8B-DFlash-b16",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--platform", type=str.lower, choices=PLATFORMS, help="add the rules for this hardware")
+    add(
+        "--vllm-version", type=version, metavar="X.Y", help="(default: the one here, or the newest)"
+    )
+    add("--json", action="store_true", help="print JSON in place of the text")
+    return parser

@@ -1,0 +1,44 @@
+"""What `serve` does before it starts vLLM: apply the preset's environment, and check the fit."""
+
+import logging
+import os
+
+from app.config import Deployment
+from app.config.plan import plan_of
+from app.errors import DraftgateError, printable
+from drafters import releases
+from drafters.fit.check import check
+from drafters.presets import OPT_INS
+
+logger = logging.getLogger(__name__)
+
+
+def preflight(deployment: Deployment) -> Deployment:
+    """The deployment, with the method and K that the check found where none was stated."""
+    for name, value in deployment.environment.items():
+        os.environ.setdefault(name, value)
+    for name in deployment.opt_ins:
+        logger.info("%s", OPT_INS[name])
+    if deployment.server.skip_check:
+        return deployment
+    if deployment.model_may_be_among_flags:
+        from app.engine.arguments import find_model
+
+        deployment = deployment.model_copy(update={"model": find_model(deployment)})
+
+    release = releases.nearest_release(releases.installed_version() or "")
+    report = check(plan_of(deployment, os.environ, releases.installed_platform(), release))
+    for finding in report.findings:
+        if finding.level in ("warning", "not checked"):
+            logger.warning("%s: %s", finding.level, printable(finding.message))
+    if report.errors:
+        causes = "\n".join(printable(finding.message) for finding in report.errors)
+        raise DraftgateError(f"{causes}\nIf this check is wrong, pass --skip-check.")
+
+    stated = deployment.drafter
+    # With only a speculators checkpoint as the model, vLLM fills the drafter in from it.
+    if report.lengths is None or not (stated.method or stated.model):
+        return deployment
+    tokens = stated.num_speculative_tokens or report.lengths.start
+    drafter = stated.model_copy(update={"method": report.method, "num_speculative_tokens": tokens})
+    return deployment.model_copy(update={"drafter": drafter})

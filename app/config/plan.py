@@ -1,0 +1,64 @@
+"""A deployment, as the fit check needs it. That reads a few of vLLM's options without vLLM."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from app.config.deployment import Deployment
+from app.config.layer import option_name
+from app.errors import UsageError
+from drafters.fit.pair import Plan
+from drafters.releases import Release
+
+
+def plan_of(
+    deployment: Deployment, environ: Mapping[str, str], platform: str | None, release: Release
+) -> Plan:
+    if deployment.model is None:
+        raise UsageError("No model was given. Put MODEL first, or use --config or --preset.")
+    engine: dict[str, Any] = {}
+    for name, value in [*deployment.engine.items(), *_flags(deployment.engine_flags)]:
+        _set(engine, name, value)
+    for name in ("attention_config", "hf_overrides"):
+        engine[name] = engine[name] if isinstance(engine.get(name), dict) else {}
+    engine["attention_backend"] = engine["attention_config"].get(
+        "backend", engine.get("attention_backend")
+    )
+    if str(engine.get("hf_token")).lower() == "true":  # vLLM's word for the stored token.
+        del engine["hf_token"]
+    drafter = deployment.drafter
+    return Plan(
+        target=deployment.model,
+        method=drafter.method,
+        drafter=drafter.model,
+        tokens=drafter.num_speculative_tokens,
+        options=drafter.options,
+        engine=engine,
+        environ={**deployment.environment, **environ},
+        platform=platform,
+        release=release,
+    )
+
+
+def _flags(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for word, following in zip_longest(words, words[1:], fillvalue="--"):
+        if word.startswith("-"):
+            flag, equals, value = word.partition("=")
+            if flag.partition(".")[0] == "-ac":
+                flag = "attention_config" + flag[3:]
+            yield option_name(flag), value if equals else following.startswith("--") or following
+
+
+def _set(options: dict[str, Any], name: str, value: Any) -> None:
+    """A dotted name is a path into a JSON option."""
+    *parents, last = name.split(".")
+    if isinstance(value, str) and (parents or value.lstrip().startswith("{")):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    for parent in parents:
+        inner = options.get(parent)
+        options[parent] = dict(inner) if isinstance(inner, dict) else {}
+        options = options[parent]
+    options[last] = value

@@ -1,0 +1,177 @@
+"""Read both checkpoints, settle the method, and run its rules."""
+
+import codecs
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import drafters
+from drafters.base import Method
+from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
+from drafters.checkpoint.source import Broken, Unreadable, open_source
+from drafters.fit import context, platforms
+from drafters.fit.memory import Memory, memory_of
+from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    check: str
+    message: str
+
+
+@dataclass
+class Report:
+    target: str
+    drafter: str | None
+    method: str | None
+    # Whether both configs could be read.
+    read: bool = False
+    lengths: Lengths | None = None
+    context_length: int | None = None
+    memory: Memory | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "error"]
+
+    def attempt(self, name: str, read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except (Broken, Unreadable) as error:
+            level: Level = "error" if isinstance(error, Broken) else "not checked"
+            if all(finding.message != str(error) for finding in self.findings):
+                self.findings.append(Finding(level, name, str(error)))
+            return None
+
+    def run(self, name: str, findings: Findings) -> None:
+        found = (Finding(level, name, message) for level, message in findings)
+        self.attempt(name, partial(self.findings.extend, found))
+
+
+def check(plan: Plan) -> Report:
+    stated = None if plan.method is None else drafters.find(plan.method)
+    if stated is None and plan.drafter and drafters.find(plan.drafter).checkpoint == "never":
+        stated = drafters.find(plan.drafter)  # vLLM lets `ngram` stand in for the model.
+    if stated and stated.checkpoint == "never":
+        plan = replace(plan, drafter=None, options={} if stated.name == "none" else plan.options)
+    plan = replace(plan, method=stated.name if stated else None)
+    report = Report(plan.target, plan.drafter, plan.method)
+    report.run("output", platforms.output(plan))
+
+    pair = _read(plan, report)
+    report.read = pair is not None
+    method = stated
+    if pair is not None:
+        report.run("method", _method(pair, stated))
+        method = _settle_method(pair, stated)
+    if method is None:
+        return report
+    report.method = method.name
+    report.run("runner", platforms.runner(plan, method))
+    report.run("requirements", method.requirements(plan))
+    report.run("path", _path(plan, method))
+    if pair is not None:
+        _inspect(pair, method, report)
+    return report
+
+
+def _read(plan: Plan, report: Report) -> Pair | None:
+    def read(role: str, name: str, revision: Any, overrides: Any = None) -> Checkpoint | None:
+        def load() -> Checkpoint:
+            if plan.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+                raise Unreadable("VLLM_USE_MODELSCOPE is set, and only Hugging Face is read.")
+            source = open_source(name, revision and str(revision), plan.engine.get("hf_token"))
+            checkpoint = load_checkpoint(source, overrides)
+            report.run(role, _encoding(checkpoint))
+            return checkpoint
+
+        return report.attempt(role, load)
+
+    engine = plan.engine
+    name = engine.get("hf_config_path") or plan.target
+    target = read("target", name, engine.get("revision"), engine.get("hf_overrides"))
+    drafter = target
+    if target and target.is_speculators:  # vLLM then serves the target that the drafter names.
+        report.drafter = plan.target
+        report.target = str(target.section("verifier").get("name_or_path"))
+        target = read("target", report.target, None)
+    elif plan.drafter and (plan.drafter != plan.target or plan.method not in ("mtp", "dspark")):
+        drafter = read("drafter", plan.drafter, plan.options.get("revision"))
+    return Pair(plan, target, drafter) if target and drafter else None
+
+
+def _encoding(checkpoint: Checkpoint) -> Findings:
+    data = checkpoint.source.read("config.json") or b""
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        cause = f"config.json of {checkpoint} has a byte-order mark, which vLLM may not read."
+        yield "warning", f"{cause} Save it as plain UTF-8."
+
+
+def _settle_method(pair: Pair, stated: Method | None) -> Method | None:
+    if stated and not drafters.is_known(stated):
+        return stated
+    if pair.built_in:
+        return stated or drafters.find("none")
+    return drafters.recognise(pair.drafter) or stated
+
+
+def _method(pair: Pair, stated: Method | None) -> Findings:
+    found = drafters.recognise(pair.drafter)
+    fact = f"{pair.drafter} is a checkpoint for {found and found.name}."
+    if stated and not drafters.is_known(stated):
+        names = ", ".join(method.name for method in drafters.methods())
+        yield "warning", f"{stated.name} is left to vLLM, unchecked. Draftgate knows {names}."
+    elif pair.built_in:
+        if stated is None and (pair.plan.tokens or pair.plan.options):
+            yield "error", "The drafter has settings, but no method or model. Give one of the two."
+    elif found is None:
+        yield "not checked", f"The config of {pair.drafter} does not show its method."
+    elif stated and stated.vllm_name != found.vllm_name:
+        yield "error", f"The method is {stated.name}, but {fact} Leave the method out."
+    else:
+        yield "ok", fact
+
+
+def _path(plan: Plan, method: Method) -> Findings:
+    if method.vllm_name not in ("mtp", "draft_model"):
+        return
+    path = plan.drafter or plan.target
+    if word := next((w for w in plan.release.overriding_words if w in path.lower()), None):
+        cause = f"vLLM {plan.release} would not run {method.name}, because {path} holds {word!r}."
+        yield "error", f"{cause} Move or link the checkpoint to a path without that word."
+
+
+def _inspect(pair: Pair, method: Method, report: Report) -> None:
+    limits = context.context_of(pair, method.is_head)
+    report.context_length = limits.effective
+    report.run("attention", platforms.attention(pair, method))
+    if method.name == "none" or not drafters.is_known(method):
+        return
+    for rule in method.rules(pair):
+        report.run(rule.__name__.replace("_", " "), rule(pair))
+    report.lengths = method.lengths(pair.drafter)
+    report.run("K", _length(pair.plan.tokens, report.lengths))
+    report.run("context", context.findings(pair, limits))
+    report.run("platform", platforms.cpu_state(pair, method))
+    report.memory = Memory()
+    if method.checkpoint != "never":
+        estimate = partial(memory_of, pair, method.is_head, method.has_cache)
+        report.memory = report.attempt("weights", estimate)
+
+
+def _length(tokens: int | None, lengths: Lengths) -> Findings:
+    step, trained = lengths.multiple_of, lengths.trained
+    if tokens and tokens > step and tokens % step:
+        yield (
+            "error",
+            f"K is {tokens}, which vLLM refuses with {step} MTP layers. Choose {lengths}.",
+        )
+    elif tokens and trained and tokens > trained:
+        cause = f"K is {tokens}, and the drafter was trained to draft {trained}."
+        yield "warning", f"{cause} Acceptance may fall sharply; measure it against K={trained}."

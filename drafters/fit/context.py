@@ -1,0 +1,73 @@
+"""How long a request may be, and how far into it the drafter reaches."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.fit.pair import Findings, Pair
+
+# With these, vLLM can stretch a head's table of positions to the target's length.
+_STRETCHABLE = ("default", "linear", "llama3", "ntk", "proportional")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+
+
+@dataclass(frozen=True)
+class Context:
+    target: int | None
+    drafter: int | None
+    effective: int | None
+
+
+def context_of(pair: Pair, is_head: bool) -> Context:
+    target = _length(pair.plan.engine.get("max_model_len")) or _positions(pair.target)
+    if pair.built_in:
+        return Context(target, None, target)
+    drafter = _length(pair.plan.options.get("max_model_len")) or _positions(pair.drafter)
+    lowered_by = pair.plan.release.context_lowered_by
+    lowers = lowered_by != "none"
+    if is_head:
+        lowers = lowered_by == "heads" and _rope(pair.drafter)[0] not in _STRETCHABLE
+    return Context(
+        target, drafter, min(target, drafter) if lowers and target and drafter else target
+    )
+
+
+def findings(pair: Pair, context: Context) -> Findings:
+    if not context.target or not context.drafter or context.drafter >= context.target:
+        return
+    cause = f"The drafter's context is {context.drafter} tokens and the target's {context.target}."
+    if context.effective != context.target:
+        effect = f"vLLM {pair.plan.release} will refuse every request over {context.effective}."
+    else:
+        effect = "Longer requests are served, but drafting is likely to slow them down."
+    yield "warning", f"{cause} {effect} Choose a longer drafter, or set --max-model-len."
+
+
+def _length(value: Any) -> int | None:
+    """As vLLM reads `--max-model-len`. None for `auto`."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(value).strip())
+    return int(float(match[1]) * _UNITS[match[2]]) if match else None
+
+
+def _rope(checkpoint: Checkpoint) -> tuple[str, float]:
+    rope = checkpoint.section("rope_parameters", "rope_scaling")
+    kind, factor = str(rope.get("rope_type") or rope.get("type") or "default"), rope.get("factor")
+    return kind, factor if isinstance(factor, int | float) and 0 < factor < 2**20 else 1
+
+
+def _positions(checkpoint: Checkpoint) -> int | None:
+    keys = (
+        "model_max_length",
+        "max_position_embeddings",
+        "n_positions",
+        "seq_length",
+        "max_seq_len",
+    )
+    if not (positions := checkpoint.number(*keys)):
+        return None
+    kind, factor = _rope(checkpoint)
+    if kind == "longrope":
+        return checkpoint.number("original_max_position_embeddings") or positions
+    scales = kind in ("linear", "dynamic", "ntk") and "gemma3" not in checkpoint.kind
+    return int(positions * factor) if scales else positions

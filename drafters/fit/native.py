@@ -1,0 +1,99 @@
+"""Rules for the MTP layers inside a target's own checkpoint."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.source import Unreadable, read_json
+from drafters.fit.pair import Findings, Pair
+
+# Families that have MTP layers without their config having to say so.
+_UNDECLARED = ("qwen3_next", "longcat", "mimo_v2", "mimov2", "step3p", "minimax_m3", "nemotron_h")
+_EXCLUDE_LISTS = re.compile("ignore|exclude|not_convert|skip|dynamic")
+_QUANTIZED = re.compile("scale|qweight|packed|absmax")
+
+
+def declared_depth(checkpoint: Checkpoint) -> int | None:
+    return checkpoint.number("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
+
+
+def may_have_mtp(checkpoint: Checkpoint) -> bool:
+    return any(mark in checkpoint.marks for mark in ("mtp", "nextn", *_UNDECLARED))
+
+
+def is_mtp_tensor(checkpoint: Checkpoint, name: str) -> bool:
+    """Some families name them, and DeepSeek's numbers them on from the last layer."""
+    if re.search("mtp|nextn|eh_proj", name):
+        return True
+    layer = re.fullmatch(r"(?:model\.|language_model\.)*layers\.(\d+)\..*", name)
+    return bool(layer and checkpoint.depth and int(layer[1]) >= checkpoint.depth)
+
+
+def _mtp_tensors(checkpoint: Checkpoint) -> list[str]:
+    return [name for name in checkpoint.tensor_files if is_mtp_tensor(checkpoint, name)]
+
+
+def mtp_layers(pair: Pair) -> Findings:
+    checkpoint, depth = pair.drafter, declared_depth(pair.drafter)
+    if depth:
+        yield "ok", f"The config declares {depth} MTP layer{'s' * (depth > 1)}."
+        return
+    if depth is None and may_have_mtp(checkpoint):
+        yield "not checked", "The config does not say how many MTP layers there are."
+        return
+    with contextlib.suppress(Unreadable):
+        if _mtp_tensors(checkpoint):
+            yield "warning", "The weights have MTP layers, but the config declares none."
+            return
+    cure = f"Choose another method; `draftgate presets {pair.target}` lists those known to fit."
+    if "gemma4" in checkpoint.kind:
+        cure = "Gemma 4 drafts with a separate assistant model; name it with --spec-model."
+    yield "error", f"{checkpoint} has no MTP layers. {cure}"
+
+
+def mtp_weights(pair: Pair) -> Findings:
+    checkpoint = pair.drafter
+    if not declared_depth(checkpoint) or not pair.built_in:
+        return
+    if tensors := _mtp_tensors(checkpoint):
+        yield "ok", f"The weights have {len(tensors)} MTP tensors."
+    elif apart := [name for name in checkpoint.source.names() if "mtp" in name.lower()]:
+        yield (
+            "warning",
+            f"The weight index lists no MTP tensors. If they are in {apart[0]}, add them.",
+        )
+    else:
+        cause = f"The config of {checkpoint} declares MTP layers, but its weights have none."
+        yield "error", f"{cause} An export often drops them; copy them from the original model."
+
+
+def mtp_quantization(pair: Pair) -> Findings:
+    checkpoint = pair.drafter
+    quantization = checkpoint.section("quantization_config")
+    if not quantization or not declared_depth(checkpoint):
+        return
+    tensors = _mtp_tensors(checkpoint)
+    if not tensors or any(_QUANTIZED.search(name) for name in tensors):
+        return
+    excluded = _excluded([quantization, read_json(checkpoint.source, "hf_quant_config.json")])
+    # A checkpoint's patterns are searched as text, never run.
+    named = rf"mtp|nextn|layers\W+{checkpoint.depth}\b"
+    if not any(re.search(named, pattern) for pattern in excluded):
+        cause = (
+            "The MTP layers are not quantized, and the quantization config does not exclude them."
+        )
+        yield "warning", f"{cause} vLLM may crash or accept nothing; add them to its exclude list."
+
+
+def _excluded(node: Any, inside: bool = False) -> Iterator[str]:
+    if isinstance(node, Mapping):
+        for key, value in node.items():
+            yield from _excluded(key, inside)
+            yield from _excluded(value, inside or bool(_EXCLUDE_LISTS.search(key)))
+    elif isinstance(node, list):
+        for item in node:
+            yield from _excluded(item, inside)
+    elif inside and isinstance(node, str):
+        yield node

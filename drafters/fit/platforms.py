@@ -1,0 +1,102 @@
+"""Rules for the hardware, and for settings that change the output. None overrides a choice."""
+
+from drafters.base import Method
+from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.fit.pair import Findings, Pair, Plan
+
+PLATFORMS = ("rocm", "cuda", "cpu")
+_UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
+_USE_TRITON = "Set `attention_backend: TRITON_ATTN` under `drafter`."
+
+
+def _backends(plan: Plan) -> tuple[str, str]:
+    """The target's and the drafter's. Empty where vLLM chooses."""
+    chosen = (plan.engine.get("attention_backend"), plan.options.get("attention_backend"))
+    target, drafter = (str(name or "").upper().removeprefix("AUTO") for name in chosen)
+    return target, drafter
+
+
+def output(plan: Plan) -> Findings:
+    if (sampler := plan.options.get("rejection_sample_method")) in ("synthetic", "fly"):
+        cause = f"rejection_sample_method {sampler} accepts tokens that the target would not give."
+        yield "error", f"{cause} That changes the output, so remove it."
+    reduction = plan.environ.get("VLLM_ROCM_QUICK_REDUCE_QUANTIZATION", "")
+    if reduction.startswith("INT") and plan.platform in ("rocm", None):
+        cause = f"VLLM_ROCM_QUICK_REDUCE_QUANTIZATION={reduction} rounds the sums between GPUs."
+        yield "warning", f"{cause} That changes the numerics, with or without a drafter."
+
+
+def runner(plan: Plan, method: Method) -> Findings:
+    if not method.needs_v2_runner or not plan.release.has_v1_runner:
+        return
+    cause = f"{method.name} needs vLLM's V2 model runner"
+    if plan.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0":
+        yield "error", f"{cause}, which VLLM_USE_V2_MODEL_RUNNER=0 turns off. Unset it."
+    elif plan.platform == "cpu":
+        yield "warning", f"{cause}, which on a CPU needs triton-cpu."
+
+
+def cpu_state(pair: Pair, method: Method) -> Findings:
+    plan = pair.plan
+    affected = any(name in pair.target.kind for name in ("qwen3_5", "qwen3_next"))
+    varies = method.checkpoint == "never" or plan.options.get(
+        "num_speculative_tokens_per_batch_size"
+    )
+    if plan.platform == "cpu" and plan.release.has_cpu_state_fault and affected and varies:
+        cause = (
+            f"On a CPU, vLLM {plan.release} corrupts this model's state when a draft is under K."
+        )
+        yield "error", f"{cause} Use a model drafter with a fixed K, or upgrade vLLM."
+
+
+def attention(pair: Pair, method: Method) -> Findings:
+    platform, chosen = pair.plan.platform, _backends(pair.plan)
+    if platform == "rocm":
+        yield from _rocm_target(pair, chosen[0])
+        yield from _rocm_drafter(pair, method, *chosen)
+    for name in dict.fromkeys(chosen):
+        if platform in ("cuda", "cpu") and name.startswith("ROCM_"):
+            yield "error", f"{name} runs on ROCm only. Remove it, and vLLM chooses a backend."
+        elif platform == "rocm" and name.startswith(("FLASHINFER", "CUTLASS", "FLASHMLA")):
+            yield "error", f"{name} runs on NVIDIA only. Remove it, or use TRITON_ATTN."
+        elif platform == "rocm" and name == "FLASH_ATTN":
+            yield "warning", "FLASH_ATTN is reported not to start on ROCm. Use TRITON_ATTN."
+
+
+def _rocm_target(pair: Pair, backend: str) -> Findings:
+    if "gemma4" not in pair.target.kind or backend in ("", "TRITON_ATTN"):
+        return
+    size, cure = pair.target.number("global_head_dim") or 0, "Use --attention-backend TRITON_ATTN."
+    if size > 256 and backend in ("ROCM_ATTN", "ROCM_AITER_FA"):
+        yield "error", f"{backend} cannot run Gemma 4's attention heads of size {size}. {cure}"
+    else:
+        yield "warning", f"Gemma 4 is known to run on TRITON_ATTN, not on {backend}. {cure}"
+
+
+def _rocm_drafter(pair: Pair, method: Method, target: str, own: str) -> Findings:
+    backend = own or (target if method.inherits_backend else "")
+    if method.drafts_a_block and not _is_causal(pair.drafter) and (own or target) == _UNIFIED:
+        cause = f"{_UNIFIED} cannot run the non-causal attention of {method.name}."
+        if backend:
+            yield "error", f"{cause} {_USE_TRITON}"
+        else:
+            yield (
+                "warning",
+                f"{cause} The target uses it, and the drafter names none. {_USE_TRITON}",
+            )
+    elif (
+        backend in ("", "ROCM_ATTN")
+        and method.on_rocm_attn
+        and not pair.drafter.get("kv_lora_rank")
+    ):
+        yield "warning", f"On ROCM_ATTN{'' if backend else ', the default'}, {method.on_rocm_attn}"
+
+
+def _is_causal(drafter: Checkpoint) -> bool:
+    """As vLLM decides it for a block drafter."""
+    if (stated := drafter.get("is_causal", "causal")) is not None:
+        return bool(stated)
+    if (non_causal := drafter.get("sliding_window_non_causal")) is not None:
+        return not non_causal
+    kinds = drafter.items("layer_types")
+    return bool(kinds) and all(kind == "sliding_attention" for kind in kinds)

@@ -1,0 +1,71 @@
+"""Whole deployments for the target and drafter pairs that have published figures."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+CREDIT = (
+    "Measured by AMD and Embedded LLM, not by Draftgate: "
+    '"Exploring Speculative Decoding in vLLM on AMD GPUs", vLLM blog, 2026-08-23.'
+)
+OPT_INS = {
+    "remote-code": "The published run had --trust-remote-code, which runs a checkpoint's own "
+    "code. Add it yourself if vLLM asks for it and you trust the publisher.",
+    "int4-all-reduce": "The published run had VLLM_ROCM_QUICK_REDUCE_QUANTIZATION=INT4, which "
+    "changes the numerics. Set it yourself if you accept that.",
+    "gemma-template": "The published run had --chat-template with "
+    "examples/tool_chat_template_gemma4.jinja from vLLM's repository. Add it for tool calls.",
+}
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    model: str
+    drafter: Mapping[str, Any]
+    engine: Mapping[str, Any]
+    environment: Mapping[str, str]
+    opt_in: tuple[str, ...]
+    gpu: str
+    speedup: tuple[float, float]
+    speedup_any_k: tuple[float, float]
+
+
+@cache
+def presets() -> Mapping[str, Preset]:
+    import yaml  # Not at the top: every `--help` imports this package.
+
+    targets = yaml.safe_load(Path(__file__).with_name("mi300x.yaml").read_text(encoding="utf-8"))
+    found = (_preset(target, pair) for target in targets for pair in target["drafters"])
+    return {preset.name: preset for preset in found}
+
+
+def _preset(target: Mapping[str, Any], pair: Mapping[str, Any]) -> Preset:
+    return Preset(
+        name=f"{target['name']}-{pair['drafter']['method'].removeprefix('gemma4-')}",
+        model=target["model"],
+        drafter=pair["drafter"],
+        engine=target["engine"] | pair.get("engine", {}),
+        environment=target.get("environment", {}),
+        opt_in=(*target.get("opt_in", ()), *pair.get("opt_in", ())),
+        gpu=target.get("gpu", "MI300X"),
+        speedup=tuple(pair["speedup"]),
+        speedup_any_k=tuple(pair["speedup_any_k"]),
+    )
+
+
+def presets_for(model: str) -> list[Preset]:
+    """`model` may be part of a name, or a longer one such as a path to a copy."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[\W_]+", "-", text.lower()).strip("-")
+
+    return [
+        preset
+        for preset in presets().values()
+        if plain(model) in f"{plain(preset.model)} {plain(preset.name)}"
+        or plain(preset.model.partition("/")[2]) in plain(model)
+    ]

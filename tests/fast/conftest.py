@@ -1,0 +1,44 @@
+import json
+import shutil
+from dataclasses import dataclass
+
+import pytest
+
+from tests.checkpoints import write_checkpoints
+
+
+@dataclass
+class Checked:
+    code: int
+    report: dict
+
+    def said(self, level):
+        return "\n".join(f["message"] for f in self.report["findings"] if f["level"] == level)
+
+
+@pytest.fixture
+def check(draftgate):
+    def check(*argv):
+        outcome = draftgate("check", "--vllm-version=0.35", *argv, "--json")
+        assert outcome.out, outcome.err
+        return Checked(outcome.code, json.loads(outcome.out))
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    return write_checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture
+def edited(checkpoints, tmp_path_factory):
+    """A copy of a tiny checkpoint, with other values in its config."""
+
+    def edited(name, **changes):
+        folder = shutil.copytree(checkpoints / name, tmp_path_factory.mktemp("copy") / "model")
+        config = json.loads((folder / "config.json").read_text()) | changes
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return edited
