@@ -30,15 +30,15 @@ log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 
 pip_install() {
-  "$venv/bin/python" -m pip install --no-deps --retries 2 --disable-pip-version-check "$@" 2>"$log" |
-    sed -u '/^\(Ignoring\|Looking in\|Requirement already\|Collecting\)/d; /^Successfully/s/.*/Done./; s/^Installing collected.*/Unpacking and compiling./'
+  "$venv/bin/python" -m pip install --no-deps --no-compile --retries 2 --disable-pip-version-check "$@" 2>"$log" |
+    sed -u '/^\(Ignoring\|Looking in\|Requirement already\|Collecting\)/d; /^Successfully/s/.*/Done./; s/^Installing collected.*/Unpacking./'
 }
 
 explain() {
   if grep -qE 'NewConnectionError|NameResolutionError|ProxyError|ConnectTimeout|ReadTimeout|Connection(Reset)?Error' "$log"; then
     fail "Cannot reach $1, so check the network and any proxy, then run make again."
   elif grep -q 'No space left' "$log"; then
-    fail "The disk is full, so free 4 GB for the packages, then run make again."
+    fail "The disk is full, so free 5 GB for the packages, then run make again."
   fi
   grep -v '^WARNING' "$log" >&2 || true
   fail "The install failed for the reason above; run make again once that is mended."
@@ -56,5 +56,7 @@ pip_install --require-hashes -r requirements/cpu.lock || explain 'the package in
 echo "[2/3] Installing $torch."
 pip_install "$torch" || pip_install --index-url "$torch_index" "$torch" || explain "$torch_index"
 
-echo '[3/3] Installing Draftgate.'
+echo '[3/3] Installing Draftgate, and compiling the packages.'
 pip_install --quiet --no-build-isolation --editable . || explain 'the package index'
+# On every core, where pip would use one. Some packages hold files that are not meant to compile.
+"$venv/bin/python" -W ignore -m compileall -qq -j 0 "$venv"/lib/python*/site-packages || true

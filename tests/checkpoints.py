@@ -105,7 +105,7 @@ def qwen3(tensors):
 
 def mimo(tensors):
     """Qwen2 with an MTP layer."""
-    tensors.ends(embedding_gain=30)
+    tensors.ends(embedding_gain=60)
     for number in range(DEPTH):
         tensors.biased_layer(f"model.layers.{number}.")
     prefix = "model.mtp_layers.0."

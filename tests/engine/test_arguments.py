@@ -14,7 +14,7 @@ import pytest
 import vllm
 from vllm import AsyncEngineArgs
 from vllm.config import SpeculativeConfig
-from vllm.entrypoints.launchers.launcher import validate_api_server_args
+from vllm.entrypoints.launchers import launcher
 from vllm.reasoning import ReasoningParserManager
 from vllm.triton_utils import HAS_TRITON
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -34,6 +34,8 @@ MODULES_THAT_WE_RUN = [
     "launchers/api_server/app_state.py",
     "launchers/utils/server_utils.py",
     "generate/api_router.py",
+    "mcp/tool_server.py",
+    "openai/*completion/api_router.py",
     "serve/exception_handling/**/*.py",
     "serve/instrumentator/offline_docs.py",
     "serve/middleware/register.py",
@@ -74,7 +76,9 @@ def test_every_front_end_flag_is_acted_on_or_refused():
     folder = Path(vllm.__file__).parent / "entrypoints"
     paths = [path for pattern in MODULES_THAT_WE_RUN for path in folder.glob(pattern)]
     source = "".join(path.read_text() for path in [*paths, ROOT / "app/engine/engine.py"])
-    source += inspect.getsource(vllm.entrypoints.launchers.launcher.setup_server)
+    functions = [launcher.setup_server, compat.cli_args.resolve_default_chat_template_kwargs]
+    functions += filter(None, [getattr(launcher, "init_parser_plugin", None)])
+    source += "".join(map(inspect.getsource, functions))
     names = {field.name for field in dataclasses.fields(compat.cli_args.FrontendArgs)}
     used = set(re.findall(r'(?:args\.|")(\w+)', source))
     assert names - used - set(arguments.REFUSED) == set()
@@ -174,7 +178,7 @@ def test_a_start_that_cannot_work_ends_in_one_line(draftgate, tiny_model, flags,
 def test_every_preset_parses(parse, name):
     args, preset = parse(f"--preset {name}"), presets()[name]
     compat.cli_args.validate_parsed_serve_args(args)
-    validate_api_server_args(args)
+    launcher.validate_api_server_args(args)
     engine = AsyncEngineArgs.from_cli_args(args)
     assert (engine.model, engine.trust_remote_code) == (preset.model, False)
     assert args.reasoning_parser in ("", *ReasoningParserManager.list_registered())

@@ -32,9 +32,12 @@ def test_bench_reads_the_same_from_our_series_as_from_those_of_vllm(ngram):
     assert bare.accepted > 0
 
 
-@pytest.mark.parametrize("endpoint", ["chat", "completions"])
-def test_bench_measures_a_real_gateway(ngram, draftgate, write, endpoint):
-    workload = write("Repeat this: red green blue red green blue red\n", "prompts.txt")
+@pytest.mark.parametrize(
+    ("endpoint", "prompt"),
+    [("chat", "What is the capital of France?"), ("completions", " north east south west" * 4)],
+)
+def test_bench_measures_a_real_gateway(ngram, draftgate, write, endpoint, prompt):
+    workload = write(prompt, "prompts.txt")
     flags = ["--concurrency=2", "--requests=2", "--repeats=2", "--max-tokens=20", "--ignore-eos"]
     outcome = draftgate(
         "bench",

@@ -15,7 +15,8 @@ from tests.support import DRAFTGATE, Scrape
 
 RELEASE = nearest_release(installed_version())
 PROMPTS = ["abcd", "Hello there", "dcba dcba dcba", "x", "The quick brown fox", "aab", "42", "cc b"]
-SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 2}
+# Triton's interpreter cannot run vLLM's top-k and top-p kernel. Those are tested on real models.
+SAMPLING = {"prompt": PROMPTS[:4], "max_tokens": 4, "n": 24}
 NEWEST = f"eagle3 on {RELEASES[-1]}"
 CASES = [*PAIRS] if RELEASE is RELEASES[-1] else [*PAIRS, NEWEST]
 
@@ -24,7 +25,7 @@ CASES = [*PAIRS] if RELEASE is RELEASES[-1] else [*PAIRS, NEWEST]
 class Seen:
     greedy: list
     sampled: list
-    unlimited: list
+    hotter: list
     after_greedy: Scrape
     after_sampling: Scrape
     version: str
@@ -43,12 +44,10 @@ def observe(folder, target, drafter, variables):
             greedy = list(clients.map(lambda prompt: gateway.tokens(prompt, 16), PROMPTS))
         after_greedy = gateway.scrape()
         baseline = drafter == "none"
-        sampled = gateway.tokens(PROMPTS[0], 4, SAMPLING, n=96, seed=1000 * baseline)
-        unlimited = baseline and gateway.tokens(PROMPTS[0], 4, temperature=1, n=96, seed=2000)
+        sampled = gateway.tokens(**SAMPLING, temperature=0.4, seed=1000 * baseline)
+        hotter = baseline and gateway.tokens(**SAMPLING, temperature=1, seed=2000)
         version = gateway.http.get("/version").json()["version"]
-        return Seen(
-            greedy, sampled, unlimited, after_greedy, gateway.scrape(), version, gateway.log
-        )
+        return Seen(greedy, sampled, hotter, after_greedy, gateway.scrape(), version, gateway.log)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +102,7 @@ def test_greedy_tokens_are_those_without_a_drafter(ours, plain):
 
 
 def test_sampled_tokens_keep_their_distribution(ours, plain):
-    assert p_value(plain.unlimited, plain.sampled) < FALSE_ALARM  # So it can fail.
+    assert p_value(plain.hotter, plain.sampled) < FALSE_ALARM  # So it can fail.
     assert p_value(ours.sampled, plain.sampled) > FALSE_ALARM
 
 

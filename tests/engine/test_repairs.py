@@ -5,11 +5,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.model_executor.layers import utils
+from vllm.platforms import current_platform
 from vllm.v1.sample import rejection_sampler
 
 from app.engine.compat import has_cpu_sampler_faults
 from app.engine.repairs import matmul, sampler
 from drafters.releases import RELEASES
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _kernels_as_in_a_worker():
+    current_platform.import_kernels()
+    current_platform.register_triton_kernel_overrides()
 
 
 def test_each_draft_token_gets_the_temperature_of_its_request():

@@ -53,7 +53,9 @@ def apply() -> None:
 def _suits(weight: torch.Tensor) -> bool:
     if weight.is_meta or weight.ndim != 2 or weight.dtype not in _16_BIT or not weight.numel():
         return False
-    return all(abs(float(end)) <= torch.finfo(torch.float16).max for end in weight.aminmax())
+    return all(
+        abs(float(end)) <= torch.finfo(torch.float16).max for end in weight.detach().aminmax()
+    )
 
 
 def packed_linear(weight: torch.Tensor, lazy: bool = False) -> Callable[..., torch.Tensor]:
