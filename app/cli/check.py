@@ -86,6 +86,8 @@ def _lines(report: Report, summary: dict[str, Any]) -> Iterator[str]:
     yield from (f"{f.level:<14}{f.check}: {f.message}" for f in report.findings)
     yield ""
     yield _VERDICTS[summary["verdict"]]
+    if summary["verdict"] == "fits" and report.drafter:
+        yield "Only serving shows how well it drafts: watch draftgate_acceptance_rate."
 
 
 def _size(size: int) -> str:

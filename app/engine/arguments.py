@@ -32,6 +32,7 @@ REFUSED = {
     "grpc_port": _HTTP_ONLY,
     "tokens_only": _NO_ROUTES,
     "enable_scale_out": _NO_ROUTES,
+    "mm_tensor_refs_config": _NO_ROUTES,
     "enable_elastic_ep": _NO_ROUTES,
     "enable_fault_tolerance": _NO_ROUTES,
     "enable_flash_late_interaction": _NO_ROUTES,

@@ -1,5 +1,7 @@
 """An operator's own `vllm serve` command line, on a copy installed from a git URL."""
 
+import json
+
 import httpx
 import openai
 import psutil
@@ -18,7 +20,29 @@ served-model-name: [tiny, alias]
 disable-log-stats: true
 enable-request-id-headers: true
 """
-NGRAM = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
+GAUGES = ["acceptance_rate", "tokens_per_step", "mean_accepted_length", "speculative_tokens"]
+COUNTERS = ["decode_steps", "decode_tokens", "drafts", "verified_tokens", "accepted_tokens"]
+# Only token 10 may be generated. Prefill gives token 1. "30 10" has not occurred before, so a step
+# with no draft gives token 2. From then on "10 10" drafts "10 20 30", of which the first is
+# accepted: three such steps give two tokens each.
+NGRAM_ON_PAPER = {
+    "drafter": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2},
+    "request": ([10, 10, 10, 20, 30], 8, {"allowed_token_ids": [10]}),
+    "counters": [4, 7, 3, 9, 3],
+    "gauges": [3 / 9, 7 / 4, 2, 3],
+    "positions": [1, 0, 0],
+}
+# A model that drafts for itself is always right: after prefill, three steps of four tokens.
+ITSELF_ON_PAPER = {
+    "drafter": {"method": "draft-model", "model": "model", "num_speculative_tokens": 3},
+    "request": ("abc", 13),
+    "counters": [3, 12, 3, 9, 9],
+    "gauges": [1, 4, 4, 3],
+    "positions": [1, 1, 1],
+}
+# Triton's interpreter, in `make test-vllm`, runs neither vLLM's n-gram kernel nor its top-k one.
+INTERPRETED = "TRITON_INTERPRET" in ENVIRON
+PAPER = ITSELF_ON_PAPER if INTERPRETED else NGRAM_ON_PAPER
 
 
 @pytest.fixture(scope="module")
@@ -27,39 +51,27 @@ def gateway(tmp_path_factory, tiny_model):
     environment = environment_with_vllm(folder / "venv")
     url = f"git+{repository(tmp_path_factory.mktemp('repository')).as_uri()}"
     assert pip_install(environment, url) == ["draftgate"]
+    (folder / "model").symlink_to(tiny_model)
     (folder / "vllm.yaml").write_text(FLAT_YAML)
-    command = [environment / "bin/draftgate", "serve", tiny_model, "--config", "vllm.yaml"]
-    command += ["--port", "{port}", "--speculative-config", NGRAM, "--api-key", "other", KEY]
+    command = [environment / "bin/draftgate", "serve", "model", "--config", "vllm.yaml"]
+    command += ["--port", "{port}", "--api-key", "other", KEY]
+    command += ["--speculative-config", json.dumps(PAPER["drafter"])]
     command += ["--max_model_len=96", "--allowed-origins", '["https://app.example"]']
     command += ["--middleware", "operators_own.Middleware", "--metrics-window=3600"]
     command += ["--worker-extension-cls", "operators_own.Extension"]
     paths = filter(None, [str(ROOT / "tests/engine/plugins"), ENVIRON.get("PYTHONPATH")])
     with serving(command, folder, PYTHONPATH=":".join(paths)) as gateway:
-        # Only token 10 may be generated, so every draft follows from the prompt.
-        gateway.tokens([10, 10, 10, 20, 30], 8, {"allowed_token_ids": [10]})
+        gateway.tokens(*PAPER["request"])
         gateway.after_first_request = gateway.scrape()
         yield gateway
 
 
 def test_the_gauges_match_a_case_worked_out_on_paper_under_disable_log_stats(gateway):
-    # Prefill gives token 1. "30 10" has not occurred before, so a step with no draft gives
-    # token 2. From then on "10 10" drafts "10 20 30", of which the first is accepted: three such
-    # steps give two tokens each.
-    expected = {
-        "decode_steps_total": [4],
-        "decode_tokens_total": [7],
-        "drafts_total": [3],
-        "verified_tokens_total": [9],
-        "accepted_tokens_total": [3],
-        "acceptance_rate": [3 / 9],
-        "tokens_per_step": [7 / 4],
-        "mean_accepted_length": [2],
-        "position_acceptance_rate": [1, 0, 0],
-        "speculative_tokens": [3],
-    }
     seen = gateway.after_first_request
-    labels = {"model": "tiny", "method": "ngram"}
-    assert {name: seen.values(f"draftgate_{name}", **labels) for name in expected} == expected
+    labels = {"model": "tiny", "method": PAPER["drafter"]["method"]}
+    assert [seen.value(f"draftgate_{n}_total", **labels) for n in COUNTERS] == PAPER["counters"]
+    assert [seen.value(f"draftgate_{name}", **labels) for name in GAUGES] == PAPER["gauges"]
+    assert seen.values("draftgate_position_acceptance_rate", **labels) == PAPER["positions"]
 
 
 def test_an_error_in_the_statistics_never_ends_the_engine(gateway):
@@ -112,4 +124,5 @@ def test_a_browser_preflight_needs_no_key(gateway):
 
 def test_the_operator_keeps_their_worker_extension_beside_our_repairs(gateway):
     assert gateway.http.get("/own/greet").json() == ["hello from the worker"]
-    assert len(gateway.tokens("xyz", 4, {"top_k": 5}, temperature=1)[0]) == 4
+    if not INTERPRETED:  # Unrepaired, this would end the engine.
+        assert len(gateway.tokens("xyz", 4, {"top_k": 5}, temperature=1)[0]) == 4

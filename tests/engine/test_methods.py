@@ -109,7 +109,7 @@ def test_sampled_tokens_keep_their_distribution(ours, plain):
 def test_some_drafts_are_accepted_and_some_rejected(ours):
     names = ("draftgate_accepted_tokens_total", "draftgate_verified_tokens_total")
     accepted, verified = map(ours.after_greedy.value, names)
-    assert verified / 20 < accepted < verified
+    assert 5 < accepted < verified
     all_accepted, all_verified = map(ours.after_sampling.value, names)
     assert 0 < all_accepted - accepted < all_verified - verified
 
