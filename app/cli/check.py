@@ -25,12 +25,14 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from app.config import load_deployment
-    from app.config.plan import plan_of
+    from app.config.plan import plan_of, refuse_near_misses
 
+    deployment = load_deployment(rest, os.environ)
+    refuse_near_misses(deployment.engine_flags, list(vars(args)))
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     version = args.vllm_version or _likely_version(args.platform)
     release = releases.nearest_release(version)
-    report = check(plan_of(load_deployment(rest, os.environ), os.environ, args.platform, release))
+    report = check(plan_of(deployment, os.environ, args.platform, release))
     if warning := releases.untested(version):
         report.findings.append(Finding("warning", "version", warning))
     summary = _summary(report, args.platform, str(release))

@@ -7,8 +7,8 @@ from itertools import zip_longest
 from typing import Any
 
 from app.config.deployment import Deployment
-from app.config.layer import option_name
-from app.errors import UsageError
+from app.config.layer import OWN_OPTIONS, option_name
+from app.errors import UsageError, nearest
 from drafters.fit.pair import Plan
 from drafters.releases import Release
 
@@ -42,13 +42,21 @@ def plan_of(
     )
 
 
+def refuse_near_misses(flags: Sequence[str], others: Sequence[str] = ()) -> None:
+    """With no vLLM to refuse it, a misspelt flag of ours would pass for one of vLLM's."""
+    ours = [f"--{name.replace('_', '-')}" for name in (*OWN_OPTIONS, "config", *others)]
+    for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
+        if meant := nearest(flag.replace("_", "-"), ours, cutoff=0.82):
+            raise UsageError(f"There is no flag {flag}. Did you mean {meant!r}?")
+
+
 def _flags(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    for word, following in zip_longest(words, words[1:], fillvalue="--"):
+    for word, following in zip_longest(words, words[1:], fillvalue="-"):
         if word.startswith("-"):
             flag, equals, value = word.partition("=")
             if flag.partition(".")[0] == "-ac":
                 flag = "attention_config" + flag[3:]
-            yield option_name(flag), value if equals else following.startswith("--") or following
+            yield option_name(flag), value if equals else following.startswith("-") or following
 
 
 def _set(options: dict[str, Any], name: str, value: Any) -> None:

@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry
 from pydantic import ValidationError
 from vllm import AsyncEngineArgs, AsyncLLMEngine, envs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.entrypoints.launchers.launcher import setup_server, watchdog_loop
+from vllm.entrypoints.launchers.launcher import setup_server
 from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
 from vllm.entrypoints.launchers.utils.ssl import SSLCertRefresher
 from vllm.logger import configure_logging_from_args
@@ -128,7 +128,7 @@ class Engine:
             with _explained():
                 await init_app_state(self._client, app.state, self._args, TASKS)
             app.state.server = server  # vLLM's error handler stops it when the engine dies.
-            for chore in (self._flush_statistics(), watchdog_loop(server, self._client)):
+            for chore in (self._flush_statistics(), self._stop_when_dead(server)):
                 stack.callback(asyncio.create_task(chore).cancel)
             if self._args.enable_ssl_refresh:
                 files = (self._args.ssl_keyfile, self._args.ssl_certfile, self._args.ssl_ca_certs)
@@ -142,6 +142,13 @@ class Engine:
         if self._args.uds:  # A socket file that stays would refuse the next start.
             Path(self._args.uds).unlink(missing_ok=True)
         self.socket.close()
+
+    async def _stop_when_dead(self, server: uvicorn.Server) -> None:
+        """vLLM's own watchdog misses an engine that dies before its first request."""
+        while self.alive or envs.VLLM_KEEP_ALIVE_ON_ENGINE_DEATH:  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        await asyncio.sleep(1)  # For the waiting clients to get their error.
+        server.should_exit = True
 
     async def _flush_statistics(self) -> None:
         while True:  # vLLM's own logger keeps every step until this is called.

@@ -21,6 +21,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import drafters
 from app.config import load_deployment
+from app.config.layer import OWN_OPTIONS, option_name
 from app.engine import arguments, compat
 from app.engine.engine import Engine
 from app.engine.speculation import speculative_config
@@ -120,6 +121,13 @@ def test_a_misspelt_flag_names_the_nearest_and_not_its_value(parse):
     with pytest.raises(UsageError, match="Did you mean '--api-key'") as error:
         parse("m --apikey s3cret")
     assert "s3cret" not in str(error.value)
+
+
+def test_check_takes_no_flag_of_vllm_for_a_misspelling(draftgate, tiny_model):
+    names = (flag for flag in arguments.make_parser().actions if flag.startswith("--"))
+    flags = [flag for flag in names if option_name(flag) not in (*OWN_OPTIONS, "config", "help")]
+    assert len(flags) > 200
+    assert draftgate("check", tiny_model, *(f"{flag}=" for flag in flags)).code == 0
 
 
 def test_vllm_knows_each_of_our_methods_and_one_of_its_own_gets_a_note(caplog):

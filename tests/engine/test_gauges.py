@@ -34,7 +34,7 @@ def test_bench_reads_the_same_from_our_series_as_from_those_of_vllm(ngram):
 
 @pytest.mark.parametrize(
     ("endpoint", "prompt"),
-    [("chat", "What is the capital of France?"), ("completions", " north east south west" * 4)],
+    [("chat", "What is the capital of France?"), ("completions", "cat, dog, fish, " * 4 + "cat")],
 )
 def test_bench_measures_a_real_gateway(ngram, draftgate, write, endpoint, prompt):
     workload = write(prompt, "prompts.txt")

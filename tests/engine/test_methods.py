@@ -63,7 +63,8 @@ def runs(request, tmp_path_factory):
                 folder = tmp_path_factory.mktemp("gateway")
                 futures[name] = pool.submit(observe, folder, str(root / target), drafter, variables)
 
-        for case in dict.fromkeys(item.callspec.params["case"] for item in items):
+        # The last cases are the slowest, so they start first.
+        for case in reversed(dict.fromkeys(item.callspec.params["case"] for item in items)):
             method = case.split()[0]
             target, model = PAIRS[method]
             # Without a method or K where there is a checkpoint to tell them from.

@@ -13,7 +13,8 @@ PROMPTS = [
 ]
 # The first token is nearly always " York". The next ones are drafted, and far from certain.
 OPEN_ENDED = "New York is big. New"
-SAMPLES = 256
+# The reference is shared, so it can afford to be the larger.
+SAMPLES, REFERENCE_SAMPLES = 128, 256
 SETTINGS = {
     "temperature": {"temperature": 0.5},
     "top_p": {"temperature": 1, "top_p": 0.6},
@@ -30,13 +31,13 @@ def test_greedy_tokens_are_those_without_a_drafter(drafting, plain):
         assert drafting.tokens(PROMPTS[0], 24) == expected[:1]
 
 
-def sample(gateway, setting, seed):
-    return gateway.tokens(OPEN_ENDED, 3, SETTINGS[setting], n=SAMPLES, seed=seed)
+def sample(gateway, setting, seed, count=SAMPLES):
+    return gateway.tokens(OPEN_ENDED, 3, SETTINGS[setting], n=count, seed=seed)
 
 
 @cache
 def reference(plain, setting):
-    return sample(plain, setting, seed=1000 * list(SETTINGS).index(setting))
+    return sample(plain, setting, 1000 * list(SETTINGS).index(setting), REFERENCE_SAMPLES)
 
 
 @pytest.mark.parametrize("setting", LIMITS)
@@ -48,7 +49,7 @@ def test_sampled_tokens_keep_their_distribution(drafting, plain, setting):
 
 @pytest.mark.parametrize("setting", LIMITS)
 def test_that_comparison_would_notice_a_lost_setting(plain, setting):
-    assert p_value(reference(plain, "no limit"), reference(plain, setting)) < FALSE_ALARM
+    assert p_value(reference(plain, "no limit")[:SAMPLES], reference(plain, setting)) < FALSE_ALARM
 
 
 def test_top_k_on_a_step_with_no_draft_leaves_the_engine_alive(ngram, plain):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.engine.gateway import TARGET, eventually
 
-COUNT = {"model": TARGET, "prompt": " north east south west" * 4, "temperature": 0}
+COUNT = {"model": TARGET, "prompt": "cat, dog, fish, " * 4 + "cat", "temperature": 0}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CHAT = {"model": TARGET, "messages": QUESTION, "temperature": 0}
 WEATHER = {
@@ -58,7 +58,7 @@ def chat(request, client):
 def test_a_completion_is_the_same_streamed(client):
     whole = client.completions.create(**COUNT, max_tokens=9)
     chunks = list(client.completions.create(**COUNT, max_tokens=9, stream=True))
-    assert whole.choices[0].text == " north east south west" * 2 + " north"
+    assert whole.choices[0].text == ", dog, fish, cat, dog,"
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
     assert (whole.usage.completion_tokens, chunks[-1].choices[0].finish_reason) == (9, "length")
     assert len(chunks) < 9  # Accepted drafts arrive together.
@@ -71,10 +71,10 @@ def test_chat(chat):
 
 
 def test_a_stop_inside_an_accepted_draft_cuts_there(client):
-    options = COUNT | {"max_tokens": 9, "stop": [" south"]}
+    options = COUNT | {"max_tokens": 9, "stop": [" fish"]}
     whole = client.completions.create(**options).choices[0]
     chunks = [chunk.choices[0] for chunk in client.completions.create(**options, stream=True)]
-    assert whole.text == "".join(chunk.text for chunk in chunks) == " north east"
+    assert whole.text == "".join(chunk.text for chunk in chunks) == ", dog,"
     assert whole.finish_reason == chunks[-1].finish_reason == "stop"
 
 

@@ -212,6 +212,14 @@ def test_settings_and_platforms(check, method, line, level, pattern):
     assert_only(check(*flags(method), *line.split()), level, pattern)
 
 
+@pytest.mark.parametrize(
+    ("flag", "meant"), [("--spec-modle", "--spec-model"), ("--platfrom", "--platform")]
+)
+def test_a_misspelt_flag_of_ours_is_not_taken_for_one_of_vllm(draftgate, flag, meant):
+    outcome = draftgate("check", "qwen3", flag, "x")
+    assert (outcome.code, f"Did you mean '{meant}'" in outcome.err) == (2, True)
+
+
 def test_variables_that_matter(check, monkeypatch):
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
     assert_only(check(*flags("dspark"), "--vllm-version=0.33"), "error", "Unset it")
