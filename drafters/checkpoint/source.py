@@ -108,6 +108,10 @@ class Hub:
 
         with self._explained():
             try:
+                if hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None:
+                    # Asked once first, because a download would retry for half a minute.
+                    url = hub.hf_hub_url(self.name, file, revision=self.revision)
+                    hub.get_hf_file_metadata(url, token=self.token, timeout=10)
                 return Path(hub.hf_hub_download(self.name, file, **self._options())).read_bytes()
             except hub.errors.LocalEntryNotFoundError:
                 raise

@@ -34,7 +34,7 @@ def test_make_run_prints_a_curl_line_that_works(tmp_path):
     assert "def reverse" in answer["choices"][0]["message"]["content"]
 
 
-def test_the_wheel_serves_and_sigterm_leaves_nothing_behind(tmp_path, tiny_model):
+def test_the_wheel_serves_and_sigterm_lets_a_stream_finish(tmp_path, tiny_model):
     source = repository(tmp_path / "source")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", *OFFLINE, source, cwd=tmp_path)
     environment = environment_with_vllm(tmp_path / "venv")
@@ -43,11 +43,17 @@ def test_the_wheel_serves_and_sigterm_leaves_nothing_behind(tmp_path, tiny_model
     assert not re.search("^Requires:.*(vllm|torch)", requires, re.MULTILINE)
 
     command = environment / "bin/draftgate"
-    with serving([command, "serve", tiny_model, *SMALL], tmp_path) as gateway:
+    with serving(
+        [command, "serve", tiny_model, *SMALL, "--shutdown-timeout=99"], tmp_path
+    ) as gateway:
         flags = ["--url", gateway.url, "--workload=chat", "--max-tokens=4"]
         assert "0 of 24" in run(command, "bench", *flags, cwd=tmp_path)
         started = children(gateway)
+        request = {"model": gateway.model, "prompt": "a", "max_tokens": 500, "temperature": 0}
+        stream = gateway.openai.completions.create(**request, stream=True)
+        next(stream)
         gateway.process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
         assert gateway.process.wait(120) == 0
         eventually(lambda: all(map(has_ended, started)))
         assert "Traceback" not in gateway.log
