@@ -2,7 +2,7 @@
 
 from drafters.checkpoint.checkpoint import Checkpoint
 from drafters.fit.pair import Findings, Lengths, Pair, Rule
-from drafters.fit.vocabulary import is_padding
+from drafters.fit.vocabulary import compare_sizes, is_padding
 
 
 def _cure(pair: Pair) -> str:
@@ -54,13 +54,11 @@ def layers(pair: Pair) -> Findings:
 
 
 def vocabulary(pair: Pair) -> Findings:
-    ours, theirs = pair.drafter.number("vocab_size"), pair.target.number("vocab_size")
-    cause = f"The drafter's vocabulary has {ours} tokens, and that of {pair.target} has {theirs}."
-    if not ours or not theirs:
-        yield "not checked", f"{pair.target if ours else pair.drafter} states no vocabulary size."
-    elif ours == theirs:
-        yield "ok", f"Both have {ours} tokens."
-    elif is_padding(ours, theirs):
+    return compare_sizes(pair, _sizes_differ)
+
+
+def _sizes_differ(pair: Pair, ours: int, theirs: int, cause: str) -> Findings:
+    if is_padding(ours, theirs):
         yield "warning", f"{cause} That looks like padding, which vLLM does not check here."
     elif ours < theirs and ours == pair.drafter.number("draft_vocab_size"):
         yield "warning", f"{cause} It may be stating only the tokens that it drafts."

@@ -1,5 +1,7 @@
 """Rules for a draft model. vLLM compares the vocabularies' sizes, and never the tokenizers."""
 
+from collections.abc import Callable
+
 from drafters.checkpoint.source import Unreadable
 from drafters.checkpoint.tokenizer import differing_share
 from drafters.fit.pair import Findings, Pair
@@ -12,6 +14,18 @@ def is_padding(one: int, other: int) -> bool:
     return abs(one - other) <= max(one, other) // 100
 
 
+def compare_sizes(pair: Pair, differ: Callable[[Pair, int, int, str], Findings]) -> Findings:
+    """`differ` judges two different sizes, which mean one thing to a head and another here."""
+    ours, theirs = pair.drafter.number("vocab_size"), pair.target.number("vocab_size")
+    cause = f"The drafter's vocabulary has {ours} tokens, and that of {pair.target} has {theirs}."
+    if not ours or not theirs:
+        yield "not checked", f"{pair.target if ours else pair.drafter} states no vocabulary size."
+    elif ours == theirs:
+        yield "ok", f"Both have {ours} tokens."
+    else:
+        yield from differ(pair, ours, theirs, cause)
+
+
 def _bridged(pair: Pair) -> bool:
     plan = pair.plan
     return plan.release.has_heterogeneous_vocab and bool(
@@ -20,14 +34,12 @@ def _bridged(pair: Pair) -> bool:
 
 
 def vocabulary(pair: Pair) -> Findings:
-    ours, theirs = pair.drafter.number("vocab_size"), pair.target.number("vocab_size")
+    return compare_sizes(pair, _sizes_differ)
+
+
+def _sizes_differ(pair: Pair, ours: int, theirs: int, cause: str) -> Findings:
     release = pair.plan.release
-    cause = f"The drafter's vocabulary has {ours} tokens, and that of {pair.target} has {theirs}."
-    if not ours or not theirs:
-        yield "not checked", f"{pair.target if ours else pair.drafter} states no vocabulary size."
-    elif ours == theirs:
-        yield "ok", f"Both have {ours} tokens."
-    elif _bridged(pair):
+    if _bridged(pair):
         yield "ok", f"{cause} use_heterogeneous_vocab bridges them."
     elif is_padding(ours, theirs):
         cure = "Resize the drafter's embeddings to the target's size."
