@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+INTERRUPTED = 130  # The exit code after Ctrl-C.
+
 
 class DraftgateError(Exception):
     """The run failed. The message is one sentence of cause and one of cure."""

@@ -76,7 +76,8 @@ def _wait_until_healthy(server: Server) -> None:
     with httpx.Client(trust_env=False) as client:
         while server.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
-                if client.get(f"{server.url}/health").is_success:
+                # `vllm serve` has no /ready, and answers nothing until it is.
+                if client.get(f"{server.url}/ready").status_code in (200, 404):
                     return
             time.sleep(0.5)
     ending = server.log.read_text(errors="replace")[-4000:]

@@ -30,7 +30,7 @@ def write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_tiny_model(folder: Path) -> Path:
+def write_tiny_model(folder: Path, seed: int = 0) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder)
     config = {
@@ -47,7 +47,7 @@ def write_tiny_model(folder: Path) -> Path:
     }
     (folder / "config.json").write_text(json.dumps(config))
 
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     layer = "model.layers.0"
     rows = {f"{layer}.self_attn.{name}_proj": WIDTH for name in "qkvo"}
     rows |= {f"{layer}.mlp.{name}_proj": WIDTH for name in ("gate", "up", "down")}

@@ -2,47 +2,67 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any, Protocol
+from typing import Protocol
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
+from app.api.admission import Admit, CountSequences
+from app.api.errors import Explainer, ShapeErrors
+from app.api.gate import Gate
 from app.api.headers import LimitHeaders
 from app.api.keys import RequireKey
 from app.api.observe import ObserveRequests
+from app.api.request_log import RequestLog
+from app.api.scope import PROBES
+from app.config.deployment import Server
+from app.engine.front_end import FrontEnd
+from app.errors import UsageError
+from app.exchange import RequestError
 from app.metrics import Metrics
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Backend(Protocol):
+class Backend(Explainer, Protocol):
     """What the app needs of `app.engine`."""
 
     @property
-    def alive(self) -> bool: ...
+    def failed(self) -> bool: ...
     @property
-    def api_keys(self) -> Sequence[str]: ...
-    @property
-    def max_headers(self) -> int: ...
+    def front_end(self) -> FrontEnd: ...
     @property
     def registry(self) -> CollectorRegistry: ...
-    def app_options(self) -> dict[str, Any]: ...
     def attach(self, app: FastAPI) -> None: ...
 
 
-def create_app(backend: Backend, metrics: Metrics) -> FastAPI:
-    app = FastAPI(title="Draftgate", version=version("draftgate"), **backend.app_options())
-    app.state.stopping = False
+def create_app(
+    backend: Backend, gate: Gate, metrics: Metrics, settings: Server, keys: Sequence[str]
+) -> FastAPI:
+    front_end = backend.front_end
+    if settings.close_metrics and not keys:
+        raise UsageError("--close-metrics needs a key. Set DRAFTGATE_API_KEY or --api-key-file.")
+    app = FastAPI(
+        title="Draftgate",
+        version=version("draftgate"),
+        dependencies=[Depends(CountSequences(gate, settings))],
+        **front_end.app_options,
+    )
+
+    def closed() -> RequestError | None:
+        return backend.outage if backend.failed else gate.closed
 
     @app.get("/health", response_class=Response)
-    async def health() -> Response:
-        """200 while the engine lives."""
-        return Response(status_code=200 if backend.alive else 503)
+    async def health() -> None:
+        """200 unless the engine has died or hung. So also while it loads and while it drains."""
+        if backend.failed:
+            raise RequestError(503, "The engine has died or hung. Restart the gateway.")
 
     @app.get("/ready", response_class=Response)
-    async def ready() -> Response:
+    async def ready() -> None:
         """200 while the gateway takes traffic."""
-        return Response(status_code=200 if backend.alive and not app.state.stopping else 503)
+        if refusal := closed():
+            raise RequestError(refusal.status, refusal.message)
 
     @app.get("/metrics", response_class=Response)
     async def export() -> Response:
@@ -50,10 +70,20 @@ def create_app(backend: Backend, metrics: Metrics) -> FastAPI:
         text = generate_latest(metrics.registry) + generate_latest(backend.registry)
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
-    # The middleware added last runs first. CORS so answers a preflight, which has no key.
-    if backend.api_keys:
-        app.add_middleware(RequireKey, keys=backend.api_keys)
+    metrics.requests.ready.set_function(lambda: closed() is None)
+    metrics.requests.queue_length.set_function(lambda: gate.length)
+    metrics.requests.queue_limit.set(gate.limit)
+    log_format = (settings.log_format or front_end.log_format) if front_end.log_requests else None
+    log = RequestLog(log_format, front_end.unlogged_routes)
+
+    # The middleware added last runs first. CORS so answers a preflight, which has no key, and puts
+    # its headers on every refusal.
+    app.add_middleware(Admit, gate=gate, limits=settings, closed=closed)
+    app.add_middleware(ShapeErrors, explainer=backend)
+    if keys:
+        open_routes = PROBES - {"/metrics"} if settings.close_metrics else PROBES
+        app.add_middleware(RequireKey, keys=keys, open_routes=open_routes)
     backend.attach(app)
-    app.add_middleware(LimitHeaders, most=backend.max_headers)
-    app.add_middleware(ObserveRequests, metrics=metrics.requests, routes=app.routes)
+    app.add_middleware(LimitHeaders, most=front_end.max_headers)
+    app.add_middleware(ObserveRequests, metrics=metrics.requests, log=log, routes=app.routes)
     return app

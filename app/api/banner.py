@@ -1,10 +1,23 @@
 """What the gateway prints once it is ready."""
 
+import ipaddress
 import json
 import shlex
 import socket
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def exposure_warning(listener: socket.socket, *, keyed: bool) -> str | None:
+    if keyed or listener.family == socket.AF_UNIX:
+        return None
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_loopback:
+        return None
+    return (
+        f"WARNING: NO API KEY IS SET, AND THE GATEWAY LISTENS ON {host}. Anyone who can reach port "
+        f"{port} can use the model. Set DRAFTGATE_API_KEY or --api-key-file, or --host 127.0.0.1."
+    )
 
 
 def banner(listener: socket.socket, *, tls: bool, keyed: bool, model: str, drafter: str) -> str:

@@ -3,6 +3,7 @@
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.refusal import refusal
+from app.exchange import RequestError
 
 
 class LimitHeaders:
@@ -14,5 +15,5 @@ class LimitHeaders:
         answer = self.app
         if scope["type"] == "http" and len(scope["headers"]) > self._most:
             message = f"The request has more than {self._most} headers. Send fewer."
-            answer = refusal(431, "invalid_request_error", message)
+            answer = refusal(scope, RequestError(431, message, reason="headers"))
         await answer(scope, receive, send)

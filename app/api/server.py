@@ -1,75 +1,136 @@
 """Run the gateway on uvicorn, from loading the model to the last request."""
 
+import asyncio
 import contextlib
-import signal
-import socket
-from collections.abc import Iterator
-from types import FrameType
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import uvicorn
 import uvloop
-from fastapi import FastAPI
 
 from app.api.app import create_app
-from app.api.banner import banner
+from app.api.banner import banner, exposure_warning
+from app.api.connection import Connection
+from app.api.gate import Gate
+from app.api.signals import Signals
 from app.config import Deployment
+from app.engine.children import Children
 from app.engine.engine import Engine
 from app.errors import DraftgateError, UsageError
 from app.metrics import Metrics
 
+logger = logging.getLogger(__name__)
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, engine: Engine) -> None:
-        super().__init__(uvicorn.Config(app, **engine.server_options()))
-        self.app = app
-        self.engine = engine
+_LAST_WORDS = 3  # Seconds for the clients of a failed or cut engine to get their error.
+_CUT = "The server shut down before this answer was finished. Send the request again."
 
-    async def run_with_engine(self) -> None:
-        async with self.engine.serving(self.app, self):
-            await self.serve([self.engine.socket])
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        text = banner(
-            self.engine.socket,
-            tls=self.config.is_ssl,
-            keyed=bool(self.engine.api_keys),
-            model=self.engine.model,
-            drafter=str(self.engine.drafter),
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would stop listening at once, and a probe could not tell that from a crash.
+
+
+class _Gateway:
+    def __init__(self, deployment: Deployment, engine: Engine, keys: Sequence[str]) -> None:
+        settings, drafter = deployment.server, engine.drafter
+        self._engine = engine
+        self._keyed = bool(keys)
+        self._gate = Gate(engine.front_end.max_queue)
+        self._metrics = Metrics(
+            engine.model, drafter.method, drafter.tokens, settings.metrics_window
         )
-        print(text, flush=True)
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        # Not through uvicorn, which would raise the signal again and so skip the engine's end.
-        self.force_exit = self.app.state.stopping and sig == signal.SIGINT
-        self.should_exit = self.app.state.stopping = True
-
-
-def serve(deployment: Deployment) -> None:
-    with _interruptible(), contextlib.closing(Engine(deployment)) as engine:
-        drafter = engine.drafter
-        window = deployment.server.metrics_window
-        metrics = Metrics(engine.model, drafter.method, drafter.tokens, window)
-        app = create_app(engine, metrics)
-        server = _Server(app, engine)
+        self._app = create_app(engine, self._gate, self._metrics, settings, keys)
+        connection: Any = partial(Connection, timeout=settings.client_timeout)
+        config = uvicorn.Config(
+            self._app,
+            http=connection,
+            access_log=False,  # `app.api.request_log` takes its place.
+            timeout_graceful_shutdown=_LAST_WORDS,
+            **engine.front_end.server_options,
+        )
         try:
-            server.config.load()
+            config.load()
         except (OSError, AssertionError) as error:
             raise UsageError(
                 f"The TLS files cannot be loaded: {error or 'no certificate'}. "
                 "Check --ssl-certfile, --ssl-keyfile and --ssl-ca-certs."
             ) from error
-        engine.load(metrics.speculation)
-        uvloop.run(server.run_with_engine())
-        if not app.state.stopping:
-            raise DraftgateError("The engine died. vLLM's log above has the cause.")
+        self._http = _HttpServer(config)
+
+    async def run(self, children: Children, signals: Signals) -> None:
+        self._warn_if_exposed()
+        listening = asyncio.create_task(self._http.serve([self._engine.socket]))
+        try:
+            await self._engine.start(self._app, self._metrics.speculation, children)
+            async with self._engine.housekeeping(self._http.config.ssl):
+                await self._serve(children, signals)
+        finally:
+            self._http.should_exit = True
+            await listening
+
+    async def _serve(self, children: Children, signals: Signals) -> None:
+        engine, gate = self._engine, self._gate
+        gate.phase = "ready"
+        signals.on_stop = partial(setattr, gate, "phase", "stopping")
+        self._announce()
+        failure = asyncio.create_task(engine.failure(children))
+        await _until(lambda: signals.stopped or failure.done())
+        if not failure.done():
+            await self._drain(lambda: signals.hurried or failure.done())
+        elif engine.stays_after_failure:
+            logger.error("%s", failure.result())
+            await _until(lambda: signals.stopped)
+        else:
+            await asyncio.sleep(1)  # For a probe to see it.
+        if failure.done() and (not signals.stopped or engine.stays_after_failure):
+            raise DraftgateError(failure.result())
+        failure.cancel()
+
+    async def _drain(self, give_up: Callable[[], bool]) -> None:
+        engine, gate, grace = self._engine, self._gate, self._engine.front_end.grace
+
+        def drained() -> bool:
+            # An answer that is complete may still be on its way to a slow client.
+            connections: Any = self._http.server_state.connections
+            unsent = any(one.transport.get_write_buffer_size() for one in connections)
+            return not (gate.length or engine.busy or unsent)
+
+        logger.info("Stopping. %d running sequences have %d s to finish.", gate.length, grace)
+        await _until(lambda: drained() or give_up(), grace)
+        if not drained():
+            logger.warning("%d sequences had not finished, and end in an error.", gate.length)
+            engine.cut(_CUT)
+
+    def _announce(self) -> None:
+        text = banner(
+            self._engine.socket,
+            tls=self._http.config.is_ssl,
+            keyed=self._keyed,
+            model=self._engine.model,
+            drafter=str(self._engine.drafter),
+        )
+        print(text, flush=True)
+        self._warn_if_exposed()  # Again, because the first is far up the log by now.
+
+    def _warn_if_exposed(self) -> None:
+        if warning := exposure_warning(self._engine.socket, keyed=self._keyed):
+            logger.warning("%s", warning)
 
 
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """Until uvicorn takes the signals over, SIGTERM acts like Ctrl-C, so that clean-up runs."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+
+
+def serve(
+    deployment: Deployment, file_keys: Sequence[str], children: Children, signals: Signals
+) -> None:
+    with contextlib.closing(Engine(deployment)) as engine:
+        gateway = _Gateway(deployment, engine, [*engine.front_end.api_keys, *file_keys])
+        uvloop.run(gateway.run(children, signals))

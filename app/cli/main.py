@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from app.errors import DraftgateError
+from app.errors import INTERRUPTED, DraftgateError
 
 COMMANDS = {
     "serve": "serve a model, with a drafter, behind an OpenAI-compatible API",
@@ -17,7 +17,6 @@ COMMANDS = {
     "presets": "list whole deployments, with their published speed-ups",
     "bench": "measure any OpenAI-compatible server",
 }
-INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:

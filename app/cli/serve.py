@@ -1,5 +1,6 @@
 """`draftgate serve`"""
 
+import contextlib
 import logging
 import os
 from collections.abc import Sequence
@@ -28,6 +29,21 @@ options:
   --skip-check               start without running `draftgate check`
   --help=all, --help=WORD    vLLM's own flags: all, or those that match
 
+access, limits and the log:
+  --api-key KEY ...          close every route but /health, /ready and /metrics
+  --api-key-file FILE        more keys, one to a line
+  --close-metrics            /metrics needs a key too
+  --max-body-bytes SIZE      default 32MiB
+  --max-json-depth N         default 64
+  --max-json-items N         strings, objects and arrays in a body; default 250000
+  --max-n N                  answers to one prompt; default 256
+  --max-prompts N            prompts in one request; default 1024
+  --max-num-queued-reqs N    sequences, waiting or running; default 4096
+  --client-timeout SECONDS   to send a request, or to go on reading; default 120
+  --stall-timeout SECONDS    for one step of the engine; default 300
+  --shutdown-timeout SECONDS for running requests after SIGTERM; default 60
+  --log-format text|json     of the line for each request
+
 methods:
 {methods}
 
@@ -49,14 +65,21 @@ def run(argv: Sequence[str]) -> int:
 
         make_parser().parse_args(topics)  # Prints, and exits.
 
+    from app.api.signals import Signals
     from app.cli.preflight import preflight
     from app.config import load_deployment
+    from app.config.keys import read_keys
+    from app.engine.children import Children
 
-    deployment = load_deployment(argv, os.environ)
-    require_vllm()
-    deployment = preflight(deployment)
-    logger.info("Loading vLLM.")
-    from app.api.server import serve
+    with contextlib.closing(Signals()) as signals:
+        deployment = load_deployment(argv, os.environ)
+        keys = read_keys(deployment.server.api_key_file)
+        require_vllm()
+        with contextlib.closing(Children()) as children:
+            signals.before_exit = children.close
+            deployment = preflight(deployment)
+            logger.info("Loading vLLM.")
+            from app.api.server import serve
 
-    serve(deployment)
+            serve(deployment, keys, children, signals)
     return 0

@@ -7,6 +7,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PrivateAttr,
@@ -27,6 +28,9 @@ def _not_boolean(value: Any) -> Any:
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Limit = Annotated[Whole, Field(ge=1, le=2**40)]
+Size = Annotated[ByteSize, BeforeValidator(_not_boolean), Field(ge=1)]
+LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda name: fold(str(name)))]
 
 
 class Drafter(BaseModel):
@@ -66,6 +70,18 @@ class Server(BaseModel):
     port: Whole = Field(default=8000, ge=0, le=65535)
     metrics_window: Whole = Field(default=60, ge=1, le=3600)
     skip_check: bool = False
+    api_key_file: Name | None = None
+    close_metrics: bool = False
+    max_body_bytes: Size = ByteSize(32 << 20)
+    # Python and pydantic give up a little beyond the ceiling.
+    max_json_depth: Whole = Field(default=64, ge=4, le=200)
+    max_json_items: Limit = 250_000
+    max_n: Limit = 256
+    max_prompts: Limit = 1024
+    client_timeout: Limit = 120
+    stall_timeout: Limit = 300
+    # None follows vLLM's own log.
+    log_format: LogFormat | None = None
 
 
 class Deployment(BaseModel):

@@ -11,6 +11,8 @@ logger = logging.getLogger(__name__)
 PREFIX = "DRAFTGATE_"
 CONFIG_VARIABLE = "DRAFTGATE_CONFIG"
 VARIABLES = {PREFIX + name.upper(): name for name in (*OWN_OPTIONS, "api_key")}
+# vLLM has its own variables for two of the limits. Ours beat them.
+VLLM_LIMITS = {"max_n": "VLLM_MAX_N_SEQUENCES", "max_prompts": "VLLM_MAX_COMPLETION_PROMPTS"}
 
 
 def read_environment(environ: Mapping[str, str]) -> Layer:
@@ -26,6 +28,9 @@ def read_environment(environ: Mapping[str, str]) -> Layer:
         else:
             advice = suggest(variable, [*VARIABLES, CONFIG_VARIABLE], "Unset it.")
             logger.warning("%s is not a Draftgate variable and has no effect. %s", variable, advice)
+    for name, variable in VLLM_LIMITS.items():
+        if OWN_OPTIONS[name] not in layer.settings:
+            layer.set_option(name, environ.get(variable, "").strip() or None, variable)
     return layer
 
 

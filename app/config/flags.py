@@ -7,10 +7,17 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from app.config.deployment import Server
 from app.config.layer import OWN_OPTIONS, Layer, option_name
 from app.errors import UsageError
 
 _NAMES = (*OWN_OPTIONS, "config")
+# vLLM takes any unambiguous beginning of its flags. Those that only we have must be spelt out, or
+# `--api-key` would be short for `--api-key-file`.
+_VLLMS_TOO = [
+    name for name in _NAMES if name in ("host", "port") or name not in Server.model_fields
+]
+_SWITCHES = [name for name, field in Server.model_fields.items() if field.annotation is bool]
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ def split_flags(argv: Sequence[str]) -> Flags:
         word = words.popleft()
         flag, equals, value = word.partition("=")
         if name := _own_name(flag):
-            if name == "skip_check" and not equals:
+            if name in _SWITCHES and not equals:
                 value = "true"
             elif not equals:
                 if not words or words[0].startswith("--"):
@@ -63,8 +70,7 @@ def _own_name(flag: str) -> str | None:
     if not head.startswith("--"):
         return None
     name = option_name(head)
-    # vLLM takes any unambiguous beginning of a flag.
-    matches = [name] if name in _NAMES else [own for own in _NAMES if own.startswith(name)]
+    matches = [name] if name in _NAMES else [own for own in _VLLMS_TOO if own.startswith(name)]
     if len(matches) != 1 or (dot and matches[0] != "speculative_config"):
         return None
     return matches[0] + dot + rest

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import drafters
+from app.config.deployment import Server
 from app.errors import UsageError
 
 Key = tuple[str, ...]
@@ -21,10 +22,7 @@ OWN_OPTIONS: dict[str, Key] = {
     "spec_model": ("drafter", "model"),
     "spec_tokens": ("drafter", "num_speculative_tokens"),
     "speculative_config": WHOLE_DRAFTER,
-    "host": ("server", "host"),
-    "port": ("server", "port"),
-    "metrics_window": ("server", "metrics_window"),
-    "skip_check": ("server", "skip_check"),
+    **{name: ("server", name) for name in Server.model_fields},
 }
 
 

@@ -52,6 +52,8 @@ def _explain(error: Mapping[str, Any], layer: Layer) -> str:
     if error["type"] == "extra_forbidden":
         otherwise = f"The keys there are {', '.join(Server.model_fields)}."
         advice = suggest(key[-1], Server.model_fields, otherwise)
+        if key[-1] == "api_key":
+            advice = "It belongs under `engine`. Or name a file of keys as `api_key_file`."
         return f"{setting.origin}: unknown key {key[-1]!r} under `server`. {advice}"
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{setting.origin}: {'.'.join(key)} cannot be {setting.value!r}: {reason}."

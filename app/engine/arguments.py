@@ -9,11 +9,15 @@ from typing import Any, NoReturn
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from app.config import Deployment
+from app.config.environment import VLLM_LIMITS
 from app.config.layer import OWN_OPTIONS
 from app.engine import cpu
 from app.engine.compat import cli_args
+from app.engine.media import restrict_media
 from app.engine.speculation import speculative_config
 from app.errors import UsageError, suggest
+
+USUAL_GRACE = 60  # vLLM's default of 0 cuts every running request.
 
 _ONE_PROCESS = "Draftgate runs one HTTP process for each engine. Remove it, or start more gateways."
 _HTTP_ONLY = "Draftgate serves HTTP only. Remove it."
@@ -79,7 +83,7 @@ def _parse(deployment: Deployment, parser: Parser) -> argparse.Namespace:
         args: argparse.Namespace = parser.parse_args(
             [*words, *deployment.engine_flags],
             # argparse keeps what is already there, so None shows what the user left to us.
-            argparse.Namespace(**dict.fromkeys(cpu.CHOSEN_OPTIONS)),
+            argparse.Namespace(**dict.fromkeys(cpu.CHOSEN_OPTIONS), shutdown_timeout=USUAL_GRACE),
         )
     except IndexError as error:  # vLLM's parser reads past a dotted flag at the very end.
         raise UsageError(f"{deployment.engine_flags[-1]} needs a value. Add one.") from error
@@ -96,6 +100,9 @@ def parse_arguments(deployment: Deployment, parser: Parser) -> argparse.Namespac
     args.host = deployment.server.host
     args.api_server_count = None
     args.speculative_config = speculative_config(deployment)
+    restrict_media(args)
+    for name, variable in VLLM_LIMITS.items():  # vLLM checks them again.
+        os.environ[variable] = str(getattr(deployment.server, name))
     cpu.choose_options(args)
     for name in cpu.CHOSEN_OPTIONS:
         if getattr(args, name) is None:

@@ -17,6 +17,7 @@ from vllm.entrypoints.serve.profile import api_router as profile
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.plugins.endpoint_plugins.interface import attach_endpoint_plugins
 
+from app.engine.validation import shorten_validation
 from app.errors import UsageError
 
 TASKS = ("generate",)
@@ -31,10 +32,14 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
         module.attach_router(app)
     attach_endpoint_plugins(app, TASKS)
     init_exception_handler(app)
+    # This one would run outside all the middleware. `app.api` answers what is left over.
+    del app.exception_handlers[Exception]
+    shorten_validation(app)
 
     # `app.api` checks keys on every route. An empty key turns off vLLM's check of only some.
     keyless = copy.copy(args)
     keyless.api_key = [""]
+    keyless.enable_request_id_headers = False  # `app.api` always sends one.
     try:
         init_entrypoints_middleware(keyless, app, TASKS)
     except (ImportError, AttributeError, ValueError) as error:

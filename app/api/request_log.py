@@ -1,0 +1,66 @@
+"""One line for each request. Of the client's own text it holds only a plain request id."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Collection
+from datetime import UTC, datetime
+from http import HTTPMethod
+from typing import Any
+
+from starlette.types import Scope
+
+from app.exchange import Exchange
+
+# Behind a local proxy uvicorn takes the address from a header, as it stands.
+_ADDRESS = re.compile(r"[0-9a-fA-F.:]{2,45}")
+
+
+class RequestLog:
+    def __init__(self, log_format: str | None, unlogged_routes: Collection[str] = ()) -> None:
+        """With no format, nothing is written."""
+        self._format = log_format
+        self._unlogged = unlogged_routes
+
+    def write(
+        self, scope: Scope, exchange: Exchange, route: str, status: int, seconds: float
+    ) -> None:
+        if self._format is None or route in self._unlogged:
+            return
+        address = (scope.get("client") or [""])[0]
+        fields = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": exchange.id,
+            "client": address if _ADDRESS.fullmatch(address) else None,
+            "method": scope["method"] if scope["method"] in HTTPMethod.__members__ else "other",
+            "route": route,
+            "status": status,
+            "refusal": exchange.error and exchange.error.reason,
+            "duration_ms": round(1000 * seconds, 1),
+            **_usage(exchange),
+        }
+        if self._format == "json":
+            line = json.dumps(fields)
+        else:
+            line = " ".join(f"{k}={v}" for k, v in fields.items() if v is not None)
+        with contextlib.suppress(OSError):  # A full disk or a closed pipe fails no request.
+            sys.stdout.write(line + "\n")
+            sys.stdout.flush()
+
+
+def _usage(exchange: Exchange) -> dict[str, Any]:
+    if (usage := exchange.usage) is None:
+        return {}
+    first = usage.first_token_at
+    return {
+        "first_token_ms": first and round(1000 * (first - exchange.started_at), 1),
+        "prompt_tokens": usage.prompt_tokens,
+        "output_tokens": usage.output_tokens,
+        "tokens_per_step": _share(usage.decode_tokens, usage.decode_steps),
+        "acceptance_rate": _share(usage.accepted_tokens, usage.verified_tokens),
+    }
+
+
+def _share(part: int, whole: int) -> float | None:
+    return round(part / whole, 3) if whole else None

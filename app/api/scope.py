@@ -1,0 +1,21 @@
+"""What the middleware reads from a request's scope."""
+
+from starlette.types import Scope
+
+from app.exchange import Exchange
+
+# They answer at any time, and by default with no key.
+PROBES = frozenset({"/health", "/ready", "/metrics"})
+EXCHANGE = "draftgate.exchange"
+
+
+def route_path(scope: Scope) -> str:
+    """The path as the router sees it. A proxy may or may not have taken `--root-path` off."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path[len(root) :] if path.startswith(f"{root}/") else path
+
+
+def exchange_of(scope: Scope) -> Exchange:
+    exchange: Exchange = scope[EXCHANGE]
+    return exchange

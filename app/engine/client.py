@@ -1,0 +1,46 @@
+"""vLLM's engine client, which also tells each exchange what became of its prompts."""
+
+from typing import Any
+
+from vllm import AsyncLLMEngine
+
+from app import exchange
+from app.engine.request_errors import explain, rejected
+
+
+class Client(AsyncLLMEngine):  # type: ignore[misc]
+    refusal: Exception | None = None
+
+    async def add_request(self, *args: Any, **kwargs: Any) -> Any:
+        asking = exchange.current.get()
+        try:
+            if self.refusal is not None:
+                raise self.refusal
+            queue = await super().add_request(*args, **kwargs)
+        except Exception as error:
+            failure = rejected(error)
+            if asking is not None:
+                asking.error = explain(failure)
+            raise failure from (error.__cause__ if failure is error else error)
+        if asking is not None:
+            asking.prompts_left -= 1
+            if asking.prompts_left == 0 and asking.on_taken is not None:
+                try:
+                    await asking.on_taken()
+                except BaseException:  # `generate` can abort only what we have returned to it.
+                    await self.abort(queue.request_id, internal=True)
+                    raise
+        return queue
+
+    async def _add_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        """vLLM 0.32 to 0.35 count a request as running for ever if it cannot be sent."""
+        try:
+            await super()._add_request(request, *args, **kwargs)
+        except BaseException:
+            self.output_processor.abort_requests([request.request_id], internal=True)
+            raise
+
+    def refuse_all(self, error: Exception) -> None:
+        """Both the running requests and those that are still being tokenized."""
+        self.refusal = error
+        self.output_processor.propagate_error(error)

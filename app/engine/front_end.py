@@ -1,0 +1,64 @@
+"""The flags of `vllm serve` that are the HTTP server's, as plain values for `app.api`."""
+
+import argparse
+from dataclasses import dataclass, field
+from typing import Any
+
+USUAL_QUEUE = 4096
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    max_headers: int = 256
+    max_queue: int = USUAL_QUEUE
+    grace: int = 0
+    log_requests: bool = True
+    log_format: str = "text"
+    unlogged_routes: frozenset[str] = frozenset()
+    app_options: dict[str, Any] = field(default_factory=dict)
+    server_options: dict[str, Any] = field(default_factory=dict)
+
+
+def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
+    from vllm import envs  # `app.api` is tested without vLLM, and needs the class.
+
+    keys = ((key or "").strip() for key in args.api_key or [envs.VLLM_API_KEY])
+    at_once = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
+    quiet = args.uvicorn_log_level in ("critical", "error", "warning")
+    unlogged = (args.disable_access_log_for_endpoints or "").split(",")
+    return FrontEnd(
+        api_keys=tuple(filter(None, keys)),
+        max_headers=args.h11_max_header_count,
+        max_queue=config.scheduler_config.max_num_queued_reqs or max(USUAL_QUEUE, 2 * at_once),
+        grace=config.shutdown_timeout,
+        log_requests=not (quiet or args.disable_uvicorn_access_log),
+        log_format=config.logging_config.formatter,
+        unlogged_routes=frozenset(route.strip() for route in unlogged),
+        app_options=_app_options(args),
+        server_options=_server_options(args),
+    )
+
+
+def _app_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {"root_path": args.root_path or ""}
+    if args.disable_fastapi_docs:
+        return options | {"openapi_url": None}
+    if args.enable_offline_docs:
+        return options | {"docs_url": None, "redoc_url": None}
+    return options
+
+
+def _server_options(args: argparse.Namespace) -> dict[str, Any]:
+    from vllm import envs
+    from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
+
+    same = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
+    options = {name: getattr(args, name) for name in same} | {
+        "log_level": args.uvicorn_log_level,
+        "timeout_keep_alive": envs.VLLM_HTTP_TIMEOUT_KEEP_ALIVE,
+        "h11_max_incomplete_event_size": args.h11_max_incomplete_event_size,
+    }
+    if (log_config := get_uvicorn_log_config(args)) is not None:
+        options["log_config"] = log_config
+    return options

@@ -1,0 +1,54 @@
+"""A body of the wrong shape costs little, and its error is short and does not repeat it."""
+
+from typing import Any, NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic_core import SchemaValidator
+from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
+
+from app.exchange import RequestError
+
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_NOT_SCHEMAS = ("metadata", "serialization", "default")
+_SHOWN = 3
+
+
+def shorten_validation(app: FastAPI) -> None:
+    """pydantic describes every wrong item in a list: 0.1 ms and a kilobyte for each two bytes.
+
+    It can stop at the first, but only if the schema says so, and these schemas are vLLM's.
+    """
+    for route in app.routes:
+        if adapter := getattr(getattr(route, "body_field", None), "_type_adapter", None):
+            schema = _failing_fast(adapter.core_schema)
+            adapter.validator = SchemaValidator(schema, _use_prebuilt=False)
+    app.exception_handler(RequestValidationError)(_refuse)
+
+
+def _failing_fast(schema: Any) -> Any:
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_failing_fast, schema))
+    if not isinstance(schema, dict):
+        return schema
+    copy = {k: v if k in _NOT_SCHEMAS else _failing_fast(v) for k, v in schema.items()}
+    return copy | {"fail_fast": True} if copy.get("type") in _COLLECTIONS else copy
+
+
+async def _refuse(_: Request, failure: RequestValidationError) -> NoReturn:
+    errors = failure.errors()
+    if errors[0]["type"] == "json_invalid":
+        problem, place = errors[0]["ctx"]["error"], errors[0]["loc"][-1]
+        raise RequestError(400, f"The body is not valid JSON: {problem} (character {place}).")
+    # Each member of a union has its complaint. One that misses no field was probably meant.
+    problems = dict.fromkeys(
+        (_place(error["loc"]), error["msg"].removeprefix("Value error, "))
+        for error in sorted(errors, key=lambda error: error["type"] == "missing")
+    )
+    shown = list(problems)[:_SHOWN]
+    message = "; ".join(f"{place or 'body'}: {problem}" for place, problem in shown)
+    raise RequestError(400, message, shown[0][0] or None)
+
+
+def _place(location: tuple[Any, ...]) -> str:
+    return str(clean_loc_for_param(location)).removeprefix("body").lstrip(".")

@@ -1,0 +1,53 @@
+"""One HTTP request and its answer: what `app.api` and `app.engine` tell each other about it."""
+
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal
+
+Reason = Literal["key", "not_ready", "queue", "headers", "body", "json", "n", "prompts", "timeout"]
+
+
+class RequestError(Exception):
+    """An error for the client. A `reason` marks a refusal of our own, and labels its metric."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, reason: Reason | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.reason = reason
+
+
+@dataclass(slots=True)
+class Usage:
+    """Summed over the request's sequences."""
+
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    first_token_at: float | None = None
+    decode_steps: int = 0
+    decode_tokens: int = 0
+    # vLLM reports these only for a sequence that the engine core itself ended.
+    verified_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Exchange:
+    id: str
+    started_at: float = field(default_factory=time.perf_counter)
+    # Places held in the queue.
+    sequences: int = 0
+    # Prompts that the engine has yet to take, and what to do when it has taken the last.
+    prompts_left: int = 0
+    on_taken: Callable[[], Awaitable[None]] | None = None
+    error: RequestError | None = None
+    usage: Usage | None = None
+
+
+# vLLM's handlers stand between the two sides, and pass nothing along.
+current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)

@@ -1,0 +1,1 @@
+"""`make soak`: the evidence in docs/reliability.md."""
