@@ -5,7 +5,7 @@ export PYTHON MODEL
 
 SUFFIX_PYTHON ?= $(BIN)/python
 
-.PHONY: run setup suffix test test-fast test-vllm lint benchmark lock
+.PHONY: run setup suffix test test-fast test-vllm lint benchmark soak lock
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
@@ -37,6 +37,9 @@ test-vllm: setup
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lock:
 	$(BIN)/uv pip compile pyproject.toml --group cpu --group dev --universal --quiet \

@@ -34,6 +34,8 @@ class Usage:
     # vLLM reports these only for a sequence that the engine core itself ended.
     verified_tokens: int = 0
     accepted_tokens: int = 0
+    structured: bool = False
+    failed: bool = False
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,19 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     log: Path
+    tls: ssl.SSLContext | None = None
+
+    def wait_for(self, probe: str) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        with httpx.Client(trust_env=False, verify=self.tls or True) as client:
+            while self.process.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(httpx.TransportError):
+                    # `vllm serve` has no /ready, and answers nothing until it is.
+                    if client.get(self.url + probe).status_code in (200, 404):
+                        return
+                time.sleep(0.5)
+        ending = self.log.read_text(errors="replace")[-4000:]
+        raise DraftgateError(f"The server did not start. {self.log} ends:\n{ending}")
 
     def resident_bytes(self) -> int:
         front_end = psutil.Process(self.process.pid)
@@ -32,6 +46,21 @@ class Server:
         """Processor time of the process that speaks HTTP."""
         times = psutil.Process(self.process.pid).cpu_times()
         return times.user + times.system
+
+    def engine_core(self) -> psutil.Process:
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return next(child for child in children if "EngineCore" in " ".join(child.cmdline()))
+
+
+def leftovers(processes: Sequence[psutil.Process]) -> list[str]:
+    """Those that still run, and the shared memory that is named after any of them."""
+    found: list[str] = []
+    for process in processes:
+        found += map(str, Path("/dev/shm").glob(f"*_{process.pid}_*"))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process.name())
+    return found
 
 
 def free_port() -> int:
@@ -46,7 +75,21 @@ def running(
     environ: Mapping[str, str],
     cwd: Path | None = None,
 ) -> Iterator[Server]:
-    """Run `command`, with `{port}` in it filled in, from when it is healthy to the block's end."""
+    """`started`, from when it is ready."""
+    with started(command, log, environ, cwd) as server:
+        server.wait_for("/ready")
+        yield server
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[str | Path],
+    log: Path,
+    environ: Mapping[str, str],
+    cwd: Path | None = None,
+    tls: ssl.SSLContext | None = None,
+) -> Iterator[Server]:
+    """Run `command`, with `{port}` in it filled in, to the block's end."""
     port = str(free_port())
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -58,10 +101,8 @@ def running(
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-    server = Server(f"http://127.0.0.1:{port}", process, log)
     try:
-        _wait_until_healthy(server)
-        yield server
+        yield Server(f"{'https' if tls else 'http'}://127.0.0.1:{port}", process, log, tls)
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -69,16 +110,3 @@ def running(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-def _wait_until_healthy(server: Server) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    with httpx.Client(trust_env=False) as client:
-        while server.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.TransportError):
-                # `vllm serve` has no /ready, and answers nothing until it is.
-                if client.get(f"{server.url}/ready").status_code in (200, 404):
-                    return
-            time.sleep(0.5)
-    ending = server.log.read_text(errors="replace")[-4000:]
-    raise DraftgateError(f"The server did not start. {server.log} ends:\n{ending}")

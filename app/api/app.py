@@ -22,6 +22,7 @@ from app.exchange import RequestError
 from app.metrics import Metrics
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_FAILED = "The engine has died or hung. Use another server until this one is restarted."
 
 
 class Backend(Explainer, Protocol):
@@ -50,13 +51,13 @@ def create_app(
     )
 
     def closed() -> RequestError | None:
-        return backend.outage if backend.failed else gate.closed
+        return RequestError(503, _FAILED) if backend.failed else gate.closed
 
     @app.get("/health", response_class=Response)
     async def health() -> None:
         """200 unless the engine has died or hung. So also while it loads and while it drains."""
         if backend.failed:
-            raise RequestError(503, "The engine has died or hung. Restart the gateway.")
+            raise RequestError(503, _FAILED)
 
     @app.get("/ready", response_class=Response)
     async def ready() -> None:

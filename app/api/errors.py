@@ -11,14 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.refusal import error_event, read_error, refusal
 from app.api.scope import exchange_of
-from app.exchange import RequestError
+from app.exchange import Exchange, RequestError
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
 
 
 class Explainer(Protocol):
-    @property
-    def outage(self) -> RequestError | None: ...
+    def hidden_cause(self, exchange: Exchange) -> RequestError | None: ...
     def explain(self, error: BaseException) -> RequestError: ...
 
 
@@ -80,7 +79,7 @@ class _Answer:
         self._ended = True
         self._held.clear()
         if error.status == 500:
-            error = self._explainer.outage or error
+            error = self._explainer.hidden_cause(self._exchange) or error
         self._exchange.error = error
         if not self._begun:
             response = refusal(self._scope, error, self._start.get("headers", ()))

@@ -1,6 +1,8 @@
 """Choose the command, and show its errors."""
 
 import argparse
+import atexit
+import contextlib
 import importlib
 import io
 import logging
@@ -8,6 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from app.errors import INTERRUPTED, DraftgateError
 
@@ -17,6 +20,24 @@ COMMANDS = {
     "presets": "list whole deployments, with their published speed-ups",
     "bench": "measure any OpenAI-compatible server",
 }
+
+
+def entry_point() -> NoReturn:
+    """The installed command. Python's own teardown is skipped once every exit hook has run.
+
+    With vLLM loaded it takes seconds, and Triton then prints a page of leaks below our last line.
+    """
+    code: int | None = None
+
+    def leave() -> None:
+        if code is not None:
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(code)
+
+    atexit.register(leave)  # The first to be registered is the last to run.
+    code = main()
+    sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

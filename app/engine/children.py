@@ -32,7 +32,7 @@ class Children:
                 f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR to a writable one."
             ) from error
         # Before the mark is set: Python's tracker frees shared memory after the others are gone.
-        resource_tracker.ensure_running()
+        _start_tracker()
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, self._folder],
             stdin=subprocess.PIPE,
@@ -60,6 +60,15 @@ class Children:
             self._reaper.wait(10)
         os.environ.pop(reaper.MARK, None)
         spawn.get_preparation_data = _preparation_data
+
+
+def _start_tracker() -> None:
+    """Quietly, or its warning that it freed something would follow the gateway's last line."""
+    sys.warnoptions.append("ignore")  # It takes this interpreter's options.
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.pop()
 
 
 def _with_adoption(name: str) -> dict[str, Any]:

@@ -6,17 +6,19 @@ from vllm import AsyncLLMEngine
 
 from app import exchange
 from app.engine.request_errors import explain, rejected
+from app.engine.sampling import refuse_what_would_fail
 
 
 class Client(AsyncLLMEngine):  # type: ignore[misc]
     refusal: Exception | None = None
 
-    async def add_request(self, *args: Any, **kwargs: Any) -> Any:
+    async def add_request(self, name: str, prompt: Any, params: Any, **options: Any) -> Any:
         asking = exchange.current.get()
         try:
             if self.refusal is not None:
                 raise self.refusal
-            queue = await super().add_request(*args, **kwargs)
+            refuse_what_would_fail(params, self.vllm_config)
+            queue = await super().add_request(name, prompt, params, **options)
         except Exception as error:
             failure = rejected(error)
             if asking is not None:

@@ -37,7 +37,7 @@ from app.engine.speculation import running_drafter
 from app.engine.statistics import StepLogger
 from app.engine.warm_up import warm_up
 from app.errors import DraftgateError, UsageError
-from app.exchange import RequestError
+from app.exchange import Exchange, RequestError
 from app.metrics import SpeculationMetrics
 from drafters.releases import untested
 
@@ -96,13 +96,6 @@ class Engine:
         return self._stalled or (self._client is not None and self._client.errored)
 
     @property
-    def outage(self) -> RequestError | None:
-        """Why every running request is ending, if it is."""
-        if self.failed:
-            return RequestError(503, request_errors.DEAD)
-        return self.explain(self._client.refusal) if self._client and self._client.refusal else None
-
-    @property
     def stays_after_failure(self) -> bool:
         return bool(envs.VLLM_KEEP_ALIVE_ON_ENGINE_DEATH)
 
@@ -114,6 +107,16 @@ class Engine:
         if explanation.status == 500:  # Through vLLM's log, where the request's text is withheld.
             logging.getLogger("vllm.draftgate").error("It failed.", exc_info=error)
         return explanation
+
+    def hidden_cause(self, exchange: Exchange) -> RequestError | None:
+        """What lies behind an error that vLLM calls internal."""
+        if self.failed:
+            return RequestError(503, request_errors.DEAD)
+        if self._client is not None and self._client.refusal is not None:
+            return request_errors.explain(self._client.refusal)
+        if exchange.usage is not None and exchange.usage.failed and exchange.usage.structured:
+            return RequestError(400, request_errors.UNSATISFIABLE, "response_format")
+        return None
 
     async def start(self, app: FastAPI, metrics: SpeculationMetrics, children: Children) -> None:
         """Load the weights, give the handlers their state, and warm up."""

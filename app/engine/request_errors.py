@@ -7,6 +7,10 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from app.exchange import RequestError
 
 DEAD = "The engine has stopped. Send the request again, or to another server."
+UNSATISFIABLE = (
+    "No output fits the requested format: it does not compile, or the vocabulary or another "
+    "option rules out every token that it allows. Change the schema, or that option."
+)
 _UNEXPECTED = "The server failed on this request. Its log has the place, under the request's id."
 
 
@@ -20,7 +24,7 @@ def explain(error: BaseException) -> RequestError:
     if isinstance(error, Exception) and (info := create_error_response(error).error).code != 500:
         return RequestError(info.code, info.message, info.param)
     # Starlette wraps an error that comes after the response's start.
-    if isinstance(error, RuntimeError) and isinstance(error.__cause__, VLLMError):
+    if error.__cause__ is not None and "response already started" in str(error):
         return explain(error.__cause__)
     return RequestError(500, _UNEXPECTED)
 

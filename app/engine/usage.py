@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+from vllm.v1.engine import FinishReason
+
 from app import exchange
 from app.exchange import Usage
 
@@ -25,9 +27,11 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
         add_request(request, *args, **kwargs)
         if (asking := exchange.current.get()) is not None:
             state = states[request.request_id]
-            state.draftgate_usage = asking.usage = asking.usage or Usage()
+            usage = asking.usage = asking.usage or Usage()
+            state.draftgate_usage = usage
             if state.request_index == 0:
-                state.draftgate_usage.prompt_tokens += state.prompt_len
+                usage.prompt_tokens += state.prompt_len
+            usage.structured |= request.sampling_params.structured_outputs is not None
 
     def process_and_count(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         steps = []
@@ -46,6 +50,7 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
         for usage, prefill, output in steps:
             tokens = len(output.new_token_ids)
             usage.output_tokens += tokens
+            usage.failed |= output.finish_reason == FinishReason.ERROR
             if not prefill:
                 usage.decode_steps += 1
                 usage.decode_tokens += tokens

@@ -1,10 +1,11 @@
 """A body of the wrong shape costs little, and its error is short and does not repeat it."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from pydantic_core import SchemaValidator
+from pydantic_core import SchemaValidator, core_schema
 from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
 
 from app.exchange import RequestError
@@ -22,8 +23,24 @@ def shorten_validation(app: FastAPI) -> None:
     for route in app.routes:
         if adapter := getattr(getattr(route, "body_field", None), "_type_adapter", None):
             schema = _failing_fast(adapter.core_schema)
+            if getattr(route, "path", None) == "/v1/responses":
+                schema = core_schema.no_info_before_validator_function(_without_nulls, schema)
+            schema = core_schema.no_info_wrap_validator_function(_blaming_the_body, schema)
             adapter.validator = SchemaValidator(schema, _use_prebuilt=False)
     app.exception_handler(RequestValidationError)(_refuse)
+
+
+def _blaming_the_body(body: Any, validate: Callable[[Any], Any]) -> Any:
+    """Some of vLLM's checks run before the types are known, and trip over a wrong one."""
+    try:
+        return validate(body)
+    except (AttributeError, LookupError) as error:
+        raise ValueError("a field has the wrong type. /openapi.json lists the types.") from error
+
+
+def _without_nulls(body: Any) -> Any:
+    """There, null means the default. vLLM takes `"background": null`, and then cannot answer."""
+    return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
 
 def _failing_fast(schema: Any) -> Any:

@@ -37,7 +37,9 @@ class Answer:
     def fault(self) -> str | None:
         """What is wrong with it, if it is neither complete nor a clean refusal."""
         if self.status == 200:
-            return None if self.complete else f"a broken stream: {self.text[-300:]}"
+            # Only generating shows that no output fits a format.
+            clean = self.complete or '"code":400' in (self.error_event or "")
+            return None if clean else f"a broken stream: {self.text[-300:]}"
         if self.status == 500 or (self.status == 503 and self.retry_after is None):
             return f"status {self.status}: {self.text[:300]}"
         if not _is_openai_error(self.text):

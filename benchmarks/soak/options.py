@@ -9,13 +9,27 @@ from benchmarks.tiny_model import VOCABULARY
 
 Values = st.SearchStrategy[Any]
 _INF = float("inf")
-_EDGE_NUMBERS = [0, -1, -0.0, 1e-9, 1e-46, 5e-324, 1 - 1e-9, 1e38, 1e39, 1e308, _INF, -_INF, _INF * 0]
+_EDGE_NUMBERS = [
+    0,
+    -1,
+    -0.0,
+    1e-9,
+    1e-46,
+    5e-324,
+    1 - 1e-9,
+    1e38,
+    1e39,
+    1e308,
+    _INF,
+    -_INF,
+    _INF * 0,
+]
 _EDGE_WHOLES = [0, -1, -2, 511, 512, 2**15, 2**31 - 1, 2**31, 2**63 - 1, 2**63, 2**64, -(2**63) - 1]
 _EDGE_TEXTS = ["", " ", "\0", "\ud800", "é😀", "<eos>", "a" * 600]
 
 
 def _mostly(usual: Values, edges: list[Any]) -> Values:
-    return st.integers(0, 5).flatmap(lambda n: usual if n else st.sampled_from(edges))
+    return st.sampled_from([usual] * 7 + [st.sampled_from(edges)]).flatmap(lambda chosen: chosen)
 
 
 def _number(low: float, high: float) -> Values:

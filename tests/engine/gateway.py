@@ -1,30 +1,64 @@
 """A running gateway, as a client sees it."""
 
 import contextlib
+import functools
+import math
+import os
 import time
 
 import httpx
 import openai
+import psutil
 
-from benchmarks.process import running
-from tests.support import ENVIRON, Scrape
+from benchmarks.process import started
+from tests.support import ENVIRON, ROOT, Scrape
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY = "test-key"
+# A PYTHONPATH with the tests' own middleware and worker extensions.
+PLUGINS = os.pathsep.join(filter(None, [f"{ROOT}/tests/engine/plugins", ENVIRON.get("PYTHONPATH")]))
+FAULTS = "--worker-extension-cls=faults.Extension"
 
 
 class Gateway:
     def __init__(self, server):
-        self.url, self.process, self._log = server.url, server.process, server.log
-        headers = {"Authorization": f"Bearer {KEY}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=600)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
-        self.model = self.openai.models.list().data[0].id
+        self.server, self.url, self.process = server, server.url, server.process
+        headers, verify = {"Authorization": f"Bearer {KEY}"}, server.tls or True
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=600, verify=verify)
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=KEY,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=verify),
+        )
+
+    @functools.cached_property
+    def model(self):
+        return self.openai.models.list().data[0].id
 
     @property
     def log(self):
-        return self._log.read_text(errors="replace")
+        return self.server.log.read_text(errors="replace")
+
+    def probes(self):
+        return self.http.get("/health").status_code, self.http.get("/ready").status_code
+
+    def total(self, name, **labels):
+        return math.fsum(self.scrape().values(name, **labels))
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    @contextlib.contextmanager
+    def fault(self, name):
+        """One of those in plugins/faults.py."""
+        switch = self.server.log.with_name(name)
+        switch.touch()
+        try:
+            yield
+        finally:
+            switch.unlink()
 
     def scrape(self):
         return Scrape(self.http.get("/metrics").raise_for_status().text)
@@ -52,11 +86,18 @@ class Gateway:
 
 
 @contextlib.contextmanager
-def serving(command, folder, **variables):
-    with running(command, folder / "log", ENVIRON | variables, cwd=folder) as server:
+def starting(command, folder, tls=None, **variables):
+    with started(command, folder / "log", ENVIRON | variables, folder, tls) as server:
         gateway = Gateway(server)
         with gateway.http, gateway.openai:
             yield gateway
+
+
+@contextlib.contextmanager
+def serving(command, folder, tls=None, **variables):
+    with starting(command, folder, tls, **variables) as gateway:
+        gateway.server.wait_for("/ready")
+        yield gateway
 
 
 def eventually(condition):

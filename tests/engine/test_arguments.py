@@ -3,29 +3,36 @@
 import contextlib
 import dataclasses
 import inspect
+import io
+import os
 import re
 import shlex
 import shutil
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pydantic
 import pytest
 import vllm
+from PIL import Image
 from vllm import AsyncEngineArgs
 from vllm.config import SpeculativeConfig
 from vllm.entrypoints.launchers import launcher
+from vllm.multimodal.media import MediaConnector
 from vllm.reasoning import ReasoningParserManager
 from vllm.triton_utils import HAS_TRITON
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import drafters
 from app.config import load_deployment
+from app.config.flags import split_flags
 from app.config.layer import OWN_OPTIONS, option_name
 from app.engine import arguments, compat
 from app.engine.engine import Engine
 from app.engine.speculation import speculative_config
-from app.errors import UsageError
+from app.errors import DraftgateError, UsageError
+from benchmarks.process import free_port
 from drafters.presets import presets
 from tests.checkpoints import write_checkpoints
 from tests.support import ROOT
@@ -65,6 +72,7 @@ def parse():
 def test_a_command_line_means_what_it_means_to_vllm(parse, write, line):
     flat = "seed: 1\nmax-num-seqs: 7\ntrust-remote-code: true\nserved-model-name: [a, b]\n"
     line = line.replace("{file}", write(flat)) + " --host 127.0.0.1 --enforce-eager"
+    line += " --shutdown-timeout 5 --allowed-media-domains images.example"
     parser = vllm.utils.argparse_utils.FlexibleArgumentParser()
     compat.cli_args.make_arg_parser(parser.add_subparsers().add_parser("serve"))
     theirs, ours = vars(parser.parse_args(["serve", *shlex.split(line)])), vars(parse(line))
@@ -76,7 +84,8 @@ def test_a_command_line_means_what_it_means_to_vllm(parse, write, line):
 def test_every_front_end_flag_is_acted_on_or_refused():
     folder = Path(vllm.__file__).parent / "entrypoints"
     paths = [path for pattern in MODULES_THAT_WE_RUN for path in folder.glob(pattern)]
-    source = "".join(path.read_text() for path in [*paths, ROOT / "app/engine/engine.py"])
+    paths += [ROOT / f"app/engine/{name}.py" for name in ("engine", "front_end", "listener")]
+    source = "".join(path.read_text() for path in paths)
     functions = [launcher.setup_server, compat.cli_args.resolve_default_chat_template_kwargs]
     functions += filter(None, [getattr(launcher, "init_parser_plugin", None)])
     source += "".join(map(inspect.getsource, functions))
@@ -141,6 +150,54 @@ def test_vllm_knows_each_of_our_methods_and_one_of_its_own_gets_a_note(caplog):
     assert "does not know the method 'eagle'" in caplog.text
 
 
+def test_no_flag_of_vllm_is_taken_for_one_of_ours():
+    flags = [flag for flag in arguments.make_parser().actions if flag.startswith("--")]
+    shared = {"model", "config", "host", "port", "speculative_config"}
+    taken = {option_name(flag) for flag in flags if not split_flags([f"{flag}={{}}"]).for_vllm}
+    assert {name for name in taken if not name.startswith("spec_")} == shared
+
+
+@pytest.mark.parametrize(
+    ("flags", "fetched", "redirects"),
+    [("", False, "0"), ("--allowed-media-domains *", True, None)],
+)
+def test_no_media_url_is_fetched_unless_the_operator_allows_it(parse, flags, fetched, redirects):
+    domains = parse(f"m {flags}").allowed_media_domains
+    image = io.BytesIO()
+    Image.new("RGB", (1, 1)).save(image, "PNG")
+    network = mock.Mock(**{"get_bytes.return_value": image.getvalue()})
+    with contextlib.suppress(ValueError):
+        MediaConnector(connection=network, allowed_media_domains=domains).fetch_image(
+            "http://images.example/a.png"
+        )
+    assert network.get_bytes.called == fetched
+    assert os.environ.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == redirects
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"), [([], ("from-vllm",)), (["--api-key", "a", "b"], ("a", "b"))]
+)
+def test_the_key_of_vllm_holds_unless_a_flag_beats_it(tiny_model, monkeypatch, flags, keys):
+    monkeypatch.setenv("VLLM_API_KEY", "from-vllm\n")
+    argv = [str(tiny_model), "--port=0", *flags]
+    with contextlib.closing(Engine(load_deployment(argv, {}))) as engine:
+        assert engine.front_end.api_keys == keys
+
+
+def test_a_gateway_that_is_still_loading_holds_its_port(tiny_model):
+    deployment = load_deployment([str(tiny_model), f"--port={free_port()}"], {})
+    with contextlib.closing(Engine(deployment)), pytest.raises(DraftgateError, match="in use"):
+        Engine(deployment)
+
+
+def test_a_socket_file_is_taken_over_only_if_no_one_listens(tiny_model, tmp_path):
+    deployment = load_deployment([str(tiny_model), f"--uds={tmp_path}/s"], {})
+    with socket.socket(socket.AF_UNIX) as earlier:
+        earlier.bind(f"{tmp_path}/s")
+    with contextlib.closing(Engine(deployment)), pytest.raises(DraftgateError, match="in use"):
+        Engine(deployment)
+
+
 def test_cpu_choices_give_way_to_the_user(parse):
     assert (parse("m").enforce_eager, parse("m").choose_cache_size) == (True, True)
     assert not parse("m --no-enforce-eager").enforce_eager
@@ -172,6 +229,8 @@ def test_a_method_that_vllm_would_override_is_refused(draftgate, tiny_model, tmp
         ("--ssl-certfile=missing.pem", 2, "The TLS files cannot be loaded"),
         ("--middleware=no.such", 2, "--middleware cannot be loaded"),
         ("--runner=pooling", 2, "only generates text"),
+        ("--close-metrics", 2, "--close-metrics needs a key"),
+        ("--api-key-file=missing", 2, "Cannot read the key file missing"),
     ],
 )
 def test_a_start_that_cannot_work_ends_in_one_line(draftgate, tiny_model, flags, code, message):

@@ -1,15 +1,16 @@
 """An operator's own `vllm serve` command line, on a copy installed from a git URL."""
 
 import json
+import re
 
 import httpx
 import openai
 import psutil
 import pytest
 
-from tests.engine.gateway import KEY, serving
+from tests.engine.gateway import KEY, PLUGINS, serving
 from tests.engine.installing import environment_with_vllm, pip_install, repository
-from tests.support import ENVIRON, ROOT
+from tests.support import ENVIRON
 
 FLAT_YAML = """\
 port: 1
@@ -54,13 +55,15 @@ def gateway(tmp_path_factory, tiny_model):
     (folder / "model").symlink_to(tiny_model)
     (folder / "vllm.yaml").write_text(FLAT_YAML)
     command = [environment / "bin/draftgate", "serve", "model", "--config", "vllm.yaml"]
-    command += ["--port", "{port}", "--api-key", "other", KEY]
+    command += ["--port", "{port}", "--api-key", "other-key", KEY]
     command += ["--speculative-config", json.dumps(PAPER["drafter"])]
     command += ["--max_model_len=96", "--allowed-origins", '["https://app.example"]']
     command += ["--middleware", "operators_own.Middleware", "--metrics-window=3600"]
     command += ["--worker-extension-cls", "operators_own.Extension"]
-    paths = filter(None, [str(ROOT / "tests/engine/plugins"), ENVIRON.get("PYTHONPATH")])
-    with serving(command, folder, PYTHONPATH=":".join(paths)) as gateway:
+    (folder / "keys").write_text("# Team A\r\nfrom-the-file\r\n", encoding="utf-8-sig")
+    variables = {"DRAFTGATE_API_KEY_FILE": "keys", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with serving(command, folder, PYTHONPATH=PLUGINS, **variables) as gateway:
+        gateway.before_any_request = gateway.scrape()
         gateway.tokens(*PAPER["request"])
         gateway.after_first_request = gateway.scrape()
         yield gateway
@@ -72,6 +75,24 @@ def test_the_gauges_match_a_case_worked_out_on_paper_under_disable_log_stats(gat
     assert [seen.value(f"draftgate_{n}_total", **labels) for n in COUNTERS] == PAPER["counters"]
     assert [seen.value(f"draftgate_{name}", **labels) for name in GAUGES] == PAPER["gauges"]
     assert seen.values("draftgate_position_acceptance_rate", **labels) == PAPER["positions"]
+
+
+def test_the_warm_up_drafted_and_is_in_no_exported_figure(gateway):
+    assert re.search("Warm-up: (no draft token was|[0-9]+ of [0-9]+ draft tokens)", gateway.log)
+    counted = re.compile(r"(vllm:|draftgate_).*(tokens|steps|drafts|queries|success)_total")
+    samples = [s for s in gateway.before_any_request.samples if counted.fullmatch(s.name)]
+    assert len(samples) > 15
+    assert [sample for sample in samples if sample.value] == []
+
+
+def test_the_log_line_matches_the_case_on_paper(gateway):
+    line = next(line for line in gateway.log.splitlines() if "route=/v1/completions" in line)
+    fields = dict(word.split("=") for word in line.split())
+    prompt, tokens = PAPER["request"][:2]
+    assert (fields["prompt_tokens"], fields["output_tokens"]) == (str(len(prompt)), str(tokens))
+    figures = [float(fields[name]) for name in GAUGES[:2]]
+    assert figures == pytest.approx(PAPER["gauges"][:2], abs=1e-3)
+    assert 0 < float(fields["first_token_ms"]) < float(fields["duration_ms"])
 
 
 def test_an_error_in_the_statistics_never_ends_the_engine(gateway):
@@ -94,7 +115,7 @@ def test_it_is_the_installed_copy_that_serves(gateway):
 def test_the_file_applies_and_the_flags_beat_it(gateway):
     models = gateway.openai.models.list()
     assert [(model.id, model.max_model_len) for model in models] == [("tiny", 96), ("alias", 96)]
-    assert "x-request-id" in gateway.http.get("/v1/models").headers
+    assert len(gateway.http.get("/v1/models").headers.get_list("x-request-id")) == 1
 
 
 def test_it_listens_on_loopback_only(gateway):
@@ -103,8 +124,10 @@ def test_it_listens_on_loopback_only(gateway):
 
 
 def test_the_key_closes_every_route_but_three(gateway):
-    paths = gateway.http.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path, methods in paths.items() for method in methods]
+    routes = gateway.http.get("/own/routes").json()
+    assert ["GET", "/docs"] in routes
+    assert ["POST", "/v1/load_lora_adapter"] in routes
+    routes += [("OPTIONS", "/v1/completions"), ("GET", "/health/%2e%2e/v1/models")]
     with httpx.Client(base_url=gateway.url) as stranger:
         answered = {
             path for method, path in routes if stranger.request(method, path).status_code != 401
@@ -113,13 +136,21 @@ def test_the_key_closes_every_route_but_three(gateway):
     assert answered == {"/health", "/ready", "/metrics"}
     with pytest.raises(openai.AuthenticationError):
         gateway.openai.with_options(api_key="wrong").models.list()
-    assert KEY not in gateway.log
+
+
+def test_each_key_opens_it_in_either_header_and_none_is_logged(gateway):
+    for key in (KEY, "other-key", "from-the-file"):
+        for headers in ({"Authorization": f"Bearer {key}"}, {"x-api-key": key}):
+            assert httpx.get(f"{gateway.url}/v1/models?key={key}", headers=headers).is_success
+        assert key not in gateway.log + gateway.http.get("/metrics").text
 
 
 def test_a_browser_preflight_needs_no_key(gateway):
     headers = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
     response = httpx.options(f"{gateway.url}/v1/completions", headers=headers)
     assert response.headers["access-control-allow-origin"] == "https://app.example"
+    refused = httpx.get(f"{gateway.url}/v1/models", headers={"Origin": "https://app.example"})
+    assert refused.headers["access-control-allow-origin"] == "https://app.example"
 
 
 def test_the_operator_keeps_their_worker_extension_beside_our_repairs(gateway):

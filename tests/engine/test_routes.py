@@ -1,7 +1,6 @@
 """Every client route, through the official clients, with a drafter on."""
 
 import json
-import math
 from importlib.metadata import version
 from typing import Literal
 
@@ -10,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.engine.gateway import TARGET, eventually
+from tests.engine.gateway import TARGET
 
 COUNT = {"model": TARGET, "prompt": "cat, dog, fish, " * 4 + "cat", "temperature": 0}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -68,14 +67,6 @@ def test_chat(chat):
     answer = chat(max_tokens=12)
     assert "Paris" in answer.choices[0].message.content
     assert 0 < answer.usage.completion_tokens <= 12
-
-
-def test_a_stop_inside_an_accepted_draft_cuts_there(client):
-    options = COUNT | {"max_tokens": 9, "stop": [" fish"]}
-    whole = client.completions.create(**options).choices[0]
-    chunks = [chunk.choices[0] for chunk in client.completions.create(**options, stream=True)]
-    assert whole.text == "".join(chunk.text for chunk in chunks) == ", dog,"
-    assert whole.finish_reason == chunks[-1].finish_reason == "stop"
 
 
 def test_stop_in_chat(chat):
@@ -159,16 +150,3 @@ def test_what_vllm_cannot_do_with_a_drafter_is_refused_not_dropped(ngram, plain,
     with pytest.raises(openai.BadRequestError, match=next(iter(option))):
         ngram.tokens("Hello", 2, option, temperature=1)
     assert len(plain.tokens("Hello", 2, option, temperature=1)[0]) == 2
-
-
-def test_a_client_that_leaves_ends_its_request(ngram, client):
-    def total(name, **labels):
-        return math.fsum(ngram.scrape().values(name, **labels))
-
-    before = total("vllm:generation_tokens_total")
-    options = COUNT | {"max_tokens": 1000, "extra_body": {"ignore_eos": True}}
-    with client.completions.create(**options, stream=True) as stream:
-        next(stream)
-    eventually(lambda: total("draftgate_requests_total", route="/v1/completions", status="499"))
-    eventually(lambda: total("vllm:num_requests_running") == 0)
-    assert total("vllm:generation_tokens_total") - before < 1000

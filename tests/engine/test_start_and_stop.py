@@ -1,69 +1,192 @@
-"""Each test here needs an engine of its own."""
+"""The life cycle. Each case needs an engine of its own, so they run two at a time."""
 
 import json
+import os
 import re
 import signal
+import ssl
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
-import psutil
+import httpx
+import openai
+import pytest
+import trustme
 
-from tests.engine.gateway import TARGET, eventually, serving
+from benchmarks.process import leftovers
+from benchmarks.soak.answers import plain_request
+from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually, serving, starting
 from tests.engine.installing import OFFLINE, environment_with_vllm, pip_install, repository, run
 from tests.support import DRAFTGATE, ROOT
 
 SMALL = ["--port={port}", "--max-num-seqs=4"]
+VARIABLES = {"PYTHONPATH": PLUGINS, "OMP_NUM_THREADS": "1"}
+CASES = []
 
 
-def children(gateway):
-    return psutil.Process(gateway.process.pid).children(recursive=True)
+def case(function):
+    CASES.append(function)
+    return function
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+def command(model, *flags, program=DRAFTGATE):
+    return [program, "serve", model, *SMALL, "--dtype=float32", FAULTS, *flags]
 
 
-def test_make_run_prints_a_curl_line_that_works(tmp_path):
-    command = ["make", "-C", ROOT, "run", f"MODEL={TARGET}", f"ARGS={' '.join(SMALL)}"]
-    with serving(command, tmp_path) as gateway:
+def open_stream(gateway):
+    request = {"model": gateway.model, "prompt": "a", "max_tokens": 100, "temperature": 0}
+    return gateway.openai.completions.create(**request, stream=True)
+
+
+def last_line(gateway, code, children=()):
+    assert gateway.process.wait(120) == code
+    assert leftovers(children) == []
+    return gateway.log.splitlines()[-1]
+
+
+@case
+def the_wheel_serves_and_sigterm_lets_a_stream_finish(folder, model):
+    source = repository(folder / "source")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", *OFFLINE, source, cwd=folder)
+    environment = environment_with_vllm(folder / "venv")
+    assert pip_install(environment, *folder.glob("*.whl")) == ["draftgate"]
+    requires = run(environment / "bin/python", "-m", "pip", "show", "draftgate")
+    assert not re.search("^Requires:.*(vllm|torch)", requires, re.MULTILINE)
+
+    program = environment / "bin/draftgate"
+    with serving(command(model, program=program), folder, **VARIABLES) as gateway:
+        flags = ["--url", gateway.url, "--workload=chat", "--max-tokens=4"]
+        assert "0 of 24" in run(program, "bench", *flags, cwd=folder)
+        children = gateway.children()
+        with gateway.fault("pause"):
+            stream = open_stream(gateway)
+            gateway.process.send_signal(signal.SIGTERM)
+            assert gateway.probes() == (200, 503)
+            with pytest.raises(openai.InternalServerError, match="shutting down") as refusal:
+                open_stream(gateway)
+            assert refusal.value.response.headers["retry-after"]
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert gateway.process.wait(120) == 0
+        eventually(lambda: not leftovers(children))
+        assert "Traceback" not in gateway.log
+
+
+@case
+def make_run_prints_a_curl_line_that_works(folder, _):
+    make = ["make", "-C", ROOT, "run", f"MODEL={TARGET}", f"ARGS={' '.join(SMALL)}"]
+    with serving(make, folder, OMP_NUM_THREADS="1") as gateway:
         assert f"ready at {gateway.url}\n" in gateway.log
         assert "Drafter: ngram, K=4" in gateway.log
+        assert re.search("Warm-up: [1-9][0-9]* of [0-9]+ draft tokens were accepted", gateway.log)
         answer = json.loads(run("sh", "-c", re.search("Try: +(curl .*)", gateway.log)[1]))
     assert "def reverse" in answer["choices"][0]["message"]["content"]
 
 
-def test_the_wheel_serves_and_sigterm_lets_a_stream_finish(tmp_path, tiny_model):
-    source = repository(tmp_path / "source")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", *OFFLINE, source, cwd=tmp_path)
-    environment = environment_with_vllm(tmp_path / "venv")
-    assert pip_install(environment, *tmp_path.glob("*.whl")) == ["draftgate"]
-    requires = run(environment / "bin/python", "-m", "pip", "show", "draftgate")
-    assert not re.search("^Requires:.*(vllm|torch)", requires, re.MULTILINE)
-
-    command = environment / "bin/draftgate"
-    with serving(
-        [command, "serve", tiny_model, *SMALL, "--shutdown-timeout=99"], tmp_path
-    ) as gateway:
-        flags = ["--url", gateway.url, "--workload=chat", "--max-tokens=4"]
-        assert "0 of 24" in run(command, "bench", *flags, cwd=tmp_path)
-        started = children(gateway)
-        request = {"model": gateway.model, "prompt": "a", "max_tokens": 500, "temperature": 0}
-        stream = gateway.openai.completions.create(**request, stream=True)
-        next(stream)
-        gateway.process.send_signal(signal.SIGTERM)
-        assert list(stream)[-1].choices[0].finish_reason == "length"
+@case
+def ctrl_c_spares_the_engine_and_the_end_of_the_grace_is_an_error_event(folder, model):
+    with serving(command(model, "--shutdown-timeout=3"), folder, **VARIABLES) as gateway:
+        with gateway.fault("slow"):
+            stream = open_stream(gateway)
+            os.killpg(gateway.process.pid, signal.SIGINT)
+            with pytest.raises(openai.APIError, match="shut down before this answer"):
+                list(stream)
         assert gateway.process.wait(120) == 0
-        eventually(lambda: all(map(has_ended, started)))
+        assert "SIGINT" not in gateway.log
         assert "Traceback" not in gateway.log
 
 
-def test_the_gateway_exits_1_when_its_engine_dies(tmp_path, tiny_model):
-    with serving([DRAFTGATE, "serve", tiny_model, *SMALL], tmp_path) as gateway:
-        (core,) = (
-            child for child in children(gateway) if "EngineCore" in " ".join(child.cmdline())
+@case
+def over_tls_every_waiting_client_hears_of_a_dead_engine(folder, model):
+    authority, trust = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(trust)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    flags = ["--ssl-certfile=pem", "--ssl-keyfile=pem"]
+    routes = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"]
+    with serving(command(model, *flags), folder, trust, **VARIABLES) as gateway:
+        assert f"ready at {gateway.url}\n" in gateway.log
+        children = [child for child in gateway.children() if "tracker" not in str(child.cmdline())]
+        requests = [
+            (route, plain_request(route, gateway.model, "a", 9) | {"stream": stream})
+            for route in routes
+            for stream in (False, True)
+        ]
+        with gateway.fault("pause"), ThreadPoolExecutor(len(requests)) as pool:
+            answers = [pool.submit(gateway.http.post, route, json=body) for route, body in requests]
+            eventually(lambda: gateway.total("draftgate_queue_length") == len(requests))
+            gateway.server.engine_core().kill()
+            assert all("The engine has stopped" in answer.result().text for answer in answers)
+        assert gateway.probes() == (503, 503)
+        assert re.match("draftgate serve: The engine died.*memory", last_line(gateway, 1, children))
+        assert len(re.findall("method=POST .* status=503", gateway.log)) == len(requests)
+
+
+@case
+def a_long_prefill_is_no_hang_and_a_step_that_never_ends_is_one(folder, model):
+    flags = ["--stall-timeout=3", "--max-num-batched-tokens=16"]
+    with serving(command(model, *flags), folder, **VARIABLES) as gateway:
+        with gateway.fault("slow"):  # 20 steps, so 5 s before the first token.
+            assert len(gateway.tokens("a" * 320, 1)[0]) == 1
+        core = gateway.server.engine_core()
+        with gateway.fault("pause"):
+            with pytest.raises(openai.APIError, match="The engine has stopped"):
+                list(open_stream(gateway))
+            assert gateway.probes() == (503, 503)
+            assert re.search("The engine hung.*--stall-timeout", last_line(gateway, 1, [core]))
+
+
+def while_loading(folder, model, end, code):
+    (folder / "pause-loading").touch()
+    with starting(command(model), folder, **VARIABLES) as gateway:
+        gateway.server.wait_for("/health")
+        eventually((folder / "waiting").exists)
+        assert gateway.probes() == (200, 503)
+        assert gateway.total("draftgate_ready") == 0
+        assert "still loading" in gateway.http.post("/v1/completions", json={}).text
+        children = gateway.children()
+        assert any("/dev/shm" in name for name in leftovers(children))  # So it can fail.
+        end(gateway.process)
+        assert gateway.process.wait(120) == code
+        eventually(lambda: not leftovers(children))
+        with pytest.raises(httpx.TransportError):
+            gateway.probes()
+
+
+@case
+def health_answers_while_loading_and_sigterm_then_leaves_nothing(folder, model):
+    while_loading(folder, model, lambda process: process.terminate(), 0)
+
+
+@case
+def sigkill_leaves_nothing(folder, model):
+    while_loading(folder, model, lambda process: process.kill(), -signal.SIGKILL)
+
+
+@case
+def too_little_memory_ends_in_one_cause(folder, model):
+    with starting(command(model, "--kv-cache-memory-bytes=100000"), folder, **VARIABLES) as gateway:
+        line = last_line(gateway, 1)
+        assert re.match(
+            "draftgate serve: The engine did not start.*KV cache.*--max-model-len", line
         )
-        core.kill()
-        assert gateway.process.wait(120) == 1
-        assert "draftgate serve: The engine died." in gateway.log
+        assert "Traceback" not in gateway.log
+
+
+@case
+def a_drafter_that_fails_on_its_first_draft_is_never_ready(folder, model):
+    (folder / "fail-on-a-draft").touch()
+    with starting(command(model, "--spec-method=ngram"), folder, **VARIABLES) as gateway:
+        assert re.search("The warm-up failed.*no kernel verifies a draft", last_line(gateway, 1))
+        assert "is ready" not in gateway.log
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory, tiny_model):
+    items = (item for item in request.session.items if item.module is request.module)
+    chosen = [item.callspec.params["function"] for item in items]
+    with ThreadPoolExecutor(2) as pool:
+        yield {one: pool.submit(one, tmp_path_factory.mktemp("life"), tiny_model) for one in chosen}
+
+
+@pytest.mark.parametrize("function", CASES)
+def test_that(runs, function):
+    runs[function].result()  # Raises what the case asserted.

@@ -33,7 +33,22 @@ MEANING = {
         "attention_backend": "TRITON_ATTN",
     },
     "engine": {"tensor_parallel_size": 2},
-    "server": {"host": "127.0.0.1", "port": 8001, "metrics_window": 60, "skip_check": False},
+    "server": {
+        "host": "127.0.0.1",
+        "port": 8001,
+        "metrics_window": 60,
+        "skip_check": False,
+        "api_key_file": None,
+        "close_metrics": False,
+        "max_body_bytes": 33_554_432,
+        "max_json_depth": 64,
+        "max_json_items": 250_000,
+        "max_n": 256,
+        "max_prompts": 1024,
+        "client_timeout": 120,
+        "stall_timeout": 300,
+        "log_format": None,
+    },
 }
 FLAT = """\
 model: Qwen/Qwen3-8B

@@ -24,6 +24,9 @@ class Middleware:
                 answer = JSONResponse(
                     await scope["app"].state.engine_client.collective_rpc("greet")
                 )
+            case "/own/routes":
+                routes = scope["app"].routes
+                answer = JSONResponse([(way, one.path) for one in routes for way in one.methods])
             case "/own/package":
                 answer = JSONResponse(app.__file__)
             case "/own/break-statistics":

@@ -1,0 +1,129 @@
+"""The soak's parts, and the targets that Draftgate is held to. `vllm serve` is only measured."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from statistics import median
+from typing import Any
+
+import httpx
+
+from benchmarks.process import Server
+from benchmarks.soak import bodies, generated, overload, stops
+from benchmarks.soak.answers import SECRET
+from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, Servers
+
+OURS, PEER = PROGRAMS
+_STOPS = {OURS: 20, PEER: 2}
+
+
+@dataclass(frozen=True)
+class Result:
+    program: str
+    figures: dict[str, Any]
+    misses: list[str]
+
+
+def _result(program: str, figures: dict[str, Any], targets: dict[str, bool]) -> Result:
+    misses = [target for target, met in targets.items() if not met]
+    return Result(program, figures, misses if program == OURS else [])
+
+
+def _overload(servers: Servers, scale: float) -> Iterator[Result]:
+    for program in PROGRAMS:
+        with servers.start(program, f"--max-num-queued-reqs={overload.QUEUE}") as server:
+            seen = overload.overload(server, math.ceil(10_000 * scale))
+        clean = set(seen.outcomes) == {"completed", "refused", "disconnected"}
+        targets = {
+            "each request completes or is cleanly refused": clean,
+            "the running count returns to 0": seen.running_after == 0,
+            "memory grows by under 50 MB": seen.growth_mb < 50,
+        }
+        yield _result(program, asdict(seen), targets)
+
+
+def _stops(
+    stop: Callable[[Server, int], stops.Stop], servers: Servers, scale: float
+) -> Iterator[Result]:
+    def once(program: str, seed: int) -> stops.Stop:
+        with servers.start(program) as server:
+            return stop(server, seed)
+
+    for program in PROGRAMS:
+        with ThreadPoolExecutor(2) as pool:  # A start keeps one core busy for half a minute.
+            seen = list(pool.map(partial(once, program), range(math.ceil(_STOPS[program] * scale))))
+        streams = sum((Counter(one.streams) for one in seen), Counter[str]())
+        codes = Counter(one.exit_code for one in seen)
+        left = [name for one in seen for name in one.leftovers]
+        figures: dict[str, Any] = {"streams": dict(streams), "exit_codes": dict(codes)}
+        for name in ("probe_seconds", "clients_seconds", "exit_seconds"):
+            seconds = [getattr(one, name) for one in seen]
+            figures[name] = {"median": round(median(seconds), 2), "most": max(seconds)}
+        targets = {"nothing is left behind": not left}
+        if stop is stops.terminate:
+            targets["no stream is cut"] = set(streams) - {"refused"} == {"completed"}
+            targets["the exit code is 0"] = set(codes) == {0}
+        else:
+            slowest = max(max(one.probe_seconds, one.clients_seconds) for one in seen)
+            targets["probes and clients notice within 10 s"] = slowest <= 10
+            targets["no client is left without an error"] = not {"cut", "hung"} & set(streams)
+            targets["the exit code is 1"] = set(codes) == {1}
+        yield _result(program, figures | {"leftovers": left}, targets)
+
+
+def _generate(servers: Servers, scale: float, program: str, drafter: str) -> Result:
+    seed, tallies = DRAFTERS.index(drafter), {}
+    with servers.start(program, drafter=drafter) as server:
+        for send, count in [(generated.from_openapi, 1000), (generated.mixed_batches, 1500)]:
+            if _healthy(server):
+                tallies[send.__name__] = send(server.url, MODEL, math.ceil(count * scale), seed)
+        alive = _healthy(server)
+        exported = httpx.get(f"{server.url}/metrics", trust_env=False).text if alive else ""
+        leaked = SECRET in exported + server.log.read_text(errors="replace")
+    faults = [fault for tally in tallies.values() for fault in tally.faults]
+    server.log.with_name("faults.txt").write_text("\n".join(faults), errors="backslashreplace")
+    figures: dict[str, Any] = {"drafter": drafter}
+    figures |= {name: dict(tally.statuses) for name, tally in tallies.items()}
+    figures |= {"faults": len(faults), "alive": alive, "prompt_in_log": leaked}
+    targets = {
+        f"no fault; see {server.log.with_name('faults.txt')}": not faults,
+        "the engine lives": alive,
+        "no prompt reaches the log or the metrics": not leaked,
+    }
+    return _result(program, figures, targets)
+
+
+def _generated(servers: Servers, scale: float) -> Iterator[Result]:
+    with ProcessPoolExecutor(len(DRAFTERS)) as pool:  # Generating is slower than serving.
+        for program in PROGRAMS:
+            yield from pool.map(partial(_generate, servers, scale, program), DRAFTERS)
+
+
+def _healthy(server: Server) -> bool:
+    try:
+        return httpx.get(f"{server.url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def _bodies(servers: Servers, _: float) -> Iterator[Result]:
+    with servers.start(OURS) as ours, servers.start(PEER) as peer:
+        for kind in bodies.KINDS:
+            for program, server in zip(PROGRAMS, (ours, peer), strict=True):
+                too_much = program == PEER and kind in bodies.TOO_MUCH_FOR_VLLM
+                bodies.cost(server, kind, 100)  # Each route loads code at its first use.
+                for size in [bodies.LIMIT // 100] if too_much else bodies.SIZES:
+                    seen = bodies.cost(server, kind, size)
+                    yield _result(program, asdict(seen), {"no 500": seen.status < 500})
+
+
+PARTS: dict[str, Callable[[Servers, float], Iterator[Result]]] = {
+    "overload": _overload,
+    "sigterm": partial(_stops, stops.terminate),
+    "kill": partial(_stops, stops.kill_engine),
+    "generated": _generated,
+    "bodies": _bodies,
+}

@@ -1,0 +1,42 @@
+"""The servers under test: Draftgate or `vllm serve`, on a tiny model with a drafter."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from app import machine
+from benchmarks.process import Server
+from benchmarks.sides import Setup, Side
+from benchmarks.tiny_model import write_tiny_model
+
+MODEL = "tiny"
+PROGRAMS = ("draftgate", "vllm")
+# n-gram drafts on some steps and not on others. A draft model drafts on every one.
+DRAFTERS = ("ngram", "draft_model")
+
+
+@dataclass(frozen=True)
+class Servers:
+    folder: Path
+
+    def __post_init__(self) -> None:
+        write_tiny_model(self.folder / MODEL)
+
+    @contextlib.contextmanager
+    def start(self, program: str, *flags: str, drafter: str = "ngram") -> Iterator[Server]:
+        model = str(self.folder / MODEL)
+        config: dict[str, object] = {"method": drafter, "num_speculative_tokens": 3}
+        config |= {"prompt_lookup_min": 1} if drafter == "ngram" else {"model": model}
+        config |= {"prompt_lookup_max": 3} if drafter == "ngram" else {}
+        flags += ("--dtype=float32", "--enforce-eager", f"--served-model-name={MODEL}")
+        flags += (f"--kv-cache-memory-bytes={machine.GIB // 8}",)
+        flags += (f"--speculative-config={json.dumps(config)}",)
+        flags += ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
+        # One thread for the engine, so that the front end and the client have the other cores.
+        setup = Setup(model, model, 0, flags, {"OMP_NUM_THREADS": "1"})
+        logs = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=self.folder))
+        with setup.start(Side(program, drafts=False), logs) as server:
+            yield server

@@ -1,0 +1,32 @@
+"""As `--worker-extension-cls faults.Extension`, makes a real engine misbehave on demand.
+
+A file in the gateway's folder turns each fault on.
+"""
+
+import time
+from pathlib import Path
+
+from vllm.v1.worker.gpu_worker import Worker
+
+
+class Extension:
+    pass
+
+
+def wait_while(name):
+    while Path(name).exists():
+        Path("waiting").touch()
+        time.sleep(0.05)
+
+
+def execute_model(self, scheduler_output, execute=Worker.execute_model):
+    wait_while("pause")
+    if Path("slow").exists():
+        time.sleep(0.25)
+    if Path("fail-on-a-draft").exists() and scheduler_output.scheduled_spec_decode_tokens:
+        raise RuntimeError("no kernel verifies a draft")
+    return execute(self, scheduler_output)
+
+
+Worker.execute_model = execute_model
+wait_while("pause-loading")
