@@ -35,7 +35,8 @@ class Server:
                     if client.get(self.url + probe).status_code in (200, 404):
                         return
                 time.sleep(0.5)
-        ending = self.log.read_text(errors="replace")[-4000:]
+        lines = self.log.read_text(errors="replace").splitlines(keepends=True)
+        ending = "".join(line for line in lines if probe not in line)[-4000:]
         raise DraftgateError(f"The server did not start. {self.log} ends:\n{ending}")
 
     def resident_bytes(self) -> int:

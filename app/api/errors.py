@@ -17,7 +17,7 @@ _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
 
 
 class Explainer(Protocol):
-    def hidden_cause(self, exchange: Exchange) -> RequestError | None: ...
+    def hidden_cause(self, exchange: Exchange) -> RequestError: ...
     def explain(self, error: BaseException) -> RequestError: ...
 
 
@@ -79,7 +79,7 @@ class _Answer:
         self._ended = True
         self._held.clear()
         if error.status == 500:
-            error = self._explainer.hidden_cause(self._exchange) or error
+            error = self._explainer.hidden_cause(self._exchange)
         self._exchange.error = error
         if not self._begun:
             response = refusal(self._scope, error, self._start.get("headers", ()))

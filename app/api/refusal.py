@@ -22,10 +22,12 @@ _NAMED_EVENTS = ("/v1/messages", "/v1/responses")
 
 def error_body(error: RequestError, *, typed: bool = False) -> bytes:
     """Anthropic's clients look for a `type` at the top as well."""
-    message = _QUOTED.sub(lambda match: ")" * match[0].startswith(","), error.message[:4000])
+    message = _QUOTED.sub(lambda match: ")" * match[0].startswith(","), error.message)
+    if len(message) > LONGEST:  # The long part is a client's value, between cause and cure.
+        message = f"{message[: LONGEST - 103]}...{message[-100:]}"
     otherwise = "server_error" if error.status >= 500 else "invalid_request_error"
     fields = {
-        "message": message if len(message) <= LONGEST else message[: LONGEST - 3] + "...",
+        "message": message,
         "type": _TYPES.get(error.status, otherwise),
         "param": error.param and error.param[:100],
         "code": error.status,

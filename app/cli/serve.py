@@ -38,6 +38,7 @@ access, limits and the log:
   --max-json-items N         strings, objects and arrays in a body; default 250000
   --max-n N                  answers to one prompt; default 256
   --max-prompts N            prompts in one request; default 1024
+  --max-prompt-chars N       default 16 for each token of context, and at least 1000000
   --max-num-queued-reqs N    sequences, waiting or running; default 4096
   --client-timeout SECONDS   to send a request, or to go on reading; default 120
   --stall-timeout SECONDS    for one step of the engine; default 300

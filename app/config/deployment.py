@@ -78,6 +78,8 @@ class Server(BaseModel):
     max_json_items: Limit = 250_000
     max_n: Limit = 256
     max_prompts: Limit = 1024
+    # None follows the model's context.
+    max_prompt_chars: Limit | None = None
     client_timeout: Limit = 120
     stall_timeout: Limit = 300
     # None follows vLLM's own log.

@@ -7,6 +7,7 @@ from vllm import AsyncLLMEngine
 from app import exchange
 from app.engine.request_errors import explain, rejected
 from app.engine.sampling import refuse_what_would_fail
+from app.errors import printable
 
 
 class Client(AsyncLLMEngine):  # type: ignore[misc]
@@ -18,7 +19,8 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
             if self.refusal is not None:
                 raise self.refusal
             refuse_what_would_fail(params, self.vllm_config)
-            queue = await super().add_request(name, prompt, params, **options)
+            # The name is in the engine's log, and the client chooses part of it.
+            queue = await super().add_request(printable(name[:512]), prompt, params, **options)
         except Exception as error:
             failure = rejected(error)
             if asking is not None:

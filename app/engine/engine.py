@@ -32,6 +32,7 @@ from app.engine.client import Client
 from app.engine.compat import cli_args, cli_env_setup
 from app.engine.front_end import read_front_end
 from app.engine.listener import listen
+from app.engine.prompt_size import limit_prompt_size
 from app.engine.routes import TASKS, attach_routes
 from app.engine.speculation import running_drafter
 from app.engine.statistics import StepLogger
@@ -42,6 +43,8 @@ from app.metrics import SpeculationMetrics
 from drafters.releases import untested
 
 logger = logging.getLogger(__name__)
+# Tracebacks go with vLLM's own, where a request's text is withheld.
+_vllm_logger = logging.getLogger("vllm.draftgate")
 
 _USAGE = UsageContext.OPENAI_API_SERVER
 # ROCm can take this long to free a GPU, and may keep the memory of a process that is killed sooner.
@@ -61,7 +64,7 @@ class Engine:
         cli_env_setup()
         self._client: Any = None
         self._stalled = False
-        self._stall_timeout = deployment.server.stall_timeout
+        self._settings = deployment.server
         self._args = args = parse_arguments(deployment, make_parser())
         with explained():
             configure_logging_from_args(args)
@@ -104,25 +107,25 @@ class Engine:
 
     def explain(self, error: BaseException) -> RequestError:
         explanation = request_errors.explain(error)
-        if explanation.status == 500:  # Through vLLM's log, where the request's text is withheld.
-            logging.getLogger("vllm.draftgate").error("It failed.", exc_info=error)
+        if explanation.status == 500:
+            _vllm_logger.error("It failed.", exc_info=error)
         return explanation
 
-    def hidden_cause(self, exchange: Exchange) -> RequestError | None:
-        """What lies behind an error that vLLM calls internal."""
+    def hidden_cause(self, exchange: Exchange) -> RequestError:
+        """What lies behind an error that vLLM calls internal. Its own words may quote a prompt."""
         if self.failed:
             return RequestError(503, request_errors.DEAD)
         if self._client is not None and self._client.refusal is not None:
             return request_errors.explain(self._client.refusal)
         if exchange.usage is not None and exchange.usage.failed and exchange.usage.structured:
             return RequestError(400, request_errors.UNSATISFIABLE, "response_format")
-        return None
+        return RequestError(500, request_errors.UNEXPECTED)
 
     async def start(self, app: FastAPI, metrics: SpeculationMetrics, children: Children) -> None:
         """Load the weights, give the handlers their state, and warm up."""
         await self._load(metrics, children)
         # The first steps may compile kernels, so they get as long as a load does.
-        patience = max(self._stall_timeout, envs.VLLM_ENGINE_READY_TIMEOUT_S)
+        patience = max(self._settings.stall_timeout, envs.VLLM_ENGINE_READY_TIMEOUT_S)
         watching = asyncio.create_task(self.failure(children, patience))
         preparing = asyncio.create_task(self._prepare(app))
         await asyncio.wait([watching, preparing], return_when=asyncio.FIRST_COMPLETED)
@@ -136,7 +139,7 @@ class Engine:
 
     async def failure(self, children: Children, patience: int | None = None) -> str:
         """Wait until the engine fails, end its requests, and say what happened."""
-        patience = patience or self._stall_timeout
+        patience = patience or self._settings.stall_timeout
         self._stalled = await watchdog.watch(self._client, patience) == "stalled"
         self.cut(request_errors.DEAD)
         if self._stalled:
@@ -181,7 +184,10 @@ class Engine:
         except Exception as error:
             in_core = "core initialization failed" in str(error)
             cause = children.cause() or (None if in_core else cause_of(error))
+            if not in_core and cause and not cure_for(cause):
+                _vllm_logger.error("The engine client failed to start.", exc_info=error)
             raise DraftgateError(f"The engine did not start. {_advice(cause)}") from error
+        limit_prompt_size(self._client, self._settings.max_prompt_chars)
         usage.count_usage(self._client.output_processor, hide_acceptance=hide_acceptance)
         if not (self._args.enable_log_requests or self._args.log_error_stack):
             privacy.withhold_request_text()
@@ -195,6 +201,8 @@ class Engine:
         try:
             await warm_up(self._client)
         except Exception as error:
+            if not self.failed:
+                _vllm_logger.error("The warm-up failed.", exc_info=error)
             cause = cause_of(error.__cause__ or error)
             raise DraftgateError(f"The warm-up failed. {_advice(cause)}") from error
         freeze_gc_heap()  # Else each full collection walks all that start-up left behind.

@@ -11,7 +11,7 @@ UNSATISFIABLE = (
     "No output fits the requested format: it does not compile, or the vocabulary or another "
     "option rules out every token that it allows. Change the schema, or that option."
 )
-_UNEXPECTED = "The server failed on this request. Its log has the place, under the request's id."
+UNEXPECTED = "The server failed on this request. Its log has the place, under the request's id."
 
 
 def explain(error: BaseException) -> RequestError:
@@ -26,7 +26,7 @@ def explain(error: BaseException) -> RequestError:
     # Starlette wraps an error that comes after the response's start.
     if error.__cause__ is not None and "response already started" in str(error):
         return explain(error.__cause__)
-    return RequestError(500, _UNEXPECTED)
+    return RequestError(500, UNEXPECTED)
 
 
 def rejected(error: Exception) -> Exception:

@@ -31,7 +31,7 @@ KINDS: dict[str, tuple[str, Callable[[int], dict[str, object]]]] = {
     "text to tokenize": ("/tokenize", lambda size: {"prompt": "abc " * (size // 4)}),
 }
 # At these sizes `vllm serve` would need more memory than most machines have.
-TOO_MUCH_FOR_VLLM = ("a list of wrong items", "a list of empty objects")
+TOO_MUCH_FOR_VLLM = ("a list of wrong items", "a list of empty objects", "text to tokenize")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,23 @@ import httpx
 from benchmarks.soak.answers import SECRET, plain_request, post, session
 from benchmarks.soak.generated import BATCH, Tally
 
-_ODD = [None, True, False, -1, 2**64, 0.5, "", "odd", "\ud800", [], [None], [[]], [{}], {}, {"a": 1}]
+_ODD = [
+    None,
+    True,
+    False,
+    -1,
+    2**64,
+    0.5,
+    "",
+    "odd",
+    "\ud800",
+    [],
+    [None],
+    [[]],
+    [{}],
+    {},
+    {"a": 1},
+]
 _FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
 _CALL = {"name": "f", "arguments": f'{{"a": "{SECRET}"}}'}
 _TEXT = {"type": "text", "text": SECRET}
@@ -19,7 +35,10 @@ _NESTED: dict[str, dict[str, Any]] = {
     "/v1/chat/completions": {
         "messages": [
             {"role": "user", "content": [_TEXT]},
-            {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": _CALL}]},
+            {
+                "role": "assistant",
+                "tool_calls": [{"id": "1", "type": "function", "function": _CALL}],
+            },
             {"role": "tool", "tool_call_id": "1", "content": SECRET},
         ],
         "tools": [{"type": "function", "function": _FUNCTION}],
@@ -77,7 +96,9 @@ def odd_values(url: str, model: str, count: int, seed: int) -> Tally:
     document = httpx.get(f"{url}/openapi.json", timeout=60, trust_env=False).json()
     chance, requests, tally = random.Random(seed), list(_requests(document, model)), Tally()
     chance.shuffle(requests)
-    requests = [(route, {"stream": chance.random() < 0.3} | body) for route, body in requests[:count]]
+    requests = [
+        (route, {"stream": chance.random() < 0.3} | body) for route, body in requests[:count]
+    ]
 
     async def send() -> None:
         async with session(url) as client:

@@ -14,10 +14,13 @@ import httpx
 from benchmarks.process import Server
 from benchmarks.soak import bodies, generated, overload, stops
 from benchmarks.soak.answers import SECRET
+from benchmarks.soak.mutations import odd_values
 from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, Servers
 
 OURS, PEER = PROGRAMS
 _STOPS = {OURS: 20, PEER: 2}
+# Requests for each drafter.
+_GENERATORS = {generated.from_openapi: 1000, odd_values: 3000, generated.mixed_batches: 1500}
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def _stops(
 def _generate(servers: Servers, scale: float, program: str, drafter: str) -> Result:
     seed, tallies = DRAFTERS.index(drafter), {}
     with servers.start(program, drafter=drafter) as server:
-        for send, count in [(generated.from_openapi, 1000), (generated.mixed_batches, 1500)]:
+        for send, count in _GENERATORS.items():
             if _healthy(server):
                 tallies[send.__name__] = send(server.url, MODEL, math.ceil(count * scale), seed)
         alive = _healthy(server)

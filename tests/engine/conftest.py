@@ -1,12 +1,13 @@
 """Real engines. A start takes most of a minute, so three are shared by all the tests."""
 
+import contextlib
 from importlib.util import find_spec
 
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
 from scripts import models
-from tests.engine.gateway import OTHER_MODEL, TARGET, serving
+from tests.engine.gateway import OTHER_MODEL, TARGET, starting
 from tests.support import DRAFTGATE
 
 # float32, because in bfloat16 the width of a step can tip a near tie between two tokens.
@@ -24,43 +25,55 @@ server:
   metrics_window: 3600
 drafter:
 """
+DRAFTERS = {
+    "plain": "method: none",
+    "ngram": "{method: ngram, num_speculative_tokens: 3, "
+    "prompt_lookup_min: 2, prompt_lookup_max: 4}",
+    # The larger model drafts here, so that all three engines have the same quick target.
+    "draft_model": f"{{method: draft-model, model: {OTHER_MODEL}, num_speculative_tokens: 2}}",
+}
 
 
-def shared(tmp_path_factory, drafter):
-    models.download(TARGET)
+def start(tmp_path_factory, drafter):
+    for name in (TARGET, OTHER_MODEL):
+        models.download(name)
     folder = tmp_path_factory.mktemp("gateway")
     (folder / "deployment.yaml").write_text(f"{DEPLOYMENT}  {drafter}\n")
-    command = [DRAFTGATE, "serve", "--config", "deployment.yaml", "--port={port}"]
-    with serving(command, folder) as gateway:
-        yield gateway
+    return starting([DRAFTGATE, "serve", "--config", "deployment.yaml", "--port={port}"], folder)
 
 
 @pytest.fixture(scope="session")
-def plain(tmp_path_factory):
-    yield from shared(tmp_path_factory, "method: none")
+def shared(tmp_path_factory):
+    """A start keeps only one core busy, so all three start together."""
+    with contextlib.ExitStack() as stack:
+        gateways = {n: stack.enter_context(start(tmp_path_factory, d)) for n, d in DRAFTERS.items()}
+        for gateway in gateways.values():
+            gateway.server.wait_for("/ready")
+        yield gateways
 
 
 @pytest.fixture(scope="session")
-def ngram(tmp_path_factory):
-    drafter = (
-        "{method: ngram, num_speculative_tokens: 3, prompt_lookup_min: 2, prompt_lookup_max: 4}"
-    )
-    yield from shared(tmp_path_factory, drafter)
+def plain(shared):
+    return shared["plain"]
 
 
 @pytest.fixture(scope="session")
-def draft_model(tmp_path_factory):
-    """The larger model drafts here, so that all three engines have the same quick target."""
-    models.download(OTHER_MODEL)
-    drafter = f"{{method: draft-model, model: {OTHER_MODEL}, num_speculative_tokens: 2}}"
-    yield from shared(tmp_path_factory, drafter)
+def ngram(shared):
+    return shared["ngram"]
+
+
+@pytest.fixture(scope="session")
+def draft_model(shared):
+    return shared["draft_model"]
 
 
 @pytest.fixture
 def suffix(tmp_path_factory):
     if find_spec("arctic_inference") is None:
         pytest.skip("arctic-inference is not installed; `make suffix` builds it")
-    yield from shared(tmp_path_factory, "{method: suffix, num_speculative_tokens: 4}")
+    with start(tmp_path_factory, "{method: suffix, num_speculative_tokens: 4}") as gateway:
+        gateway.server.wait_for("/ready")
+        yield gateway
 
 
 @pytest.fixture(params=["ngram", "draft_model"])

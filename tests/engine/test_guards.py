@@ -14,6 +14,7 @@ from PIL import Image
 
 from benchmarks.soak import generated
 from benchmarks.soak.answers import SECRET, Answer, plain_request
+from benchmarks.soak.mutations import odd_values
 from tests.engine.gateway import FAULTS, PLUGINS, eventually, serving
 from tests.engine.vision import write_vision_model
 from tests.support import DRAFTGATE
@@ -39,10 +40,10 @@ JSON = {"content-type": "application/json"}
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
-    write_vision_model(folder / "tiny")
+    paths = f"{write_vision_model(folder / 'tiny')}:{PLUGINS}"
     (folder / "deployment.yaml").write_text(DEPLOYMENT)
     command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}", FAULTS]
-    with serving(command, folder, PYTHONPATH=PLUGINS, OMP_NUM_THREADS="1") as gateway:
+    with serving(command, folder, PYTHONPATH=paths, OMP_NUM_THREADS="1") as gateway:
         yield gateway
 
 
@@ -113,6 +114,8 @@ def test_a_body_is_served_up_to_the_limit_and_no_further(gateway, chunked):
         (CHAT, {"messages": [SECRET] * 100_000}, 400, "messages.0"),
         ("/v1/responses", {"input": [{"a": SECRET}] * 50_000}, 400, "input"),
         (CHAT, {"messages": [{"role": "user", "content": [{"text": [SECRET]}]}]}, 400, ""),
+        ("/tokenize", {"prompt": "a" * 1_000_001}, 400, "--max-prompt-chars"),
+        ("/detokenize", {"tokens": [5] * 1_000_001}, 400, "--max-prompt-chars"),
         (CHAT, {"model": "b" * 100_000}, 404, "does not exist"),
         ("/invocations", {}, 404, "Not Found"),
         ("/health", {}, 405, "Method Not Allowed"),
@@ -170,7 +173,8 @@ def test_a_client_that_leaves_ends_its_request(gateway, stream):
 
 def test_a_client_that_stops_reading_is_dropped(gateway):
     request = plain_request(COMPLETIONS, "tiny", "a", 500) | {"ignore_eos": True, "stream": True}
-    request |= {"n": 32, "logprobs": 20, "temperature": 1}  # More than the kernel would buffer.
+    # Every chunk repeats the id, so the answer is soon more than the kernel would buffer.
+    request |= {"request_id": "a" * 200_000, "temperature": 2}
     before = gateway.total("draftgate_requests_total", status="499")
     with connect(gateway, raw_post(json.dumps(request))):
         eventually(lambda: gateway.total("draftgate_requests_total", status="499") > before)
@@ -232,6 +236,7 @@ def test_only_what_the_operator_allows_is_fetched_or_read(gateway, image_host, t
     assert "allowed domains" in refused(show(f"http://127.0.0.1:{port}/forbidden"))
     assert show(f"http://localhost:{port}/moved").status_code in (200, 400, 422)
     assert "--allowed-local-media-path" in refused(show((tmp_path / "a.png").as_uri()))
+    refused(show("data:image/png;base64,AAAA"))
     schema = {"$ref": f"http://127.0.0.1:{port}/schema"}
     assert ask(gateway, structured_outputs={"json": schema}).status_code < 500
     assert "trust" in refused(ask(gateway, CHAT, chat_template=str(tmp_path / "a.png")))
@@ -257,7 +262,9 @@ def test_a_whole_tool_call_in_one_step_is_the_same_streamed(gateway):
 
 def test_an_error_event_is_a_failure_in_the_metrics_and_the_log(gateway):
     before = gateway.total("draftgate_requests_total", route=COMPLETIONS, status="400")
-    response = ask(gateway, stream=True, structured_outputs={"regex": "abé"})
+    response = ask(gateway, stream=True, structured_outputs={"regex": "abé"}, request_id="\nforged")
+    assert " forged" in gateway.log
+    assert "] forged" not in gateway.log
     assert response.status_code == 200
     assert response.text.endswith('"code":400}}\n\ndata: [DONE]\n\n')
     assert logged(gateway, response)["status"] == 400
@@ -276,7 +283,8 @@ def test_each_request_has_one_line_with_its_tokens(gateway, route, stream):
 
 
 @pytest.mark.parametrize(
-    ("send", "count"), [(generated.mixed_batches, 200), (generated.from_openapi, 64)]
+    ("send", "count"),
+    [(generated.mixed_batches, 200), (generated.from_openapi, 64), (odd_values, 500)],
 )
 def test_generated_requests_find_no_fault(gateway, send, count):
     tally = send(gateway.url, "tiny", count, seed=0)

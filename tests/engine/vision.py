@@ -3,14 +3,23 @@
 import json
 
 import torch
+from safetensors.numpy import load_file, save_file
 from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
 from benchmarks.tiny_model import VOCABULARY, write_tokenizer
 
 SIDE = 8
+# vLLM imports Pixtral's image code for any vision model. It needs torchvision, which we leave out.
+WITHOUT_PIXTRAL = """\
+import sys, types
+sys.modules["transformers.models.pixtral.image_processing_pixtral"] = types.SimpleNamespace(
+    _num_image_tokens=None
+)
+"""
 
 
 def write_vision_model(folder):
+    """The folder must also be on PYTHONPATH."""
     layer = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     layer |= {"num_attention_heads": 1}
     text = {"model_type": "gemma", "num_key_value_heads": 1, "head_dim": 64, "eos_token_id": 1}
@@ -25,6 +34,13 @@ def write_vision_model(folder):
     )
     torch.manual_seed(0)
     PaliGemmaForConditionalGeneration(config).save_pretrained(folder)
+    weights = load_file(
+        folder / "model.safetensors"
+    )  # vLLM wants the published checkpoints' names.
+    renamed = {
+        k.replace("vision_tower", "vision_tower.vision_model"): v for k, v in weights.items()
+    }
+    save_file(renamed, folder / "model.safetensors")
 
     write_tokenizer(folder)
     tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
@@ -39,4 +55,5 @@ def write_vision_model(folder):
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
+    (folder / "sitecustomize.py").write_text(WITHOUT_PIXTRAL)
     return folder

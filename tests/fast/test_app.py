@@ -39,7 +39,7 @@ class Backend:
         return error if isinstance(error, RequestError) else RequestError(500, "It failed.")
 
     def hidden_cause(self, exchange):
-        return None
+        return RequestError(500, "It failed.")
 
 
 def connect(backend=None, keys=(), **settings):
@@ -124,7 +124,7 @@ def test_the_access_log_flags_of_vllm_hold_for_our_line(capsys, options, lines):
         ("Bad. (parameter=prompt, value=secret)", "Bad. (parameter=prompt)"),
         ("Bad. (value=secret)", "Bad."),
         ("Bad. (parameter=top_p, value=-1.5)", "Bad. (parameter=top_p, value=-1.5)"),
-        ("a" * 9999, "a" * 497 + "..."),
+        ("a" * 9999 + ".", "a" * 397 + "..." + "a" * 99 + "."),
         ("\ud800", "\ud800"),
     ],
     ids=range(6),

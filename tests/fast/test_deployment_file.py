@@ -45,6 +45,7 @@ MEANING = {
         "max_json_items": 250_000,
         "max_n": 256,
         "max_prompts": 1024,
+        "max_prompt_chars": None,
         "client_timeout": 120,
         "stall_timeout": 300,
         "log_format": None,
