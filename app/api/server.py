@@ -49,6 +49,7 @@ class _Gateway:
         config = uvicorn.Config(
             self._app,
             http=connection,
+            ws="none",  # No route is a WebSocket, and an upgraded connection has no limits.
             access_log=False,  # `app.api.request_log` takes its place.
             timeout_graceful_shutdown=_LAST_WORDS,
             **engine.front_end.server_options,

@@ -44,7 +44,8 @@ def plan_of(
 
 def refuse_near_misses(flags: Sequence[str], others: Sequence[str] = ()) -> None:
     """With no vLLM to refuse it, a misspelt flag of ours would pass for one of vLLM's."""
-    ours = [f"--{name.replace('_', '-')}" for name in (*OWN_OPTIONS, "config", *others)]
+    names = {*OWN_OPTIONS, "config", *others} - {"log_format"}  # vLLM has --load-format.
+    ours = [f"--{name.replace('_', '-')}" for name in names]
     for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
         if meant := nearest(flag.replace("_", "-"), ours, cutoff=0.82):
             raise UsageError(f"There is no flag {flag}. Did you mean {meant!r}?")

@@ -14,7 +14,7 @@ from app.engine.request_errors import explain
 class _PrivateRecord(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         asking = exchange.current.get()
-        if asking is None or record.levelno < logging.WARNING:
+        if asking is None or record.levelno < logging.WARNING or hasattr(record, "request_id"):
             return True
         error = record.exc_info[1] if record.exc_info else None
         if error is not None and explain(error).status != 500:
@@ -23,11 +23,13 @@ class _PrivateRecord(logging.Filter):
             record.args = tuple(map(_withheld, record.args))
         text = f"Request {asking.id}: {record.getMessage()}"
         record.msg, record.args, record.exc_info = text + where_raised(error), (), None
+        record.request_id = asking.id  # Also tells the next handler that this is done.
         return True
 
 
 def withhold_request_text() -> None:
-    for handler in logging.getLogger("vllm").handlers:
+    # An operator's logging configuration may send vLLM's records on to the root.
+    for handler in (*logging.getLogger("vllm").handlers, *logging.getLogger().handlers):
         handler.addFilter(_PrivateRecord())
 
 

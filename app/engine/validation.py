@@ -25,17 +25,21 @@ def shorten_validation(app: FastAPI) -> None:
             schema = _failing_fast(adapter.core_schema)
             if getattr(route, "path", None) == "/v1/responses":
                 schema = core_schema.no_info_before_validator_function(_without_nulls, schema)
-            schema = core_schema.no_info_wrap_validator_function(_blaming_the_body, schema)
+            schema = core_schema.no_info_wrap_validator_function(_checked, schema)
             adapter.validator = SchemaValidator(schema, _use_prebuilt=False)
     app.exception_handler(RequestValidationError)(_refuse)
 
 
-def _blaming_the_body(body: Any, validate: Callable[[Any], Any]) -> Any:
+def _checked(body: Any, validate: Callable[[Any], Any]) -> Any:
     """Some of vLLM's checks run before the types are known, and trip over a wrong one."""
     try:
-        return validate(body)
+        request = validate(body)
     except (AttributeError, LookupError) as error:
         raise ValueError("a field has the wrong type. /openapi.json lists the types.") from error
+    if (getattr(request, "chat_template_kwargs", None) or {}).get("tokenize"):
+        # The template would then tokenize, before `app.engine.prompt_size` sees the text.
+        raise ValueError("chat_template_kwargs.tokenize is the server's to set. Remove it.")
+    return request
 
 
 def _without_nulls(body: Any) -> Any:
