@@ -5,6 +5,7 @@ engine has taken it, and what the engine refuses gets a status of its own.
 """
 
 from collections import deque
+from collections.abc import Awaitable
 from typing import Protocol
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -48,7 +49,14 @@ class _Answer:
         self._held: deque[Message] = deque()
         self._streams = self._begun = self._ended = False
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
+        """Not a coroutine of its own, since nearly every call is for the middle of a stream."""
+        flowing = self._begun and not (self._ended or self._held) and message.get("more_body")
+        if flowing and not message.get("body", b"").startswith(_ERROR_EVENTS):
+            return self._send(message)
+        return self._inspect(message)
+
+    async def _inspect(self, message: Message) -> None:
         if self._ended:
             return
         if message["type"] == "http.response.start":

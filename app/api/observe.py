@@ -3,7 +3,7 @@
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from starlette.datastructures import MutableHeaders
 from starlette.routing import BaseRoute, Match
@@ -43,7 +43,7 @@ class ObserveRequests:
                 status, ended = CLIENT_LEFT, True
             return message
 
-        async def watch_send(message: Message) -> None:
+        def watch_send(message: Message) -> Awaitable[None]:
             nonlocal status, ended
             if not ended:
                 if message["type"] == "http.response.start":
@@ -51,7 +51,7 @@ class ObserveRequests:
                     MutableHeaders(scope=message)[_ID_HEADER] = exchange.id
                 else:
                     ended = not message.get("more_body", False)
-            await send(message)
+            return send(message)
 
         token = current.set(exchange)
         self._metrics.started()

@@ -17,6 +17,7 @@ from vllm.entrypoints.serve.profile import api_router as profile
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.plugins.endpoint_plugins.interface import attach_endpoint_plugins
 
+from app.engine.chunks import lighten_chunks
 from app.engine.validation import shorten_validation
 from app.errors import UsageError
 
@@ -35,6 +36,7 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
     # This one would run outside all the middleware. `app.api` answers what is left over.
     del app.exception_handlers[Exception]
     shorten_validation(app)
+    lighten_chunks()
 
     # `app.api` checks keys on every route. An empty key turns off vLLM's check of only some.
     keyless = copy.copy(args)

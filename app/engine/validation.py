@@ -8,10 +8,10 @@ from fastapi.exceptions import RequestValidationError
 from pydantic_core import SchemaValidator, core_schema
 from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
 
+from app.engine.schemas import rewritten
 from app.exchange import RequestError
 
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
-_NOT_SCHEMAS = ("metadata", "serialization", "default")
 _SHOWN = 3
 
 
@@ -22,7 +22,7 @@ def shorten_validation(app: FastAPI) -> None:
     """
     for route in app.routes:
         if adapter := getattr(getattr(route, "body_field", None), "_type_adapter", None):
-            schema = _failing_fast(adapter.core_schema)
+            schema = rewritten(adapter.core_schema, _failing_fast)
             if getattr(route, "path", None) == "/v1/responses":
                 schema = core_schema.no_info_before_validator_function(_without_nulls, schema)
             schema = core_schema.no_info_wrap_validator_function(_checked, schema)
@@ -47,13 +47,8 @@ def _without_nulls(body: Any) -> Any:
     return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
 
-def _failing_fast(schema: Any) -> Any:
-    if type(schema) in (list, tuple):
-        return type(schema)(map(_failing_fast, schema))
-    if not isinstance(schema, dict):
-        return schema
-    copy = {k: v if k in _NOT_SCHEMAS else _failing_fast(v) for k, v in schema.items()}
-    return copy | {"fail_fast": True} if copy.get("type") in _COLLECTIONS else copy
+def _failing_fast(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else schema
 
 
 async def _refuse(_: Request, failure: RequestValidationError) -> NoReturn:

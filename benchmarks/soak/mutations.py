@@ -10,7 +10,7 @@ import httpx
 from benchmarks.soak.answers import SECRET, plain_request, post, session
 from benchmarks.soak.generated import BATCH, Tally
 
-_ODD = [
+_ODD: list[Any] = [
     None,
     True,
     False,

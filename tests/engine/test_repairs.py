@@ -1,5 +1,6 @@
 """Each fault is shown in the installed vLLM, beside its repair."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from vllm.model_executor.layers import utils
 from vllm.platforms import current_platform
 from vllm.v1.sample import rejection_sampler
 
+from app.engine import chunks
 from app.engine.compat import has_cpu_sampler_faults
 from app.engine.repairs import matmul, sampler
 from drafters.releases import RELEASES
@@ -70,3 +72,31 @@ def test_weights_that_float16_cannot_hold_are_left_to_vllm(dispatch, dtype, valu
     layer.weight[3, 3] = value
     dispatch(layer, remove_weight=True)
     assert not hasattr(layer, "cpu_linear")
+
+
+def test_a_chunk_is_built_without_the_check_for_requests_and_reads_the_same():
+    def build():
+        delta = chunks.chat.DeltaMessage(content="é", tool_calls=[])
+        choice = chunks.chat.ChatCompletionResponseStreamChoice(index="1", delta=delta, extra=2)
+        text = chunks.completion.CompletionResponseStreamChoice(index=0, text="a")
+        head = {"id": "a", "created": 1, "model": "m"}
+        called = []
+        sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+        try:
+            built = (
+                chunks.chat.ChatCompletionStreamResponse(**head, choices=[choice]),
+                chunks.completion.CompletionStreamResponse(**head, choices=[text]),
+            )
+        finally:
+            sys.setprofile(None)
+        texts = [one.model_dump_json(exclude_unset=True) for one in built]
+        return texts, "__log_extra_fields__" in called
+
+    for kind in chunks.CHUNK_CLASSES:
+        kind.model_rebuild(force=True)
+    before, checked = build()
+    assert checked
+    chunks.lighten_chunks()
+    assert build() == (before, False)
+    with pytest.raises(ValueError, match="index"):
+        chunks.completion.CompletionResponseStreamChoice(index="first", text="a")
