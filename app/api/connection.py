@@ -6,11 +6,12 @@ client that has stopped reading.
 
 import asyncio
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.api.refusal import error_body
+from app.api.writes import JoinedWrites
 from app.exchange import RequestError
 
 _TICK = 1
@@ -24,7 +25,7 @@ class Connection(HttpToolsProtocol):
         self._unsent = self._unread_for = self._idle_for = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast("asyncio.Transport", JoinedWrites(transport, self.loop)))
         self._timer = self.loop.call_later(_TICK, self._tick)
 
     def connection_lost(self, exc: Exception | None) -> None:

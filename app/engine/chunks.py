@@ -1,7 +1,7 @@
 """Build the chunks of a stream without a check that is meant for requests.
 
 vLLM's base class looks for unknown fields, in Python, in order to log them. Its answers inherit
-that, at five calls for each chunk: a tenth of the front end's time in vLLM 0.32.
+that, at several calls for each chunk.
 """
 
 from typing import Any
