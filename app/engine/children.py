@@ -83,8 +83,9 @@ class _Adoption:
 
 def _adopt() -> None:
     # Ctrl-C goes to the whole process group, and would end the engine under the running streams.
+    # Not a new session: Linux would then schedule the engine against the gateway, not with it.
     with contextlib.suppress(OSError):
-        os.setsid()
+        os.setpgid(0, 0)
     try:
         Path(os.environ[reaper.MARK], f"{os.getpid()}.pid").touch()
     except (KeyError, FileNotFoundError):  # The gateway ended while this process was starting.
