@@ -206,6 +206,7 @@ class Engine:
             cause = cause_of(error.__cause__ or error)
             raise DraftgateError(f"The warm-up failed. {_advice(cause)}") from error
         freeze_gc_heap()  # Else each full collection walks all that start-up left behind.
+        envs.enable_envs_cache()  # As the engine core does. Else each request reads them anew.
 
     async def _flush_statistics(self) -> None:
         while True:  # vLLM's own logger keeps every step until this is called.
