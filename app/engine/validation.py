@@ -36,7 +36,8 @@ def _checked(body: Any, validate: Callable[[Any], Any]) -> Any:
         request = validate(body)
     except (AttributeError, LookupError) as error:
         raise ValueError("a field has the wrong type. /openapi.json lists the types.") from error
-    if (getattr(request, "chat_template_kwargs", None) or {}).get("tokenize"):
+    template = getattr(request, "chat_template_kwargs", None)  # Unchecked on other routes.
+    if isinstance(template, dict) and template.get("tokenize"):
         # The template would then tokenize, before `app.engine.prompt_size` sees the text.
         raise ValueError("chat_template_kwargs.tokenize is the server's to set. Remove it.")
     return request

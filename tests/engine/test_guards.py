@@ -132,6 +132,11 @@ def test_a_request_that_cannot_be_served_gets_a_short_error(gateway, route, fiel
     assert words in refused(ask(gateway, route, **fields), status)
 
 
+@pytest.mark.parametrize("route", [COMPLETIONS, "/tokenize"])
+def test_a_field_of_another_route_is_ignored(gateway, route):
+    assert ask(gateway, route, chat_template_kwargs=-1).status_code == 200
+
+
 def test_null_means_the_default_in_a_response_request(gateway):
     assert ask(gateway, "/v1/responses", background=None).json()["background"] is False
 
