@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from app.cli.numbers import at_least
 from app.errors import UsageError, printable
 from app.lab.workload import built_in, load_workload
 
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="draftgate bench", description="Measure any OpenAI-compatible server."
     )
-    add, count = parser.add_argument, _at_least(1, int)
+    add, count = parser.add_argument, at_least(1, int)
     add("--url", required=True, help="the server, such as http://127.0.0.1:8000")
     add(
         "--workload",
@@ -79,34 +79,21 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--warm-up",
         "--warmup",
-        type=_at_least(0, int),
+        type=at_least(0, int),
         metavar="N",
         help="short requests that are not measured (default: the concurrency)",
     )
-    add("--temperature", type=_at_least(0, float), default=0.0, metavar="T", help="(default 0)")
+    add("--temperature", type=at_least(0, float), default=0.0, metavar="T", help="(default 0)")
     add("--ignore-eos", action="store_true", help="always generate --max-tokens (vLLM, SGLang)")
     add("--endpoint", choices=("chat", "completions"), default="chat", help="(default chat)")
     add("--model", help="(default: the first that the server lists)")
     add("--api-key", metavar="KEY", help="(default: $DRAFTGATE_API_KEY)")
     add(
         "--timeout",
-        type=_at_least(0.001, float),
+        type=at_least(0.001, float),
         default=600,
         metavar="SECONDS",
         help="silence after which a request has failed (default 600)",
     )
     add("--json", action="store_true", help="print JSON in place of the table")
     return parser
-
-
-def _at_least(least: float, kind: type[int] | type[float]) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            if least <= (value := kind(text)) < math.inf:
-                return value
-        except ValueError:
-            pass
-        number = "whole number" if kind is int else "number"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {number} of at least {least}")
-
-    return convert

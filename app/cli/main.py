@@ -19,6 +19,7 @@ COMMANDS = {
     "check": "check that a drafter fits its target, before any weights load",
     "presets": "list whole deployments, with their published speed-ups",
     "bench": "measure any OpenAI-compatible server",
+    "smoke": "wait for a new gateway, and try it once",
 }
 
 

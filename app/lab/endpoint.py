@@ -32,6 +32,11 @@ class Endpoint:
     def url(self) -> str:
         return str(self._base)
 
+    @property
+    def root(self) -> str:
+        """Where the probes and the metrics are."""
+        return self.url.removesuffix("/v1")
+
     def client(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
             auth=self._auth, headers=self._headers, timeout=self._timeout, verify=self._tls
@@ -59,7 +64,7 @@ class Endpoint:
     async def counters(self) -> Counters | None:
         try:
             async with self.client() as client:
-                response = await client.get(f"{self.url.removesuffix('/v1')}/metrics")
+                response = await client.get(f"{self.root}/metrics")
             return parse_counters(response.raise_for_status().text)
         except (httpx.HTTPError, ValueError):
             return None

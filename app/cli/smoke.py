@@ -1,0 +1,68 @@
+"""`draftgate smoke`"""
+
+import argparse
+import logging
+import os
+from collections.abc import Sequence
+
+from app.cli.numbers import at_least
+from app.errors import DraftgateError, printable
+
+logger = logging.getLogger(__name__)
+
+
+def run(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+
+    import asyncio
+
+    return asyncio.run(_report(args))
+
+
+async def _report(args: argparse.Namespace) -> int:
+    import httpx
+
+    from app.lab.endpoint import Endpoint
+    from app.lab.smoke import Stack, smoke
+    from app.lab.stream import describe_error
+
+    stack = Stack(Endpoint(args.url, _key(args.api_key)), args.prometheus, args.grafana, args.wait)
+    logger.info("Waiting for %s to be ready.", stack.gateway.root)
+    failed = False
+    try:
+        async for finding in smoke(stack):
+            print(printable(f"{finding.level:<7}{finding.name:<12}{finding.message}"), flush=True)
+            failed |= finding.level == "failed"
+    except httpx.HTTPError as error:
+        cause = describe_error(error)
+        raise DraftgateError(f"The gateway stopped answering: {cause}. Read its log.") from error
+    return int(failed)
+
+
+def _key(given: str | None) -> str | None:
+    """In the gateway's own container, its variables hold one."""
+    from app.config.keys import read_keys
+
+    variables = (os.environ.get(name, "") for name in ("DRAFTGATE_API_KEY", "VLLM_API_KEY"))
+    if key := next(filter(None, map(str.strip, [given or "", *variables])), None):
+        return key
+    return next(iter(read_keys(os.environ.get("DRAFTGATE_API_KEY_FILE", "").strip() or None)), None)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="draftgate smoke", description="Wait for a new gateway, and try it once."
+    )
+    add = parser.add_argument
+    add("--url", default="http://127.0.0.1:8000", help="the gateway (default %(default)s)")
+    add("--prometheus", metavar="URL", help="also check that this one scrapes it")
+    add("--grafana", metavar="URL", help="also check that this one has the dashboard")
+    add("--api-key", metavar="KEY", help="(default: from the gateway's variables)")
+    add(
+        "--wait",
+        type=at_least(0, float),
+        default=3600,
+        metavar="SECONDS",
+        help="for it to be ready (default 3600)",
+    )
+    return parser

@@ -1,0 +1,125 @@
+"""A first look at a deployment: does it answer, draft, refuse strangers and reach its dashboard?"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import httpx
+
+from app.errors import DraftgateError
+from app.lab.endpoint import Endpoint
+from app.lab.load import Load, run_load
+from app.lab.results import Run
+
+# Any model can go on with this, and any drafter that fits can guess it.
+_WORDS = "red, green, blue, " * 8
+_PROMPT = [{"role": "user", "content": f"{_WORDS}red"}]
+_TOKENS = 16
+_AT_ONCE = 4
+_MONITORING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    level: Literal["ok", "failed", "note"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Stack:
+    gateway: Endpoint
+    prometheus: str | None
+    grafana: str | None
+    wait: float
+
+
+async def smoke(stack: Stack) -> AsyncIterator[Finding]:
+    gateway = stack.gateway
+    async with httpx.AsyncClient(timeout=10) as stranger:
+
+        async def succeeds(url: str) -> bool:
+            return (await stranger.get(url)).is_success
+
+        if not await _eventually(lambda: succeeds(f"{gateway.root}/ready"), stack.wait):
+            raise DraftgateError(
+                f"{gateway.root} was not ready within {stack.wait:g} s. "
+                "Read the gateway's log, and check --url."
+            )
+        model = await gateway.find_model(None)
+        yield Finding("ready", "ok", f"It serves {model}.")
+        yield await _access(stranger, gateway)
+        chat = await run_load(gateway, Load(model, [_PROMPT], _TOKENS), 1, 1)
+        text = Load(model, [_PROMPT], _TOKENS, chat=False, ignore_eos=True)
+        batch = await run_load(gateway, text, _AT_ONCE, _AT_ONCE)
+        yield _answers("chat", chat)
+        yield _answers("batch", batch)
+        yield _drafts(batch)
+        wait = min(stack.wait, _MONITORING_SECONDS)
+        if stack.prometheus:
+            yield await _prometheus(stranger, stack.prometheus.rstrip("/"), model, wait)
+        if stack.grafana:
+            yield await _grafana(stranger, stack.grafana.rstrip("/"), wait)
+
+
+async def _eventually(condition: Callable[[], Awaitable[bool]], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError):
+            if await condition():
+                return True
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(1)
+
+
+async def _access(stranger: httpx.AsyncClient, gateway: Endpoint) -> Finding:
+    if (await stranger.get(f"{gateway.url}/models")).status_code == httpx.codes.UNAUTHORIZED:
+        return Finding("access", "ok", "A request with no key is refused.")
+    return Finding("access", "note", "No key is needed. Set one before you publish the port.")
+
+
+def _answers(name: str, run: Run) -> Finding:
+    if run.failures:
+        return Finding(name, "failed", f"A request failed ({run.failures[0]}). Read the log.")
+    return Finding(name, "ok", f"{run.tokens} tokens were streamed in {run.seconds:.1f} s.")
+
+
+def _drafts(run: Run) -> Finding:
+    counters = run.counters
+    if not counters.verified:
+        return Finding("drafts", "note", "None was verified. That is right if no drafter is set.")
+    if not counters.accepted:
+        cure = "Check that the drafter was made for this model, or try another attention backend."
+        return Finding("drafts", "failed", f"No draft token was accepted. {cure}")
+    share = f"{counters.accepted:g} of {counters.verified:g}"
+    return Finding("drafts", "ok", f"{share} draft tokens were accepted.")
+
+
+async def _prometheus(client: httpx.AsyncClient, url: str, model: str, wait: float) -> Finding:
+    async def scraped() -> bool:
+        query = {"query": "draftgate_decode_tokens_total > 0"}
+        series = (await client.get(f"{url}/api/v1/query", params=query)).json()["data"]["result"]
+        return any(one["metric"]["model"] == model for one in series)
+
+    if await _eventually(scraped, wait):
+        return Finding("prometheus", "ok", "It has counted the gateway's tokens.")
+    return Finding("prometheus", "failed", "It has no tokens of this model. See its /targets page.")
+
+
+async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> Finding:
+    status = None
+
+    async def answers() -> bool:
+        nonlocal status
+        status = (await client.get(f"{url}/api/dashboards/uid/draftgate")).status_code
+        return status in (httpx.codes.OK, httpx.codes.UNAUTHORIZED)
+
+    if not await _eventually(answers, wait):
+        return Finding("grafana", "failed", "It does not serve the dashboard. Read its log.")
+    if status == httpx.codes.OK:
+        return Finding("grafana", "ok", "It serves the dashboard.")
+    return Finding("grafana", "note", "It needs a login, so the dashboard was not looked at.")
