@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, inside a container too."""
+"""The cores, memory and GPU that this process may really use, inside a container too."""
 
 import math
 import os
@@ -35,6 +35,13 @@ def available_memory(root: Path = ROOT) -> int:
             used = _field(_read(root, f"{folder}/memory.stat"), held)
             available = min(available, int(limit) - used)
     return available
+
+
+def closed_gpu_group(root: Path = ROOT) -> int | None:
+    """The group that owns AMD's GPU driver, if this process is not allowed to open it."""
+    driver = root / "dev/kfd"
+    closed = driver.exists() and not os.access(driver, os.R_OK | os.W_OK)
+    return driver.stat().st_gid if closed else None
 
 
 def _read(root: Path, name: str) -> str:

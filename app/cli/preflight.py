@@ -3,6 +3,7 @@
 import logging
 import os
 
+from app import machine
 from app.config import Deployment
 from app.config.plan import plan_of
 from app.errors import DraftgateError, printable
@@ -21,6 +22,14 @@ def preflight(deployment: Deployment) -> Deployment:
         logger.info("%s", OPT_INS[name])
     if deployment.server.skip_check:
         return deployment
+    if (
+        releases.installed_platform() == "rocm"
+        and (group := machine.closed_gpu_group()) is not None
+    ):
+        raise DraftgateError(
+            f"This user may not open /dev/kfd, which belongs to group {group}. Join that group: "
+            f"with Compose, put RENDER_GID={group} in .env; with Helm, add it to gpus.groups."
+        )
     if deployment.model_may_be_among_flags:
         from app.engine.arguments import find_model
 

@@ -1,5 +1,6 @@
 """Merge the sources and validate the result."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
@@ -11,10 +12,12 @@ from app.config.deployment import Deployment, Drafter, Server
 from app.config.environment import CONFIG_VARIABLE, read_environment
 from app.config.file import read_file
 from app.config.flags import split_flags
-from app.config.layer import PRESET, Layer
+from app.config.layer import PRESET, Layer, Setting
 from app.config.preset import read_preset
 from app.errors import UsageError, nearest, suggest
 from drafters import DrafterError
+
+logger = logging.getLogger(__name__)
 
 
 def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployment:
@@ -28,12 +31,24 @@ def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployme
     if named := [layer.settings[PRESET] for layer in layers if PRESET in layer.settings]:
         layers.insert(0, read_preset(named[-1]))
     merged = reduce(lambda lower, higher: higher.over(lower), layers)
+    if named:
+        _warn_if_overridden(layers[0], merged, named[-1])
 
     deployment = _validate(merged)
     deployment._engine_flags = flags.for_vllm
     deployment._origins = {key: setting.origin for key, setting in merged.settings.items()}
     _check_drafter(deployment)
     return deployment
+
+
+def _warn_if_overridden(preset: Layer, merged: Layer, name: Setting) -> None:
+    chosen = [key for key in preset.settings if key[0] in ("model", "drafter")]
+    if not any(merged.settings.get(key) is preset.settings[key] for key in chosen):
+        logger.warning(
+            "%s: the preset's model and drafter are both overridden (%s). Remove one of the two.",
+            name.origin,
+            merged.settings[("model",)].origin,
+        )
 
 
 def _validate(layer: Layer) -> Deployment:

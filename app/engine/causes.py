@@ -17,6 +17,8 @@ _CURES = {
     "less than requested memory": "Free some memory, or lower --kv-cache-memory-bytes.",
     "cannot find any model weights": "Download the whole checkpoint, or check --load-format.",
     "error while deserializing header": "A weight file is damaged. Download it again.",
+    # safetensors says this of a file that it may not read, and writes its own for the owner alone.
+    "no such file or directory: /": "If it is there, let this user read it: chmod a+r.",
 }
 _LONGEST = 600
 

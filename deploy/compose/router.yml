@@ -1,0 +1,53 @@
+# Two gateways behind vllm-router, which takes over the published port. Name this file last.
+# In .env: COMPOSE_FILE=docker-compose.yml:deploy/compose/router.yml
+services:
+  gateway:
+    environment:
+      CUDA_VISIBLE_DEVICES: ${GATEWAY_GPUS:-0}  # ROCm reads this name too.
+    ports: !reset []
+
+  gateway-2:
+    profiles: !reset []
+    environment:
+      CUDA_VISIBLE_DEVICES: ${GATEWAY_2_GPUS:-1}
+
+  router:
+    build:
+      dockerfile_inline: |
+        FROM docker.io/library/python:3.12.11-slim
+        RUN pip install --no-cache-dir vllm-router==0.1.17
+        USER 10001
+        ENTRYPOINT ["vllm-router"]
+    command:
+      - --host=0.0.0.0
+      - --port=8000
+      - --worker-urls
+      - http://gateway:8000
+      - http://gateway-2:8000
+      # The default sends prompts that begin alike to one gateway, but drafts pay in small batches.
+      - --policy=round_robin
+      - --worker-startup-timeout-secs=3600
+      - --worker-startup-check-interval=1
+      # A gateway that loads or drains is healthy, but not ready.
+      - --health-check-endpoint=/ready
+      - --health-check-interval-secs=1
+      - --health-failure-threshold=1
+      - --health-success-threshold=1
+      # Until the next check, what a draining gateway refuses is sent again. These last over 5 s.
+      - --retry-max-retries=12
+      - --retry-initial-backoff-ms=50
+      - --retry-max-backoff-ms=1000
+      # It would keep a gateway out for a minute after its swap, while the other one is down.
+      - --disable-circuit-breaker
+    # Never GATEWAY_BIND: its own routes need no key, and /add_worker could divert every prompt.
+    ports:
+      - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
+    init: true
+    restart: unless-stopped
+    stop_grace_period: ${STOP_GRACE:-90s}
+    logging:
+      driver: local
+
+  prometheus:
+    volumes:
+      - ./deploy/prometheus/targets-router.yml:/etc/prometheus/targets.yml:ro

@@ -1,0 +1,51 @@
+image:
+  # Where you pushed the image that Dockerfile.rocm builds.
+  repository: draftgate
+  tag: ""  # By default the chart's appVersion, with -rocm.
+  pullSecrets: []
+
+replicas: 2
+
+# The deployment file, whole. A change to it rolls the pods, so it is the way to swap a drafter.
+deployment: |
+  version: 1
+  preset: qwen3-8b-dspark
+
+gpus:
+  resource: amd.com/gpu  # Or nvidia.com/gpu.
+  count: 1  # For each replica. 0 on a CPU.
+  # The numbers of the nodes' video and render groups, if the GPU's files belong to them.
+  groups: [44, 109, 110, 992, 993]
+
+resources:
+  requests: {cpu: "4", memory: 32Gi}
+sharedMemory: 16Gi
+
+# Names of Secrets that you have made. Empty means none.
+apiKeySecret: ""  # Its entry `keys` holds one key to a line.
+hubTokenSecret: ""  # Its entry `token`.
+environment: {}  # Such as VLLM_ROCM_USE_AITER: "1".
+
+# A PersistentVolumeClaim that every replica can write. With none, each pod downloads for itself.
+modelsClaim: ""
+
+startSeconds: 3600  # For a download, a load and the warm-up.
+# A stopping pod serves on until the proxies have dropped it, and then drains.
+unlistSeconds: 10
+drainSeconds: 60
+
+# A surge needs a spare GPU. With none spare, use maxSurge: 0 and maxUnavailable: 1.
+rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+disruptionBudget: {maxUnavailable: 1}
+
+service: {type: ClusterIP, port: 8000}
+
+# Both need the Prometheus operator.
+serviceMonitor:
+  enabled: true
+  labels: {}  # Those that your Prometheus selects by, such as release: kube-prometheus-stack.
+alerts: ""  # --set-file alerts=deploy/prometheus/alerts.yml
+
+nodeSelector: {}
+tolerations: []
+affinity: {}

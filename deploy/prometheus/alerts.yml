@@ -1,0 +1,62 @@
+# docs/monitoring.md has the reason for each threshold, and the remedy.
+groups:
+  - name: draftgate
+    rules:
+      - record: draftgate:serving
+        expr: |
+          min by (job, instance) (draftgate_ready)
+            or min by (job, instance) (up{job="draftgate"}) * 0
+      # Absent unless at least one draft in five seconds is verified.
+      - record: draftgate:first_token_acceptance:rate5m
+        expr: |
+          sum by (job, instance, model, method) (rate(draftgate_position_accepted_tokens_total{position="1"}[5m]))
+            / (sum by (job, instance, model, method) (rate(draftgate_position_verified_tokens_total{position="1"}[5m])) > 0.2)
+      - record: draftgate:requests:rate5m
+        expr: |
+          sum by (job, instance, model, method) (rate(draftgate_requests_total{route!~"/health|/ready|/metrics"}[5m]))
+
+      - alert: DraftgateAcceptanceCollapsed
+        expr: draftgate:first_token_acceptance:rate5m < 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The target rejects nearly every draft on {{ $labels.instance }}.
+
+      - alert: DraftgateSpeculationLosing
+        expr: |
+          (
+            sum by (job, instance, model, method) (rate(draftgate_decode_tokens_total[5m]))
+              / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) < 1.25
+          ) and (
+            sum by (job, instance, model, method) (rate(draftgate_drafts_total[5m]))
+              / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) > 0.8
+          ) and draftgate:first_token_acceptance:rate5m >= 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Drafting on {{ $labels.instance }} gains too few tokens to pay for its steps.
+
+      - alert: DraftgateEngineDown
+        expr: avg_over_time(draftgate:serving[5m]) < 0.5 and min_over_time(draftgate:serving[2m]) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is not serving."
+
+      - alert: DraftgateRefusals
+        expr: |
+          (sum by (job, instance, model, method, reason) (rate(draftgate_refusals_total{reason!="not_ready"}[5m])) > 0.02)
+            / ignoring (reason) group_left draftgate:requests:rate5m > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses over 5% of its requests, for the reason {{ $labels.reason }}."
+
+      - alert: DraftgateErrors
+        expr: |
+          sum by (job, instance, model, method) (rate(draftgate_requests_total{status=~"5..", status!="503"}[5m]))
+            / draftgate:requests:rate5m > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of the requests to {{ $labels.instance }} fail in the server.

@@ -1,0 +1,1 @@
+- targets: ["gateway:8000", "gateway-2:8000"]

@@ -1,0 +1,87 @@
+# The gateway on an AMD GPU, with Prometheus and Grafana. Settings go in .env: see .env.example.
+name: draftgate
+
+services:
+  gateway: &gateway
+    build:
+      context: .
+      dockerfile: Dockerfile.rocm
+      args:
+        BASE_IMAGE: ${BASE_IMAGE:-docker.io/vllm/vllm-openai-rocm:v0.34.0}
+    pull_policy: build
+    command: ["--disable-access-log-for-endpoints=/health,/ready,/metrics"]
+    env_file:
+      - path: .env
+        required: false
+    environment:
+      DRAFTGATE_CONFIG: ${DRAFTGATE_CONFIG:-deploy/rocm.yaml}
+      DRAFTGATE_PRESET: ${DRAFTGATE_PRESET:-}
+      DRAFTGATE_API_KEY: ${DRAFTGATE_API_KEY:-}
+      HF_TOKEN: ${HF_TOKEN:-}
+      # Inside the container. GATEWAY_BIND and GATEWAY_PORT choose where it is published.
+      DRAFTGATE_HOST: 0.0.0.0
+      DRAFTGATE_PORT: "8000"
+      GRAFANA_PASSWORD: ""
+    ports:
+      - ${GATEWAY_BIND:-127.0.0.1}:${GATEWAY_PORT:-8000}:8000
+    volumes:
+      - models:/models
+      - compile-cache:/cache
+      - ./deploy:/etc/draftgate/deploy:ro
+    devices: [/dev/kfd, /dev/dri]
+    # The GPU belongs to the host's render group, whose number differs from system to system.
+    # These are the usual ones on Ubuntu and Debian. Compose refuses an item twice, so RENDER_GID
+    # gets a leading 0, which Docker reads past.
+    group_add: [video, "${RENDER_GID:+0}${RENDER_GID:-render}", 104, 105, 106, 107, 108, 109, 110, 992, 993]
+    # As vLLM's documentation has them for ROCm.
+    ipc: host
+    cap_add: [SYS_PTRACE]
+    security_opt: ["seccomp=unconfined"]
+    init: true
+    restart: unless-stopped
+    # The drain's 60 s, and time for the engine to free the GPU.
+    stop_grace_period: ${STOP_GRACE:-90s}
+    logging: &logging
+      driver: local
+
+  # Off until deploy/compose/router.yml turns it on.
+  gateway-2:
+    <<: *gateway
+    profiles: [router]
+    ports: []
+
+  prometheus:
+    image: docker.io/prom/prometheus:v3.13.1
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
+    volumes:
+      - ./deploy/prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - ./deploy/prometheus/targets.yml:/etc/prometheus/targets.yml:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+    logging: *logging
+
+  grafana:
+    image: docker.io/grafana/grafana:13.2.3
+    entrypoint: [sh, /etc/draftgate/grafana/start.sh, /run.sh]
+    environment:
+      GRAFANA_BIND: ${GRAFANA_BIND:-127.0.0.1}
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-}
+      GF_PATHS_PROVISIONING: /etc/draftgate/grafana/provisioning
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/draftgate/grafana/dashboards/draftgate.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    ports:
+      - ${GRAFANA_BIND:-127.0.0.1}:${GRAFANA_PORT:-3000}:3000
+    volumes:
+      - ./deploy/grafana:/etc/draftgate/grafana:ro
+      - grafana:/var/lib/grafana
+    depends_on: [prometheus]
+    restart: unless-stopped
+    logging: *logging
+
+volumes:
+  models:
+  compile-cache:
+  prometheus:
+  grafana:
