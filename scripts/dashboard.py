@@ -1,0 +1,276 @@
+"""`make dashboard`: write Grafana's dashboard. Every ratio is one of summed counters."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from grafana_foundation_sdk.builders import common, dashboard, heatmap, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.common import (
+    BigValueColorMode,
+    DataSourceRef,
+    HeatmapCellLayout,
+    LegendDisplayMode,
+    TooltipDisplayMode,
+)
+from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
+
+PATH = Path(__file__).parent.parent / "deploy/grafana/dashboards/draftgate.json"
+
+Panel = TypeVar("Panel", stat.Panel, timeseries.Panel, heatmap.Panel)
+
+_SOURCE = DataSourceRef("prometheus", "${source}")
+_CHOSEN = 'model=~"$model",method=~"$method",instance=~"$instance"'
+_NOT_PROBES = 'route!~"/health|/ready|/metrics"'
+
+
+def _series(name: str, also: str = "", *, rate: bool = False) -> str:
+    ours = not name.startswith("vllm:")
+    labels = ",".join(filter(None, [_CHOSEN if ours else 'instance=~"$instance"', also]))
+    series = f"{'draftgate_' * ours}{name}{{{labels}}}"
+    series = f"rate({series}[$__rate_interval])" if rate else series
+    # vLLM's series do not say which method drafts.
+    return series if ours else f"{series} and on (job, instance) {_series('ready')}"
+
+
+def _rate(name: str, by: str = "", also: str = "") -> str:
+    return f"sum{f' by ({by}) ' if by else ''}({_series(name, also, rate=True)})"
+
+
+def _share(part: str, whole: str, by: str = "") -> str:
+    return f"{_rate(f'{part}_total', by)} / {_rate(f'{whole}_total', by)}"
+
+
+def _panel(panel: Panel, title: str, unit: str, reading: str, queries: dict[str, str]) -> Panel:
+    for letter, (legend, expression) in zip("ABCD", queries.items(), strict=False):
+        query = prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
+        panel.with_target(query.datasource(_SOURCE).range())
+    return panel.title(title).unit(unit).description(reading).datasource(_SOURCE)
+
+
+def _now(title: str, unit: str, reading: str, expression: str) -> stat.Panel:
+    unknown = model.DashboardSpecialValueMapOptions(
+        model.SpecialValueMatch.NULL_AND_NAN, model.ValueMappingResult(text="none")
+    )
+    return (
+        _panel(stat.Panel(), title, unit, reading, {title: expression})
+        .reduce_options(common.ReduceDataOptions().calcs(["last"]))
+        .mappings([model.SpecialValueMap(options=unknown)])
+        .color_mode(BigValueColorMode.NONE)
+        .color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("blue"))
+        .span(6)
+        .height(5)
+    )
+
+
+def _lines(title: str, unit: str, reading: str, queries: dict[str, str]) -> timeseries.Panel:
+    legend = common.VizLegendOptions().show_legend(True).display_mode(LegendDisplayMode.LIST)
+    return (
+        _panel(timeseries.Panel(), title, unit, reading, queries)
+        .legend(legend)
+        .tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.MULTI))
+        .min(0)
+        .span(8)
+        .height(8)
+    )
+
+
+def _percentiles(title: str, reading: str, histogram: str) -> timeseries.Panel:
+    buckets = _rate(f"vllm:{histogram}_seconds_bucket", "le")
+    queries = {f"p{n}": f"histogram_quantile({n / 100}, {buckets})" for n in (50, 95, 99)}
+    return _lines(title, "s", reading, queries)
+
+
+def _paying() -> list[stat.Panel]:
+    return [
+        _now(
+            "Throughput",
+            "suffix: tokens/s",
+            "Tokens decoded each second, over all the chosen replicas. Compare it at equal load.",
+            _rate("decode_tokens_total"),
+        ),
+        _now(
+            "Acceptance rate",
+            "percentunit",
+            "The share of draft tokens that the target kept. It falls as K rises.",
+            _share("accepted_tokens", "verified_tokens"),
+        ),
+        _now(
+            "Tokens per step",
+            "suffix: tokens",
+            "It is 1 with no drafter. A step with a draft takes longer, so the speed-up is less "
+            "than this, and near 1 the drafter only costs.",
+            _share("decode_tokens", "decode_steps"),
+        ).decimals(2),
+        _now(
+            "K",
+            "suffix: tokens",
+            "The most tokens drafted in a step. Of several replicas, the highest.",
+            f"max({_series('speculative_tokens')})",
+        ),
+    ]
+
+
+def _drafts() -> list[heatmap.Panel | timeseries.Panel]:
+    by_position = _panel(
+        heatmap.Panel(),
+        "Acceptance by position",
+        "percentunit",
+        "Of the drafts that were this long, the share whose token here was kept. If the top rows "
+        "are near 0, lower K.",
+        {
+            "{{position}}": _share(
+                "position_accepted_tokens", "position_verified_tokens", "position"
+            )
+        },
+    )
+    colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Viridis")
+    return [
+        by_position.calculate(False)
+        .color(colours.steps(50).min(0).max(1))
+        .cell_values(heatmap.CellValues().unit("percentunit"))
+        .filter_values(heatmap.FilterValueRange().le(-1))  # Grafana would hide a rate of 0.
+        .rows_frame(heatmap.RowsHeatmapOptions().layout(HeatmapCellLayout.UNKNOWN))
+        .y_axis(heatmap.YAxisConfig().axis_label("position").unit("none"))
+        .tooltip(heatmap.HeatmapTooltip().mode(TooltipDisplayMode.SINGLE))
+        .max_data_points(120)
+        .span(8)
+        .height(8),
+        _lines(
+            "Wasted draft tokens",
+            "suffix: tokens/s",
+            "Drafted, verified and thrown away. They cost little on an idle GPU, and take the "
+            "place of real tokens on a full one.",
+            {
+                "wasted": f"{_rate('verified_tokens_total')} - {_rate('accepted_tokens_total')}",
+                "accepted": _rate("accepted_tokens_total"),
+            },
+        ),
+        _lines(
+            "Tokens per step, by method",
+            "suffix: tokens",
+            "Compares two drafters that serve the same traffic, as during a swap.",
+            {"{{method}}": _share("decode_tokens", "decode_steps", "method")},
+        ),
+    ]
+
+
+def _latency() -> list[timeseries.Panel]:
+    return [
+        _percentiles(
+            "Time to first token",
+            "Waiting and prefill. A drafter does not shorten it, and a queue lengthens it.",
+            "time_to_first_token",
+        ),
+        _percentiles(
+            "Time per output token",
+            "Each request's mean, after its first token. This is what a drafter should lower.",
+            "request_time_per_output_token",
+        ),
+        _percentiles(
+            "Time per request",
+            "From arrival to the last token. It follows the length of the answers too.",
+            "e2e_request_latency",
+        ),
+    ]
+
+
+def _capacity() -> list[timeseries.Panel]:
+    return [
+        _lines(
+            "Queue",
+            "short",
+            "Sequences that the gateway has admitted, and those that the engine is running or has "
+            "waiting. If some are always waiting, add a replica.",
+            {
+                "admitted": f"sum({_series('queue_length')})",
+                "running": f"sum({_series('vllm:num_requests_running')})",
+                "waiting": f"sum({_series('vllm:num_requests_waiting')})",
+            },
+        ),
+        _lines(
+            "KV cache in use",
+            "percentunit",
+            "Each replica's fullest engine. Near 100%, requests wait or are computed again.",
+            {"{{instance}}": f"max by (instance) ({_series('vllm:kv_cache_usage_perc')})"},
+        ).max(1),
+        _lines(
+            "Prefix-cache hits",
+            "percentunit",
+            "The share of prompt tokens that needed no prefill. It is low unless prompts begin "
+            "alike.",
+            {"hits": _share("vllm:prefix_cache_hits", "vllm:prefix_cache_queries")},
+        ).max(1),
+    ]
+
+
+def _failures() -> list[timeseries.Panel]:
+    failed = f'status=~"[45]..",{_NOT_PROBES}'
+    return [
+        _lines(
+            "Errors",
+            "reqps",
+            "Requests by status, refusals included. 4xx is the client's doing, 499 a client that "
+            "left, 503 a full or stopped server, and 500 a fault.",
+            {"{{status}}": _rate("requests_total", "status", failed)},
+        ).no_value("none"),
+        _lines(
+            "Refusals",
+            "reqps",
+            "Requests that the gateway turned away, by the limit or check that they met.",
+            {"{{reason}}": _rate("refusals_total", "reason")},
+        ),
+        _lines(
+            "Ready replicas",
+            "short",
+            "Those that take traffic. It dips by one at a time in a rolling update.",
+            {"ready": f"sum({_series('ready')}) or vector(0)"},
+        ).decimals(0),
+    ]
+
+
+def _variable(name: str, narrowed_by: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(name)
+        .query(f"label_values(draftgate_ready{{{narrowed_by}}}, {name})")
+        .datasource(_SOURCE)
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.ALPHABETICAL_ASC)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(model.VariableOption(text="All", value="$__all"))
+    )
+
+
+def render() -> str:
+    board = (
+        dashboard.Dashboard("Draftgate")
+        .uid("draftgate")
+        .time("now-30m", "now")
+        .refresh("10s")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .with_variable(dashboard.DatasourceVariable("source").type("prometheus"))
+        .with_variable(_variable("model", ""))
+        .with_variable(_variable("method", 'model=~"$model"'))
+        .with_variable(_variable("instance", 'model=~"$model",method=~"$method"'))
+    )
+    for title, panels in (
+        ("Is speculation paying?", _paying()),
+        ("Drafts", _drafts()),
+        ("Latency", _latency()),
+        ("Capacity", _capacity()),
+        ("Errors and refusals", _failures()),
+    ):
+        board.with_row(dashboard.Row(title))
+        for panel in panels:
+            board.with_panel(panel)
+    built = board.build()
+    for number, one in enumerate(built.panels or (), start=1):
+        one.id_val = number
+    return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
+
+
+if __name__ == "__main__":
+    PATH.write_text(render())
