@@ -5,10 +5,16 @@ export PYTHON MODEL
 
 SUFFIX_PYTHON ?= $(BIN)/python
 
-.PHONY: run setup suffix test test-fast test-vllm lint benchmark soak lock
+.PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image lint benchmark soak \
+	dashboard lock
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
+
+# After `docker compose up -d`.
+smoke:
+	docker compose exec -T gateway draftgate smoke \
+		--prometheus http://prometheus:9090 --grafana http://grafana:3000 $(ARGS)
 
 setup: .venv/installed
 
@@ -34,6 +40,19 @@ test-fast: lint
 
 test-vllm: setup
 	$(BIN)/python -m tests.engine.releases '$(VERSION)' $(ARGS)
+
+build/tools/installed: scripts/install_tools.sh deploy/compose/router.yml | setup
+	@bash scripts/install_tools.sh build/tools
+	@touch $@
+
+test-deploy: build/tools/installed
+	$(BIN)/pytest tests/deploy $(ARGS)
+
+test-image: setup
+	$(BIN)/pytest tests/image $(ARGS)
+
+dashboard: setup
+	$(BIN)/python -m scripts.dashboard
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)

@@ -89,12 +89,13 @@ def started(
     environ: Mapping[str, str],
     cwd: Path | None = None,
     tls: ssl.SSLContext | None = None,
+    port: int | None = None,
 ) -> Iterator[Server]:
     """Run `command`, with `{port}` in it filled in, to the block's end."""
-    port = str(free_port())
+    port = port or free_port()
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [str(word).replace("{port}", port) for word in command],
+            [str(word).replace("{port}", str(port)) for word in command],
             env={**environ, "VLLM_NO_USAGE_STATS": "1"},
             cwd=cwd,
             stdin=subprocess.DEVNULL,

@@ -30,7 +30,7 @@ def write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_tiny_model(folder: Path, seed: int = 0) -> Path:
+def write_tiny_model(folder: Path, seed: int = 0, heads: int = 1) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder)
     config = {
@@ -41,7 +41,7 @@ def write_tiny_model(folder: Path, seed: int = 0) -> Path:
         "hidden_size": WIDTH,
         "intermediate_size": WIDTH,
         "num_hidden_layers": 1,
-        "num_attention_heads": 1,
+        "num_attention_heads": heads,
         "max_position_embeddings": 512,
         "eos_token_id": SPECIAL.index("<eos>"),
     }

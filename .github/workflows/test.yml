@@ -23,4 +23,4 @@ jobs:
         with:
           path: ~/.cache/huggingface/hub
           key: smollm2-instruct
-      - run: make test
+      - run: make test test-deploy

@@ -86,8 +86,8 @@ class Gateway:
 
 
 @contextlib.contextmanager
-def starting(command, folder, tls=None, **variables):
-    with started(command, folder / "log", ENVIRON | variables, folder, tls) as server:
+def starting(command, folder, tls=None, port=None, **variables):
+    with started(command, folder / "log", ENVIRON | variables, folder, tls, port) as server:
         gateway = Gateway(server)
         with gateway.http, gateway.openai:
             yield gateway

@@ -67,6 +67,7 @@ def parse():
         """--dtype half m -sc '{"method": "eagle3", "model": "d", "num_speculative_tokens": 3}'""",
         "m --hf-overrides.rope.factor 2 --gpu_memory_utilization=0.5 --api-server-count 1",
         "m --config {file} --seed 2",
+        "m -tp 2 -dp 2 --distributed-executor-backend ray --data-parallel-backend ray",
     ],
 )
 def test_a_command_line_means_what_it_means_to_vllm(parse, write, line):

@@ -1,0 +1,1 @@
+"""`make test-deploy`: what can be shown of a deployment with no Docker engine and no GPU."""

@@ -1,0 +1,92 @@
+"""`promtool test rules`. In each case the named alerts fire, and all the others stay quiet."""
+
+import pytest
+import yaml
+
+from tests.deploy.tools import tool
+from tests.support import ROOT
+
+RULES = ROOT / "deploy/prometheus/alerts.yml"
+MINUTES = 30
+UP = f"1+0x{MINUTES}"
+COMPLETIONS = 'requests_total{route="/v1/completions",status="%d"}'
+
+
+def counters(steps=6000, drafts=6000, first=4800, tokens=15000, **others):
+    """How much each grows in a minute."""
+    return {
+        "decode_steps_total": steps,
+        "decode_tokens_total": tokens,
+        "drafts_total": drafts,
+        'position_verified_tokens_total{position="1"}': drafts,
+        'position_accepted_tokens_total{position="1"}': first,
+        COMPLETIONS % 200: steps // 60,
+        'requests_total{route="/metrics",status="200"}': 12,
+        'refusals_total{reason="queue"}': 0,
+        **others,
+    }
+
+
+def refusing(reason, count, status):
+    return counters(**{f'refusals_total{{reason="{reason}"}}': count, COMPLETIONS % status: count})
+
+
+NO_DRAFTER = {
+    name: growth
+    for name, growth in counters(drafts=0, tokens=6000).items()
+    if not name.startswith("position")
+}
+# What grows, the values of `up` and of `draftgate_ready`, and what then fires.
+CASES = {
+    "healthy": (counters(), UP, UP, []),
+    "idle": (counters(0, 0, 0, 0), UP, UP, []),
+    "no drafter": (NO_DRAFTER, UP, UP, []),
+    "K is 0": (counters(drafts=0, first=0, tokens=6000), UP, UP, []),
+    "n-gram that seldom drafts": (counters(drafts=600, first=200, tokens=6300), UP, UP, []),
+    "a trickle of bad drafts": (counters(6, 6, 0, 6), UP, UP, []),
+    "collapsed": (counters(first=60, tokens=6060), UP, UP, ["AcceptanceCollapsed"]),
+    "losing": (counters(first=900, tokens=7000), UP, UP, ["SpeculationLosing"]),
+    "gone": ({}, "1+0x20 0+0x9", "1+0x20 stale", ["EngineDown"]),
+    "dead, and kept for a look": ({}, UP, "1+0x20 0+0x9", ["EngineDown"]),
+    "in a crash loop": ({}, UP, "0 0 0 1 " * 8, ["EngineDown"]),
+    "restarting": ({}, "1+0x28 0 1", "1+0x28 stale 0", []),
+    "back": ({}, UP, "0+0x25 1+0x4", []),
+    "queue full": (refusing("queue", 20, 503), UP, UP, ["Refusals"]),
+    "wrong keys": (refusing("key", 20, 401), UP, UP, ["Refusals"]),
+    "a few refusals": (refusing("queue", 2, 503), UP, UP, []),
+    "one stranger while idle": (refusing("key", 1, 401) | {COMPLETIONS % 200: 0}, UP, UP, []),
+    "faults": (counters(**{COMPLETIONS % 500: 5}), UP, UP, ["Errors"]),
+    "clients' mistakes": (counters(**{COMPLETIONS % 400: 50, COMPLETIONS % 499: 50}), UP, UP, []),
+}
+
+
+def series(name, values):
+    name, _, labels = name.removesuffix("}").partition("{")
+    own = "" if name == "up" else 'model="m",method="eagle3",'
+    return {"series": f'{name}{{job="draftgate",instance="a",{own}{labels}}}', "values": values}
+
+
+@pytest.mark.parametrize(("growth", "up", "ready", "firing"), CASES.values(), ids=CASES)
+def test_what_fires(tmp_path, growth, up, ready, firing):
+    given = [series(f"draftgate_{name}", f"0+{n}x{MINUTES}") for name, n in growth.items()]
+    expected = {
+        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": f"{MINUTES}m",
+        "exp_samples": [{"labels": f'{{alertname="Draftgate{n}"}}', "value": 1} for n in firing],
+    }
+    test = {
+        "interval": "1m",
+        "input_series": [*given, series("up", up), series("draftgate_ready", ready.strip())],
+        "promql_expr_test": [expected],
+    }
+    file = {"rule_files": [str(RULES)], "evaluation_interval": "15s", "tests": [test]}
+    (tmp_path / "test.yml").write_text(yaml.safe_dump(file))
+    assert "SUCCESS" in tool("promtool", "test", "rules", tmp_path / "test.yml")
+
+
+def test_every_alert_has_a_case_and_a_remedy():
+    (group,) = yaml.safe_load(RULES.read_text())["groups"]
+    alerts = {rule["alert"] for rule in group["rules"] if "alert" in rule}
+    assert alerts == {f"Draftgate{name}" for *_, firing in CASES.values() for name in firing}
+    manual = (ROOT / "docs/monitoring.md").read_text()
+    assert [alert for alert in alerts if f"| `{alert}` |" not in manual] == []

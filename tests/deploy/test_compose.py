@@ -1,0 +1,136 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.deploy.tools import compose, tool
+from tests.support import ROOT
+
+BASES = {
+    (): "docker.io/vllm/vllm-openai-rocm",
+    ("nvidia",): "docker.io/vllm/vllm-openai",
+    ("cpu",): "docker.io/vllm/vllm-openai-cpu",
+}
+COMBINATIONS = [(*hardware, *router) for hardware in BASES for router in ((), ("router",))]
+EXAMPLE = (ROOT / ".env.example").read_text()
+
+
+@pytest.fixture(params=COMBINATIONS, ids=lambda names: "+".join(names) or "rocm")
+def overrides(request):
+    return request.param
+
+
+@pytest.fixture
+def services(tmp_path, overrides):
+    return compose(tmp_path, *overrides)
+
+
+def gateways(services):
+    return {name: one for name, one in services.items() if name.startswith("gateway")}
+
+
+def started_by(accepted, gateway, folder):
+    return accepted(gateway["command"], gateway["environment"], folder)
+
+
+def seconds(duration):
+    units = {"h": 3600, "m": 60, "s": 1}
+    return sum(int(n) * units[unit] for n, unit in re.findall(r"(\d+)([hms])", duration))
+
+
+def test_every_override_is_in_a_combination():
+    files = {path.stem for path in (ROOT / "deploy/compose").iterdir()}
+    assert files == {name for names in COMBINATIONS for name in names}
+
+
+def test_the_gateways_start_and_have_time_to_drain(services, overrides, accepted, tmp_path, caplog):
+    assert len(gateways(services)) == 1 + ("router" in overrides)
+    for gateway in gateways(services).values():
+        deployment, args = started_by(accepted, gateway, tmp_path)
+        cpu = "cpu" in overrides
+        assert args.model == ("HuggingFaceTB/SmolLM2-1.7B-Instruct" if cpu else "Qwen/Qwen3-8B")
+        assert deployment.drafter.model
+        assert (args.host, args.port, args.tensor_parallel_size) == ("0.0.0.0", 8000, 1)
+        assert seconds(gateway["stop_grace_period"]) >= args.shutdown_timeout + 20 > 20
+    assert "not a Draftgate variable" not in caplog.text
+
+
+def test_each_gateway_gets_its_hardware_and_no_other(services, overrides):
+    hardware = tuple(name for name in overrides if name != "router")
+    workflow = (ROOT / ".github/workflows/images.yml").read_text()
+    for gateway in gateways(services).values():
+        base = gateway["build"]["args"]["BASE_IMAGE"]
+        assert base.partition(":")[0] == BASES[hardware]
+        assert base in workflow
+        assert base in (ROOT / gateway["build"]["dockerfile"]).read_text()
+        devices = [device["source"] for device in gateway.get("devices", [])]
+        assert devices == ([] if hardware else ["/dev/kfd", "/dev/dri"])
+        assert ({"video", "render"} <= set(gateway.get("group_add", []))) == (not hardware)
+        assert ("nvidia" in str(gateway.get("deploy"))) == ("nvidia" in hardware)
+
+
+def test_services_are_pinned_restarted_and_on_loopback(services):
+    published = []
+    for service in services.values():
+        assert service["restart"] == "unless-stopped"
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        published += [(port["host_ip"], port["published"]) for port in service.get("ports", [])]
+        for volume in service.get("volumes", []):
+            assert volume["type"] == "volume" or Path(volume["source"]).exists()
+    assert sorted(published) == [("127.0.0.1", port) for port in ("3000", "8000", "9090")]
+
+
+@pytest.mark.parametrize(("router", "public"), [((), {"gateway"}), (("router",), set())])
+def test_only_a_service_that_checks_keys_can_be_published(tmp_path, router, public):
+    services = compose(tmp_path, *router, dotenv="GATEWAY_BIND=0.0.0.0")
+    assert {name for name, one in services.items() if "0.0.0.0" in str(one.get("ports"))} == public
+
+
+def test_prometheus_scrapes_every_gateway(services):
+    mounted = {volume["target"]: volume["source"] for volume in services["prometheus"]["volumes"]}
+    (group,) = yaml.safe_load(Path(mounted["/etc/prometheus/targets.yml"]).read_text())
+    assert group["targets"] == [f"{name}:8000" for name in gateways(services)]
+
+
+def test_the_example_as_it_stands_changes_nothing(tmp_path):
+    assert compose(tmp_path) == compose(tmp_path, dotenv=EXAMPLE)
+
+
+@pytest.mark.parametrize("line", re.findall(r"^#(\w+=.+)$", EXAMPLE, re.MULTILINE))
+def test_each_line_of_the_example_is_accepted(tmp_path, accepted, line, caplog):
+    for gateway in gateways(compose(tmp_path, dotenv=line)).values():
+        _, args = started_by(accepted, gateway, tmp_path)
+        assert (args.host, args.port) == ("0.0.0.0", 8000)
+    assert "not a Draftgate variable" not in caplog.text
+
+
+@pytest.mark.parametrize("saved", ["{}\n", "\ufeff{}\r\n\r\n", "{}"], ids=["lf", "windows", "bare"])
+def test_one_line_swaps_the_drafter(tmp_path, accepted, saved):
+    services = compose(tmp_path, dotenv=saved.format("DRAFTGATE_PRESET=qwen3-8b-dflash"))
+    deployment, _ = started_by(accepted, services["gateway"], tmp_path)
+    assert (deployment.model, deployment.drafter.method) == ("Qwen/Qwen3-8B", "dflash")
+
+
+@pytest.mark.parametrize("hardware", BASES)
+def test_a_preset_that_the_file_overrides_gets_a_warning(tmp_path, accepted, caplog, hardware):
+    services = compose(tmp_path, *hardware, dotenv="DRAFTGATE_PRESET=qwen3-8b-dflash")
+    started_by(accepted, services["gateway"], tmp_path)
+    assert ("both overridden (deploy/cpu-draft" in caplog.text) == (hardware == ("cpu",))
+
+
+def test_each_secret_reaches_only_its_service(tmp_path, accepted):
+    dotenv = "DRAFTGATE_API_KEY='k$ey #1'\nHF_TOKEN=hub-token\nGRAFANA_PASSWORD=pass-word\n"
+    services = compose(tmp_path, "router", dotenv=dotenv)
+    holders = {
+        secret: {name for name, service in services.items() if secret in str(service)}
+        for secret in ("k$ey #1", "hub-token", "pass-word")
+    }
+    both = {"gateway", "gateway-2"}
+    assert holders == {"k$ey #1": both, "hub-token": both, "pass-word": {"grafana"}}
+    assert started_by(accepted, services["gateway"], tmp_path)[1].api_key == ["k$ey #1"]
+
+
+def test_the_workflows_are_valid():
+    workflows = list((ROOT / ".github/workflows").iterdir())
+    assert tool("actionlint", "-shellcheck=", *workflows) == ""

@@ -1,0 +1,177 @@
+"""A real Prometheus, with the shipped files, scrapes two real gateways.
+
+One has two engines, and the other splits its model over two workers.
+"""
+
+import contextlib
+import json
+import math
+import re
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from benchmarks.process import started
+from scripts import dashboard
+from tests.deploy.tools import BIN
+from tests.engine.gateway import KEY, assert_gauges_agree_with_vllm, eventually, starting
+from tests.support import DRAFTGATE, ENVIRON, ROOT
+
+PANELS = [one for one in json.loads(dashboard.PATH.read_text())["panels"] if one["type"] != "row"]
+QUERIES = {panel["title"]: [target["expr"] for target in panel["targets"]] for panel in PANELS}
+# Long enough to share a block of the prefix cache.
+PROMPTS = [f"{'The same beginning. ' * 8}{n}{'abc' * n}" for n in range(1, 9)]
+
+
+class Prometheus:
+    def __init__(self, url):
+        self.url = url
+        self.after_load = None
+
+    def get(self, route, **params):
+        return httpx.get(f"{self.url}/api/v1/{route}", params=params).raise_for_status().json()
+
+    def values(self, query, at=None, **variables):
+        """With the variables filled in as Grafana would."""
+        variables = {"model": ".*", "method": ".*", "instance": ".*"} | variables
+        query = re.sub(r"\$(\w+)", lambda m: variables.get(m[1], "5m"), query)
+        result = self.get("query", query=query, time=at or time.time())["data"]["result"]
+        return [float(one["value"][1]) for one in result]
+
+
+@pytest.fixture(scope="module")
+def gateways(tmp_path_factory, tiny_model):
+    ngram = {"method": "ngram", "num_speculative_tokens": 3}
+    ngram |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    files = {
+        "ngram": {"drafter": ngram, "engine": {"data_parallel_size": 2}},
+        "draft-model": {
+            "drafter": {"model": str(tiny_model), "num_speculative_tokens": 2},
+            "engine": {"tensor_parallel_size": 2},
+        },
+    }
+    variables = {"OMP_NUM_THREADS": "1", "DRAFTGATE_METRICS_WINDOW": "3600"}
+    with contextlib.ExitStack() as stack:
+        gateways = {}
+        for method, file in files.items():
+            folder = tmp_path_factory.mktemp(method)
+            (folder / "file.yaml").write_text(json.dumps({"version": 1, **file}))
+            command = [DRAFTGATE, "serve", tiny_model, "--config=file.yaml", "--port={port}"]
+            command += ["--served-model-name=tiny", f"--api-key={KEY}"]
+            command += ["--kv-cache-memory-bytes=64M"]
+            gateways[method] = stack.enter_context(starting(command, folder, **variables))
+        for gateway in gateways.values():
+            gateway.server.wait_for("/ready")
+        yield gateways
+
+
+def load(gateway):
+    with ThreadPoolExecutor(len(PROMPTS)) as clients:
+        list(clients.map(lambda prompt: gateway.tokens(prompt, 48), PROMPTS))
+    assert httpx.get(f"{gateway.url}/v1/models").status_code == 401
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory, gateways):
+    folder = shutil.copytree(ROOT / "deploy/prometheus", tmp_path_factory.mktemp("p") / "etc")
+    targets = [gateway.url.removeprefix("http://") for gateway in gateways.values()]
+    (folder / "targets.yml").write_text(json.dumps([{"targets": targets}]))
+    command = [BIN / "prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    command += ["--web.listen-address=127.0.0.1:{port}"]
+    with started(command, folder / "log", ENVIRON, folder) as server:
+        server.wait_for("/-/ready")
+        prometheus = Prometheus(server.url)
+
+        def both_have_grown():
+            for gateway in gateways.values():
+                load(gateway)
+            growth = prometheus.values('increase(draftgate_requests_total{status="401"}[5m]) > 2')
+            return len(growth) == len(gateways)
+
+        eventually(both_have_grown)
+        tokens = sum(one.total("draftgate_decode_tokens_total") for one in gateways.values())
+        eventually(lambda: prometheus.values("sum(draftgate_decode_tokens_total)") == [tokens])
+        prometheus.after_load = time.time()
+        yield prometheus
+
+
+@pytest.mark.parametrize("title", QUERIES)
+def test_each_query_of_a_panel_returns_data_and_follows_the_variables(prometheus, gateways, title):
+    instance = gateways["ngram"].url.removeprefix("http://")
+    for query in QUERIES[title]:
+        for chosen in ({}, {"model": "tiny", "method": "ngram", "instance": instance}):
+            values = prometheus.values(query, prometheus.after_load, **chosen)
+            assert values
+            assert all(0 <= value < math.inf for value in values)
+        for variable in ("model", "method", "instance"):
+            others = prometheus.values(query, prometheus.after_load, **{variable: "another"})
+            assert others == ([0] if title == "Ready replicas" else [])
+
+
+def test_the_dashboard_adds_the_replicas_up(prometheus):
+    def panel(title, method=".*"):
+        (value,) = prometheus.values(QUERIES[title][0], prometheus.after_load, method=method)
+        return value
+
+    methods = ("ngram", "draft-model")
+    speeds = [panel("Throughput", method) for method in methods]
+    assert min(speeds) > 0
+    assert panel("Throughput") == pytest.approx(sum(speeds))
+    steps = sum(panel("Throughput", m) / panel("Tokens per step", m) for m in methods)
+    assert panel("Tokens per step") == pytest.approx(sum(speeds) / steps)
+    assert panel("Acceptance rate", "ngram") < panel("Acceptance rate") < 1
+    assert (panel("K"), panel("Ready replicas")) == (3, 2)
+
+
+def test_the_gauges_of_two_engines_add_up(prometheus, gateways):
+    seen = gateways["ngram"].scrape()
+    drafted, accepted, steps = (
+        seen.values(f"vllm:{name}")
+        for name in (
+            "spec_decode_num_draft_tokens_total",
+            "spec_decode_num_accepted_tokens_total",
+            "inter_token_latency_seconds_count",
+        )
+    )
+    assert len(accepted) == 2
+    assert min(accepted) > 0
+    tokens = sum(seen.values("vllm:generation_tokens_total"))
+    tokens -= sum(seen.values("vllm:time_to_first_token_seconds_count"))
+    assert seen.value("draftgate_accepted_tokens_total") == sum(accepted)
+    assert seen.value("draftgate_acceptance_rate") == sum(accepted) / sum(drafted)
+    assert seen.value("draftgate_tokens_per_step") == tokens / sum(steps)
+
+
+def test_a_split_model_has_two_workers_and_is_counted_once(prometheus, gateways):
+    gateway = gateways["draft-model"]
+    assert sum("Worker_TP" in child.name() for child in gateway.children()) == 2
+    assert_gauges_agree_with_vllm(gateway.scrape())
+
+
+def test_the_rules_read_series_that_a_gateway_has(prometheus):
+    (group,) = prometheus.get("rules")["data"]["groups"]
+    names = {
+        n for rule in group["rules"] for n in re.findall(r"draftgate[_:][\w:]+", rule["query"])
+    }
+    assert len(names) > 8
+    for name in names:
+        eventually(lambda name=name: prometheus.values(name))
+    (group,) = prometheus.get("rules")["data"]["groups"]
+    assert {rule["health"] for rule in group["rules"]} == {"ok"}
+
+
+def test_smoke_passes_on_a_whole_stack_and_names_a_missing_part(prometheus, gateways, draftgate):
+    url = gateways["draft-model"].url
+    smoke = ["smoke", "--url", url, "--api-key", KEY, "--prometheus", prometheus.url, "--wait=0"]
+    outcome = draftgate(*smoke)
+    assert outcome.code == 0, outcome.out
+    names = ("ready", "access", "chat", "batch", "drafts", "prometheus")
+    assert [line.split()[:2] for line in outcome.out.splitlines()] == [["ok", n] for n in names]
+    outcome = draftgate(*smoke, "--grafana", prometheus.url)
+    assert (outcome.code, outcome.out.splitlines()[-1].split()[:2]) == (1, ["failed", "grafana"])
+    outcome = draftgate("smoke", "--url", url)
+    assert outcome.code == 1
+    assert "--api-key" in outcome.err

@@ -1,0 +1,33 @@
+"""The programs that `make test-deploy` installs."""
+
+import json
+import shutil
+import subprocess
+
+from tests.support import ENVIRON, ROOT
+
+BIN = ROOT / "build/tools/bin"
+
+
+def tool(name, *arguments, cwd=ROOT, text=None):
+    # Without the developer's variables, which Compose would read.
+    environ = {name: ENVIRON[name] for name in ENVIRON.keys() & {"PATH", "HOME"}}
+    result = subprocess.run(
+        [BIN / name, *arguments], cwd=cwd, env=environ, input=text, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def compose(folder, *overrides, dotenv=""):
+    """The services, as Compose resolves them in a clone with this .env."""
+    shutil.copy(ROOT / "docker-compose.yml", folder)
+    ignored = shutil.ignore_patterns("secrets")
+    shutil.copytree(ROOT / "deploy", folder / "deploy", ignore=ignored, dirs_exist_ok=True)
+    if overrides:
+        files = ["docker-compose.yml", *(f"deploy/compose/{name}.yml" for name in overrides)]
+        dotenv += f"\nCOMPOSE_FILE={':'.join(files)}\n"
+    if dotenv:
+        (folder / ".env").write_text(dotenv, newline="")
+    resolved = tool("docker-compose", "config", "--format=json", cwd=folder)
+    return json.loads(resolved.replace("$$", "$"))["services"]
