@@ -20,6 +20,7 @@ _PROMPT = [{"role": "user", "content": f"{_WORDS}red"}]
 _TOKENS = 16
 _AT_ONCE = 4
 _MONITORING_SECONDS = 60
+_NO_USABLE_ANSWER = (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ async def smoke(stack: Stack) -> AsyncIterator[Finding]:
 async def _eventually(condition: Callable[[], Awaitable[bool]], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while True:
-        with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError):
+        with contextlib.suppress(*_NO_USABLE_ANSWER):
             if await condition():
                 return True
         if time.monotonic() >= deadline:
@@ -100,13 +101,18 @@ def _drafts(run: Run) -> Finding:
 
 
 async def _prometheus(client: httpx.AsyncClient, url: str, model: str, wait: float) -> Finding:
+    series = None
+
     async def scraped() -> bool:
+        nonlocal series
         query = {"query": "draftgate_decode_tokens_total > 0"}
         series = (await client.get(f"{url}/api/v1/query", params=query)).json()["data"]["result"]
         return any(one["metric"]["model"] == model for one in series)
 
     if await _eventually(scraped, wait):
         return Finding("prometheus", "ok", "It has counted the gateway's tokens.")
+    if series is None:
+        return Finding("prometheus", "failed", "It answers no query. Check the URL and its log.")
     return Finding("prometheus", "failed", "It has no tokens of this model. See its /targets page.")
 
 
@@ -119,7 +125,7 @@ async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> Finding:
         return status in (httpx.codes.OK, httpx.codes.UNAUTHORIZED)
 
     if not await _eventually(answers, wait):
-        return Finding("grafana", "failed", "It does not serve the dashboard. Read its log.")
+        return Finding("grafana", "failed", "It serves no dashboard. Check the URL and its log.")
     if status == httpx.codes.OK:
         return Finding("grafana", "ok", "It serves the dashboard.")
     return Finding("grafana", "note", "It needs a login, so the dashboard was not looked at.")

@@ -1,8 +1,12 @@
+import contextlib
 import json
 import shutil
+import socket
+import threading
 from dataclasses import dataclass
 
 import pytest
+import uvicorn
 
 from tests.checkpoints import write_checkpoints
 
@@ -24,6 +28,23 @@ def check(draftgate):
         return Checked(outcome.code, json.loads(outcome.out))
 
     return check
+
+
+@pytest.fixture
+def serve():
+    """Run an app to the test's end, and give its URL."""
+
+    def serve(app):
+        runner = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        thread = threading.Thread(target=runner.run, args=([listener],))
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, runner, "should_exit", True)
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    with contextlib.ExitStack() as stack:
+        yield serve
 
 
 @pytest.fixture(scope="session")

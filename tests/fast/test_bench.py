@@ -3,12 +3,10 @@
 import asyncio
 import json
 import socket
-import threading
 
 import httpx
 import numpy
 import pytest
-import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from hypothesis import given
@@ -29,7 +27,7 @@ def event(data):
 
 
 @pytest.fixture
-def server():
+def server(serve):
     app = FastAPI()
     state = app.state
     state.events, state.status, state.bodies = [ROLE, TEXT, TEXT, END, USAGE], 200, []
@@ -65,14 +63,8 @@ def server():
             return JSONResponse({"error": {"message": "too\x1b[2Jlong"}}, state.status)
         return StreamingResponse([*map(event, state.events), b"data: [DONE]\n\n"])
 
-    runner = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        state.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=runner.run, args=([listener],))
-        thread.start()
-        yield state
-        runner.should_exit = True
-        thread.join()
+    state.url = serve(app)
+    return state
 
 
 @pytest.fixture
