@@ -31,8 +31,9 @@ services:
     devices: [/dev/kfd, /dev/dri]
     # The GPU belongs to the host's render group, whose number differs from system to system.
     # These are the usual ones on Ubuntu and Debian. Compose refuses an item twice, so RENDER_GID
-    # gets a leading 0, which Docker reads past.
-    group_add: [video, "${RENDER_GID:+0}${RENDER_GID:-render}", 104, 105, 106, 107, 108, 109, 110, 992, 993]
+    # gets a leading 0, which Docker reads past. The quotes keep Compose from comparing numbers.
+    group_add: [video, "${RENDER_GID:+0}${RENDER_GID:-render}",
+                "104", "105", "106", "107", "108", "109", "110", "992", "993"]
     # As vLLM's documentation has them for ROCm.
     ipc: host
     cap_add: [SYS_PTRACE]

@@ -105,6 +105,12 @@ def test_each_line_of_the_example_is_accepted(tmp_path, accepted, line, caplog):
     assert "not a Draftgate variable" not in caplog.text
 
 
+@pytest.mark.parametrize("number", [104, 993, 2000])
+def test_a_render_group_is_added_whether_it_is_listed_or_not(tmp_path, number):
+    for gateway in gateways(compose(tmp_path, "router", dotenv=f"RENDER_GID={number}")).values():
+        assert number in [int(group) for group in gateway["group_add"] if group.isdigit()]
+
+
 @pytest.mark.parametrize("saved", ["{}\n", "\ufeff{}\r\n\r\n", "{}"], ids=["lf", "windows", "bare"])
 def test_one_line_swaps_the_drafter(tmp_path, accepted, saved):
     services = compose(tmp_path, dotenv=saved.format("DRAFTGATE_PRESET=qwen3-8b-dflash"))
