@@ -31,6 +31,7 @@ WORKLOADS = ("math", "code", "chat")
 WARM_UP = "warm-up"
 BATCH = "16 at once"
 STREAMS = "64 streams"
+KEY = "benchmark-key"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
     # In float32 the gateway leaves vLLM's matrix product alone, so only the front ends differ.
     flags = ["--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={machine.GIB // 8}"]
     # One thread for the engine, so that the front end and the client have the other cores.
-    setup = Setup(model, model, pair_setup().tokens, flags, {"OMP_NUM_THREADS": "1"})
+    variables = {"OMP_NUM_THREADS": "1", "VLLM_API_KEY": KEY}
+    setup = Setup(model, model, pair_setup().tokens, flags, variables)
     load = Load(model, load_workload("chat"), 64)
     for number in range(rounds):
         sides = _in_turn([PEER_DRAFTING, GATEWAY_DRAFTING], number)
@@ -106,7 +108,7 @@ def _run(
     server: Server, side: Side, name: str, number: int, load: Load, requests: int, at_once: int
 ) -> Row:
     before = server.front_end_seconds()
-    run = asyncio.run(run_load(Endpoint(server.url), load, requests, at_once))
+    run = asyncio.run(run_load(Endpoint(server.url, KEY), load, requests, at_once))
     if run.failures:
         raise DraftgateError(f"A request to {side} failed: {run.failures[0]}. See {server.log}.")
     summary = summarise(at_once, [run])
