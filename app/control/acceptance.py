@@ -1,0 +1,104 @@
+"""How many tokens a step gives at each K, on the text that is being served now."""
+
+from collections.abc import Sequence
+
+# How fast evidence fades. Text that is not drafted for goes unseen, so it fades faster then.
+_FADE = 1e-4
+_FADE_UNSEEN = 1e-2
+# In drafts: what old evidence is still worth, and what a position borrows from the one before.
+_LEAST_WEIGHT = 3
+_BORROWED = 4
+_CHANGE_SIGMAS = 3.5
+
+
+class Acceptance:
+    """Each position has the chance that its token is accepted, given that those before it were.
+
+    A draft that was asked for and not made counts as rejected, as n-gram's often are.
+    """
+
+    def __init__(self, positions: int) -> None:
+        self._rates = [0.7] * positions
+        self._weights = [0.0] * positions
+        self._weights[0] = _LEAST_WEIGHT
+        self._offered = [1.0] * positions
+        self._excess = self._excess_variance = 0.0
+        self.unseen_steps = 0
+        self.rates: list[float] = []
+        # By K, for one request: the tokens that a step gives, and the draft tokens it verifies.
+        self.tokens: list[float] = []
+        self.widths: list[float] = []
+        self._sum_up()
+
+    def observe(
+        self, asked: int, requests: int, verified: Sequence[int], accepted: Sequence[int]
+    ) -> None:
+        if not asked:
+            self.unseen_steps += 1
+            return
+        fade = _FADE + _FADE_UNSEEN * max(0, self.unseen_steps - 8)
+        self.unseen_steps = 0
+        if self._has_changed(requests, accepted[0] if accepted else 0):
+            fade = 1 / _LEAST_WEIGHT
+        weights = self._weights = [weight / (1 + weight * fade) for weight in self._weights]
+        weights[0] = max(weights[0], _LEAST_WEIGHT)
+
+        rates, offered = self._rates, self._offered
+        reached, pace = requests, requests / (requests + 16)
+        for position in range(asked):
+            made = verified[position] if position < len(verified) else 0
+            offered[position] += (made / requests - offered[position]) * pace
+            if reached:
+                passed = accepted[position] if position < len(accepted) else 0
+                weights[position] += reached
+                rates[position] += (passed - rates[position] * reached) / weights[position]
+                reached = passed
+        self._sum_up()
+
+    def observe_guesses(self, guesses: Sequence[bool]) -> None:
+        """Learn what drafts of the greatest length would have made of these tokens."""
+        positions = len(self._rates)
+        start = drafts = 0
+        accepted = [0] * positions
+        while start < len(guesses):
+            run = 0
+            while run < positions and start + run < len(guesses) and guesses[start + run]:
+                accepted[run] += 1
+                run += 1
+            start, drafts = start + run + 1, drafts + 1
+        self.observe(positions, drafts, [drafts] * positions, accepted)
+
+    def variance(self, one: int, other: int) -> float:
+        """Of the logarithm of the ratio between the tokens that two values of K give."""
+        tokens, total = self.tokens, 0.0
+        for position in range(max(one, other)):
+            before = tokens[position]
+            shares = max(0, 1 - before / tokens[one]) - max(0, 1 - before / tokens[other])
+            rate = max(self.rates[position], 0.05)
+            total += shares**2 * (1.02 - rate) / rate / (self._weights[position] + _BORROWED)
+        return total
+
+    def _has_changed(self, requests: int, passed: int) -> bool:
+        """Whether the last ten or so steps are too far from the long-run rate to be chance."""
+        rate = self._rates[0]
+        self._excess = 0.9 * self._excess + passed - rate * requests
+        self._excess_variance = 0.81 * self._excess_variance + requests * (rate * (1 - rate) + 0.04)
+        if self._excess**2 < _CHANGE_SIGMAS**2 * self._excess_variance:
+            return False
+        self._excess = 0
+        return True
+
+    def _sum_up(self) -> None:
+        rates, tokens, widths = [], [1.0], [0.0]
+        rate, survival, share = self._rates[0], 1.0, 1.0
+        for own, weight, offered in zip(self._rates, self._weights, self._offered, strict=True):
+            rate = (own * weight + rate * _BORROWED) / (weight + _BORROWED)
+            survival *= rate
+            if offered < share:
+                share = offered
+            rates.append(rate)
+            tokens.append(tokens[-1] + survival)
+            widths.append(widths[-1] + share)
+            if len(rates) == 1:  # The next position is reached only where a draft was made.
+                rate = min(1, rate / max(share, 0.01))
+        self.rates, self.tokens, self.widths = rates, tokens, widths

@@ -1,0 +1,62 @@
+"""What each K is expected to give, from all that was learnt."""
+
+from collections.abc import Sequence
+
+from app.control.acceptance import Acceptance
+from app.control.costs import Costs
+from app.control.curve import DRAFTER_TOKEN, Curve
+from app.control.step import Step
+
+# Beyond this relative error, the ratio to K=0 is unknown.
+_KNOWN = 0.1
+_PROMPT_MEMORY = 0.998
+
+
+class Forecast:
+    def __init__(self, choices: Sequence[int], drafter_rests: bool) -> None:
+        self.choices = choices
+        self.acceptance = Acceptance(choices[-1])
+        self.costs = Costs(choices)
+        self._index = {tokens: index for index, tokens in enumerate(choices)}
+        self._drafter_rests = drafter_rests
+        self._prompt_tokens = self._output_tokens = self._prompt_share = 0.0
+
+    def observe(self, step: Step, seconds: float, verified: int, drafted: int) -> None:
+        if step.guesses:
+            self.acceptance.observe_guesses(step.guesses)
+        elif step.requests:
+            self.acceptance.observe(verified, step.requests, step.verified, step.accepted)
+        if seconds > 0 and not step.guesses and verified in self._index and drafted in self._index:
+            self.costs.observe(step, seconds, self._index[verified], self._index[drafted])
+        if self._drafter_rests:
+            # Read as requests end: before that, their prompts are counted and their answers not.
+            if step.ended_requests and self._output_tokens:
+                self._prompt_share = self._prompt_tokens / self._output_tokens
+            self._prompt_tokens = self._prompt_tokens * _PROMPT_MEMORY + step.prompt_tokens
+            self._output_tokens *= _PROMPT_MEMORY
+            self._output_tokens += step.requests + sum(step.accepted)
+
+    def seconds(self, curve: Curve, batch: int) -> list[float]:
+        """Of a step, for each of the choices."""
+        widths = self.acceptance.widths
+        return [curve.seconds(i, batch * (1 + widths[k])) for i, k in enumerate(self.choices)]
+
+    def rates(self, curve: Curve, batch: int, seconds: Sequence[float]) -> list[float]:
+        """Tokens per second, for each of the choices. Drafting pays for reading prompts too."""
+        tokens, upkeep = self.acceptance.tokens, curve.state[DRAFTER_TOKEN] * self._prompt_share
+        return [
+            1 / (time / (batch * tokens[k]) + (upkeep if k else 0))
+            for k, time in zip(self.choices, seconds, strict=True)
+        ]
+
+    def against_zero(self, step: Step, verified: int) -> tuple[float, float] | None:
+        """The seconds that the step's decoding took, and those it would have taken at K=0."""
+        curve, index = self.costs.curve, self._index.get(verified)
+        if curve is None or index is None or not step.requests:
+            return None
+        measured = curve.steps[0] and curve.steps[index]
+        if index and not (measured and curve.variance(0, index) < _KNOWN**2):
+            return None
+        steps = 1 + sum(step.accepted) / step.requests
+        taken = curve.seconds(index, step.requests + sum(step.verified))
+        return taken, steps * curve.seconds(0, step.requests)

@@ -1,0 +1,155 @@
+"""Which other K to try, and when the server can afford it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from app.control.curve import DRAFTER_TOKEN, Curve
+from app.control.forecast import Forecast
+from app.control.step import Choice, Load
+
+# The first step at another K still verifies the old drafts, so it cannot be timed.
+_STEPS = 4
+_REST = 6
+_OPTIMISM = 2
+_LEAST_GAIN = 0.02
+_WANTED_ERROR = 0.035
+_TEXT_PERIOD = 24
+_AUDITION_PERIOD = 48
+
+
+@dataclass
+class Purse:
+    """Seconds that probes may lose: a share of the engine's time, saved up to a few steps' worth."""
+
+    share: float
+    steps: float
+    seconds: float | None = None
+    saving_for: float = 0
+
+    def earn(self, seconds: float, usual_step: float) -> None:
+        most = max(self.steps * usual_step, self.saving_for)
+        self.seconds = most if self.seconds is None else self.seconds + self.share * seconds
+        self.seconds = min(self.seconds, most)
+
+    def spend(self, price: float) -> bool:
+        if self.seconds is None or self.seconds < price:
+            self.saving_for = price
+            return False
+        self.seconds, self.saving_for = self.seconds - price, 0
+        return True
+
+    def refund(self, price: float) -> None:
+        self.seconds = (self.seconds or 0) + price
+
+
+@dataclass
+class Probe:
+    choice: Choice
+    steps: int
+    reason: str
+    purse: Purse
+    price: float
+
+
+class Probes:
+    """One purse looks for a better K. The other watches K=0 while drafting, and else the text."""
+
+    def __init__(self, forecast: Forecast, drafter_rests: bool) -> None:
+        self._forecast = forecast
+        self._drafter_rests = drafter_rests
+        self._search = Purse(share=0.007, steps=8)
+        self._watch = Purse(share=0.01, steps=3)
+        self._last: Probe | None = None
+        self._rest = _REST
+        self._rate_before = math.inf
+
+    def earn(self, seconds: float, usual_step: float) -> None:
+        self._search.earn(seconds, usual_step)
+        self._watch.earn(seconds, usual_step)
+
+    def settle(self, tokens: int | None = None) -> None:
+        """K or the batch has moved. A probe that found the new K has lost nothing."""
+        if self._last is not None and self._last.choice.tokens == tokens:
+            self._last.purse.refund(self._last.price)
+        self._last, self._rest = None, _REST
+
+    def next(
+        self, curve: Curve, load: Load, best: int, seconds: Sequence[float], rates: Sequence[float]
+    ) -> Probe | None:
+        last, rate = self._last, self._forecast.acceptance.rates[0]
+        if not best and last is not None and rate > self._rate_before + 0.05:
+            self._rate_before = rate  # The text looks better, so look again at once.
+            return self._look_at_text(curve, load, seconds, rates, again=True)
+        self._rest -= 1
+        if self._rest > 0:
+            return None
+        self._rest = _REST
+        if best:
+            probe = self._better(curve, load, best, seconds, rates)
+            probe = probe or self._baseline(curve, best, seconds, rates)
+        else:
+            probe = self._look_at_text(curve, load, seconds, rates)
+            probe = probe or self._better(curve, load, best, seconds, rates)
+        if probe is not None:
+            self._last, self._rate_before = probe, math.inf if best else rate
+        return probe
+
+    def _better(
+        self, curve: Curve, load: Load, best: int, seconds: Sequence[float], rates: Sequence[float]
+    ) -> Probe | None:
+        """The K that might gain the most for what it risks."""
+        choices, acceptance = self._forecast.choices, self._forecast.acceptance
+        wake = 0 if best else curve.state[DRAFTER_TOKEN] * load.backlog()
+        offers = []
+        for index, tokens in enumerate(choices):
+            gain = math.log(rates[index] / rates[best])
+            variance = curve.variance(index, best) + acceptance.variance(tokens, choices[best])
+            error = math.sqrt(variance)
+            if (hope := gain + _OPTIMISM * error) > _LEAST_GAIN:
+                loss = max(0, 1 - rates[index] / rates[best]) + error / 3
+                price = _STEPS * seconds[index] * loss + wake
+                offers.append((hope / (price + seconds[best]), tokens, price))
+        if not offers:
+            return None
+        _, tokens, price = max(offers)
+        return _buy(Probe(Choice(tokens), _STEPS, "it may be faster", self._search, price))
+
+    def _baseline(
+        self, curve: Curve, best: int, seconds: Sequence[float], rates: Sequence[float]
+    ) -> Probe | None:
+        error = math.sqrt(curve.variance(0, best))
+        if error < _WANTED_ERROR and curve.steps[0]:
+            return None
+        price = _STEPS * seconds[0] * (max(0, 1 - rates[0] / rates[best]) + error / 3)
+        return _buy(Probe(Choice(0), _STEPS, "the speed-up needs its time", self._watch, price))
+
+    def _look_at_text(
+        self,
+        curve: Curve,
+        load: Load,
+        seconds: Sequence[float],
+        rates: Sequence[float],
+        again: bool = False,
+    ) -> Probe | None:
+        choices, unseen = self._forecast.choices, self._forecast.acceptance.unseen_steps
+        if not again and unseen < (_AUDITION_PERIOD if self._drafter_rests else _TEXT_PERIOD):
+            return None
+        if all((k + 1) * seconds[0] <= time for k, time in zip(choices, seconds, strict=True)):
+            return None  # Even a drafter that is always right would lose.
+        reason = "the text may have changed"
+        if not self._drafter_rests:
+            price = seconds[1] * max(0.02, 1 - rates[1] / rates[0])
+            if again:  # Its drafts were accepted, so the last look has paid for itself.
+                self._watch.refund(price)
+            return _buy(Probe(Choice(choices[1]), 1, reason, self._watch, price))
+        if again or (backlog := load.audition_backlog()) is None:
+            return None
+        # One pass of the drafter costs less than a draft for one request would add to a step.
+        one_pass = (seconds[1] - seconds[0]) / load.batch
+        price = curve.state[DRAFTER_TOKEN] * backlog + max(0, one_pass)
+        return _buy(Probe(Choice(0, audition=True), 1, reason, self._watch, price))
+
+
+def _buy(probe: Probe) -> Probe | None:
+    return probe if probe.purse.spend(probe.price) else None

@@ -1,0 +1,130 @@
+"""One engine's K: pinned or chosen, the steps in flight, and the record for the operator."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from app.control.curve import Curve
+from app.control.forecast import Forecast
+from app.control.policy import Policy
+from app.control.step import Choice, Load, Step
+
+
+class Steering:
+    """Call `choose` as each step is scheduled, and `observe` as each ends, in the same order.
+
+    Several steps may be in flight. `choices` rise from 0, and `fixed` is both the first K and
+    the one to fall back on.
+    """
+
+    def __init__(self, choices: Sequence[int], fixed: int, drafter_rests: bool = False) -> None:
+        self._choices, self._fixed, self._drafter_rests = choices, fixed, drafter_rests
+        self._pinned: int | None = None
+        self._failure: str | None = None
+        self._drafted = fixed
+        self._in_flight: deque[tuple[int, int, float]] = deque()
+        self._ended = -math.inf
+        self._steps = [0] * (choices[-1] + 1)
+        self._errors = 0
+        self._seconds = self._seconds_at_zero = 0.0
+        self._forget()
+
+    @property
+    def tokens(self) -> int:
+        """K, probes apart."""
+        if self._pinned is not None:
+            return self._pinned
+        return self._fixed if self._failure else self._policy.tokens
+
+    def pin(self, tokens: int | None) -> None:
+        """None hands K back to the policy, and after a failure to a new one."""
+        self._pinned = tokens
+        if tokens is None and self._failure:
+            self._failure = None
+            self._forget()
+
+    def fail(self, error: Exception) -> None:
+        self._errors += 1
+        self._failure = type(error).__name__
+        self._in_flight.clear()
+
+    def choose(self, load: Load, now: float) -> Choice:
+        if self._failure:
+            choice = Choice(self.tokens)
+        elif self._pinned is None:
+            choice = self._policy.choose(load)
+        else:
+            self._forecast.costs.follow(load.batch)
+            choice = Choice(self._pinned)
+        self._steps[choice.tokens] += 1
+        if not self._failure:
+            self._in_flight.append((self._drafted, choice.tokens, now))
+        self._drafted = choice.tokens
+        return choice
+
+    def observe(self, step: Step, now: float) -> None:
+        if not self._in_flight:
+            return
+        verified, drafted, scheduled = self._in_flight.popleft()
+        # Steps overlap, so each is timed from the end of the last. With no request decoding, the
+        # engine may have stood idle since.
+        seconds = now - (self._ended if step.requests else max(self._ended, scheduled))
+        self._ended = now
+        if seconds == math.inf:
+            return
+        self._forecast.observe(step, seconds, verified, drafted)
+        self._policy.earn(seconds)
+        if pair := self._forecast.against_zero(step, verified):
+            self._seconds += pair[0]
+            self._seconds_at_zero += pair[1]
+
+    def counters(self) -> dict[str, Any]:
+        return {
+            "tokens": self.tokens,
+            "steps": self._steps,
+            "errors": self._errors,
+            "seconds": self._seconds,
+            "seconds_at_zero": self._seconds_at_zero,
+        }
+
+    def report(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        if self._pinned is not None:
+            mode, reason = "pinned", f"K is pinned at {self._pinned}."
+        elif self._failure:
+            mode = "fallback"
+            reason = f"The policy failed with {self._failure}, so K is fixed. The log has the cause."
+        else:
+            mode, reason = "auto", self._policy.reason()
+        report = {"mode": mode, "num_speculative_tokens": self.tokens, "reason": reason}
+        if self._failure:  # What was learnt may be the cause.
+            return report | {"acceptance_by_position": [], "table": []}
+        curves = sorted(self._forecast.costs.curves.items())
+        survival = self._forecast.acceptance.tokens
+        return report | {
+            "acceptance_by_position": [
+                round(survival[k] - survival[k - 1], 3) for k in range(1, len(survival))
+            ],
+            "table": [row for _, curve in curves if any(curve.steps) for row in self._rows(curve)],
+        }
+
+    def _rows(self, curve: Curve) -> list[dict[str, Any]]:
+        forecast = self._forecast
+        seconds = forecast.seconds(curve, curve.batch)
+        rates = forecast.rates(curve, curve.batch, seconds)
+        return [
+            {
+                "batch_size": curve.batch,
+                "num_speculative_tokens": tokens,
+                "timed_steps": curve.steps[index],
+                "step_ms": round(1000 * seconds[index], 3),
+                "tokens_per_step": round(forecast.acceptance.tokens[tokens], 3),
+                "tokens_per_second": round(rates[index], 2),
+            }
+            for index, tokens in enumerate(self._choices)
+        ]
+
+    def _forget(self) -> None:
+        self._forecast = Forecast(self._choices, self._drafter_rests)
+        self._policy = Policy(self._forecast, self._fixed, self._drafter_rests)
