@@ -32,6 +32,7 @@ WARM_UP = "warm-up"
 BATCH = "16 at once"
 STREAMS = "64 streams"
 KEY = "benchmark-key"
+FIXED_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ def pair_setup() -> Setup:
     deployment = load_deployment(["--config", str(PAIR)], {})
     drafter = deployment.drafter
     flags = ["--dtype=bfloat16", "--enforce-eager", f"--kv-cache-memory-bytes={2 * machine.GIB}"]
-    tokens = drafter.num_speculative_tokens or 0
-    return Setup(str(deployment.model), str(drafter.model), tokens, flags, {})
+    return Setup(str(deployment.model), str(drafter.model), FIXED_TOKENS, flags, {})
 
 
 def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[Row]:

@@ -4,4 +4,4 @@ model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 drafter:
   method: draft-model
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  num_speculative_tokens: 3
+  num_speculative_tokens: auto

@@ -29,8 +29,10 @@ class Method:
     summary: str
     # Whether the method reads a checkpoint other than the target's.
     checkpoint: Literal["required", "optional", "never"]
-    # K when the deployment gives none. None lets vLLM work it out.
+    # Where `auto` starts, and K where it cannot be used. None lets vLLM work it out.
     default_tokens: int | None
+    # How far `auto` may go. A block drafter's checkpoint says so itself.
+    default_ceiling: int = 6
     # Set where two methods share a `vllm_name`: the `model_type` that vLLM gives this drafter.
     model_type: str | None = None
     # A head reads the target's hidden states, and so fits one target only.
@@ -52,6 +54,13 @@ class Method:
 
     def lengths(self, drafter: Checkpoint) -> Lengths:
         return Lengths(self.default_tokens)
+
+    def ceiling(self, lengths: Lengths | None) -> int | None:
+        """The highest K for `auto`, unless it starts higher. `lengths` are the checkpoint's."""
+        if self.drafts_a_block:
+            return lengths.trained if lengths else None
+        step = lengths.multiple_of if lengths else 1
+        return max(step, self.default_ceiling // step * step)
 
     def requirements(self, plan: Plan) -> Findings:
         """What it needs beside vLLM."""

@@ -14,4 +14,5 @@ METHOD = Ngram(
     summary="Drafts what followed the last few tokens earlier in the same request.",
     checkpoint="never",
     default_tokens=4,
+    default_ceiling=12,  # A long draft costs nothing to make.
 )

@@ -25,6 +25,8 @@ class Release:
     counts_verified_tokens: bool
     # Qwen3.5 and Qwen3-Next corrupt their state on a CPU, on a step narrower than K.
     has_cpu_state_fault: bool
+    # On the V2 runner, a draft model drafts the ceiling whatever K is.
+    draft_model_ignores_k: bool
 
     def __str__(self) -> str:
         return "{}.{}".format(*self.number)
@@ -43,6 +45,7 @@ _0_32 = Release(
     context_lowered_by="none",
     counts_verified_tokens=False,
     has_cpu_state_fault=True,
+    draft_model_ignores_k=True,
 )
 _0_33 = replace(
     _0_32,
@@ -58,6 +61,7 @@ _0_34 = replace(
     suffix_needs_arctic=False,
     has_heterogeneous_vocab=False,
     context_lowered_by="heads",
+    draft_model_ignores_k=False,
 )
 _0_35 = replace(_0_34, number=(0, 35), counts_verified_tokens=True, has_cpu_state_fault=False)
 RELEASES = (_0_32, _0_33, _0_34, _0_35)

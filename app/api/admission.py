@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.body import is_json, read_body
 from app.api.gate import Gate
-from app.api.scope import PROBES, exchange_of, route_path
+from app.api.scope import ADMIN, PROBES, exchange_of, route_path
 from app.config.deployment import Server
 from app.exchange import RequestError
 
@@ -44,7 +44,9 @@ class Admit:
         if refusal := self._closed():
             raise refusal
         exchange = exchange_of(scope)
-        self._gate.hold(exchange, int(scope["method"] not in ("GET", "HEAD")))
+        # An operator needs the admin route most when the queue is full.
+        queues = scope["method"] not in ("GET", "HEAD") and route_path(scope) != ADMIN
+        self._gate.hold(exchange, int(queues))
         try:
             if replay := await read_body(Headers(scope=scope), receive, self._limits):
                 await self.app(scope, replay, send)

@@ -7,6 +7,7 @@ from typing import Protocol
 from fastapi import Depends, FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
+from app.api.admin import Speculation, attach_admin
 from app.api.admission import Admit, CountSequences
 from app.api.errors import Explainer, ShapeErrors
 from app.api.gate import Gate
@@ -14,7 +15,7 @@ from app.api.headers import LimitHeaders
 from app.api.keys import RequireKey
 from app.api.observe import ObserveRequests
 from app.api.request_log import RequestLog
-from app.api.scope import PROBES
+from app.api.scope import ADMIN, PROBES
 from app.config.deployment import Server
 from app.engine.front_end import FrontEnd
 from app.errors import UsageError
@@ -34,11 +35,18 @@ class Backend(Explainer, Protocol):
     def front_end(self) -> FrontEnd: ...
     @property
     def registry(self) -> CollectorRegistry: ...
+    @property
+    def speculation(self) -> Speculation: ...
     def attach(self, app: FastAPI) -> None: ...
 
 
 def create_app(
-    backend: Backend, gate: Gate, metrics: Metrics, settings: Server, keys: Sequence[str]
+    backend: Backend,
+    gate: Gate,
+    metrics: Metrics,
+    settings: Server,
+    keys: Sequence[str],
+    admin_key: str | None = None,
 ) -> FastAPI:
     front_end = backend.front_end
     if settings.close_metrics and not keys:
@@ -81,9 +89,19 @@ def create_app(
     # its headers on every refusal.
     app.add_middleware(Admit, gate=gate, limits=settings, closed=closed)
     app.add_middleware(ShapeErrors, explainer=backend)
+    keyless = PROBES - {"/metrics"} if settings.close_metrics else PROBES
+    if admin_key is not None:
+        if admin_key in keys:
+            raise UsageError(
+                "The admin key is also an API key, so clients could set K. Use another."
+            )
+        attach_admin(app, backend.speculation)
+        app.add_middleware(RequireKey, keys=[admin_key], closes=ADMIN.__eq__, name="admin key")
+        keyless |= {ADMIN}
     if keys:
-        open_routes = PROBES - {"/metrics"} if settings.close_metrics else PROBES
-        app.add_middleware(RequireKey, keys=keys, open_routes=open_routes)
+        app.add_middleware(
+            RequireKey, keys=keys, closes=lambda path: path not in keyless, name="API key"
+        )
     backend.attach(app)
     app.add_middleware(LimitHeaders, most=front_end.max_headers)
     app.add_middleware(ObserveRequests, metrics=metrics.requests, log=log, routes=app.routes)

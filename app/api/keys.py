@@ -1,9 +1,9 @@
-"""Close every route but the open ones to clients without a key."""
+"""Close routes to clients without a key."""
 
 import hashlib
 import hmac
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,22 +12,25 @@ from app.api.refusal import refusal
 from app.api.scope import route_path
 from app.exchange import RequestError
 
-_NO_KEY = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Collection[str], open_routes: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Collection[str], closes: Callable[[str], bool], name: str
+    ) -> None:
         self.app = app
-        self._open = open_routes
+        self._closes = closes
+        self._message = f"The {name} is missing or wrong. Send it as `Authorization: Bearer KEY`."
         # Digests have one length, so comparing them tells nothing about a key's.
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self.app
-        if not (
-            scope["type"] == "lifespan" or route_path(scope) in self._open or self._has_key(scope)
+        if (
+            scope["type"] != "lifespan"
+            and self._closes(route_path(scope))
+            and not self._has_key(scope)
         ):
-            answer = refusal(scope, RequestError(401, _NO_KEY, reason="key"))
+            answer = refusal(scope, RequestError(401, self._message, reason="key"))
         await answer(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:

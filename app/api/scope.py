@@ -6,6 +6,7 @@ from app.exchange import Exchange
 
 # They answer at any time, and by default with no key.
 PROBES = frozenset({"/health", "/ready", "/metrics"})
+ADMIN = "/admin/speculation"
 EXCHANGE = "draftgate.exchange"
 
 

@@ -36,15 +36,22 @@ class _HttpServer(uvicorn.Server):
 
 
 class _Gateway:
-    def __init__(self, deployment: Deployment, engine: Engine, keys: Sequence[str]) -> None:
+    def __init__(
+        self, deployment: Deployment, engine: Engine, keys: Sequence[str], admin_key: str | None
+    ) -> None:
         settings, drafter = deployment.server, engine.drafter
         self._engine = engine
         self._keyed = bool(keys)
         self._gate = Gate(engine.front_end.max_queue)
         self._metrics = Metrics(
-            engine.model, drafter.method, drafter.tokens, settings.metrics_window
+            engine.model,
+            drafter.method,
+            drafter.tokens,
+            settings.metrics_window,
+            drafter.ceiling,
+            engine.baseline,
         )
-        self._app = create_app(engine, self._gate, self._metrics, settings, keys)
+        self._app = create_app(engine, self._gate, self._metrics, settings, keys, admin_key)
         connection: Any = partial(Connection, timeout=settings.client_timeout)
         config = uvicorn.Config(
             self._app,
@@ -130,8 +137,12 @@ async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> No
 
 
 def serve(
-    deployment: Deployment, file_keys: Sequence[str], children: Children, signals: Signals
+    deployment: Deployment,
+    file_keys: Sequence[str],
+    admin_key: str | None,
+    children: Children,
+    signals: Signals,
 ) -> None:
-    with contextlib.closing(Engine(deployment)) as engine:
-        gateway = _Gateway(deployment, engine, [*engine.front_end.api_keys, *file_keys])
+    with contextlib.closing(Engine(deployment, admin=admin_key is not None)) as engine:
+        gateway = _Gateway(deployment, engine, [*engine.front_end.api_keys, *file_keys], admin_key)
         uvloop.run(gateway.run(children, signals))

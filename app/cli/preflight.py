@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def preflight(deployment: Deployment) -> Deployment:
-    """The deployment, with the method and K that the check found where none was stated."""
+    """The deployment, with the method and the range of K that the check found."""
     for name, value in deployment.environment.items():
         os.environ.setdefault(name, value)
     for name in deployment.opt_ins:
@@ -48,6 +48,4 @@ def preflight(deployment: Deployment) -> Deployment:
     # With only a speculators checkpoint as the model, vLLM fills the drafter in from it.
     if report.lengths is None or not (stated.method or stated.model):
         return deployment
-    tokens = stated.num_speculative_tokens or report.lengths.start
-    drafter = stated.model_copy(update={"method": report.method, "num_speculative_tokens": tokens})
-    return deployment.model_copy(update={"drafter": drafter})
+    return deployment.fitted(report.method, report.lengths)

@@ -21,7 +21,8 @@ options:
   --preset NAME              a whole deployment; `draftgate presets` lists them
   --spec-method METHOD       one below, or any that vLLM knows; default: from the checkpoint
   --spec-model MODEL         the drafter's checkpoint
-  --spec-tokens K            tokens drafted in each step
+  --spec-tokens K|auto       tokens drafted in each step; default auto, which follows the load
+  --max-spec-tokens K        the ceiling for auto and for the admin route
   --speculative-config JSON  the drafter, written as for vLLM
   --host HOST                default 127.0.0.1 (`vllm serve` listens on every interface)
   --port PORT                default 8000
@@ -49,10 +50,10 @@ methods:
 {methods}
 
 Flags beat DRAFTGATE_* variables (DRAFTGATE_SPEC_TOKENS and so on), which beat the file,
-which beats the preset.
+which beats the preset. DRAFTGATE_ADMIN_KEY turns on /admin/speculation, which shows and sets K.
 
 example:
-  draftgate serve Qwen/Qwen3-8B --spec-method ngram --spec-tokens 4"""
+  draftgate serve Qwen/Qwen3-8B --spec-method ngram"""
 
 
 def run(argv: Sequence[str]) -> int:
@@ -69,12 +70,13 @@ def run(argv: Sequence[str]) -> int:
     from app.api.signals import Signals
     from app.cli.preflight import preflight
     from app.config import load_deployment
-    from app.config.keys import read_keys
+    from app.config.keys import read_admin_key, read_keys
     from app.engine.children import Children
 
     with contextlib.closing(Signals()) as signals:
         deployment = load_deployment(argv, os.environ)
         keys = read_keys(deployment.server.api_key_file)
+        admin_key = read_admin_key(os.environ)
         require_vllm()
         with contextlib.closing(Children()) as children:
             signals.before_exit = children.close
@@ -82,5 +84,5 @@ def run(argv: Sequence[str]) -> int:
             logger.info("Loading vLLM.")
             from app.api.server import serve
 
-            serve(deployment, keys, children, signals)
+            serve(deployment, keys, admin_key, children, signals)
     return 0

@@ -12,11 +12,14 @@ from pydantic import (
     Field,
     PrivateAttr,
     StringConstraints,
+    TypeAdapter,
+    ValidationError,
     field_validator,
 )
 
 import drafters
 from drafters.base import fold
+from drafters.fit.pair import Lengths
 from drafters.presets import presets
 
 
@@ -32,6 +35,9 @@ Limit = Annotated[Whole, Field(ge=1, le=2**40)]
 Size = Annotated[ByteSize, BeforeValidator(_not_boolean), Field(ge=1)]
 LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda name: fold(str(name)))]
 
+MOST_STEERED_TOKENS = 128
+_LIMIT: TypeAdapter[int] = TypeAdapter(Limit)
+
 
 class Drafter(BaseModel):
     # Any other key belongs to vLLM's speculative config, and the installed vLLM checks it.
@@ -39,27 +45,38 @@ class Drafter(BaseModel):
 
     method: Name | None = None
     model: Name | None = None
-    num_speculative_tokens: Annotated[Whole, Field(ge=1)] | None = None
+    # None is `auto` too, but gives way to a fixed K where that is unsafe.
+    num_speculative_tokens: int | Literal["auto"] | None = None
+    max_speculative_tokens: Annotated[Whole, Field(ge=1, le=MOST_STEERED_TOKENS)] | None = None
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod
-    def _fixed_length(cls, value: Any) -> Any:
-        if str(value).lower() == "auto":
-            raise ValueError("this version serves a fixed K only, so give a number such as 3")
+    def _length(cls, value: Any) -> Any:
+        if value is None or str(value).strip().lower() == "auto":
+            return value and "auto"
         if str(value) == "0":
             raise ValueError("K is at least 1; to serve with no drafter, set the method to none")
-        return value
+        try:
+            return _LIMIT.validate_python(value)
+        except ValidationError:
+            raise ValueError("it should be auto, or a whole number from 1") from None
+
+    @property
+    def fixed_tokens(self) -> int | None:
+        tokens = self.num_speculative_tokens
+        return tokens if isinstance(tokens, int) else None
 
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
-    def speculative_config(self) -> dict[str, Any] | None:
+    def speculative_config(self, start: int | None = None) -> dict[str, Any] | None:
+        """For vLLM, with a fixed K. That is `start` unless one was given."""
+        tokens = self.fixed_tokens or start
         if self.method is None:  # vLLM then tells the method from the checkpoint.
-            return self.model_dump(exclude_none=True) or None
-        return drafters.find(self.method).speculative_config(
-            self.model, self.num_speculative_tokens, self.options
-        )
+            config = {"model": self.model, "num_speculative_tokens": tokens, **self.options}
+            return {key: value for key, value in config.items() if value is not None} or None
+        return drafters.find(self.method).speculative_config(self.model, tokens, self.options)
 
 
 class Server(BaseModel):
@@ -99,6 +116,18 @@ class Deployment(BaseModel):
 
     _engine_flags: tuple[str, ...] = PrivateAttr(default=())
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
+    _lengths: Lengths | None = PrivateAttr(default=None)
+
+    def fitted(self, method: str | None, lengths: Lengths) -> "Deployment":
+        """With what the fit check read from the checkpoints."""
+        drafter = self.drafter.model_copy(update={"method": method})
+        fitted = self.model_copy(update={"drafter": drafter})
+        fitted._lengths = lengths
+        return fitted
+
+    @property
+    def lengths(self) -> Lengths | None:
+        return self._lengths
 
     @property
     def engine_flags(self) -> tuple[str, ...]:

@@ -14,9 +14,8 @@ from app.errors import UsageError
 _NAMES = (*OWN_OPTIONS, "config")
 # vLLM takes any unambiguous beginning of its flags. Those that only we have must be spelt out, or
 # `--api-key` would be short for `--api-key-file`.
-_VLLMS_TOO = [
-    name for name in _NAMES if name in ("host", "port") or name not in Server.model_fields
-]
+_OURS_ALONE = {*Server.model_fields, "max_spec_tokens"} - {"host", "port"}
+_VLLMS_TOO = [name for name in _NAMES if name not in _OURS_ALONE]
 _SWITCHES = [name for name, field in Server.model_fields.items() if field.annotation is bool]
 
 

@@ -1,9 +1,18 @@
-"""Read a file of API keys. No error here shows a key."""
+"""Read a file of API keys, and the admin key. No error here shows a key."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+from app.config.environment import ADMIN_KEY_VARIABLE
 from app.errors import UsageError
 from app.files import read_text
+
+
+def read_admin_key(environ: Mapping[str, str]) -> str | None:
+    key = environ.get(ADMIN_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{ADMIN_KEY_VARIABLE} holds a character that a header cannot. Use ASCII.")
+    return key or None
 
 
 def read_keys(name: str | None) -> list[str]:

@@ -21,6 +21,7 @@ OWN_OPTIONS: dict[str, Key] = {
     "spec_method": METHOD,
     "spec_model": ("drafter", "model"),
     "spec_tokens": ("drafter", "num_speculative_tokens"),
+    "max_spec_tokens": ("drafter", "max_speculative_tokens"),
     "speculative_config": WHOLE_DRAFTER,
     **{name: ("server", name) for name in Server.model_fields},
 }

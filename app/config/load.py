@@ -77,14 +77,17 @@ def _explain(error: Mapping[str, Any], layer: Layer) -> str:
 def _check_drafter(deployment: Deployment) -> None:
     for key in deployment.drafter.options:
         where = deployment.origin("drafter", key)
-        if key == "max_speculative_tokens":
-            raise UsageError(
-                f"{where}: this version serves a fixed K only, so {key} has no use. "
-                "Set num_speculative_tokens instead."
-            )
         # None of vLLM's own keys is this close, so there is no need to wait for vLLM.
         if meant := nearest(key, Drafter.model_fields, cutoff=0.8):
             raise UsageError(f"{where}: unknown drafter key {key!r}. Did you mean {meant!r}?")
+    tokens, ceiling = deployment.drafter.fixed_tokens, deployment.drafter.max_speculative_tokens
+    if tokens and ceiling and tokens > ceiling:
+        raise UsageError(
+            f"{deployment.origin('drafter', 'max_speculative_tokens')}: the ceiling is {ceiling}, "
+            f"but K is fixed at {tokens} "
+            f"({deployment.origin('drafter', 'num_speculative_tokens')}). "
+            "Raise the ceiling, or set K to auto."
+        )
     try:
         deployment.drafter.speculative_config()
     except DrafterError as error:

@@ -20,7 +20,7 @@ _AUDITION_PERIOD = 48
 
 @dataclass
 class Purse:
-    """Seconds that probes may lose: a share of the engine's time, saved up to a few steps' worth."""
+    """Seconds that probes may lose: a share of the engine's time, saved up to a few steps."""
 
     share: float
     steps: float

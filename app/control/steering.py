@@ -44,10 +44,12 @@ class Steering:
             self._failure = None
             self._forget()
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> bool:
+        """Fall back to the fixed K. False if it already had."""
+        first, self._failure = self._failure is None, type(error).__name__
         self._errors += 1
-        self._failure = type(error).__name__
         self._in_flight.clear()
+        return first
 
     def choose(self, load: Load, now: float) -> Choice:
         if self._failure:
@@ -82,7 +84,8 @@ class Steering:
     def counters(self) -> dict[str, Any]:
         return {
             "tokens": self.tokens,
-            "steps": self._steps,
+            "auto": self._pinned is None and not self._failure,
+            "steps": list(self._steps),
             "errors": self._errors,
             "seconds": self._seconds,
             "seconds_at_zero": self._seconds_at_zero,
@@ -94,7 +97,9 @@ class Steering:
             mode, reason = "pinned", f"K is pinned at {self._pinned}."
         elif self._failure:
             mode = "fallback"
-            reason = f"The policy failed with {self._failure}, so K is fixed. The log has the cause."
+            reason = (
+                f"The policy failed with {self._failure}, so K is fixed. The log has the cause."
+            )
         else:
             mode, reason = "auto", self._policy.reason()
         report = {"mode": mode, "num_speculative_tokens": self.tokens, "reason": reason}

@@ -1,10 +1,13 @@
 """vLLM's `AsyncLLMEngine`, from a deployment to its shutdown."""
 
+import argparse
 import asyncio
 import contextlib
+import copy
 import logging
 import ssl
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -36,6 +39,9 @@ from app.engine.prompt_size import limit_prompt_size
 from app.engine.routes import TASKS, attach_routes
 from app.engine.speculation import running_drafter
 from app.engine.statistics import StepLogger
+from app.engine.steering.plan import Steered, plan_steering, steered_config
+from app.engine.steering.remote import Remote
+from app.engine.steering.resting import rests
 from app.engine.warm_up import warm_up
 from app.errors import DraftgateError, UsageError
 from app.exchange import Exchange, RequestError
@@ -58,7 +64,7 @@ _KILLED = (
 class Engine:
     """Making one checks the options and takes the port. No weights load before `start`."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, admin: bool = False) -> None:
         if warning := untested(vllm.__version__):
             logger.warning("%s", warning)
         cli_env_setup()
@@ -70,20 +76,31 @@ class Engine:
             configure_logging_from_args(args)
             cli_args.validate_parsed_serve_args(args)
             self.socket = listen(args)
-            self._config = AsyncEngineArgs.from_cli_args(args).create_engine_config(_USAGE)
+            untouched = copy.deepcopy(args)  # vLLM writes into its options as it reads them.
+            self._config = _create_config(args)
         if self._config.model_config.runner_type != "generate":
             raise UsageError(
                 f"{args.model} would run as a pooling model (--runner, --convert), and Draftgate "
                 "only generates text. Serve it with `vllm serve`."
             )
         self.drafter = running_drafter(deployment, self._config)
+        plan = plan_steering(deployment, self._config, self.drafter, admin)
+        self.baseline = "unmeasured"
+        if isinstance(plan, Steered):
+            with explained():
+                self._config = steered_config(plan, self._config, untouched, _create_config)
+            self.drafter = replace(
+                self.drafter, tokens=plan.fixed, ceiling=plan.choices[-1], auto=plan.auto
+            )
+            self.baseline = "k0_drafter_off" if rests(self._config) else "k0_drafter_running"
+        self.speculation = Remote(plan, self.drafter.tokens)
         self.model: str = (args.served_model_name or [args.model])[0]
         self.front_end = read_front_end(args, self._config)
         # `app.api` holds this limit, where it can refuse a request before reading it.
         self._config.scheduler_config.max_num_queued_reqs = None
         if args.choose_cache_size:
             cpu.choose_cache_size(self._config)
-        repairs.install(self._config)
+        repairs.install(self._config, steered=isinstance(plan, Steered))
 
     @property
     def registry(self) -> CollectorRegistry:
@@ -127,7 +144,7 @@ class Engine:
         # The first steps may compile kernels, so they get as long as a load does.
         patience = max(self._settings.stall_timeout, envs.VLLM_ENGINE_READY_TIMEOUT_S)
         watching = asyncio.create_task(self.failure(children, patience))
-        preparing = asyncio.create_task(self._prepare(app))
+        preparing = asyncio.create_task(self._prepare(app, metrics))
         await asyncio.wait([watching, preparing], return_when=asyncio.FIRST_COMPLETED)
         if self.failed:
             failure = await watching
@@ -157,6 +174,7 @@ class Engine:
     async def housekeeping(self, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(self._flush_statistics()).cancel)
+            stack.callback(asyncio.create_task(self.speculation.keep_metrics()).cancel)
             if self._args.enable_ssl_refresh and tls is not None:
                 files = (self._args.ssl_keyfile, self._args.ssl_certfile, self._args.ssl_ca_certs)
                 stack.callback(SSLCertRefresher(tls, *files).stop)
@@ -192,7 +210,7 @@ class Engine:
         if not (self._args.enable_log_requests or self._args.log_error_stack):
             privacy.withhold_request_text()
 
-    async def _prepare(self, app: FastAPI) -> None:
+    async def _prepare(self, app: FastAPI, metrics: SpeculationMetrics) -> None:
         await self._client.reset_mm_cache()
         with explained():
             await init_app_state(self._client, app.state, self._args, TASKS)
@@ -200,6 +218,7 @@ class Engine:
         app.state.server = SimpleNamespace()
         try:
             await warm_up(self._client)
+            await self.speculation.start(self._client, metrics)
         except Exception as error:
             if not self.failed:
                 _vllm_logger.error("The warm-up failed.", exc_info=error)
@@ -212,6 +231,10 @@ class Engine:
         while True:  # vLLM's own logger keeps every step until this is called.
             await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
             await self._client.do_log_stats()
+
+
+def _create_config(args: argparse.Namespace) -> Any:
+    return AsyncEngineArgs.from_cli_args(args).create_engine_config(_USAGE)
 
 
 def _advice(cause: str | None) -> str:

@@ -20,11 +20,15 @@ class RunningDrafter:
     method: str = "none"
     model: str | None = None
     tokens: int = 0
+    # Set where K may move.
+    ceiling: int | None = None
+    auto: bool = False
 
     def __str__(self) -> str:
         if not self.tokens:
             return self.method
-        return f"{self.method}{f' ({self.model})' if self.model else ''}, K={self.tokens}"
+        tokens = f"auto (0 to {self.ceiling})" if self.auto else self.tokens
+        return f"{self.method}{f' ({self.model})' if self.model else ''}, K={tokens}"
 
 
 def speculative_config(deployment: Deployment) -> dict[str, Any] | None:
@@ -36,7 +40,8 @@ def speculative_config(deployment: Deployment) -> dict[str, Any] | None:
                 f"{deployment.origin('drafter', key)}: unknown drafter key {key!r}. "
                 + suggest(key, keys, f"vLLM {vllm.__version__} has none like it, so remove it.")
             )
-    config = deployment.drafter.speculative_config()
+    lengths = deployment.lengths
+    config = deployment.drafter.speculative_config(lengths.start if lengths else None)
     if config is None or deployment.drafter.method is None:
         return config
 

@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
+from app.engine import steering
 from app.engine.compat import verified_counts
 from app.metrics import Counts, SpeculationMetrics
 
@@ -55,6 +56,8 @@ def _tokens_by_batch_size(config: VllmConfig) -> list[int]:
     speculative = config.speculative_config
     if speculative is None or not speculative.num_speculative_tokens_per_batch_size:
         return []
+    if str(config.scheduler_config.scheduler_cls).startswith(steering.__name__):
+        return []  # Its table is only there for the graphs.
     return list(
         build_dynamic_sd_schedule_lookup(
             speculative.num_speculative_tokens_per_batch_size,

@@ -12,9 +12,19 @@ __all__ = ["Counts", "Metrics", "RequestMetrics", "SpeculationMetrics"]
 class Metrics:
     """A registry of our own, because vLLM resets collectors in the default one as it starts."""
 
-    def __init__(self, model: str, method: str, tokens: int, window: int) -> None:
+    def __init__(
+        self,
+        model: str,
+        method: str,
+        tokens: int,
+        window: int,
+        ceiling: int | None = None,
+        baseline: str = "unmeasured",
+    ) -> None:
         labels = {"model": model, "method": method}
         self.registry = CollectorRegistry()
         self.requests = RequestMetrics(labels, self.registry)
-        self.speculation = SpeculationMetrics(labels, tokens, window)
+        self.speculation = SpeculationMetrics(
+            labels, tokens, window, ceiling=ceiling, baseline=baseline
+        )
         self.registry.register(self.speculation)

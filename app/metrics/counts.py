@@ -19,6 +19,9 @@ class Counts:
     accepted_tokens: int = 0
     verified_by_position: list[int] = field(default_factory=list)
     accepted_by_position: list[int] = field(default_factory=list)
+    # Of the decoding whose speed-up is known: the time it took, and would have taken at K=0.
+    seconds: float = 0
+    baseline_seconds: float = 0
 
     def add(self, other: "Counts") -> None:
         self.decode_steps += other.decode_steps
@@ -26,6 +29,8 @@ class Counts:
         self.drafts += other.drafts
         self.verified_tokens += other.verified_tokens
         self.accepted_tokens += other.accepted_tokens
+        self.seconds += other.seconds
+        self.baseline_seconds += other.baseline_seconds
         _add_by_position(self.verified_by_position, other.verified_by_position)
         _add_by_position(self.accepted_by_position, other.accepted_by_position)
 
@@ -40,6 +45,10 @@ class Counts:
     @property
     def mean_accepted_length(self) -> float:
         return 1 + ratio(self.accepted_tokens, self.drafts)
+
+    @property
+    def speedup(self) -> float:
+        return ratio(self.baseline_seconds, self.seconds)
 
     @property
     def position_acceptance_rates(self) -> list[float]:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -13,7 +14,7 @@ Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
 
 class SpeculationMetrics(Collector):
-    """Recording only adds whole numbers. Ratios are worked out when Prometheus asks.
+    """Recording only adds. Ratios are worked out when Prometheus asks.
 
     There is no lock: steps and scrapes both arrive on the event loop.
     """
@@ -24,11 +25,17 @@ class SpeculationMetrics(Collector):
         tokens: int,
         window: int,
         clock: Callable[[], float] = time.monotonic,
+        ceiling: int | None = None,
+        baseline: str = "unmeasured",
     ) -> None:
+        """`ceiling` is given where K is steered."""
         self.tokens = tokens
+        self.baseline = baseline
         self.errors = 0
         self._labels = dict(labels)
-        self._positions = tokens
+        self._positions = ceiling or tokens
+        self._steps_by_tokens = [] if ceiling is None else [0] * (ceiling + 1)
+        self._policy_errors = self._auto = 0
         self._window = window
         self._clock = clock
         self._total = self._empty()
@@ -40,6 +47,20 @@ class SpeculationMetrics(Collector):
             self._seconds.append((second, Counts()))
         self._seconds[-1][1].add(step)
         self._total.add(step)
+
+    def record_steering(self, engines: Sequence[Mapping[str, Any]]) -> None:
+        """Each engine core's running totals, as `app.control` keeps them."""
+        self.tokens = max(engine["tokens"] for engine in engines)
+        self._auto = int(all(engine["auto"] for engine in engines))
+        self._policy_errors = sum(engine["errors"] for engine in engines)
+        steps = zip(*(engine["steps"] for engine in engines), strict=True)
+        self._steps_by_tokens = list(map(sum, steps))
+        seconds = sum(engine["seconds"] for engine in engines) - self._total.seconds
+        at_zero = sum(engine["seconds_at_zero"] for engine in engines)
+        if seconds > 1e-6:  # Less is rounding.
+            self.record(
+                Counts(seconds=seconds, baseline_seconds=at_zero - self._total.baseline_seconds)
+            )
 
     def recent(self) -> Counts:
         oldest = int(self._clock()) - self._window
@@ -60,6 +81,7 @@ class SpeculationMetrics(Collector):
                 recent.position_acceptance_rates,
             ),
             "speculative_tokens": ("The proposal length K now.", self.tokens),
+            "speculation_auto": ("1 while the policy chooses K.", self._auto),
         }
         counters: dict[str, tuple[str, float | Sequence[float]]] = {
             "decode_steps": ("Decode steps, one for each request in a batch.", total.decode_steps),
@@ -70,24 +92,59 @@ class SpeculationMetrics(Collector):
             "position_verified_tokens": ("Verified, by position.", total.verified_by_position),
             "position_accepted_tokens": ("Accepted, by position.", total.accepted_by_position),
             "statistics_errors": ("Engine steps that could not be counted.", self.errors),
+            "policy_errors": ("Errors that made K fall back to a fixed one.", self._policy_errors),
         }
         for name, (text, value) in gauges.items():
             yield self._family(GaugeMetricFamily, name, text, value)
         for name, (text, value) in counters.items():
             yield self._family(CounterMetricFamily, name, text, value)
+        text = "Engine steps, by the K that they drafted."
+        yield self._family(CounterMetricFamily, "steps", text, self._steps_by_tokens, "k", 0)
+        against: list[tuple[Family, str, str, float]] = [
+            (
+                GaugeMetricFamily,
+                "speedup_estimate",
+                "Decode throughput / the baseline's.",
+                recent.speedup,
+            ),
+            (
+                CounterMetricFamily,
+                "estimated_seconds",
+                "Decoding whose speed-up is known.",
+                total.seconds,
+            ),
+            (
+                CounterMetricFamily,
+                "baseline_seconds",
+                "The same, at the baseline.",
+                total.baseline_seconds,
+            ),
+        ]
+        for kind, name, text, figure in against:
+            family = kind(f"draftgate_{name}", text, labels=[*self._labels, "baseline"])
+            family.add_metric([*self._labels.values(), self.baseline], figure)
+            yield family
 
     def _empty(self) -> Counts:
         """Every position is there from the start, so that PromQL sees its first increase."""
         zeros = [0] * self._positions
         return Counts(verified_by_position=zeros, accepted_by_position=zeros.copy())
 
-    def _family(self, kind: Family, name: str, text: str, value: float | Sequence[float]) -> Metric:
+    def _family(
+        self,
+        kind: Family,
+        name: str,
+        text: str,
+        value: float | Sequence[float],
+        label: str = "position",
+        first: int = 1,
+    ) -> Metric:
         names, values = list(self._labels), list(self._labels.values())
         if not isinstance(value, Sequence):
             family = kind(f"draftgate_{name}", text, labels=names)
             family.add_metric(values, value)
             return family
-        family = kind(f"draftgate_{name}", text, labels=[*names, "position"])
-        for position, item in enumerate(value, start=1):
+        family = kind(f"draftgate_{name}", text, labels=[*names, label])
+        for position, item in enumerate(value, start=first):
             family.add_metric([*values, str(position)], item)
         return family

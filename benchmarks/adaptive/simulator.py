@@ -33,7 +33,7 @@ class World:
 
 @dataclass
 class Outcome:
-    # Tokens are counted as expected, so that luck in the drafts is not taken for the policy's doing.
+    # Tokens are counted as expected, so that luck in the drafts is not the policy's doing.
     tokens: float = 0
     seconds: float = 0
     policy_seconds: float = 0

@@ -10,7 +10,7 @@ import drafters
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from drafters.checkpoint.source import Broken, Unreadable, open_source
-from drafters.fit import context, platforms
+from drafters.fit import context, platforms, steering
 from drafters.fit.memory import Memory, memory_of
 from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan
 
@@ -128,7 +128,8 @@ def _method(pair: Pair, stated: Method | None) -> Findings:
         names = ", ".join(method.name for method in drafters.methods())
         yield "warning", f"{stated.name} is left to vLLM, unchecked. Draftgate knows {names}."
     elif pair.built_in:
-        if stated is None and (pair.plan.tokens or pair.plan.options):
+        plan = pair.plan
+        if stated is None and (plan.tokens or plan.auto or plan.ceiling or plan.options):
             yield "error", "The drafter has settings, but no method or model. Give one of the two."
     elif found is None:
         yield "not checked", f"The config of {pair.drafter} does not show its method."
@@ -156,7 +157,9 @@ def _inspect(pair: Pair, method: Method, report: Report) -> None:
     for rule in method.rules(pair):
         report.run(rule.__name__.replace("_", " "), rule(pair))
     report.lengths = method.lengths(pair.drafter)
-    report.run("K", _length(pair.plan.tokens, report.lengths))
+    # vLLM is built for the largest K that may be used.
+    report.run("K", _length(pair.plan.ceiling or pair.plan.tokens, report.lengths))
+    report.run("auto", steering.findings(pair, method))
     report.run("context", context.findings(pair, limits))
     report.run("platform", platforms.cpu_state(pair, method))
     report.memory = Memory()

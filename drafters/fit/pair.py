@@ -19,7 +19,10 @@ class Plan:
     target: str
     method: str | None = None
     drafter: str | None = None
+    # A fixed K, whether `auto` was asked for by name, and the ceiling for it.
     tokens: int | None = None
+    auto: bool = False
+    ceiling: int | None = None
     # The rest of vLLM's speculative config, and some of its engine options.
     options: Mapping[str, Any] = field(default_factory=dict)
     engine: Mapping[str, Any] = field(default_factory=dict, repr=False)

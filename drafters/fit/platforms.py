@@ -3,6 +3,7 @@
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint
 from drafters.fit.pair import Findings, Pair, Plan
+from drafters.releases import Release
 
 PLATFORMS = ("rocm", "cuda", "cpu")
 _UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
@@ -36,13 +37,17 @@ def runner(plan: Plan, method: Method) -> Findings:
         yield "warning", f"{cause}, which on a CPU needs triton-cpu."
 
 
+def has_cpu_state_fault(kind: str, platform: str | None, release: Release) -> bool:
+    affected = any(name in kind for name in ("qwen3_5", "qwen3_next"))
+    return platform == "cpu" and release.has_cpu_state_fault and affected
+
+
 def cpu_state(pair: Pair, method: Method) -> Findings:
     plan = pair.plan
-    affected = any(name in pair.target.kind for name in ("qwen3_5", "qwen3_next"))
     varies = method.checkpoint == "never" or plan.options.get(
         "num_speculative_tokens_per_batch_size"
     )
-    if plan.platform == "cpu" and plan.release.has_cpu_state_fault and affected and varies:
+    if varies and has_cpu_state_fault(pair.target.kind, plan.platform, plan.release):
         cause = (
             f"On a CPU, vLLM {plan.release} corrupts this model's state when a draft is under K."
         )

@@ -17,6 +17,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from app.engine.compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
 from app.engine.repairs import matmul
+from app.engine.steering import resting
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class NoExtension:
     """Stands in when the user has no extension."""
 
 
-def needed(config: VllmConfig) -> list[str]:
+def needed(config: VllmConfig, steered: bool = False) -> list[str]:
     names = []
     if config.speculative_config is not None and has_cpu_sampler_faults(
         RELEASE, cpu=current_platform.is_cpu(), triton=HAS_TRITON, v1=uses_v1_runner(config)
@@ -33,11 +34,21 @@ def needed(config: VllmConfig) -> list[str]:
         names.append("sampler")
     if matmul.is_needed(config):
         names.append("matmul")
+    if steered:
+        v1 = uses_v1_runner(config)
+        if resting.rests(config):
+            names.append("rest" if v1 else "rest_assistant")
+        if (
+            config.speculative_config.uses_draft_model()
+            and RELEASE.draft_model_ignores_k
+            and not v1
+        ):
+            names.append("short_drafts")
     return names
 
 
-def install(config: VllmConfig) -> None:
-    if names := needed(config):
+def install(config: VllmConfig, steered: bool = False) -> None:
+    if names := needed(config, steered):
         logger.info("Repairing vLLM: %s.", ", ".join(names))
         theirs = config.parallel_config.worker_extension_cls.replace(".", ":")
         config.parallel_config.worker_extension_cls = f"{__name__}.{'+'.join(names)}@{theirs}"

@@ -1,0 +1,98 @@
+"""vLLM's two schedulers, with K set anew in each step. This module runs in the engine core."""
+
+import logging
+import time
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
+
+from app.control import Steering
+from app.engine.compat import uses_v1_runner
+from app.engine.steering import resting
+from app.engine.steering.steps import Running, read_step
+
+logger = logging.getLogger("vllm.draftgate")  # The engine core has only vLLM's log.
+
+
+class SteeredScheduler(Scheduler):  # type: ignore[misc]
+    """K is at its ceiling until `start`, so the warm-up has the widest steps, unobserved."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = self.vllm_config
+        self.steering: Steering | None = None
+        self._running = Running(self, resting.catches_up(config))
+        self._tokens: int = self.num_spec_tokens
+        # It asserts that K is the ceiling, so its drafts are cut afterwards.
+        self._drafts_in_full = config.speculative_config.method == "suffix" and uses_v1_runner(
+            config
+        )
+
+    def steer(self, order: dict[str, Any]) -> dict[str, Any]:
+        """Take an order from `app.engine.steering.remote`."""
+        if self.steering is None:
+            self.steering = Steering(order["choices"], order["fixed"], self._running.catches_up)
+        if "pin" in order:
+            self.steering.pin(order["pin"])
+        return self.steering.report() if order.get("report") else self.steering.counters()
+
+    def _update_after_schedule(self, scheduler_output: Any) -> None:
+        if self.steering is not None and scheduler_output.num_scheduled_tokens:
+            try:
+                self._choose(self.steering, scheduler_output)
+            except Exception as error:
+                self._fail(self.steering, error)
+                self._tokens = self.steering.tokens
+        asked = self.num_spec_tokens if self._drafts_in_full else self._tokens
+        scheduler_output.num_spec_tokens_to_schedule = asked
+        super()._update_after_schedule(scheduler_output)
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        if self.steering is not None and scheduler_output.num_scheduled_tokens:
+            try:
+                self._observe(self.steering, scheduler_output, model_runner_output)
+            except Exception as error:
+                self._fail(self.steering, error)
+        return super().update_from_output(scheduler_output, model_runner_output)
+
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        """Suffix drafts in full, and V1 fills a draft with zeros past the drafter's context."""
+        drafts, tokens = draft_token_ids.draft_token_ids, self._tokens
+        if max(map(len, drafts), default=0) > tokens:
+            draft_token_ids.draft_token_ids = [draft[:tokens] for draft in drafts]
+        super().update_draft_token_ids(draft_token_ids)
+
+    def _choose(self, steering: Steering, scheduled: Any) -> None:
+        self._tokens, audition = steering.choose(self._running, time.perf_counter())
+        self._running.drafting(self._tokens > 0)
+        if audition:
+            setattr(scheduled, resting.AUDITION, self._running.audition())
+
+    def _observe(self, steering: Steering, scheduled: Any, output: Any) -> None:
+        now, step = time.perf_counter(), read_step(scheduled, output)
+        if (report := getattr(output, resting.REPORT, None)) is not None:
+            if report.failure:
+                raise RuntimeError(f"The draft model could not catch up: {report.failure}")
+            step.drafter_tokens, step.guesses = report.read_tokens, report.guesses
+        if self._running.catches_up and scheduled.num_spec_tokens_to_schedule:
+            step.drafter_tokens += step.prompt_tokens
+        steering.observe(step, now)
+
+    def _fail(self, steering: Steering, error: Exception) -> None:
+        if steering.fail(error):
+            logger.error("Steering failed, so K stays at %d.", steering.tokens, exc_info=error)
+
+
+class SteeredAsyncScheduler(SteeredScheduler, AsyncScheduler):  # type: ignore[misc]
+    """K is set before `AsyncScheduler` makes the placeholders for the next drafts."""
+
+
+def _steer(core: Any, order: dict[str, Any]) -> dict[str, Any]:
+    answer: dict[str, Any] = core.scheduler.steer(order)
+    return answer
+
+
+# The front end can call any method of the engine core by name. It runs between two steps.
+EngineCore.draftgate_steer = _steer

@@ -1,0 +1,76 @@
+"""vLLM's scheduler and its steps, as `app.control` sees them."""
+
+from collections.abc import Iterable
+from operator import countOf
+from typing import Any
+
+from app.control import Step
+from app.engine.steering.resting import LEAST_GUESSES, MOST_GUESSES
+
+
+def read_step(scheduled: Any, output: Any) -> Step:
+    """Call it before vLLM takes the output in, which cuts the tokens after a stop."""
+    drafts = scheduled.scheduled_spec_decode_tokens
+    requests, verified, accepted = len(drafts), [], []
+    if requests < len(scheduled.num_scheduled_tokens):
+        requests += countOf(scheduled.num_scheduled_tokens.values(), 1)
+    if drafts:
+        verified = _longer_than(drafts.values(), 0)
+        accepted = _longer_than(output.sampled_token_ids or (), 1)
+    return Step(
+        requests,
+        verified,
+        accepted,
+        prompt_tokens=scheduled.total_num_scheduled_tokens - requests - sum(verified),
+        ended_requests=bool(scheduled.finished_req_ids),
+    )
+
+
+def _longer_than(lists: Iterable[list[int]], least: int) -> list[int]:
+    """How many of the lists are longer than `least`, than `least + 1`, and so on."""
+    lengths = bytes(map(len, lists))
+    left, counts, length = len(lengths), [], 0
+    while left := left - lengths.count(length):
+        counts.append(left)
+        length += 1
+    return counts[least:]
+
+
+class Running:
+    """The running requests. A resting draft model's backlog is an estimate: it sets prices only."""
+
+    def __init__(self, scheduler: Any, catches_up: bool) -> None:
+        self._scheduler = scheduler
+        self.catches_up = catches_up
+        # While it rests: how far it has read in each request.
+        self._read: dict[str, int] | None = None
+
+    @property
+    def batch(self) -> int:
+        return max(1, len(self._scheduler.running))
+
+    def drafting(self, drafts: bool) -> None:
+        if drafts or not self.catches_up:
+            self._read = None
+        elif self._read is None:
+            self._read = {r.request_id: r.num_computed_tokens for r in self._scheduler.running}
+
+    def backlog(self) -> int:
+        return 0 if self._read is None else sum(map(self._unread, self._scheduler.running))
+
+    def audition_backlog(self) -> int | None:
+        request = self._newest()
+        return None if request is None else max(MOST_GUESSES, self._unread(request))
+
+    def audition(self) -> str | None:
+        """The request that the drafter is to guess."""
+        request = self._newest()
+        return None if request is None else str(request.request_id)
+
+    def _newest(self) -> Any:
+        running = reversed(self._scheduler.running)
+        return next((r for r in running if r.num_output_tokens >= LEAST_GUESSES), None)
+
+    def _unread(self, request: Any) -> int:
+        read = (self._read or {}).get(request.request_id, 0)
+        return max(0, int(request.num_computed_tokens) - read)

@@ -1,0 +1,75 @@
+"""Where K must not change while the engine runs. Both `check` and the engine ask here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import drafters
+from drafters.base import Method
+from drafters.fit.pair import Findings, Pair
+from drafters.fit.platforms import has_cpu_state_fault
+
+_OPTIONS = {
+    "num_speculative_tokens_per_batch_size": "already sets K for each batch size",
+    "enable_adaptive_verification": "is vLLM's own way to shorten drafts",
+    "parallel_drafting": "lays its inputs out for one K",
+}
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+@dataclass(frozen=True)
+class Setup:
+    method: Method
+    # vLLM's speculative config.
+    options: Mapping[str, Any]
+    experts_across_ranks: bool
+    pipelined: bool
+    own_scheduler: bool
+    cpu_state_fault: bool
+
+
+def obstacle(setup: Setup) -> str | None:
+    """Why K must stay fixed, as a clause."""
+    method = setup.method
+    if not drafters.is_known(method):
+        return f"the method {method.name} is not known to follow a changing K"
+    for name, what in _OPTIONS.items():
+        # vLLM marks a block drafter as parallel, and those do follow.
+        if setup.options.get(name) and not (name == "parallel_drafting" and method.drafts_a_block):
+            return f"the drafter's {name} {what}"
+    if setup.experts_across_ranks:
+        return "data-parallel ranks of an MoE model deadlock when their K differs"
+    if setup.pipelined:
+        return "steps overlap under pipeline parallelism, so one cannot be timed"
+    if setup.own_scheduler:
+        return "the engine has a scheduler of its own (--scheduler-cls)"
+    if setup.cpu_state_fault:
+        return "on a CPU, this vLLM corrupts this model's state when a draft is under K"
+    return None
+
+
+def refusal(reason: str) -> str:
+    return f"K cannot be auto here, because {reason}. Give a number, such as --spec-tokens 3."
+
+
+def findings(pair: Pair, method: Method) -> Findings:
+    plan, engine = pair.plan, pair.plan.engine
+    if plan.tokens is not None:
+        return
+
+    def several(*names: str) -> bool:
+        return any(str(engine.get(name, 1)) != "1" for name in names)
+
+    has_experts = (pair.target.number(*_EXPERTS) or 0) > 0
+    setup = Setup(
+        method,
+        plan.options,
+        experts_across_ranks=has_experts and several("data_parallel_size", "dp"),
+        pipelined=several("pipeline_parallel_size", "pp"),
+        own_scheduler=bool(engine.get("scheduler_cls")),
+        cpu_state_fault=has_cpu_state_fault(pair.target.kind, plan.platform, plan.release),
+    )
+    if (reason := obstacle(setup)) and plan.auto:
+        yield "error", refusal(reason)
+    elif reason:
+        yield "ok", f"K will be fixed, because {reason}."
