@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-# How fast evidence fades. Text that is not drafted for goes unseen, so it fades faster then.
+# How fast evidence fades in a step. At K=0 the text goes unseen, and it fades faster: most of all
+# at the first position, which is where a change will show.
 _FADE = 1e-4
 _FADE_UNSEEN = 1e-2
 # In drafts: what old evidence is still worth, and what a position borrows from the one before.
@@ -23,7 +24,7 @@ class Acceptance:
         self._weights[0] = _LEAST_WEIGHT
         self._offered = [1.0] * positions
         self._excess = self._excess_variance = 0.0
-        self.unseen_steps = 0
+        self.unseen_steps = self._unsummed = 0
         self.rates: list[float] = []
         # By K, for one request: the tokens that a step gives, and the draft tokens it verifies.
         self.tokens: list[float] = []
@@ -36,12 +37,12 @@ class Acceptance:
         if not asked:
             self.unseen_steps += 1
             return
-        fade = _FADE + _FADE_UNSEEN * max(0, self.unseen_steps - 8)
-        self.unseen_steps = 0
+        unseen, self.unseen_steps = _FADE_UNSEEN * max(0, self.unseen_steps - 8), 0
+        fade = _FADE + unseen / 20
         if self._has_changed(requests, accepted[0] if accepted else 0):
             fade = 1 / _LEAST_WEIGHT
         weights = self._weights = [weight / (1 + weight * fade) for weight in self._weights]
-        weights[0] = max(weights[0], _LEAST_WEIGHT)
+        weights[0] = max(weights[0] / (1 + weights[0] * unseen), _LEAST_WEIGHT)
 
         rates, offered = self._rates, self._offered
         reached, pace = requests, requests / (requests + 16)
@@ -53,7 +54,10 @@ class Acceptance:
                 weights[position] += reached
                 rates[position] += (passed - rates[position] * reached) / weights[position]
                 reached = passed
-        self._sum_up()
+        # With much evidence, one step changes little, and summing up is the dear part.
+        self._unsummed += 1
+        if unseen or self._unsummed >= min(4, (weights[0] - requests) / 16):
+            self._sum_up()
 
     def observe_guesses(self, guesses: Sequence[bool]) -> None:
         """Learn what drafts of the greatest length would have made of these tokens."""
@@ -67,6 +71,11 @@ class Acceptance:
                 run += 1
             start, drafts = start + run + 1, drafts + 1
         self.observe(positions, drafts, [drafts] * positions, accepted)
+
+    @property
+    def of_drafts(self) -> float:
+        """The share of the drafts that were made whose first token was accepted."""
+        return min(1, self.rates[0] / max(self.widths[1], 0.01))
 
     def variance(self, one: int, other: int) -> float:
         """Of the logarithm of the ratio between the tokens that two values of K give."""
@@ -89,6 +98,7 @@ class Acceptance:
         return True
 
     def _sum_up(self) -> None:
+        self._unsummed = 0
         rates, tokens, widths = [], [1.0], [0.0]
         rate, survival, share = self._rates[0], 1.0, 1.0
         for own, weight, offered in zip(self._rates, self._weights, self._offered, strict=True):

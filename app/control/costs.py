@@ -14,6 +14,8 @@ _SURPRISE_SIGMAS = 3
 _SPEED_DRIFT = 0.15
 _SHAPE_DRIFT = 0.0015
 _SHAPE_PERIOD = 32
+# After so many steps at one K, they tell only of the machine's speed, and every other is enough.
+_LONG_RUN = 16
 # The error in what a straight line makes of prompts, and of a batch that is not the curve's.
 _LINE_ERROR = 0.2
 
@@ -25,7 +27,7 @@ class Costs:
         self.curves: dict[int, Curve] = {}
         # The relative variance of one step's time.
         self.noise = 0.1**2
-        self._steps = 0
+        self._steps = self._run = 0
         self._left_at: dict[int, int] = {}
         self._last_index = -1
         self._largest_prefill = (0, 0.0)
@@ -58,6 +60,10 @@ class Costs:
         if not (steady or step.prompt_tokens or step.drafter_tokens):
             return  # Part of its time belongs to each K, and nothing says how much.
 
+        self._run = self._run + 1 if drafted_at == self._last_index else 0
+        if self._run > _LONG_RUN and self._run % 2 and not step.prompt_tokens:
+            return
+
         terms, unsure = _terms(curve, step, tokens, verified_at, drafted_at)
         expected, variance, together = curve.predict(terms)
         error = seconds - expected
@@ -67,22 +73,29 @@ class Costs:
             sigmas = min(error**2 / variance, _SURPRISE_SIGMAS**2)
             self.noise = min(0.1, max(0.02**2, self.noise * (1 + (sigmas - 1) / 32)))
         if error**2 > _SURPRISE_SIGMAS**2 * variance:
-            self._doubt(curve, step, drafted_at, min(abs(error), expected) / 2, expected)
+            self._doubt(curve, step, drafted_at, error, expected)
         else:
             curve.correct(error, variance, together, _SPEED_DRIFT * math.sqrt(self.noise))
             curve.steps[drafted_at] += steady and step.requests > 0
         self._last_index = drafted_at
 
-    def _doubt(self, curve: Curve, step: Step, index: int, seconds: float, expected: float) -> None:
-        """One odd step may be a pause, so it moves nothing. It only lets the next ones count."""
+    def _doubt(self, curve: Curve, step: Step, index: int, error: float, expected: float) -> None:
+        """One odd step may be a pause, so it only lets the next ones count for more."""
+        seconds = min(abs(error), expected) / 2
         if step.prompt_tokens:
             curve.doubt(TOKEN, seconds / step.prompt_tokens)
         elif step.drafter_tokens:
+            # Waking the drafter is too dear to be tried twice before it is believed.
+            old = curve.state[DRAFTER_TOKEN]
+            new = old + error / step.drafter_tokens
+            curve.state[DRAFTER_TOKEN] = min(16 * old, max(old / 2, new))
             curve.doubt(DRAFTER_TOKEN, seconds / step.drafter_tokens)
-        elif index != self._last_index or curve.steps[index] < 3:
+        elif curve.steps[index] < 3:
             curve.doubt(index, seconds)
         else:
             curve.doubt_speed(seconds / expected)
+            if index != self._last_index:
+                curve.doubt(index, seconds / 2)
 
     def _start(self, step: Step, seconds: float, tokens: int, index: int, steady: bool) -> None:
         if not (step.requests and steady) or step.prompt_tokens > 8 * tokens:

@@ -51,7 +51,7 @@ class Curve:
         self.state += [per_token, per_token / 10]
         self._covariance = [[0.0] * len(self.state) for _ in self.state]
         self.doubt_speed(0.3)
-        self.doubt_shape(0.3)
+        self.doubt_shape(0.45)
         self.doubt(TOKEN, per_token)
         self.doubt(DRAFTER_TOKEN, per_token / 10)
 

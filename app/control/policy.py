@@ -1,9 +1,9 @@
 """At each step, the K with the most expected tokens per second, or a probe of another."""
 
-from app.control.curve import DRAFTER_TOKEN, Curve
+from app.control.curve import DRAFTER_TOKEN, TOKEN, Curve
 from app.control.forecast import Forecast
 from app.control.probes import Probe, Probes
-from app.control.step import Choice, Load
+from app.control.step import Choice, Load, Step
 
 # Another K must be this much faster, so that K does not flap between two that are level.
 _MARGIN = 1.02
@@ -29,9 +29,11 @@ class Policy:
         """K, probes apart."""
         return self._choices[self._best]
 
-    def earn(self, seconds: float) -> None:
+    def earn(self, step: Step, seconds: float) -> None:
         if (curve := self._forecast.costs.curve) is not None:
-            self._probes.earn(seconds, curve.state[self._best])
+            usual = curve.state[self._best]
+            # A pause is no work, and pays for no probe.
+            self._probes.earn(seconds if step.prompt_tokens else min(seconds, 2 * usual), usual)
 
     def choose(self, load: Load) -> Choice:
         forecast, batch = self._forecast, load.batch
@@ -49,6 +51,13 @@ class Policy:
             return Choice(self.tokens)
         self._probe.steps -= 1
         return self._probe.choice
+
+    def break_even(self) -> float:
+        """How likely a draft token must be to be worth verifying. In a probe, every one is."""
+        curve = self._forecast.costs.curve
+        if curve is None or self._probe is not None or not self._rates:
+            return 0
+        return curve.state[TOKEN] * self._rates[self._best]
 
     def reason(self) -> str:
         if not self._rates:

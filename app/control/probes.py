@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from app.control.curve import DRAFTER_TOKEN, Curve
 from app.control.forecast import Forecast
@@ -11,8 +12,11 @@ from app.control.step import Choice, Load
 # The first step at another K still verifies the old drafts, so it cannot be timed.
 _STEPS = 4
 _REST = 6
-_OPTIMISM = 2
-_LEAST_GAIN = 0.02
+# The least expected gain that is worth a probe, and one that has to wake the drafter.
+_LEAST_GAIN, _LEAST_GAIN_TO_WAKE = 0.0005, 0.003
+# A K with fewer timed steps is tried unpaid, if that should pay for itself within so many steps.
+_NEW, _PAYBACK = 9, 50
+_NORMAL = NormalDist()
 _WANTED_ERROR = 0.035
 _TEXT_PERIOD = 24
 _AUDITION_PERIOD = 48
@@ -86,11 +90,10 @@ class Probes:
             return None
         self._rest = _REST
         if best:
-            probe = self._better(curve, load, best, seconds, rates)
-            probe = probe or self._baseline(curve, best, seconds, rates)
+            probe = self._baseline(curve, best, seconds, rates)
         else:
             probe = self._look_at_text(curve, load, seconds, rates)
-            probe = probe or self._better(curve, load, best, seconds, rates)
+        probe = probe or self._better(curve, load, best, seconds, rates)
         if probe is not None:
             self._last, self._rate_before = probe, math.inf if best else rate
         return probe
@@ -101,18 +104,21 @@ class Probes:
         """The K that might gain the most for what it risks."""
         choices, acceptance = self._forecast.choices, self._forecast.acceptance
         wake = 0 if best else curve.state[DRAFTER_TOKEN] * load.backlog()
-        offers = []
+        least, offers = _LEAST_GAIN_TO_WAKE if wake else _LEAST_GAIN, []
         for index, tokens in enumerate(choices):
             gain = math.log(rates[index] / rates[best])
             variance = curve.variance(index, best) + acceptance.variance(tokens, choices[best])
             error = math.sqrt(variance)
-            if (hope := gain + _OPTIMISM * error) > _LEAST_GAIN:
+            if error and (hope := _expected_gain(gain, error)) > least:
                 loss = max(0, 1 - rates[index] / rates[best]) + error / 3
                 price = _STEPS * seconds[index] * loss + wake
-                offers.append((hope / (price + seconds[best]), tokens, price))
+                offers.append((hope / (price + seconds[best]), index, price, hope))
         if not offers:
             return None
-        _, tokens, price = max(offers)
+        _, index, price, hope = max(offers)
+        if curve.steps[index] < _NEW and hope * _PAYBACK * seconds[best] > price:
+            price = 0
+        tokens = choices[index]
         return _buy(Probe(Choice(tokens), _STEPS, "it may be faster", self._search, price))
 
     def _baseline(
@@ -149,6 +155,11 @@ class Probes:
         one_pass = (seconds[1] - seconds[0]) / load.batch
         price = curve.state[DRAFTER_TOKEN] * backlog + max(0, one_pass)
         return _buy(Probe(Choice(0, audition=True), 1, reason, self._watch, price))
+
+
+def _expected_gain(gain: float, error: float) -> float:
+    """From knowing the truth, since a K that turns out slower is not kept."""
+    return gain * _NORMAL.cdf(gain / error) + error * _NORMAL.pdf(gain / error)
 
 
 def _buy(probe: Probe) -> Probe | None:

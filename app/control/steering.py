@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from app.control.curve import Curve
 from app.control.forecast import Forecast
+from app.control.laggards import Laggards
 from app.control.policy import Policy
 from app.control.step import Choice, Load, Step
 
@@ -76,10 +77,17 @@ class Steering:
         if seconds == math.inf:
             return
         self._forecast.observe(step, seconds, verified, drafted)
-        self._policy.earn(seconds)
+        self._policy.earn(step, seconds)
         if pair := self._forecast.against_zero(step, verified):
             self._seconds += pair[0]
             self._seconds_at_zero += pair[1]
+
+    def laggards(self, outcomes: Mapping[str, bool | None]) -> set[str]:
+        """Whose next draft to drop, given whose last one had a token accepted."""
+        if self._pinned is not None or self._failure:
+            return set()
+        self._laggards.observe(outcomes)
+        return self._laggards.below(self._policy.break_even(), self._forecast.acceptance.of_drafts)
 
     def counters(self) -> dict[str, Any]:
         return {
@@ -131,5 +139,6 @@ class Steering:
         ]
 
     def _forget(self) -> None:
+        self._laggards = Laggards()
         self._forecast = Forecast(self._choices, self._drafter_rests)
         self._policy = Policy(self._forecast, self._fixed, self._drafter_rests)

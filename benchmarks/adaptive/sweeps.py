@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,6 +49,8 @@ def read_sweeps(path: Path) -> list[Sweep]:
             tokens, length = int(row["num_speculative_tokens"]), float(row["mean_accepted_length"])
             shares = [float(share) for share in row["per_position_acceptance"].split(";")][:tokens]
             sweep.costs[tokens] = length / float(row["speedup"])
+            if tokens < 1 or not 0 < sweep.costs[tokens] < math.inf:
+                raise ValueError("K, the length and the speed-up must be above 0")
             # Both columns are rounded, and it is the length that the cost was worked out from.
             sweep.survival[tokens] = [share * (length - 1) / (sum(shares) or 1) for share in shares]
         except (KeyError, ValueError, ZeroDivisionError) as error:

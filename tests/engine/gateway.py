@@ -18,7 +18,14 @@ OTHER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY = "test-key"
 # A PYTHONPATH with the tests' own middleware and worker extensions.
 PLUGINS = os.pathsep.join(filter(None, [f"{ROOT}/tests/engine/plugins", ENVIRON.get("PYTHONPATH")]))
+ADMIN_KEY = "test-admin-key"
 FAULTS = "--worker-extension-cls=faults.Extension"
+
+
+def moving(variables=ENVIRON):
+    """These variables too, with the admin route on, and K changing in every step of `auto`."""
+    paths = filter(None, [f"{ROOT}/tests/engine/moving", variables.get("PYTHONPATH")])
+    return variables | {"PYTHONPATH": os.pathsep.join(paths), "DRAFTGATE_ADMIN_KEY": ADMIN_KEY}
 
 
 class Gateway:
@@ -52,7 +59,7 @@ class Gateway:
 
     @contextlib.contextmanager
     def fault(self, name):
-        """One of those in plugins/faults.py."""
+        """One of those in plugins/faults.py, or in moving/."""
         switch = self.server.log.with_name(name)
         switch.touch()
         try:
@@ -62,6 +69,14 @@ class Gateway:
 
     def scrape(self):
         return Scrape(self.http.get("/metrics").raise_for_status().text)
+
+    def speculation(self, method="GET", **options):
+        headers = {"x-api-key": ADMIN_KEY}
+        response = self.http.request(method, "/admin/speculation", headers=headers, **options)
+        return response.raise_for_status().json()
+
+    def pin(self, tokens):
+        return self.speculation("PUT", json={"num_speculative_tokens": tokens})
 
     def tokens(self, prompt, max_tokens, extra=None, **options):
         """The token ids of each answer. Greedy unless told otherwise."""
@@ -107,8 +122,8 @@ def eventually(condition):
         time.sleep(0.1)
 
 
-def assert_gauges_agree_with_vllm(seen, **labels):
-    """For a gateway whose window holds its whole life."""
+def assert_gauges_agree_with_vllm(seen, k=None, **labels):
+    """For a gateway whose window holds its whole life. `k` is K now, if under the ceiling."""
     drafts, drafted, accepted = (
         seen.value(f"vllm:spec_decode_num_{name}_total")
         for name in ("drafts", "draft_tokens", "accepted_tokens")
@@ -128,7 +143,7 @@ def assert_gauges_agree_with_vllm(seen, **labels):
         "acceptance_rate": [accepted / drafted],
         "mean_accepted_length": [1 + accepted / drafts],
         "tokens_per_step": [tokens / steps],
-        "speculative_tokens": [len(by_position)],
+        "speculative_tokens": [k or len(by_position)],
         "statistics_errors_total": [0],
     }
     ours = {n: seen.values(f"draftgate_{n}", **labels) for n in expected}

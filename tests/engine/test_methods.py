@@ -1,4 +1,4 @@
-"""The five trained methods, through the gateway, each beside its target with no drafter."""
+"""The five trained methods, through the gateway, with K moving in every step, beside no drafter."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,16 +9,19 @@ import yaml
 from drafters.releases import RELEASES, installed_version, nearest_release
 from tests.checkpoints import PAIRS, write_checkpoints
 from tests.engine.distribution import FALSE_ALARM, p_value
-from tests.engine.gateway import assert_gauges_agree_with_vllm, serving
+from tests.engine.gateway import assert_gauges_agree_with_vllm, moving, serving
 from tests.engine.releases import on_v2, sources
-from tests.support import DRAFTGATE, Scrape
+from tests.support import DRAFTGATE, ENVIRON, Scrape
 
 RELEASE = nearest_release(installed_version())
 PROMPTS = ["abcd", "Hello there", "dcba dcba dcba", "x", "The quick brown fox", "aab", "42", "cc b"]
 # Triton's interpreter cannot run vLLM's top-k and top-p kernel. Those are tested on real models.
 SAMPLING = {"prompt": PROMPTS[:4], "max_tokens": 4, "n": 24}
 NEWEST = f"eagle3 on {RELEASES[-1]}"
-CASES = [*PAIRS] if RELEASE is RELEASES[-1] else [*PAIRS, NEWEST]
+# It has a repair for each runner.
+GEMMA_ON_V2 = "gemma4-mtp on V2"
+CASES = [*PAIRS] if RELEASE is RELEASES[-1] else [*PAIRS, GEMMA_ON_V2, NEWEST]
+FIRST_K = {"mtp": 2, "gemma4-mtp": 4}
 
 
 @dataclass
@@ -38,12 +41,17 @@ def observe(folder, target, drafter, variables):
     deployment = {"version": 1, "model": target, "drafter": drafter, "engine": engine}
     (folder / "deployment.yaml").write_text(yaml.safe_dump(deployment))
     command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}"]
-    variables = variables | {"OMP_NUM_THREADS": "1", "DRAFTGATE_METRICS_WINDOW": "3600"}
+    variables = moving(ENVIRON | variables) | {
+        "OMP_NUM_THREADS": "1",
+        "DRAFTGATE_METRICS_WINDOW": "3600",
+    }
     with serving(command, folder, **variables) as gateway:
         with ThreadPoolExecutor(len(PROMPTS)) as clients:
             greedy = list(clients.map(lambda prompt: gateway.tokens(prompt, 16), PROMPTS))
-        after_greedy = gateway.scrape()
         baseline = drafter == "none"
+        if not baseline:
+            gateway.pin("auto")  # It brings the counters of K up to date.
+        after_greedy = gateway.scrape()
         sampled = gateway.tokens(**SAMPLING, temperature=0.4, seed=1000 * baseline)
         hotter = baseline and gateway.tokens(**SAMPLING, temperature=1, seed=2000)
         version = gateway.http.get("/version").json()["version"]
@@ -69,7 +77,7 @@ def runs(request, tmp_path_factory):
             target, model = PAIRS[method]
             # Without a method or K where there is a checkpoint to tell them from.
             drafter = {"model": str(root / model)} if model else {"method": method}
-            variables = on_v2() if method == "dspark" else {}
+            variables = on_v2() if case in ("dspark", GEMMA_ON_V2) else {}
             if case == NEWEST:
                 variables = on_v2(sources(f"{RELEASES[-1]}.0"))
             submit(target, target, "none", {})
@@ -115,12 +123,19 @@ def test_some_drafts_are_accepted_and_some_rejected(ours):
     assert 0 < all_accepted - accepted < all_verified - verified
 
 
+def test_k_moved_between_zero_and_the_ceiling(ours):
+    steps = ours.after_greedy.values("draftgate_steps_total")
+    assert steps[0] > 0 < steps[-1]
+    assert sum(map(bool, steps)) == 4
+    assert ours.after_sampling.value("draftgate_policy_errors_total") == 0
+
+
 def test_the_gauges_agree_with_the_counters_of_vllm(ours, method):
-    assert_gauges_agree_with_vllm(ours.after_sampling, method=method)
+    assert_gauges_agree_with_vllm(ours.after_sampling, FIRST_K.get(method, 3), method=method)
 
 
 def test_the_checkpoint_gave_the_method_and_k_on_the_intended_vllm(ours, case, method):
-    tokens = {"mtp": 2, "gemma4-mtp": 4}.get(method, 3)
+    tokens = FIRST_K.get(method, 3)
     assert ours.after_greedy.value("draftgate_speculative_tokens", method=method) == tokens
     assert ours.version.startswith(str(RELEASES[-1] if case == NEWEST else RELEASE))
     assert "draftgate: warning" not in ours.log or method == "dspark"

@@ -42,11 +42,12 @@ class Backend:
         return RequestError(500, "It failed.")
 
 
-def connect(backend=None, keys=(), **settings):
+def connect(backend=None, keys=(), admin_key=None, **settings):
     gate = Gate(8)
     gate.phase = "ready"
     metrics = Metrics("m", "none", 0, 60)
-    client = TestClient(create_app(backend or Backend(), gate, metrics, Server(**settings), keys))
+    app = create_app(backend or Backend(), gate, metrics, Server(**settings), keys, admin_key)
+    client = TestClient(app)
     client.gate = gate
     return client
 

@@ -30,6 +30,7 @@ MEANING = {
         "method": "eagle3",
         "model": "équipe/head",
         "num_speculative_tokens": 5,
+        "max_speculative_tokens": None,
         "attention_backend": "TRITON_ATTN",
     },
     "engine": {"tensor_parallel_size": 2},
@@ -108,9 +109,8 @@ def test_a_misspelt_key_names_the_nearest_and_its_line(write, right, wrong, line
     [
         ("version: 1", "version: 2", "line 1: .*format version 1, not 2.*Upgrade"),
         ("tokens: 5", "tokens: five", "line 6: .*cannot be 'five'"),
-        ("tokens: 5", "tokens: yes", "line 6: .*should be a number"),
+        ("tokens: 5", "tokens: yes", "line 6: .*should be auto, or a whole number"),
         ("tokens: 5", "tokens: 0", "line 6: .*set the method to none"),
-        ("tokens: 5", "tokens: auto", "line 6: .*fixed K"),
         ("8001", "80001", "line 11: .*65535"),
         ("  port", "port", "line 11: .*belongs under `server`"),
         ("  tensor", "tensor", "line 9: .*belongs under `engine`"),

@@ -11,9 +11,12 @@ from vllm.v1.engine.core import EngineCore
 from app.control import Steering
 from app.engine.compat import uses_v1_runner
 from app.engine.steering import resting
-from app.engine.steering.steps import Running, read_step
+from app.engine.steering.steps import Running, read_outcomes, read_step
 
 logger = logging.getLogger("vllm.draftgate")  # The engine core has only vLLM's log.
+
+# Following each request takes time in every step, so it is left out in a larger batch.
+_MOST_FOLLOWED = 64
 
 
 class SteeredScheduler(Scheduler):  # type: ignore[misc]
@@ -25,6 +28,11 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         self.steering: Steering | None = None
         self._running = Running(self, resting.catches_up(config))
         self._tokens: int = self.num_spec_tokens
+        # Drafts of several lengths would cost a step its graph, and under asynchronous scheduling
+        # the next step is laid out before this one's outcome is known.
+        graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        self._drops_drafts = not (graphs or config.scheduler_config.async_scheduling)
+        self._laggards: set[str] = set()
         # It asserts that K is the ceiling, so its drafts are cut afterwards.
         self._drafts_in_full = config.speculative_config.method == "suffix" and uses_v1_runner(
             config
@@ -58,10 +66,13 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
-        """Suffix drafts in full, and V1 fills a draft with zeros past the drafter's context."""
-        drafts, tokens = draft_token_ids.draft_token_ids, self._tokens
-        if max(map(len, drafts), default=0) > tokens:
-            draft_token_ids.draft_token_ids = [draft[:tokens] for draft in drafts]
+        """Cut drafts to K. Suffix's are longer, and so are V1's zeros past a drafter's context."""
+        names, drafts = draft_token_ids.req_ids, draft_token_ids.draft_token_ids
+        if self._laggards or max(map(len, drafts), default=0) > self._tokens:
+            draft_token_ids.draft_token_ids = [
+                [] if name in self._laggards else draft[: self._tokens]
+                for name, draft in zip(names, drafts, strict=False)
+            ]
         super().update_draft_token_ids(draft_token_ids)
 
     def _choose(self, steering: Steering, scheduled: Any) -> None:
@@ -71,6 +82,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
             setattr(scheduled, resting.AUDITION, self._running.audition())
 
     def _observe(self, steering: Steering, scheduled: Any, output: Any) -> None:
+        self._laggards = set()
         now, step = time.perf_counter(), read_step(scheduled, output)
         if (report := getattr(output, resting.REPORT, None)) is not None:
             if report.failure:
@@ -79,6 +91,8 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         if self._running.catches_up and scheduled.num_spec_tokens_to_schedule:
             step.drafter_tokens += step.prompt_tokens
         steering.observe(step, now)
+        if self._drops_drafts and self._tokens and 1 < step.requests <= _MOST_FOLLOWED:
+            self._laggards = steering.laggards(read_outcomes(scheduled, output))
 
     def _fail(self, steering: Steering, error: Exception) -> None:
         if steering.fail(error):

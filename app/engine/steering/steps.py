@@ -26,6 +26,15 @@ def read_step(scheduled: Any, output: Any) -> Step:
     )
 
 
+def read_outcomes(scheduled: Any, output: Any) -> dict[str, bool | None]:
+    """For each request, whether its draft had a token accepted. None if it had no draft."""
+    drafts = scheduled.scheduled_spec_decode_tokens
+    return {
+        name: len(tokens) > 1 if name in drafts else None
+        for name, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False)
+    }
+
+
 def _longer_than(lists: Iterable[list[int]], least: int) -> list[int]:
     """How many of the lists are longer than `least`, than `least + 1`, and so on."""
     lengths = bytes(map(len, lists))

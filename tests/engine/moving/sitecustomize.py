@@ -1,0 +1,30 @@
+"""On the PYTHONPATH, this has `auto` change K in every step, in whichever process steers.
+
+A file in the gateway's folder asks for something else.
+"""
+
+import itertools
+from pathlib import Path
+
+from app.control import Choice
+from app.control.policy import Policy
+
+# As shares of the ceiling. Rests of one and of two steps, and steps both up and down.
+SHARES = itertools.cycle([1, 0, 0.3, 1, 0.6, 0, 0, 0.6, 0.3])
+
+
+def choose(self, load, real=Policy.choose):
+    if Path("fail-policy").exists():
+        raise ZeroDivisionError
+    if Path("audition").exists():
+        return Choice(0, audition=True)
+    if Path("real-policy").exists():
+        return real(self, load)
+    return Choice(round(next(SHARES) * self._choices[-1]))
+
+
+def break_even(self):
+    return 0.6 if Path("dear-tokens").exists() else 0
+
+
+Policy.choose, Policy.break_even = choose, break_even

@@ -1,0 +1,188 @@
+"""What the real vLLM makes of `auto` before any weights load, and its real `AsyncScheduler`.
+
+A CPU never schedules asynchronously, so here a stand-in for the model answers, a step late.
+"""
+
+import contextlib
+import json
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+from vllm.v1.structured_output import StructuredOutputManager
+
+from app.cli.preflight import preflight
+from app.config import load_deployment
+from app.control import choices_up_to
+from app.engine import engine as engine_module
+from app.engine.engine import Engine
+from app.engine.steering import scheduler as scheduler_module
+from app.engine.steering.plan import declared_table
+from app.errors import UsageError
+from tests.checkpoints import write_checkpoints
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture
+def make(root):
+    def make(*flags, admin=False, model=None):
+        words = [str(model or root / "qwen3"), "--port=0", "--dtype=float32", *map(str, flags)]
+        with contextlib.closing(Engine(preflight(load_deployment(words, {})), admin)) as engine:
+            return engine
+
+    return make
+
+
+def scheduler_of(engine):
+    return str(engine._config.scheduler_config.scheduler_cls).rpartition(".")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "admin", "scheduler", "shown", "built_for"),
+    [
+        ([], False, "SteeredScheduler", "K=auto (0 to 6)", 6),
+        (["--max-spec-tokens=2"], False, "SteeredScheduler", "K=auto (0 to 2)", 2),
+        (["--spec-tokens=2"], False, "None", "K=2", 2),
+        (["--spec-tokens=2"], True, "SteeredScheduler", "K=2", 2),
+        (["--spec-tokens=2", "--max-spec-tokens=5"], True, "SteeredScheduler", "K=2", 5),
+        (["-dp", "2"], False, "SteeredScheduler", "K=auto (0 to 6)", 6),
+    ],
+)
+def test_k_is_steered_only_if_it_may_move(make, root, flags, admin, scheduler, shown, built_for):
+    engine = make(f"--spec-model={root / 'eagle3'}", *flags, admin=admin)
+    speculative = engine._config.speculative_config
+    assert scheduler_of(engine) == scheduler
+    assert str(engine.drafter).endswith(shown)
+    assert speculative.num_speculative_tokens == built_for
+    declared = {row[2] for row in speculative.num_speculative_tokens_per_batch_size or ()}
+    assert declared == (set() if scheduler == "None" else set(range(built_for + 1)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["-sc.num_speculative_tokens_per_batch_size", "[[1,8,2]]"], "already sets K"),
+        (["--scheduler-cls=vllm.v1.core.sched.scheduler.Scheduler"], "--scheduler-cls"),
+        (["-dp", "2", "--hf-overrides", "MOE"], "deadlock"),
+    ],
+)
+def test_where_it_is_unsafe_auto_is_refused_and_the_default_is_fixed(make, caplog, flags, reason):
+    experts = {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 4}
+    flags = [json.dumps(experts) if flag == "MOE" else flag for flag in flags]
+    flags += ["-sc.method", "ngram", "--skip-check"]
+    with pytest.raises(UsageError, match=f"--spec-tokens: K cannot be auto here.*{reason}"):
+        make(*flags, "--spec-tokens=auto")
+    engine = make(*flags, admin=True)
+    assert "Steered" not in scheduler_of(engine)
+    assert str(engine.drafter) == "ngram, K=4"
+    assert "K stays at 4, because" in caplog.text
+
+
+@pytest.mark.parametrize("most", [1, 2, 7, 8, 256])
+@pytest.mark.parametrize("ceiling", [1, 6, 15])
+def test_each_k_is_declared_up_to_nearly_the_largest_batch(ceiling, most):
+    choices = choices_up_to(ceiling)
+    lookup = build_dynamic_sd_schedule_lookup(declared_table(choices, most), most, ceiling)
+    largest = {tokens: batch for batch, tokens in enumerate(lookup) if batch}
+    assert len(largest) == min(most, len(choices))
+    assert ceiling in largest
+    assert set(largest) <= set(choices)
+    assert min(largest.values()) > most - len(choices)
+
+
+class Accelerator:
+    """Runs the steps in order. A step costs 10 ms, 0.4 ms a token, and 0.3 ms for each pass."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.now = scheduler, 0.0
+        self.random, self.queue, self.asked = random.Random(0), deque(), None
+        self.generated = {}
+
+    def add(self, count, length):
+        parameters = SamplingParams(max_tokens=length, ignore_eos=True)
+        for number in range(len(self.generated), len(self.generated) + count):
+            self.generated[str(number)] = 0
+            self.scheduler.add_request(Request(str(number), [5] * 8, parameters, None))
+
+    def run(self):
+        """As `step_with_batch_queue` does. Gives the K of each step."""
+        drafted = []
+        while self.scheduler.has_requests() or self.queue:
+            while len(self.queue) < 2 and self.scheduler.has_requests():
+                self.queue.append(self.scheduler.schedule())
+            step = self.queue.popleft()
+            for outputs in self.scheduler.update_from_output(step, self.execute(step)).values():
+                for output in outputs.outputs:
+                    self.generated[output.request_id] += len(output.new_token_ids)
+            if step.num_scheduled_tokens:
+                drafted.append(step.num_spec_tokens_to_schedule)
+        return drafted
+
+    def execute(self, step):
+        names, sampled = list(step.num_scheduled_tokens), []
+        for name in names:
+            width, accepted = len(step.scheduled_spec_decode_tokens.get(name, ())), 0
+            assert width in (0, self.asked)  # The model has no other drafts to put in.
+            while accepted < width and self.random.random() < 0.7:
+                accepted += 1
+            sampled.append([7] * (accepted + 1))
+        if names:
+            self.asked = step.num_spec_tokens_to_schedule
+            seconds = 0.01 + 0.0004 * step.total_num_scheduled_tokens + 0.0003 * self.asked
+            self.now += seconds * self.random.gauss(1, 0.05)
+        rows = {name: row for row, name in enumerate(names)}
+        return ModelRunnerOutput(req_ids=names, req_id_to_index=rows, sampled_token_ids=sampled)
+
+
+def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeypatch):
+    def as_on_a_gpu(args, create=engine_module._create_config):
+        config = create(args)
+        config.scheduler_config.async_scheduling = True
+        return config
+
+    monkeypatch.setattr(engine_module, "_create_config", as_on_a_gpu)
+    flags = ["--no-enable-prefix-caching", "--max-model-len=128", "--max-num-seqs=256"]
+    config = make(f"--spec-model={root / 'eagle3'}", *flags)._config
+    config.cache_config.num_gpu_blocks = 4096
+    layer = FullAttentionSpec(block_size=16, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    scheduler = config.scheduler_config.get_scheduler_cls()(
+        vllm_config=config,
+        kv_cache_config=KVCacheConfig(4096, [], [KVCacheGroupSpec(["layer"], layer)]),
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=16,
+    )
+    assert isinstance(scheduler, AsyncScheduler)
+    model = Accelerator(scheduler)
+    monkeypatch.setattr(scheduler_module, "time", SimpleNamespace(perf_counter=lambda: model.now))
+    scheduler.steer({"choices": list(range(7)), "fixed": 3})
+
+    def usual_k(at_once, waves):
+        drafted = []
+        for _ in range(waves):
+            model.add(at_once, 100)
+            drafted += model.run()
+            model.now += 60  # An idle minute is no step.
+        return max(set(drafted), key=drafted.count)
+
+    assert usual_k(1, 8) >= 4
+    assert usual_k(256, 2) == 0
+    assert usual_k(1, 2) >= 4
+    assert set(model.generated.values()) == {100}
+    assert scheduler.steer({})["errors"] == 0
+    report = scheduler.steer({"report": True})
+    learnt = {(row["batch_size"], row["num_speculative_tokens"]): row for row in report["table"]}
+    assert learnt[256, 0]["step_ms"] == pytest.approx(10 + 0.4 * 256, rel=0.1)
+    assert learnt[1, 5]["step_ms"] == pytest.approx(10 + 0.4 * 6 + 0.3 * 5, rel=0.1)
+    assert report["acceptance_by_position"][0] == pytest.approx(0.7, abs=0.1)

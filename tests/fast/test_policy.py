@@ -1,0 +1,216 @@
+"""The policy, against simulated engines. Their clock is simulated too, and every run is seeded."""
+
+import json
+import math
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.control import Steering, Step, choices_up_to
+from app.errors import UsageError
+from benchmarks.adaptive import sweeps
+from benchmarks.adaptive.simulator import Simulator, World
+from tests.support import as_saved, shared_data
+
+CHOICES = choices_up_to(6)
+TOKEN = 0.0002
+
+
+def seconds(batch, tokens):
+    return 0.01 + TOKEN * batch * (tokens + 1) + 0.0015 * tokens
+
+
+def text(rate):
+    return lambda tokens: [rate**position for position in range(1, tokens + 1)]
+
+
+@pytest.fixture(params=range(5))
+def simulate(request):
+    def simulate(rate=0.75, scale=1, **world):
+        world = World(lambda *step: scale * seconds(*step), text(rate), **world)
+        return Simulator(world, CHOICES, 2, seed=request.param)
+
+    return simulate
+
+
+def share_of_best(simulator, outcome):
+    return outcome.rate / max(map(simulator.world.rate, CHOICES))
+
+
+def settles_well(simulator, steps=100):
+    world = simulator.world
+    return world.rate(simulator.run(steps).settled[-1]) > 0.9 * max(map(world.rate, CHOICES))
+
+
+@pytest.mark.parametrize("lag", [0, 1, 2])
+def test_k_follows_the_load_within_100_steps(simulate, lag):
+    simulator = simulate(0.65, lag=lag)
+    for batch in (1, 256, 2, 256, 16):
+        simulator.world.batch = batch
+        assert settles_well(simulator), batch
+
+
+@pytest.mark.parametrize("drafter_token", [0, TOKEN / 10])
+@pytest.mark.parametrize("batch", [1, 16])
+def test_it_backs_off_and_comes_back_with_the_text_within_100_steps(simulate, batch, drafter_token):
+    simulator = simulate(0.85, batch=batch, drafter_token=drafter_token)
+    simulator.run(300)
+    simulator.world.survival = text(0.01)
+    assert simulator.run(100).settled[-1] == 0
+    simulator.run(500)
+    simulator.world.survival = text(0.85)
+    assert simulator.run(100).settled[-1] > 0
+
+
+@pytest.mark.parametrize(
+    "world",
+    [
+        {"rate": 0.75},
+        {"rate": 0.02},
+        {"rate": 0.3, "batch": 64},
+        {"rate": 0.3, "batch": 64, "drafter_token": TOKEN / 10},
+        {"rate": 0.9, "batch": 16, "drafter_token": TOKEN / 10},
+    ],
+)
+def test_probing_costs_under_two_percent_and_k_does_not_flap(simulate, world):
+    simulator = simulate(**world)
+    simulator.run(500)
+    outcome, world = simulator.run(1500), simulator.world
+    unprobed = sum(world.rate(k) * seconds(world.batch, k) for k in outcome.settled)
+    unprobed /= sum(seconds(world.batch, k) for k in outcome.settled)
+    assert outcome.rate > 0.98 * unprobed
+    assert sum(a != b for a, b in pairwise(outcome.settled)) <= 20
+    assert share_of_best(simulator, outcome) > 0.96
+
+
+def prompts(share):
+    def disturbance(chance):
+        tokens = chance.randrange(20, 600) if chance.random() < share else 0
+        return tokens * TOKEN, tokens
+
+    return disturbance
+
+
+DISTURBANCES = {
+    "some prompts": {"disturbance": prompts(0.2)},
+    "prompts in every step": {"disturbance": prompts(1)},
+    "pauses": {"disturbance": lambda chance: (chance.choice([0.03, 5] + [0] * 60), 0)},
+    "noise": {"noise": 0.25},
+}
+
+
+@pytest.mark.parametrize("batch", [4, 128])
+@pytest.mark.parametrize("world", DISTURBANCES.values(), ids=DISTURBANCES)
+def test_it_is_not_misled(simulate, world, batch):
+    simulator = simulate(batch=batch, **world)
+    assert share_of_best(simulator, simulator.run(1500)) > 0.93
+
+
+def test_a_machine_that_changes_speed_does_not_mislead_it(simulate):
+    simulator = simulate(batch=8)
+    simulator.run(300)
+    for factor in (1.8, 1, 0.5, 1.3):
+        simulator.world.seconds = lambda *step, factor=factor: factor * seconds(*step)
+        assert settles_well(simulator, 150)
+
+
+def test_no_constant_is_in_seconds(simulate):
+    # A power of two, so that even the rounding is the same.
+    assert simulate(scale=1024).run(400).drafted == simulate().run(400).drafted
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_the_estimate_is_within_a_tenth_and_unknown_until_k_0_is_timed(simulate, batch):
+    simulator = simulate(batch=batch)
+    simulator.steering.pin(3)
+    assert set(simulator.run(200).drafted) == {3}
+    assert simulator.steering.counters()["seconds"] == 0
+    simulator.steering.pin(None)
+    outcome, counters = simulator.run(1000), simulator.steering.counters()
+    estimate = counters["seconds_at_zero"] / counters["seconds"]
+    assert estimate == pytest.approx(outcome.rate / simulator.world.rate(0), rel=0.1)
+
+
+def test_only_a_request_whose_drafts_keep_failing_loses_them_and_it_is_tried_again(simulate):
+    simulator = simulate(0.8, batch=32, disturbance=prompts(0.2))
+    while len(set(simulator.run(50).drafted[-8:])) > 1:  # Not in a probe.
+        pass
+    steering, dropped, history = simulator.steering, set(), []
+    for step in range(60):
+        outcomes = {"good": True, "fair": step % 4 > 0, "bad": None if dropped else False}
+        dropped = steering.laggards(outcomes)
+        history.append(dropped)
+    assert set().union(*history) == {"bad"}
+    assert 30 < history.count({"bad"}) < 55
+    steering.pin(2)
+    assert steering.laggards({"bad": False}) == set()
+
+
+def test_a_k_between_the_choices_can_be_pinned():
+    simulator = Simulator(World(seconds, text(0.8)), choices_up_to(15), 3)
+    simulator.steering.pin(4)
+    assert set(simulator.run(50).drafted) == {4}
+    assert simulator.steering.counters()["steps"][4] == 51
+
+
+@given(st.integers(1, 128))
+def test_the_choices_rise_from_zero_to_the_ceiling(ceiling):
+    choices = choices_up_to(ceiling)
+    assert choices == sorted(set(choices))
+    assert (choices[0], choices[-1], len(choices)) == (0, ceiling, min(8, ceiling + 1))
+
+
+STEPS = st.tuples(
+    st.sampled_from([0, 1, 3, 256]),
+    st.sampled_from([0, 0, 1, 8192]),
+    st.sampled_from([0, 1e-7, 0.01, 0.02, 1e4]),
+    st.floats(0, 1),
+    st.floats(0, 1),
+    st.integers(1, 12),
+)
+
+
+@given(st.lists(STEPS, max_size=40), st.booleans())
+def test_any_run_of_steps_gives_a_declared_k_and_a_finite_report(steps, rests):
+    steering, now, tokens = Steering(CHOICES, 2, rests), 0.0, 2
+    load = Simulator(World(seconds, text(0), drafter_token=rests), CHOICES, 2)
+    for requests, prompt, time, offered, rate, repeats in steps:
+        for _ in range(repeats):
+            load.world.batch = max(1, requests)
+            verified = [int(requests * offered)] * tokens
+            accepted = [int(count * rate ** (n + 1)) for n, count in enumerate(verified)]
+            tokens = steering.choose(load, now).tokens
+            assert tokens in CHOICES
+            now += time
+            steering.observe(Step(requests, verified, accepted, prompt, prompt * rests, True), now)
+    json.dumps([steering.report(), steering.counters()], allow_nan=False)
+    assert all(0 <= row["step_ms"] < math.inf for row in steering.report()["table"])
+
+
+def test_the_published_sweeps_are_followed_from_a_cold_start():
+    published = sweeps.read_sweeps(shared_data("mi300x_sweeps.csv"))
+    shares = [sweeps.replay(sweep, 4, seed).share_of_best for seed, sweep in enumerate(published)]
+    assert len(shares) == 63
+    assert sum(shares) / len(shares) >= sweeps.MEAN_TARGET
+    assert min(shares) >= sweeps.WORST_TARGET
+
+
+SWEEP = """\
+Method,Num_Speculative_Tokens,Speedup,Mean_Accepted_Length,Per_Position_Acceptance
+mine,2,1.25,2.5,1;0.5
+"""
+
+
+@pytest.mark.parametrize("content", as_saved(SWEEP).values(), ids=as_saved(SWEEP))
+def test_a_step_of_a_sweep_costs_its_length_over_its_speed_up(tmp_path, content):
+    (path := tmp_path / "sweeps.csv").write_bytes(content)
+    assert sweeps.read_sweeps(path) == [sweeps.Sweep("mine", {0: 1, 2: 2}, {0: [], 2: [1, 0.5]})]
+
+
+@pytest.mark.parametrize("wrong", ["two,1.25", "2,0", "2,nan", "2,-1", "0,1"])
+def test_a_bad_row_of_a_sweep_names_its_line(tmp_path, wrong):
+    (path := tmp_path / "sweeps.csv").write_text(SWEEP.replace("2,1.25", wrong))
+    with pytest.raises(UsageError, match="line 2: this is not a row"):
+        sweeps.read_sweeps(path)
