@@ -17,6 +17,7 @@ services:
       DRAFTGATE_CONFIG: ${DRAFTGATE_CONFIG:-deploy/rocm.yaml}
       DRAFTGATE_PRESET: ${DRAFTGATE_PRESET:-}
       DRAFTGATE_API_KEY: ${DRAFTGATE_API_KEY:-}
+      DRAFTGATE_ADMIN_KEY: ${DRAFTGATE_ADMIN_KEY:-}
       HF_TOKEN: ${HF_TOKEN:-}
       # Inside the container. GATEWAY_BIND and GATEWAY_PORT choose where it is published.
       DRAFTGATE_HOST: 0.0.0.0

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from app import machine
 from app.config import load_deployment
@@ -26,6 +27,8 @@ from benchmarks.sides import (
 from benchmarks.tiny_model import write_tiny_model
 from scripts import models
 from scripts.trial import PAIR
+
+T = TypeVar("T")
 
 WORKLOADS = ("math", "code", "chat")
 WARM_UP = "warm-up"
@@ -50,7 +53,7 @@ class Row:
 
 
 def pair_setup() -> Setup:
-    """What `make run` serves, with the gateway's choices spelt out for the peer."""
+    """What `make run` serves, at a fixed K, with the gateway's choices spelt out for the peer."""
     deployment = load_deployment(["--config", str(PAIR)], {})
     drafter = deployment.drafter
     flags = ["--dtype=bfloat16", "--enforce-eager", f"--kv-cache-memory-bytes={2 * machine.GIB}"]
@@ -68,7 +71,7 @@ def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[
     warm_up = Load(setup.model, [[{"role": "user", "content": "Tell me a story."}]], 8)
     for number in range(rounds):
         sides = [PEER, GATEWAY_DRAFTING, GATEWAY, PEER_DRAFTING, PEER_THREADS_ONLY]
-        for side in _in_turn(sides, number):
+        for side in in_turn(sides, number):
             with setup.start(side, folder) as server:
                 yield _run(server, side, WARM_UP, number, warm_up, 1, 1)
                 if side.threads_only:  # It is there for its memory.
@@ -89,17 +92,17 @@ def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
     setup = Setup(model, model, pair_setup().tokens, flags, variables)
     load = Load(model, load_workload("chat"), 64)
     for number in range(rounds):
-        sides = _in_turn([PEER_DRAFTING, GATEWAY_DRAFTING], number)
+        sides = in_turn([PEER_DRAFTING, GATEWAY_DRAFTING], number)
         with contextlib.ExitStack() as stack:
             servers = {side: stack.enter_context(setup.start(side, folder)) for side in sides}
             for side in sides:
                 _run(servers[side], side, WARM_UP, number, replace(load, max_tokens=16), 256, 64)
             for turn in range(runs):
-                for side in _in_turn(sides, turn):
+                for side in in_turn(sides, turn):
                     yield _run(servers[side], side, STREAMS, number, load, 512, 64)
 
 
-def _in_turn(sides: Sequence[Side], number: int) -> Sequence[Side]:
+def in_turn(sides: Sequence[T], number: int) -> Sequence[T]:
     """Forwards, then backwards, so that a machine that drifts favours no side."""
     return sides[::-1] if number % 2 else sides
 

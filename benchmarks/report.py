@@ -92,7 +92,7 @@ def report(rows: Sequence[Row]) -> str:
         "front end's processor time per request, ms": ([STREAMS], "front_end_ms", ".1f"),
     }
     tables = [
-        _table(("Draftgate with the drafter", "against", "median (range)", "target"), verdicts),
+        table(("Draftgate with the drafter", "against", "median (range)", "target"), verdicts),
         _by_side(rows, "Output tokens/s", speeds, _spread),
         _by_side(rows, "One request", details, lambda values, style: f"{median(values):{style}}"),
         _by_side(rows, "Tiny model, 64 streams", tiny, _spread),
@@ -114,14 +114,14 @@ def _by_side(
         ]
         if any(cells):
             lines.append((str(side), *cells))
-    return _table((title, *columns), lines)
+    return table((title, *columns), lines)
 
 
 def _spread(values: Sequence[float], style: str) -> str:
     return f"{median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
-def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     if not (body := list(lines)):
         return ""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *body])

@@ -4,14 +4,14 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from app import machine
 from app.engine.cpu_environment import cpu_environment
-from benchmarks.process import Server, running
+from benchmarks.process import Server, started
 
 _THREADS = ("VLLM_CPU_OMP_THREADS_BIND", "OMP_NUM_THREADS", "LD_PRELOAD")
 
@@ -39,11 +39,17 @@ GATEWAY_DRAFTING = Side("draftgate", drafts=True)
 class Setup:
     model: str
     drafter: str
-    tokens: int
+    tokens: int | str
     flags: Sequence[str]
     variables: Mapping[str, str]
 
-    def start(self, side: Side, folder: Path) -> contextlib.AbstractContextManager[Server]:
+    @contextlib.contextmanager
+    def start(self, side: Side, folder: Path) -> Iterator[Server]:
+        with self.launch(side, folder) as server:
+            server.wait_for("/ready")
+            yield server
+
+    def launch(self, side: Side, folder: Path) -> contextlib.AbstractContextManager[Server]:
         command = [str(Path(sys.executable).with_name(side.program)), "serve", self.model]
         command += ["--host=127.0.0.1", "--port={port}", *self.flags]
         if side.drafts:
@@ -55,7 +61,7 @@ class Setup:
             chosen = cpu_environment(environ)
             environ |= {k: v for k, v in chosen.items() if k in _THREADS or not side.threads_only}
             environ |= _version_lookup(folder)
-        return running(command, folder / f"{re.sub('[, ]+', '-', str(side))}.log", environ)
+        return started(command, folder / f"{re.sub('[, ]+', '-', str(side))}.log", environ)
 
 
 def hardware() -> str:

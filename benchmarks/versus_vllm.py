@@ -5,50 +5,77 @@ import dataclasses
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from app.errors import DraftgateError
+from app.errors import INTERRUPTED, DraftgateError
 from benchmarks import measure
+from benchmarks.adaptive import parts
+from benchmarks.adaptive.contest import RIVALS
 from benchmarks.report import COMPARISONS, report
 from benchmarks.sides import hardware
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="make benchmark ARGS=", description=__doc__)
-    add = parser.add_argument
-    add("--only", choices=("pair", "front-end"), help="one of the two parts")
-    add("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="starts of each")
-    add("--requests", type=int, choices=range(1, 9), default=2, metavar="N", help="per workload")
-    add("--max-tokens", type=int, choices=range(4, 4096), default=64, metavar="N")
-    args = parser.parse_args()
+def front_end(args: argparse.Namespace, folder: Path) -> bool:
+    return _compare(measure.front_end(folder, args.rounds), args.rounds, folder)
 
+
+def pair(args: argparse.Namespace, folder: Path) -> bool:
+    rows = measure.pair(folder, args.rounds, args.requests, args.max_tokens)
+    return _compare(rows, args.rounds, folder)
+
+
+# Each says whether its targets are met.
+PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
+    "simulated": parts.simulated,
+    "front-end": front_end,
+    "pair": pair,
+    "auto": parts.auto,
+    "estimate": parts.estimate,
+}
+
+
+def main() -> int:
+    args = _parser().parse_args()
     folder = Path("build", time.strftime("benchmark-%Y%m%d-%H%M%S"))
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     print(f"Each run, and the servers' logs, go to {folder}.", file=sys.stderr)
-    rows = []
     try:
-        with (folder / "runs.jsonl").open("w") as record:
-            for row in _rows(args, folder):
-                rows.append(row)
-                print(json.dumps(dataclasses.asdict(row)), file=record, flush=True)
-                progress = f"round {row.round + 1} of {args.rounds}, {row.side}, {row.load}"
-                print(f"{progress}: {row.tokens_per_second:.2f} tokens/s", file=sys.stderr)
+        verdicts = [PARTS[name](args, folder) for name in args.only or PARTS]
     except DraftgateError as error:
         print(error, file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
+    return int(not all(verdicts))
+
+
+def _compare(measured: Iterable[measure.Row], rounds: int, folder: Path) -> bool:
+    rows = []
+    try:
+        with (folder / "runs.jsonl").open("a") as record:
+            for row in measured:
+                rows.append(row)
+                print(json.dumps(dataclasses.asdict(row)), file=record, flush=True)
+                progress = f"round {row.round + 1} of {rounds}, {row.side}, {row.load}"
+                print(f"{progress}: {row.tokens_per_second:.2f} tokens/s", file=sys.stderr)
     finally:
-        print(f"{hardware()}, K={measure.pair_setup().tokens}\n\n{report(rows)}")
-    return int(any(comparison.missed(rows) for comparison in COMPARISONS))
+        print(f"{hardware()}, K={measure.FIXED_TOKENS}\n\n{report(rows)}\n")
+    return not any(comparison.missed(rows) for comparison in COMPARISONS)
 
 
-def _rows(args: argparse.Namespace, folder: Path) -> Iterator[measure.Row]:
-    if args.only != "pair":
-        yield from measure.front_end(folder, args.rounds)
-    if args.only != "front-end":
-        yield from measure.pair(folder, args.rounds, args.requests, args.max_tokens)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="make benchmark ARGS=", description=__doc__)
+    add = parser.add_argument
+    add("--only", choices=PARTS, action="append", help="a part; it may be repeated")
+    add("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="starts or seeds")
+    add("--requests", type=int, choices=range(1, 9), default=2, metavar="N", help="per workload")
+    add("--max-tokens", type=int, choices=range(4, 4096), default=64, metavar="N")
+    add("--waves", type=int, choices=range(1, 100), default=1, metavar="N", help="longer phases")
+    add("--rival", choices=RIVALS, action="append", help="have auto meet only these")
+    add("--data", type=Path, default=Path("../shared/data"), help="public prompts and sweeps")
+    add("--sweeps", type=Path, metavar="CSV", help="other sweeps for the simulator")
+    return parser
 
 
 if __name__ == "__main__":

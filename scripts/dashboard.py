@@ -12,6 +12,7 @@ from grafana_foundation_sdk.models.common import (
     DataSourceRef,
     HeatmapCellLayout,
     LegendDisplayMode,
+    StackingMode,
     TooltipDisplayMode,
 )
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
@@ -109,6 +110,45 @@ def _paying() -> list[stat.Panel]:
             "The most tokens drafted in a step. Of several replicas, the highest.",
             f"max({_series('speculative_tokens')})",
         ),
+    ]
+
+
+def _steering() -> list[timeseries.Panel]:
+    steps = _rate("steps_total", "k")
+    return [
+        _lines(
+            "Speed-up, estimated",
+            "suffix: times",
+            "Decoding against K=0 at the same load. Under 1, drafting loses. Against "
+            "k0_drafter_running it is too high, because the drafter slows K=0 too. It is empty "
+            "for a fixed K.",
+            {
+                "against {{baseline}}": f"{_rate('baseline_seconds_total', 'baseline')} / "
+                f"({_rate('estimated_seconds_total', 'baseline')} > 0)"
+            },
+        )
+        .no_value("unknown")
+        .decimals(2),
+        _lines(
+            "Steps at each K",
+            "percentunit",
+            "K should fall as the load rises. Thin bands are probes. It is empty for a fixed K "
+            "without the admin route.",
+            {"K={{k}}": f"{steps} / ignoring (k) group_left {_rate('steps_total')}"},
+        )
+        .stacking(common.StackingConfig().mode(StackingMode.NORMAL))
+        .fill_opacity(60)
+        .max(1),
+        _lines(
+            "Replicas on auto",
+            "short",
+            "Those whose K follows the load. One drops out when K is pinned through "
+            "/admin/speculation, or when the policy fails.",
+            {
+                "auto": f"sum({_series('speculation_auto')})",
+                "policy errors": f"sum({_series('policy_errors_total')})",
+            },
+        ).decimals(0),
     ]
 
 
@@ -258,6 +298,7 @@ def render() -> str:
     )
     for title, panels in (
         ("Is speculation paying?", _paying()),
+        ("Steering", _steering()),
         ("Drafts", _drafts()),
         ("Latency", _latency()),
         ("Capacity", _capacity()),

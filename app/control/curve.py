@@ -29,7 +29,7 @@ def _shapes(choices: tuple[int, ...]) -> Matrix:
     def between(one: int, other: int) -> float:
         a, b = math.log1p(one), math.log1p(other)
         near = math.exp(-2 * (a - b) ** 2)
-        return 0.8 * (one > 0 and other > 0) + 0.4 * a * b + 0.08 * near + 0.03 * (one == other)
+        return 0.8 * (one > 0 and other > 0) + 0.4 * a * b + 0.03 * near + 0.012 * (one == other)
 
     return [[between(one, other) for other in choices] for one in choices]
 

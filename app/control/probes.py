@@ -62,7 +62,7 @@ class Probes:
     def __init__(self, forecast: Forecast, drafter_rests: bool) -> None:
         self._forecast = forecast
         self._drafter_rests = drafter_rests
-        self._search = Purse(share=0.007, steps=8)
+        self._search = Purse(share=0.006, steps=8)
         self._watch = Purse(share=0.01, steps=3)
         self._last: Probe | None = None
         self._rest = _REST
@@ -107,7 +107,8 @@ class Probes:
         least, offers = _LEAST_GAIN_TO_WAKE if wake else _LEAST_GAIN, []
         for index, tokens in enumerate(choices):
             gain = math.log(rates[index] / rates[best])
-            variance = curve.variance(index, best) + acceptance.variance(tokens, choices[best])
+            # A few steps settle much of the doubt about time, and little of that about acceptance.
+            variance = curve.variance(index, best) + acceptance.variance(tokens, choices[best]) / 2
             error = math.sqrt(variance)
             if error and (hope := _expected_gain(gain, error)) > least:
                 loss = max(0, 1 - rates[index] / rates[best]) + error / 3
@@ -146,7 +147,7 @@ class Probes:
         reason = "the text may have changed"
         if not self._drafter_rests:
             price = seconds[1] * max(0.02, 1 - rates[1] / rates[0])
-            if again:  # Its drafts were accepted, so the last look has paid for itself.
+            if again and max(rates[1:]) > 0.95 * rates[0]:  # The last look has paid for itself.
                 self._watch.refund(price)
             return _buy(Probe(Choice(choices[1]), 1, reason, self._watch, price))
         if again or (backlog := load.audition_backlog()) is None:

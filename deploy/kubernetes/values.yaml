@@ -23,6 +23,7 @@ sharedMemory: 16Gi
 
 # Names of Secrets that you have made. Empty means none.
 apiKeySecret: ""  # Its entry `keys` holds one key to a line.
+adminKeySecret: ""  # Its entry `key` turns on /admin/speculation.
 hubTokenSecret: ""  # Its entry `token`.
 environment: {}  # Such as VLLM_ROCM_USE_AITER: "1".
 

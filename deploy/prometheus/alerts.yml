@@ -11,6 +11,11 @@ groups:
         expr: |
           sum by (job, instance, model, method) (rate(draftgate_position_accepted_tokens_total{position="1"}[5m]))
             / (sum by (job, instance, model, method) (rate(draftgate_position_verified_tokens_total{position="1"}[5m])) > 0.2)
+      # Absent unless the speed-up is known for a tenth of the time.
+      - record: draftgate:speedup:rate5m
+        expr: |
+          sum by (job, instance, model, method) (rate(draftgate_baseline_seconds_total[5m]))
+            / (sum by (job, instance, model, method) (rate(draftgate_estimated_seconds_total[5m])) > 0.1)
       - record: draftgate:requests:rate5m
         expr: |
           sum by (job, instance, model, method) (rate(draftgate_requests_total{route!~"/health|/ready|/metrics"}[5m]))
@@ -24,17 +29,33 @@ groups:
 
       - alert: DraftgateSpeculationLosing
         expr: |
-          (
+          draftgate:speedup:rate5m < 0.95 or ((
             sum by (job, instance, model, method) (rate(draftgate_decode_tokens_total[5m]))
               / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) < 1.25
           ) and (
             sum by (job, instance, model, method) (rate(draftgate_drafts_total[5m]))
               / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) > 0.8
-          ) and draftgate:first_token_acceptance:rate5m >= 0.1
+          ) and draftgate:first_token_acceptance:rate5m >= 0.1 unless draftgate:speedup:rate5m)
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: Drafting on {{ $labels.instance }} gains too few tokens to pay for its steps.
+
+      - alert: DraftgateDrafterUnused
+        expr: |
+          sum by (job, instance, model, method) (rate(draftgate_steps_total{k="0"}[5m]))
+            / (sum by (job, instance, model, method) (rate(draftgate_steps_total[5m])) > 0.2) > 0.9
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: K has been 0 on {{ $labels.instance }} for hours, so its drafter only takes memory.
+
+      - alert: DraftgatePolicyFailed
+        expr: draftgate_policy_errors_total > 0 and draftgate_speculation_auto == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: K no longer follows the load on {{ $labels.instance }}, after an error.
 
       - alert: DraftgateEngineDown
         expr: avg_over_time(draftgate:serving[5m]) < 0.5 and min_over_time(draftgate:serving[2m]) == 0

@@ -7,8 +7,8 @@ from tests.deploy.tools import tool
 from tests.support import ROOT
 
 RULES = ROOT / "deploy/prometheus/alerts.yml"
-MINUTES = 30
-UP = f"1+0x{MINUTES}"
+MINUTES, LONG = 30, 400
+UP = f"1+0x{LONG}"
 COMPLETIONS = 'requests_total{route="/v1/completions",status="%d"}'
 
 
@@ -31,6 +31,14 @@ def refusing(reason, count, status):
     return counters(**{f'refusals_total{{reason="{reason}"}}': count, COMPLETIONS % status: count})
 
 
+def estimated(speedup, **others):
+    return counters(estimated_seconds_total=50, baseline_seconds_total=50 * speedup, **others)
+
+
+def at_zero(share):
+    return {'steps_total{k="0"}': 600 * share, 'steps_total{k="2"}': 600 * (1 - share)}
+
+
 NO_DRAFTER = {
     name: growth
     for name, growth in counters(drafts=0, tokens=6000).items()
@@ -46,6 +54,15 @@ CASES = {
     "a trickle of bad drafts": (counters(6, 6, 0, 6), UP, UP, []),
     "collapsed": (counters(first=60, tokens=6060), UP, UP, ["AcceptanceCollapsed"]),
     "losing": (counters(first=900, tokens=7000), UP, UP, ["SpeculationLosing"]),
+    "a gain": (estimated(1.6), UP, UP, []),
+    "a loss at high acceptance": (estimated(0.8), UP, UP, ["SpeculationLosing"]),
+    "few tokens from cheap drafts": (estimated(1.1, first=900, tokens=7000), UP, UP, []),
+    "a busy half hour": (at_zero(1), UP, UP, []),
+    "hours at K=0": (at_zero(0.95), UP, UP, ["DrafterUnused"]),
+    "hours of both": (at_zero(0.5), UP, UP, []),
+    "fallen back": ({"policy_errors_total": 1, "speculation_auto": 0}, UP, UP, ["PolicyFailed"]),
+    "auto again": ({"policy_errors_total": 1, "speculation_auto": 1}, UP, UP, []),
+    "pinned": ({"policy_errors_total": 0, "speculation_auto": 0}, UP, UP, []),
     "gone": ({}, "1+0x20 0+0x9", "1+0x20 stale", ["EngineDown"]),
     "dead, and kept for a look": ({}, UP, "1+0x20 0+0x9", ["EngineDown"]),
     "in a crash loop": ({}, UP, "0 0 0 1 " * 8, ["EngineDown"]),
@@ -66,12 +83,14 @@ def series(name, values):
     return {"series": f'{name}{{job="draftgate",instance="a",{own}{labels}}}', "values": values}
 
 
-@pytest.mark.parametrize(("growth", "up", "ready", "firing"), CASES.values(), ids=CASES)
-def test_what_fires(tmp_path, growth, up, ready, firing):
-    given = [series(f"draftgate_{name}", f"0+{n}x{MINUTES}") for name, n in growth.items()]
+@pytest.mark.parametrize("case", CASES)
+def test_what_fires(tmp_path, case):
+    growth, up, ready, firing = CASES[case]
+    minutes = LONG if case.startswith("hours") else MINUTES
+    given = [series(f"draftgate_{name}", f"0+{n}x{minutes}") for name, n in growth.items()]
     expected = {
         "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
-        "eval_time": f"{MINUTES}m",
+        "eval_time": f"{minutes}m",
         "exp_samples": [{"labels": f'{{alertname="Draftgate{n}"}}', "value": 1} for n in firing],
     }
     test = {

@@ -10,6 +10,7 @@ EVERYTHING = {
     "deployment": {"version": 1, "model": 'a: "b" #c', "drafter": {"method": "ngram"}},
     "gpus": {"resource": "nvidia.com/gpu", "count": 2},
     "apiKeySecret": "keys",
+    "adminKeySecret": "admin",
     "hubTokenSecret": "hub",
     "modelsClaim": "models",
     "environment": {"DRAFTGATE_MAX_BODY_BYTES": 100_000_000, "DRAFTGATE_SPEC_TOKENS": 2},

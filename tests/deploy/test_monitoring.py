@@ -44,7 +44,7 @@ class Prometheus:
 
 @pytest.fixture(scope="module")
 def gateways(tmp_path_factory, tiny_model):
-    ngram = {"method": "ngram", "num_speculative_tokens": 3}
+    ngram = {"method": "ngram", "max_speculative_tokens": 3}
     ngram |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     files = {
         "ngram": {"drafter": ngram, "engine": {"data_parallel_size": 2}},
@@ -91,7 +91,12 @@ def prometheus(tmp_path_factory, gateways):
             growth = prometheus.values('increase(draftgate_requests_total{status="401"}[5m]) > 2')
             return len(growth) == len(gateways)
 
+        def speed_up_is_known():
+            load(gateways["ngram"])
+            return prometheus.values("increase(draftgate_estimated_seconds_total[5m]) > 0")
+
         eventually(both_have_grown)
+        eventually(speed_up_is_known)
         tokens = sum(one.total("draftgate_decode_tokens_total") for one in gateways.values())
         eventually(lambda: prometheus.values("sum(draftgate_decode_tokens_total)") == [tokens])
         prometheus.after_load = time.time()
@@ -123,7 +128,10 @@ def test_the_dashboard_adds_the_replicas_up(prometheus):
     steps = sum(panel("Throughput", m) / panel("Tokens per step", m) for m in methods)
     assert panel("Tokens per step") == pytest.approx(sum(speeds) / steps)
     assert panel("Acceptance rate", "ngram") < panel("Acceptance rate") < 1
-    assert (panel("K"), panel("Ready replicas")) == (3, 2)
+    assert (panel("K", "draft-model"), panel("Ready replicas")) == (2, 2)
+    assert panel("Replicas on auto") == 1
+    shares = prometheus.values(QUERIES["Steps at each K"][0], prometheus.after_load)
+    assert (len(shares), sum(shares)) == (4, pytest.approx(1))
 
 
 def test_the_gauges_of_two_engines_add_up(prometheus, gateways):
@@ -157,7 +165,8 @@ def test_the_rules_read_series_that_a_gateway_has(prometheus):
         n for rule in group["rules"] for n in re.findall(r"draftgate[_:][\w:]+", rule["query"])
     }
     assert len(names) > 8
-    for name in names:
+    # That one needs a gateway that has been decoding for a tenth of the last five minutes.
+    for name in names - {"draftgate:speedup:rate5m"}:
         eventually(lambda name=name: prometheus.values(name))
     (group,) = prometheus.get("rules")["data"]["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}

@@ -58,8 +58,8 @@ def test_it_backs_off_and_comes_back_with_the_text_within_100_steps(simulate, ba
     simulator = simulate(0.85, batch=batch, drafter_token=drafter_token)
     simulator.run(300)
     simulator.world.survival = text(0.01)
-    assert simulator.run(100).settled[-1] == 0
-    simulator.run(500)
+    assert 0 in simulator.run(100).settled
+    assert simulator.run(500).settled.count(0) > 450
     simulator.world.survival = text(0.85)
     assert simulator.run(100).settled[-1] > 0
 

@@ -46,6 +46,11 @@ spec:
             {{- if .Values.apiKeySecret }}
             - {name: DRAFTGATE_API_KEY_FILE, value: /etc/draftgate/secret/keys}
             {{- end }}
+            {{- with .Values.adminKeySecret }}
+            - name: DRAFTGATE_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: key}
+            {{- end }}
             {{- with .Values.hubTokenSecret }}
             - name: HF_TOKEN
               valueFrom:
