@@ -63,7 +63,7 @@ class Contest:
     def __init__(self, folder: Path, data: Path, max_tokens: int, waves: int) -> None:
         self._folder, self._max_tokens, self._waves = folder, max_tokens, waves
         # Room for 64 requests, so that none is preempted.
-        cache = f"--kv-cache-memory-bytes={9 * machine.GIB // 2}"
+        cache = f"--kv-cache-memory-bytes={4 * machine.GIB}"
         self._setup = replace(pair_setup(), flags=["--dtype=bfloat16", "--enforce-eager", cache])
         self._prompts: dict[str, list[Conversation]] = {}
         for text, name in _PUBLIC.items():

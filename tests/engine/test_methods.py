@@ -47,7 +47,7 @@ def observe(folder, target, drafter, variables):
     }
     with serving(command, folder, **variables) as gateway:
         with ThreadPoolExecutor(len(PROMPTS)) as clients:
-            greedy = list(clients.map(lambda prompt: gateway.tokens(prompt, 16), PROMPTS))
+            greedy = list(clients.map(lambda prompt: gateway.tokens(prompt, 32), PROMPTS))
         baseline = drafter == "none"
         if not baseline:
             gateway.pin("auto")  # It brings the counters of K up to date.

@@ -132,7 +132,8 @@ def test_a_request_whose_drafts_keep_failing_stops_having_them_verified(gateway,
             hot.result()
         return grown["verified_tokens"] - grown["accepted_tokens"]
 
-    expected, before = plain.tokens(PROMPTS[:3], 80), wasted()
+    expected = plain.tokens(PROMPTS[:3], 80)
+    before = wasted()
     with gateway.fault("dear-tokens"):
         assert wasted() < 0.7 * before
 

@@ -39,7 +39,7 @@ def needed(config: VllmConfig, steered: bool = False) -> list[str]:
         if resting.rests(config):
             names.append("rest" if v1 else "rest_assistant")
         if (
-            config.speculative_config.uses_draft_model()
+            config.speculative_config.method == "draft_model"
             and RELEASE.draft_model_ignores_k
             and not v1
         ):

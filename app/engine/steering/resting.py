@@ -30,7 +30,7 @@ def catches_up(config: VllmConfig) -> bool:
     """A draft model needs only the tokens, so it can read them later."""
     speculative, target = config.speculative_config, config.model_config
     if not (
-        speculative.uses_draft_model() and uses_v1_runner(config) and current_platform.is_cpu()
+        speculative.method == "draft_model" and uses_v1_runner(config) and current_platform.is_cpu()
     ):
         return False
     return not (

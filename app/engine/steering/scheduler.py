@@ -76,6 +76,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         super().update_draft_token_ids(draft_token_ids)
 
     def _choose(self, steering: Steering, scheduled: Any) -> None:
+        self._running.update(scheduled)
         self._tokens, audition = steering.choose(self._running, time.perf_counter())
         self._running.drafting(self._tokens > 0)
         if audition:

@@ -54,9 +54,17 @@ class Running:
         # While it rests: how far it has read in each request.
         self._read: dict[str, int] | None = None
 
-    @property
-    def batch(self) -> int:
-        return max(1, len(self._scheduler.running))
+        self.batch = 1
+
+    def update(self, scheduled: Any) -> None:
+        scheduler = self._scheduler
+        self.batch = max(1, len(scheduler.running))
+        # A burst is let in over several full steps. The drafter should not read the first
+        # prompts only to rest once all are in.
+        full = scheduled.total_num_scheduled_tokens > 0.9 * scheduler.max_num_scheduled_tokens
+        if full and self.catches_up:
+            coming = sum(scheduler.get_request_counts())
+            self.batch = max(self.batch, min(coming, scheduler.scheduler_config.max_num_seqs))
 
     def drafting(self, drafts: bool) -> None:
         if drafts or not self.catches_up:
