@@ -11,7 +11,7 @@ from pathlib import Path
 from app.errors import INTERRUPTED, DraftgateError
 from benchmarks import measure
 from benchmarks.adaptive import parts
-from benchmarks.adaptive.contest import RIVALS
+from benchmarks.adaptive.contest import LEVELS, RIVALS, TABLE
 from benchmarks.report import COMPARISONS, report
 from benchmarks.sides import hardware
 
@@ -37,7 +37,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
 
 def main() -> int:
     args = _parser().parse_args()
-    folder = Path("build", time.strftime("benchmark-%Y%m%d-%H%M%S"))
+    folder = args.folder or Path("build", time.strftime("benchmark-%Y%m%d-%H%M%S"))
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Each run, and the servers' logs, go to {folder}.", file=sys.stderr)
     try:
@@ -72,7 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--requests", type=int, choices=range(1, 9), default=2, metavar="N", help="per workload")
     add("--max-tokens", type=int, choices=range(4, 4096), default=64, metavar="N")
     add("--waves", type=int, choices=range(1, 100), default=1, metavar="N", help="longer phases")
-    add("--rival", choices=RIVALS, action="append", help="have auto meet only these")
+    add("--rival", choices=(*RIVALS, TABLE), action="append", help="have auto meet only these")
+    add("--at-once", type=int, choices=LEVELS, action="append", help="and only at these loads")
+    add("--folder", type=Path, help="add to the results of auto that are there")
     add("--data", type=Path, default=Path("../shared/data"), help="public prompts and sweeps")
     add("--sweeps", type=Path, metavar="CSV", help="other sweeps for the simulator")
     return parser

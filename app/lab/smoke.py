@@ -19,6 +19,7 @@ _WORDS = "red, green, blue, " * 8
 _PROMPT = [{"role": "user", "content": f"{_WORDS}red"}]
 _TOKENS = 16
 _AT_ONCE = 4
+_ENOUGH_DRAFT_TOKENS = 8
 _MONITORING_SECONDS = 60
 _NO_USABLE_ANSWER = (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError)
 
@@ -91,8 +92,9 @@ def _answers(name: str, run: Run) -> Finding:
 
 def _drafts(run: Run) -> Finding:
     counters = run.counters
-    if not counters.verified:
-        return Finding("drafts", "note", "None was verified. That is right if no drafter is set.")
+    if not counters.accepted and (counters.verified or 0) < _ENOUGH_DRAFT_TOKENS:
+        why = "That is right if no drafter is set, or if K is 0 at this load."
+        return Finding("drafts", "note", f"Too few were verified to tell. {why}")
     if not counters.accepted:
         cure = "Check that the drafter was made for this model, or try another attention backend."
         return Finding("drafts", "failed", f"No draft token was accepted. {cure}")

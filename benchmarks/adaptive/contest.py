@@ -1,14 +1,14 @@
 """`auto` beside `vllm serve` at each fixed K, on the SmolLM2 pair.
 
 Only two servers fit in memory, so each rival meets a gateway of its own. That gateway starts cold,
-and the two take each load in turn.
+and the two take each load in turn. Both have the same matrix product, so that only K differs.
 """
 
 import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
@@ -25,7 +25,7 @@ from app.lab.results import Run
 from app.lab.workload import Conversation, load_workload
 from benchmarks.measure import in_turn, pair_setup
 from benchmarks.process import Server
-from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING, Setup
+from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING, Setup, has_avx512
 from scripts import models
 
 NO_DRAFTER, TABLE, AUTO = "no drafter", "table by batch size", "auto"
@@ -34,8 +34,10 @@ RIVALS = (NO_DRAFTER, *FIXED)
 # Requests at once, and the kind of text. The first four are the day.
 PHASES = ((1, "chat"), (64, "code"), (1, "code"), (64, "chat"), (16, "chat"), (16, "code"))
 DAY = PHASES[:4]
+LEVELS = sorted({at_once for at_once, _ in PHASES})
 _PUBLIC = {"chat": "gsm8k.jsonl", "code": "humaneval.jsonl"}
 _ALONE = 4  # Requests in a phase of one at a time.
+_OUR_PRODUCT = "--worker-extension-cls=app.engine.repairs.matmul@"
 _ADMIN_KEY = "benchmark-admin-key"
 _WARM_UP = [[{"role": "user", "content": "Tell me a story."}]]
 
@@ -73,8 +75,11 @@ class Contest:
         for name in (self._setup.model, self._setup.drafter):
             models.download(name)
 
-    def meet(self, rival: str, table: Sequence[Sequence[int]] = ()) -> Iterator[Result]:
-        setup = replace(self._setup, tokens=FIXED.get(rival, 0))
+    def meet(
+        self, rival: str, levels: Collection[int], table: Sequence[Sequence[int]] = ()
+    ) -> Iterator[Result]:
+        flags = [*self._setup.flags, *([] if has_avx512() else [_OUR_PRODUCT])]
+        setup = replace(self._setup, tokens=FIXED.get(rival, 0), flags=flags)
         if table:
             option = f"-sc.num_speculative_tokens_per_batch_size={json.dumps(table)}"
             setup = replace(setup, flags=[*setup.flags, option], tokens=max(r[2] for r in table))
@@ -91,6 +96,8 @@ class Contest:
             # Half of the rivals go first in the first phase.
             turn = (*RIVALS, TABLE).index(rival)
             for at_once, text in DAY if table else PHASES:
+                if at_once not in levels:
+                    continue
                 before = _counters(ours)
                 runs: dict[str, list[Run]] = {theirs.url: [], ours.url: []}
                 for batch in self._batches(prompts[text], at_once):

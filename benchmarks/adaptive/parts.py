@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks.adaptive import sweeps
-from benchmarks.adaptive.contest import RIVALS, TABLE, Contest, Estimate, Result
+from benchmarks.adaptive.contest import LEVELS, RIVALS, TABLE, Contest, Estimate, Result
 from benchmarks.adaptive.report import hindsight, report
 from benchmarks.sides import hardware
 
@@ -30,14 +30,16 @@ def auto(args: argparse.Namespace, folder: Path) -> bool:
     contest = Contest(folder, args.data, args.max_tokens, args.waves)
     if not (args.data / "workloads").exists():
         print(f"Only the built-in prompts are used: {args.data} has no others.", file=sys.stderr)
-    results: list[Result] = []
+    record, levels = folder / "auto.jsonl", args.at_once or LEVELS
+    results = read_results(record)
     try:
-        for rival in args.rival or RIVALS:
-            _keep(contest.meet(rival), results, folder)
-        if not args.rival:
-            print(f"vLLM's table, with hindsight: {(rows := hindsight(results))}")
-            if any(tokens for *_, tokens in rows):
-                _keep(contest.meet(TABLE, rows), results, folder)
+        for rival in args.rival or (*RIVALS, TABLE):
+            if rival != TABLE:
+                _keep(contest.meet(rival, levels), results, record)
+            elif args.rival or not args.at_once:
+                print(f"vLLM's table, with hindsight: {(rows := hindsight(results))}")
+                if any(tokens for *_, tokens in rows):
+                    _keep(contest.meet(TABLE, levels, rows), results, record)
     finally:
         text, met = report(results, [])
         print(f"{hardware()}\n\n{text}\n")
@@ -46,15 +48,22 @@ def auto(args: argparse.Namespace, folder: Path) -> bool:
 
 def estimate(args: argparse.Namespace, folder: Path) -> bool:
     estimates: list[Estimate] = []
-    _keep(Contest(folder, args.data, args.max_tokens, args.waves).estimates(), estimates, folder)
+    contest = Contest(folder, args.data, args.max_tokens, args.waves)
+    _keep(contest.estimates(), estimates, folder / "estimate.jsonl")
     text, met = report([], estimates)
     print(f"{hardware()}\n\n{text}\n")
     return met
 
 
-def _keep(rows: Iterable[Row], kept: list[Row], folder: Path) -> None:
+def read_results(record: Path) -> list[Result]:
+    """Those of earlier runs in the same folder."""
+    lines = record.read_text().splitlines() if record.exists() else []
+    return [Result(**json.loads(line)) for line in lines]
+
+
+def _keep(rows: Iterable[Row], kept: list[Row], path: Path) -> None:
     for row in rows:
         kept.append(row)
-        with (folder / "auto.jsonl").open("a") as record:
+        with path.open("a") as record:
             for stream in (record, sys.stderr):
                 print(json.dumps(dataclasses.asdict(row)), file=stream, flush=True)

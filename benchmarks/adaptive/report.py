@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from statistics import geometric_mean
 
-from benchmarks.adaptive.contest import DAY, FIXED, PHASES, RIVALS, TABLE, Estimate, Result
+from app.errors import UsageError
+from benchmarks.adaptive.contest import DAY, FIXED, LEVELS, PHASES, RIVALS, TABLE, Estimate, Result
 from benchmarks.report import table
 
-LEVELS = sorted({at_once for at_once, _ in PHASES})
 # For each load: its phases, and the least that `auto` must reach against the best rival there.
 LOADS = {
     **{f"{n} at once": ([phase for phase in PHASES if phase[0] == n], 0.97) for n in LEVELS},
@@ -31,6 +31,8 @@ def hindsight(results: Sequence[Result]) -> list[tuple[int, int, int]]:
     for level, above in zip(LEVELS, [*LEVELS[1:], 4 * LEVELS[-1]], strict=True):
         phases = LOADS[f"{level} at once"][0]
         ratios = {FIXED.get(r, 0): value for r in RIVALS if (value := ratio(results, r, phases))}
+        if not ratios:
+            raise UsageError(f"The table needs a rival's result at {level} at once. Run one first.")
         last = round((level * above) ** 0.5)
         rows.append((first, last, min(ratios, key=ratios.__getitem__)))
         first = last + 1
@@ -46,8 +48,9 @@ def report(results: Sequence[Result], estimates: Sequence[Estimate]) -> tuple[st
             verdicts.append(min(known) >= target)
             cells = [f"{value:.2f}" if value else "" for value in ratios.values()]
             lines.append((name, *cells, f"{target}: {'met' if verdicts[-1] else 'missed'}"))
+    pairs = {(r.rival, r.at_once, r.text): f"{r.ours:.1f} / {r.theirs:.1f}" for r in results}
     speeds = [
-        (rival, *(f"{r.ours:.1f} / {r.theirs:.1f}" for r in results if r.rival == rival))
+        (rival, *(pairs.get((rival, *phase), "") for phase in PHASES))
         for rival in dict.fromkeys(result.rival for result in results)
     ]
     errors = []

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import time
+from collections import Counter
 
 import httpx
 import openai
@@ -66,6 +67,14 @@ class Gateway:
             yield
         finally:
             switch.unlink()
+
+    def passes(self, tokens):
+        """How often each attention layer runs for one request at that K. It needs `moving`."""
+        with self.fault("note-layers"):
+            self.pin(tokens)
+            self.tokens("Hello there", 8)
+            self.pin("auto")
+            return Counter(self.server.log.with_name("note-layers").read_text().split())
 
     def scrape(self):
         return Scrape(self.http.get("/metrics").raise_for_status().text)

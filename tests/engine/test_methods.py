@@ -33,6 +33,7 @@ class Seen:
     after_sampling: Scrape
     version: str
     log: str
+    layers_by_k: list
 
 
 def observe(folder, target, drafter, variables):
@@ -55,7 +56,9 @@ def observe(folder, target, drafter, variables):
         sampled = gateway.tokens(**SAMPLING, temperature=0.4, seed=1000 * baseline)
         hotter = baseline and gateway.tokens(**SAMPLING, temperature=1, seed=2000)
         version = gateway.http.get("/version").json()["version"]
-        return Seen(greedy, sampled, hotter, after_greedy, gateway.scrape(), version, gateway.log)
+        scrapes = after_greedy, gateway.scrape()
+        layers = [] if baseline else [set(gateway.passes(tokens)) for tokens in (0, 1)]
+        return Seen(greedy, sampled, hotter, *scrapes, version, gateway.log, layers)
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +131,11 @@ def test_k_moved_between_zero_and_the_ceiling(ours):
     assert steps[0] > 0 < steps[-1]
     assert sum(map(bool, steps)) == 4
     assert ours.after_sampling.value("draftgate_policy_errors_total") == 0
+
+
+def test_at_k_0_a_drafter_runs_only_if_it_has_a_cache_to_fill(ours, method):
+    at_zero, at_one = ours.layers_by_k
+    assert (at_zero < at_one) == (method == "gemma4-mtp")
 
 
 def test_the_gauges_agree_with_the_counters_of_vllm(ours, method):

@@ -96,6 +96,10 @@ def test_no_draft_is_longer_than_the_pinned_k(gateways, method):
     assert gateway.scrape().value("draftgate_speculation_auto") == 1
 
 
+def test_at_k_0_no_layer_of_the_draft_model_runs_even_for_the_prompt(gateway):
+    assert len(gateway.passes(1)) == 2 * len(gateway.passes(0)) > 0
+
+
 def test_a_draft_model_that_rested_drafts_as_if_it_never_had(gateway):
     with growth(gateway) as grown, ThreadPoolExecutor(len(PROMPTS)) as clients:
         list(clients.map(lambda prompt: gateway.tokens(prompt * 6, 32), PROMPTS))
@@ -192,5 +196,7 @@ def test_a_draft_model_follows_k_on_the_v2_runner(tmp_path):
         with growth(gateway) as grown:
             tokens = gateway.tokens(["abcd", "Hello there"], 20)
         assert grown["accepted_tokens"] == grown["verified_tokens"] > 10
+        target_passes, *_, drafter_passes = sorted(gateway.passes(1).values())
+        assert drafter_passes < 2 * target_passes
         assert gateway.pin(0)["baseline"] == "k0_drafter_running"
         assert gateway.tokens(["abcd", "Hello there"], 20) == tokens

@@ -57,6 +57,7 @@ def smoke(serve, draftgate):
         ({"answer": 500}, {"chat": "failed", "batch": "failed"}, "500"),
         ({"accepted": 0}, {"drafts": "failed"}, "No draft token was accepted"),
         ({"accepted": 0, "verified": 0}, {"drafts": "note"}, "no drafter"),
+        ({"accepted": 0, "verified": 1}, {"drafts": "note"}, "K is 0 at this load"),
         ({"query": {"data": {"result": []}}}, {"prometheus": "failed"}, "/targets"),
         ({"query": ["another server"]}, {"prometheus": "failed"}, "answers no query"),
         ({"dashboard": 404}, {"grafana": "failed"}, "no dashboard"),

@@ -4,9 +4,10 @@ A file in the gateway's folder asks for something else.
 """
 
 import itertools
+from functools import cache
 from pathlib import Path
 
-from app.control import Choice
+from app.control import Choice, Steering
 from app.control.policy import Policy
 
 # As shares of the ceiling. Rests of one and of two steps, and steps both up and down.
@@ -27,4 +28,23 @@ def break_even(self):
     return 0.6 if Path("dear-tokens").exists() else 0
 
 
-Policy.choose, Policy.break_even = choose, break_even
+def note_layer(module, _):
+    if hasattr(module, "layer_name") and (file := Path("note-layers")).exists():
+        with file.open("a") as notes:
+            print(module.layer_name, file=notes)
+
+
+@cache
+def watch_layers():
+    import torch
+
+    torch.nn.modules.module.register_module_forward_pre_hook(note_layer)
+
+
+def pin(self, tokens, real=Steering.pin):
+    if Path("note-layers").exists():
+        watch_layers()
+    real(self, tokens)
+
+
+Policy.choose, Policy.break_even, Steering.pin = choose, break_even, pin
