@@ -34,6 +34,17 @@ def _shapes(choices: tuple[int, ...]) -> Matrix:
     return [[between(one, other) for other in choices] for one in choices]
 
 
+def _guess(choices: Sequence[int], index: int, seconds: float, one_each: float) -> list[float]:
+    """Every K from the one at `index`. `one_each` is the time of a token for each request."""
+    for_tokens = [one_each * (tokens + 1) for tokens in choices]
+    rest = [1 + 0.1 * tokens + 0.2 * (tokens > 0) for tokens in choices]
+    share = min(_MOST_FOR_TOKENS, for_tokens[index] / seconds)
+    return [
+        seconds * (share * a / for_tokens[index] + (1 - share) * b / rest[index])
+        for a, b in zip(for_tokens, rest, strict=True)
+    ]
+
+
 class Curve:
     def __init__(
         self, choices: Sequence[int], batch: int, index: int, seconds: float, per_token: float
@@ -41,13 +52,7 @@ class Curve:
         """A wide guess from one step, which took `seconds` with K at `choices[index]`."""
         self.choices, self.batch = tuple(choices), batch
         self.steps = [0] * len(choices)
-        for_tokens = [per_token * batch * (tokens + 1) for tokens in choices]
-        rest = [1 + 0.1 * tokens + 0.2 * (tokens > 0) for tokens in choices]
-        share = min(_MOST_FOR_TOKENS, for_tokens[index] / seconds)
-        self.state = [
-            seconds * (share * a / for_tokens[index] + (1 - share) * b / rest[index])
-            for a, b in zip(for_tokens, rest, strict=True)
-        ]
+        self.state = _guess(choices, index, seconds, per_token * batch)
         self.state += [per_token, per_token / 10]
         self._covariance = [[0.0] * len(self.state) for _ in self.state]
         self.doubt_speed(0.3)
@@ -118,6 +123,11 @@ class Curve:
         curve = copy.copy(self)
         curve.batch, curve.steps = batch, [0] * len(self.choices)
         curve.state = [self.seconds(i, batch * (k + 1)) for i, k in enumerate(self.choices)]
+        # With the tokens' time taken out, little is left but errors. A cost that is too high
+        # would keep its K from ever being tried, so it gives way to a fresh guess.
+        gone = max(0, 1 - curve.state[1] / self.state[1])
+        guess = _guess(self.choices, 0, curve.state[0], self.state[TOKEN] * batch)
+        curve.state = [x - gone * max(0, x - y) for x, y in zip(curve.state, guess, strict=True)]
         curve.state += self.state[TOKEN:]
         scales = [new / old for new, old in zip(curve.state, self.state, strict=True)]
         curve._covariance = [

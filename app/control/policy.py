@@ -18,6 +18,8 @@ class Policy:
         choices = self._choices = forecast.choices
         self._forecast = forecast
         self._probes = Probes(forecast, drafter_rests)
+        if drafter_rests:  # It can read the prompts later, once drafting is expected to pay.
+            start = 0
         self._best = min(range(len(choices)), key=lambda index: abs(choices[index] - start))
         self._probe: Probe | None = None
         self._dwell = self._waited = 0
@@ -32,6 +34,8 @@ class Policy:
     def earn(self, step: Step, seconds: float) -> None:
         if (curve := self._forecast.costs.curve) is not None:
             usual = curve.state[self._best]
+            if step.guesses:
+                self._probes.auditioned(seconds - usual)
             # A pause is no work, and pays for no probe.
             self._probes.earn(seconds if step.prompt_tokens else min(seconds, 2 * usual), usual)
 

@@ -28,13 +28,16 @@ class Purse:
 
     share: float
     steps: float
+    # The steps that it starts with.
+    first: float
     seconds: float | None = None
     saving_for: float = 0
 
     def earn(self, seconds: float, usual_step: float) -> None:
+        if self.seconds is None:
+            self.seconds = self.first * usual_step
         most = max(self.steps * usual_step, self.saving_for)
-        self.seconds = most if self.seconds is None else self.seconds + self.share * seconds
-        self.seconds = min(self.seconds, most)
+        self.seconds = min(self.seconds + self.share * seconds, most)
 
     def spend(self, price: float) -> bool:
         if self.seconds is None or self.seconds < price:
@@ -62,8 +65,9 @@ class Probes:
     def __init__(self, forecast: Forecast, drafter_rests: bool) -> None:
         self._forecast = forecast
         self._drafter_rests = drafter_rests
-        self._search = Purse(share=0.006, steps=8)
-        self._watch = Purse(share=0.01, steps=3)
+        self._search = Purse(share=0.006, steps=8, first=8)
+        # A drafter that rests starts at K=0, so that is timed already.
+        self._watch = Purse(share=0.01, steps=3, first=0.5 if drafter_rests else 3)
         self._last: Probe | None = None
         self._rest = _REST
         self._rate_before = math.inf
@@ -71,6 +75,12 @@ class Probes:
     def earn(self, seconds: float, usual_step: float) -> None:
         self._search.earn(seconds, usual_step)
         self._watch.earn(seconds, usual_step)
+
+    def auditioned(self, seconds: float) -> None:
+        """It took so much longer than a plain step. No curve learns that, so the purse does."""
+        if (last := self._last) is not None and last.choice.audition:
+            last.purse.refund(max(0, last.price - max(0, seconds)))
+            last.price = 0
 
     def settle(self, tokens: int | None = None) -> None:
         """K or the batch has moved. A probe that found the new K has lost nothing."""

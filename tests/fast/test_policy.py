@@ -52,6 +52,24 @@ def test_k_follows_the_load_within_100_steps(simulate, lag):
         assert settles_well(simulator), batch
 
 
+def test_what_a_full_batch_taught_does_not_keep_the_drafter_from_a_small_one(simulate):
+    simulator = simulate(0.75, batch=64, drafter_token=0.002, length=100, lag=0)
+    # As on a CPU, where nearly all of a large step is for its tokens, the drafter's too.
+    simulator.world.seconds = lambda batch, k: 0.15 + 0.03 * k + batch * (0.022 + 0.026 * k)
+    simulator.world.disturbance = lambda chance: (2.2, 100) if chance.random() < 0.1 else (0, 0)
+    for tokens in (2, 1, None):
+        simulator.steering.pin(tokens)
+        outcome = simulator.run(30)
+    assert outcome.settled[-1] == 0
+    simulator.world.batch = 2
+    assert simulator.run(100).settled[-1] > 0
+
+
+def test_a_drafter_that_can_rest_reads_no_prompt_before_a_step_is_timed(simulate):
+    assert simulate(drafter_token=TOKEN / 10).run(2).drafted == [0, 0]
+    assert simulate().run(2).drafted == [2, 2]
+
+
 @pytest.mark.parametrize("drafter_token", [0, TOKEN / 10])
 @pytest.mark.parametrize("batch", [1, 16])
 def test_it_backs_off_and_comes_back_with_the_text_within_100_steps(simulate, batch, drafter_token):
