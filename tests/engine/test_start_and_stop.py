@@ -76,7 +76,7 @@ def make_run_prints_a_curl_line_that_works(folder, _):
     make = ["make", "-C", ROOT, "run", f"MODEL={TARGET}", f"ARGS={' '.join(SMALL)}"]
     with serving(make, folder, OMP_NUM_THREADS="1") as gateway:
         assert f"ready at {gateway.url}\n" in gateway.log
-        assert "Drafter: ngram, K=4" in gateway.log
+        assert "Drafter: ngram, K=auto (0 to 12)" in gateway.log
         assert re.search("Warm-up: [1-9][0-9]* of [0-9]+ draft tokens were accepted", gateway.log)
         answer = json.loads(run("sh", "-c", re.search("Try: +(curl .*)", gateway.log)[1]))
     assert "def reverse" in answer["choices"][0]["message"]["content"]
