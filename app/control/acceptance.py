@@ -1,6 +1,7 @@
 """How many tokens a step gives at each K, on the text that is being served now."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat, zip_longest
 
 # How fast evidence fades in a step. At K=0 the text goes unseen, and it fades faster: most of all
 # at the first position, which is where a change will show.
@@ -10,6 +11,7 @@ _FADE_UNSEEN = 1e-2
 _LEAST_WEIGHT = 3
 _BORROWED = 4
 _CHANGE_SIGMAS = 3.5
+_TOGETHER = 6
 
 
 class Acceptance:
@@ -24,7 +26,8 @@ class Acceptance:
         self._weights[0] = _LEAST_WEIGHT
         self._offered = [1.0] * positions
         self._excess = self._excess_variance = 0.0
-        self.unseen_steps = self._unsummed = 0
+        self.unseen_steps = self._asked = 0
+        self._waiting: list[tuple[int, Sequence[int], Sequence[int]]] = []
         self.rates: list[float] = []
         # By K, for one request: the tokens that a step gives, and the draft tokens it verifies.
         self.tokens: list[float] = []
@@ -35,29 +38,19 @@ class Acceptance:
         self, asked: int, requests: int, verified: Sequence[int], accepted: Sequence[int]
     ) -> None:
         if not asked:
+            if self._waiting:
+                self._take_in(0)
             self.unseen_steps += 1
             return
         unseen, self.unseen_steps = _FADE_UNSEEN * max(0, self.unseen_steps - 8), 0
-        fade = _FADE + unseen / 20
-        if self._has_changed(requests, accepted[0] if accepted else 0):
-            fade = 1 / _LEAST_WEIGHT
-        weights = self._weights = [weight / (1 + weight * fade) for weight in self._weights]
-        weights[0] = max(weights[0] / (1 + weights[0] * unseen), _LEAST_WEIGHT)
-
-        rates, offered = self._rates, self._offered
-        reached, pace = requests, requests / (requests + 16)
-        for position in range(asked):
-            made = verified[position] if position < len(verified) else 0
-            offered[position] += (made / requests - offered[position]) * pace
-            if reached:
-                passed = accepted[position] if position < len(accepted) else 0
-                weights[position] += reached
-                rates[position] += (passed - rates[position] * reached) / weights[position]
-                reached = passed
-        # With much evidence, one step changes little, and summing up is the dear part.
-        self._unsummed += 1
-        if unseen or self._unsummed >= min(4, (weights[0] - requests) / 16):
-            self._sum_up()
+        changed = self._has_changed(requests, accepted[0] if accepted else 0)
+        if self._waiting and (changed or unseen or asked != self._asked):
+            self._take_in(0)
+        self._asked = asked
+        self._waiting.append((requests, verified, accepted))
+        # With much evidence, one step changes little, so several are taken in together.
+        if changed or unseen or len(self._waiting) >= min(_TOGETHER, self._weights[0] / 16):
+            self._take_in(unseen, changed)
 
     def observe_guesses(self, guesses: Sequence[bool]) -> None:
         """Learn what drafts of the greatest length would have made of these tokens."""
@@ -79,12 +72,14 @@ class Acceptance:
 
     def variance(self, one: int, other: int) -> float:
         """Of the logarithm of the ratio between the tokens that two values of K give."""
-        tokens, total = self.tokens, 0.0
-        for position in range(max(one, other)):
-            before = tokens[position]
-            shares = max(0, 1 - before / tokens[one]) - max(0, 1 - before / tokens[other])
-            rate = max(self.rates[position], 0.05)
-            total += shares**2 * (1.02 - rate) / rate / (self._weights[position] + _BORROWED)
+        fewer, more = sorted((self.tokens[one], self.tokens[other]))
+        total = 0.0
+        for before, rate, weight in zip(self.tokens, self.rates, self._weights, strict=False):
+            if before >= more:
+                break
+            shares = (before / fewer if before < fewer else 1) - before / more
+            odds = (1.02 - rate) / (rate if rate > 0.05 else 0.05)
+            total += shares * shares * odds / (weight + _BORROWED)
         return total
 
     def _has_changed(self, requests: int, passed: int) -> bool:
@@ -97,8 +92,25 @@ class Acceptance:
         self._excess = 0
         return True
 
+    def _take_in(self, unseen: float, changed: bool = False) -> None:
+        fade = 1 / _LEAST_WEIGHT if changed else _FADE * len(self._waiting) + unseen / 20
+        weights = self._weights = [weight / (1 + weight * fade) for weight in self._weights]
+        weights[0] = max(weights[0] / (1 + weights[0] * unseen), _LEAST_WEIGHT)
+
+        sizes, verified, accepted = zip(*self._waiting, strict=True)
+        self._waiting.clear()
+        rates, offered, requests = self._rates, self._offered, sum(sizes)
+        reached, pace = requests, requests / (requests + 16)
+        counts = zip(range(self._asked), _totals(verified), _totals(accepted), strict=False)
+        for position, made, passed in counts:
+            offered[position] += (made / requests - offered[position]) * pace
+            if reached:
+                weights[position] += reached
+                rates[position] += (passed - rates[position] * reached) / weights[position]
+                reached = passed
+        self._sum_up()
+
     def _sum_up(self) -> None:
-        self._unsummed = 0
         rates, tokens, widths = [], [1.0], [0.0]
         rate, survival, share = self._rates[0], 1.0, 1.0
         for own, weight, offered in zip(self._rates, self._weights, self._offered, strict=True):
@@ -112,3 +124,8 @@ class Acceptance:
             if len(rates) == 1:  # The next position is reached only where a draft was made.
                 rate = min(1, rate / max(share, 0.01))
         self.rates, self.tokens, self.widths = rates, tokens, widths
+
+
+def _totals(steps: Sequence[Sequence[int]]) -> Iterator[int]:
+    """By position, and then zeros."""
+    return chain(map(sum, zip_longest(*steps, fillvalue=0)), repeat(0))

@@ -14,8 +14,9 @@ _SURPRISE_SIGMAS = 3
 _SPEED_DRIFT = 0.15
 _SHAPE_DRIFT = 0.0015
 _SHAPE_PERIOD = 32
-# After so many steps at one K, they tell only of the machine's speed, and every other is enough.
-_LONG_RUN = 16
+# After so many steps at a well-timed K, they tell only of the machine's speed: a few will do.
+_LONG_RUN, _LONG_RUN_PERIOD = 4, 4
+_WELL_TIMED = 32
 # The error in what a straight line makes of prompts, and of a batch that is not the curve's.
 _LINE_ERROR = 0.2
 
@@ -61,7 +62,8 @@ class Costs:
             return  # Part of its time belongs to each K, and nothing says how much.
 
         self._run = self._run + 1 if drafted_at == self._last_index else 0
-        if self._run > _LONG_RUN and self._run % 2 and not step.prompt_tokens:
+        long_run = self._run > _LONG_RUN and curve.steps[drafted_at] > _WELL_TIMED
+        if long_run and self._run % _LONG_RUN_PERIOD and not step.prompt_tokens:
             return
 
         terms, unsure = _terms(curve, step, tokens, verified_at, drafted_at)

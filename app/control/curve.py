@@ -70,8 +70,8 @@ class Curve:
     def seconds(self, index: int, tokens: float) -> float:
         """The value of `terms`."""
         whole, full = self.state[index], self.batch * (self.choices[index] + 1)
-        per_token = min(self.state[TOKEN], _MOST_FOR_TOKENS * whole / full)
-        return whole + per_token * (tokens - full)
+        per_token, most = self.state[TOKEN], _MOST_FOR_TOKENS * whole / full
+        return whole + (per_token if per_token < most else most) * (tokens - full)
 
     def predict(self, terms: Terms) -> tuple[float, float, list[float]]:
         """The seconds, their variance, and their covariance with each entry of the state."""
@@ -99,8 +99,8 @@ class Curve:
     def variance(self, one: int, other: int) -> float:
         """Of the logarithm of the ratio between two costs."""
         a, b, rows = self.state[one], self.state[other], self._covariance
-        apart = rows[one][one] / a**2 + rows[other][other] / b**2
-        return max(0, apart - 2 * rows[one][other] / (a * b))
+        apart = (rows[one][one] * b / a + rows[other][other] * a / b) - 2 * rows[one][other]
+        return apart / (a * b) if apart > 0 else 0
 
     def vagueness(self) -> float:
         return sum(self.variance(index - 1, index) for index in range(1, len(self.choices)))

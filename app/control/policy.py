@@ -8,6 +8,8 @@ from app.control.step import Choice, Load, Step
 # Another K must be this much faster, so that K does not flap between two that are level.
 _MARGIN = 1.02
 _DWELL = 4
+# While K and the batch size stand still, the forecast is worked out once in so many steps.
+_CALM_PERIOD = 4
 # Waking a drafter must pay within this many steps, plus those spent waiting for it to.
 _PAYBACK = 10
 _LONGEST_WAIT = 50
@@ -22,9 +24,10 @@ class Policy:
             start = 0
         self._best = min(range(len(choices)), key=lambda index: abs(choices[index] - start))
         self._probe: Probe | None = None
-        self._dwell = self._waited = 0
+        self._dwell = self._waited = self._skipped = 0
         self._rates: list[float] = []
         self._batch = 0
+        self._earned = 0.0
 
     @property
     def tokens(self) -> int:
@@ -37,7 +40,7 @@ class Policy:
             if step.guesses:
                 self._probes.auditioned(seconds - usual)
             # A pause is no work, and pays for no probe.
-            self._probes.earn(seconds if step.prompt_tokens else min(seconds, 2 * usual), usual)
+            self._earned += seconds if step.prompt_tokens or seconds < 2 * usual else 2 * usual
 
     def choose(self, load: Load) -> Choice:
         forecast, batch = self._forecast, load.batch
@@ -46,7 +49,11 @@ class Policy:
             self._probes.settle()
         if (curve := forecast.costs.curve) is None:
             return Choice(self.tokens)
-        if self._probe is None or not self._probe.steps:
+        if self._is_calm(batch) and self._skipped < _CALM_PERIOD - 1:
+            self._skipped += 1
+        elif self._probe is None or not self._probe.steps:
+            self._probes.earn(self._skipped + 1, self._earned, curve.state[self._best])
+            self._skipped, self._earned = 0, 0.0
             seconds = forecast.seconds(curve, batch)
             self._batch, self._rates = batch, forecast.rates(curve, batch, seconds)
             self._move(curve, load, seconds[0])
@@ -78,6 +85,11 @@ class Policy:
             tried = "The drafter" if probe.choice.audition else f"K={probe.choice.tokens}"
             text += f" {tried} is being tried, because {probe.reason}."
         return text
+
+    def _is_calm(self, batch: int) -> bool:
+        if self._probe is not None or self._waited or self._dwell > -_DWELL:
+            return False
+        return abs(batch - self._batch) <= self._batch / 8 and not self._probes.is_judging
 
     def _move(self, curve: Curve, load: Load, step_seconds: float) -> None:
         rates, self._dwell = self._rates, self._dwell - 1

@@ -12,6 +12,8 @@ from app.control.step import Choice, Load
 # The first step at another K still verifies the old drafts, so it cannot be timed.
 _STEPS = 4
 _REST = 6
+# Weighing every K is the dearest thing here, so a search that came to nothing is left out so often.
+_SEARCHES_SKIPPED = 2
 # The least expected gain that is worth a probe, and one that has to wake the drafter.
 _LEAST_GAIN, _LEAST_GAIN_TO_WAKE = 0.0005, 0.003
 # A K with fewer timed steps is tried unpaid, if that should pay for itself within so many steps.
@@ -69,10 +71,18 @@ class Probes:
         # A drafter that rests starts at K=0, so that is timed already.
         self._watch = Purse(share=0.01, steps=3, first=0.5 if drafter_rests else 3)
         self._last: Probe | None = None
-        self._rest = _REST
+        self._rest, self._skips = _REST, 0
         self._rate_before = math.inf
+        self._since_probe = 0
 
-    def earn(self, seconds: float, usual_step: float) -> None:
+    @property
+    def is_judging(self) -> bool:
+        """The last probe's steps may still be in flight."""
+        return self._since_probe < 3
+
+    def earn(self, steps: int, seconds: float, usual_step: float) -> None:
+        self._rest -= steps
+        self._since_probe += steps
         self._search.earn(seconds, usual_step)
         self._watch.earn(seconds, usual_step)
 
@@ -86,16 +96,15 @@ class Probes:
         """K or the batch has moved. A probe that found the new K has lost nothing."""
         if self._last is not None and self._last.choice.tokens == tokens:
             self._last.purse.refund(self._last.price)
-        self._last, self._rest = None, _REST
+        self._last, self._rest, self._skips = None, _REST, 0
 
     def next(
         self, curve: Curve, load: Load, best: int, seconds: Sequence[float], rates: Sequence[float]
     ) -> Probe | None:
         last, rate = self._last, self._forecast.acceptance.rates[0]
         if not best and last is not None and rate > self._rate_before + 0.05:
-            self._rate_before = rate  # The text looks better, so look again at once.
+            self._rate_before, self._since_probe = rate, 0  # The text looks better: look again.
             return self._look_at_text(curve, load, seconds, rates, again=True)
-        self._rest -= 1
         if self._rest > 0:
             return None
         self._rest = _REST
@@ -103,8 +112,13 @@ class Probes:
             probe = self._baseline(curve, best, seconds, rates)
         else:
             probe = self._look_at_text(curve, load, seconds, rates)
-        probe = probe or self._better(curve, load, best, seconds, rates)
+        if probe is None and self._skips:
+            self._skips -= 1
+        elif probe is None:
+            probe = self._better(curve, load, best, seconds, rates)
+            self._skips = 0 if probe else _SEARCHES_SKIPPED
         if probe is not None:
+            self._since_probe = 0
             self._last, self._rate_before = probe, math.inf if best else rate
         return probe
 

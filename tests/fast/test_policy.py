@@ -57,9 +57,9 @@ def test_what_a_full_batch_taught_does_not_keep_the_drafter_from_a_small_one(sim
     # As on a CPU, where nearly all of a large step is for its tokens, the drafter's too.
     simulator.world.seconds = lambda batch, k: 0.15 + 0.03 * k + batch * (0.022 + 0.026 * k)
     simulator.world.disturbance = lambda chance: (2.2, 100) if chance.random() < 0.1 else (0, 0)
-    for tokens in (2, 1, None):
+    for tokens, steps in ((2, 30), (1, 30), (None, 100)):
         simulator.steering.pin(tokens)
-        outcome = simulator.run(30)
+        outcome = simulator.run(steps)
     assert outcome.settled[-1] == 0
     simulator.world.batch = 2
     assert simulator.run(100).settled[-1] > 0
