@@ -59,4 +59,6 @@ class Forecast:
             return None
         steps = 1 + sum(step.accepted) / step.requests
         taken = curve.seconds(index, step.requests + sum(step.verified))
+        if step.drafter_tokens > step.prompt_tokens:  # Every request waits while it catches up.
+            taken += curve.state[DRAFTER_TOKEN] * (step.drafter_tokens - step.prompt_tokens)
         return taken, steps * curve.seconds(0, step.requests)

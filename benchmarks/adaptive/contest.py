@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
-from statistics import median
+from statistics import mean
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,6 +22,7 @@ from app.errors import DraftgateError
 from app.lab.endpoint import Endpoint
 from app.lab.load import Load, run_load
 from app.lab.results import Run
+from app.lab.stream import Sample
 from app.lab.workload import Conversation, load_workload
 from benchmarks.measure import in_turn, pair_setup
 from benchmarks.process import Server
@@ -122,9 +123,8 @@ class Contest:
                     for tokens in in_turn(list(times), turn):
                         _pin(server, tokens)
                         before = _counters(server)
-                        samples = self._run(server, batch, at_once=at_once).samples
-                        times[tokens] += median(
-                            filter(None, (s.seconds_per_token for s in samples))
+                        times[tokens] += decode_time(
+                            self._run(server, batch, at_once=at_once).samples
                         )
                         if tokens == AUTO:
                             grown = _since(before, server)
@@ -152,6 +152,13 @@ class Contest:
         if run.failures:
             raise DraftgateError(f"A request failed: {run.failures[0]}. See {server.log}.")
         return run
+
+
+def decode_time(wave: Sequence[Sample]) -> float:
+    """Seconds a token, of the requests that began last. The others waited through a prefill."""
+    last = max(sample.first_token_seconds for sample in wave)
+    late = (sample for sample in wave if sample.first_token_seconds > 0.95 * last)
+    return mean(filter(None, (sample.seconds_per_token for sample in late)))
 
 
 def _speed(runs: Sequence[Run]) -> float:

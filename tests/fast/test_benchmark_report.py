@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 from app.errors import UsageError
+from app.lab.stream import Sample
 from benchmarks.adaptive import report as adaptive
-from benchmarks.adaptive.contest import PHASES, TABLE, Estimate, Result
+from benchmarks.adaptive.contest import PHASES, TABLE, Estimate, Result, decode_time
 from benchmarks.measure import STREAMS, WORKLOADS, Row
 from benchmarks.report import COMPARISONS, report
 from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING
@@ -66,3 +67,8 @@ def test_the_table_with_hindsight_has_the_best_k_of_each_load():
 @pytest.mark.parametrize(("estimated", "met"), [(2.1, True), (2.3, False), (0, False)])
 def test_an_estimate_must_be_known_and_within_a_tenth(estimated, met):
     assert adaptive.report([], [Estimate(1, estimated, 2)])[1] == met
+
+
+def test_a_request_that_waited_through_the_prefill_of_others_is_not_timed():
+    early = [Sample(11, first_token_seconds=2, decode_seconds=9)] * 3
+    assert decode_time([*early, Sample(11, 9, 2), Sample(11, 9.01, 4)]) == pytest.approx(0.3)

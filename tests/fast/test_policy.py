@@ -151,6 +151,18 @@ def test_the_estimate_is_within_a_tenth_and_unknown_until_k_0_is_timed(simulate,
     assert estimate == pytest.approx(outcome.rate / simulator.world.rate(0), rel=0.1)
 
 
+def test_the_estimate_counts_the_time_that_a_drafter_takes_to_catch_up(simulate):
+    def estimated_seconds(backlog):
+        simulator = simulate(drafter_token=TOKEN / 10)
+        simulator.run(300)
+        steering = simulator.steering
+        before = steering.counters()["seconds"]
+        steering.observe(Step(1, [1], [1], drafter_tokens=backlog), now=0)  # Too early to be timed.
+        return steering.counters()["seconds"] - before
+
+    assert estimated_seconds(1000) > estimated_seconds(0) + 100 * TOKEN / 10
+
+
 def test_only_a_request_whose_drafts_keep_failing_loses_them_and_it_is_tried_again(simulate):
     simulator = simulate(0.8, batch=32, disturbance=prompts(0.2))
     while len(set(simulator.run(50).drafted[-8:])) > 1:  # Not in a probe.
