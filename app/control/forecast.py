@@ -9,6 +9,7 @@ from app.control.step import Step
 
 # Beyond this relative error, the ratio to K=0 is unknown.
 _KNOWN = 0.1
+_LEAST_STEPS_AT_ZERO = 3
 _PROMPT_MEMORY = 0.998
 
 
@@ -49,16 +50,26 @@ class Forecast:
             for k, time in zip(self.choices, seconds, strict=True)
         ]
 
-    def against_zero(self, step: Step, verified: int) -> tuple[float, float] | None:
+    def against_zero(self, step: Step, verified: int, drafted: int) -> tuple[float, float] | None:
         """The seconds that the step's decoding took, and those it would have taken at K=0."""
         curve, index = self.costs.curve, self._index.get(verified)
         if curve is None or index is None or not step.requests:
             return None
-        measured = curve.steps[0] and curve.steps[index]
-        if index and not (measured and curve.variance(0, index) < _KNOWN**2):
+        # Else the way to a K would be counted, and not yet what that K gains.
+        if not _is_known(curve, index) or (
+            drafted != verified and not _is_known(curve, self._index.get(drafted))
+        ):
             return None
         steps = 1 + sum(step.accepted) / step.requests
         taken = curve.seconds(index, step.requests + sum(step.verified))
         if step.drafter_tokens > step.prompt_tokens:  # Every request waits while it catches up.
             taken += curve.state[DRAFTER_TOKEN] * (step.drafter_tokens - step.prompt_tokens)
         return taken, steps * curve.seconds(0, step.requests)
+
+
+def _is_known(curve: Curve, index: int | None) -> bool:
+    if index == 0:
+        return curve.steps[0] >= _LEAST_STEPS_AT_ZERO
+    if index is None or not (curve.steps[0] and curve.steps[index]):
+        return False
+    return curve.variance(0, index) < _KNOWN**2

@@ -78,7 +78,7 @@ class Steering:
             return
         self._forecast.observe(step, seconds, verified, drafted)
         self._policy.earn(step, seconds)
-        if pair := self._forecast.against_zero(step, verified):
+        if pair := self._forecast.against_zero(step, verified, drafted):
             self._seconds += pair[0]
             self._seconds_at_zero += pair[1]
 

@@ -163,6 +163,14 @@ def test_the_estimate_counts_the_time_that_a_drafter_takes_to_catch_up(simulate)
     assert estimated_seconds(1000) > estimated_seconds(0) + 100 * TOKEN / 10
 
 
+def test_a_drafter_that_has_just_woken_and_gains_is_never_shown_as_losing(simulate):
+    simulator = simulate(0.9, drafter_token=TOKEN, lag=0)
+    for _ in range(20):
+        simulator.run(1)
+        counters = simulator.steering.counters()
+        assert not counters["seconds"] or counters["seconds_at_zero"] > counters["seconds"]
+
+
 def test_only_a_request_whose_drafts_keep_failing_loses_them_and_it_is_tried_again(simulate):
     simulator = simulate(0.8, batch=32, disturbance=prompts(0.2))
     while len(set(simulator.run(50).drafted[-8:])) > 1:  # Not in a probe.
