@@ -1,23 +1,42 @@
-"""Read a text file as people really save it."""
+"""Read a text file as people really save it, and write one whole or not at all."""
 
 import json
 from pathlib import Path
 
-from app.errors import UsageError
+from app.errors import DraftgateError, UsageError
 
 
 def read_text(path: Path, what: str) -> str:
     """The text, whatever its byte-order mark and line ends. `what` names the file in errors."""
+    return decode_text(read_bytes(path, what), path, what)
+
+
+def read_bytes(path: Path, what: str) -> bytes:
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        return path.read_bytes()
     except OSError as error:
         raise UsageError(
             f"Cannot read the {what} {path}: {error.strerror}. Check the path."
         ) from error
+
+
+def decode_text(data: bytes, path: Path, what: str) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(
             f"{path}, line {line}: this is not UTF-8 text. Save the {what} as UTF-8."
         ) from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(text.encode(errors="backslashreplace"))
+        partial.replace(path)
+    except OSError as error:
+        raise DraftgateError(
+            f"Cannot write {path}: {error.strerror}. Check the folder's rights and free space."
+        ) from error

@@ -13,7 +13,7 @@ from app.errors import DraftgateError
 from app.lab.endpoint import Endpoint
 from app.lab.load import Load, run_load
 from app.lab.results import summarise
-from app.lab.workload import load_workload
+from app.lab.workloads import load_workload
 from benchmarks.process import Server
 from benchmarks.sides import (
     GATEWAY,

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import ssl
 import subprocess
 import time
@@ -15,6 +14,7 @@ import httpx
 import psutil
 
 from app.errors import DraftgateError
+from app.lab.launch import free_port
 
 START_SECONDS = 600
 
@@ -62,11 +62,6 @@ def leftovers(processes: Sequence[psutil.Process]) -> list[str]:
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process.name())
     return found
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from app.errors import INTERRUPTED, DraftgateError
-from benchmarks import measure
+from benchmarks import measure, verdicts
 from benchmarks.adaptive import parts
 from benchmarks.adaptive.contest import LEVELS, RIVALS, TABLE
 from benchmarks.report import COMPARISONS, report
@@ -32,6 +32,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "pair": pair,
     "auto": parts.auto,
     "estimate": parts.estimate,
+    "verify": verdicts.measure,
 }
 
 
@@ -41,13 +42,13 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Each run, and the servers' logs, go to {folder}.", file=sys.stderr)
     try:
-        verdicts = [PARTS[name](args, folder) for name in args.only or PARTS]
+        met = [PARTS[name](args, folder) for name in args.only or PARTS]
     except DraftgateError as error:
         print(error, file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return INTERRUPTED
-    return int(not all(verdicts))
+    return int(not all(met))
 
 
 def _compare(measured: Iterable[measure.Row], rounds: int, folder: Path) -> bool:

@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from app.cli.numbers import at_least
-from app.errors import UsageError, printable
-from app.lab.workload import built_in, load_workload
+from app.cli.load_options import add_load, add_workload, requests_of
+from app.errors import printable
+from app.lab.workloads import read_workload
 
 
 def run(argv: Sequence[str]) -> int:
@@ -16,6 +16,7 @@ def run(argv: Sequence[str]) -> int:
 
     import asyncio
 
+    from app.lab.lengths import describe_too_long
     from app.lab.results import table
 
     report = asyncio.run(_measure(args))
@@ -24,32 +25,35 @@ def run(argv: Sequence[str]) -> int:
     else:
         print(printable(f"{report['model']} at {report['url']}, workload {args.workload}"))
         print(table(report["results"]))
+        if report["too_long"]:
+            print(describe_too_long(report["too_long"]))
     return 1 if any(result["failures"] for result in report["results"]) else 0
 
 
 async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from app.lab.bench import bench
     from app.lab.endpoint import Endpoint
+    from app.lab.lengths import fitting
     from app.lab.load import Load
 
-    if args.requests is not None and args.requests < max(args.concurrency):
-        raise UsageError(
-            f"{args.requests} requests cannot keep {max(args.concurrency)} in flight. "
-            "Raise --requests, or lower --concurrency."
-        )
-    prompts = load_workload(args.workload)
+    requests = requests_of(args)
+    prompts = read_workload(args.workload)
     key = args.api_key or os.environ.get("DRAFTGATE_API_KEY", "")
     endpoint = Endpoint(args.url, key.strip(), args.timeout)
     model = await endpoint.find_model(args.model)
     chat = args.endpoint == "chat"
-    load = Load(model, prompts, args.max_tokens, args.temperature, chat, args.ignore_eos)
-    requests = {level: args.requests or max(8, 4 * level) for level in args.concurrency}
+    # Twice as many, so that the warm-up has prompts of its own.
+    count = 2 * max(requests.values())
+    fitted = await fitting(endpoint, model, prompts, count, args.max_tokens, chat)
+    options = {"temperature": args.temperature, "chat": chat, "ignore_eos": args.ignore_eos}
+    load = Load.of(model, fitted.prompts, args.max_tokens, **options)
     settings = ("workload", "endpoint", "max_tokens", "temperature", "ignore_eos", "repeats")
     return {
         "version": 1,
         "url": endpoint.url,
         "model": model,
         **{name: getattr(args, name) for name in settings},
+        "too_long": fitted.too_long,
         "results": await bench(endpoint, load, requests, args.repeats, args.warm_up),
     }
 
@@ -58,42 +62,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="draftgate bench", description="Measure any OpenAI-compatible server."
     )
-    add, count = parser.add_argument, at_least(1, int)
+    add = parser.add_argument
     add("--url", required=True, help="the server, such as http://127.0.0.1:8000")
-    add(
-        "--workload",
-        required=True,
-        metavar="NAME|FILE",
-        help=f"{', '.join(built_in())}, or a .jsonl, .json or .txt file of prompts",
-    )
-    add(
-        "--concurrency",
-        type=lambda text: [count(level) for level in text.split(",")],
-        default=[1],
-        metavar="N,N",
-        help="requests in flight, such as 1,4,16 (default 1)",
-    )
-    add("--requests", type=count, metavar="N", help="in a run (default 4 x concurrency, or 8)")
-    add("--max-tokens", type=count, default=128, metavar="N", help="in an answer (default 128)")
-    add("--repeats", type=count, default=3, metavar="N", help="runs of each (default 3)")
-    add(
-        "--warm-up",
-        "--warmup",
-        type=at_least(0, int),
-        metavar="N",
-        help="short requests that are not measured (default: the concurrency)",
-    )
-    add("--temperature", type=at_least(0, float), default=0.0, metavar="T", help="(default 0)")
-    add("--ignore-eos", action="store_true", help="always generate --max-tokens (vLLM, SGLang)")
-    add("--endpoint", choices=("chat", "completions"), default="chat", help="(default chat)")
+    add_workload(parser)
+    add_load(parser, levels=[1], least_repeats=1)
     add("--model", help="(default: the first that the server lists)")
     add("--api-key", metavar="KEY", help="(default: $DRAFTGATE_API_KEY)")
-    add(
-        "--timeout",
-        type=at_least(0.001, float),
-        default=600,
-        metavar="SECONDS",
-        help="silence after which a request has failed (default 600)",
-    )
-    add("--json", action="store_true", help="print JSON in place of the table")
     return parser

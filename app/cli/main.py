@@ -19,6 +19,8 @@ COMMANDS = {
     "check": "check that a drafter fits its target, before any weights load",
     "presets": "list whole deployments, with their published speed-ups",
     "bench": "measure any OpenAI-compatible server",
+    "tune": "find the fastest drafter and K for your prompts and hardware",
+    "verify": "check that a drafter leaves the output alone",
     "smoke": "wait for a new gateway, and try it once",
 }
 

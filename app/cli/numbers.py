@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 
 
@@ -16,3 +17,15 @@ def at_least(least: float, kind: type[int] | type[float]) -> Callable[[str], flo
         raise argparse.ArgumentTypeError(f"{text!r} is not a {number} of at least {least}")
 
     return convert
+
+
+def several(convert: Callable[[str], float]) -> Callable[[str], list[float]]:
+    return lambda text: [convert(part) for part in text.split(",")]
+
+
+def duration(text: str) -> float:
+    """Seconds."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 45m or 1.5h")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]

@@ -43,7 +43,8 @@ def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployme
 
 def _warn_if_overridden(preset: Layer, merged: Layer, name: Setting) -> None:
     chosen = [key for key in preset.settings if key[0] in ("model", "drafter")]
-    if not any(merged.settings.get(key) is preset.settings[key] for key in chosen):
+    kept = any(merged.settings.get(key) is preset.settings[key] for key in chosen)
+    if not kept and merged.settings[("model",)].value != preset.settings[("model",)].value:
         logger.warning(
             "%s: the preset's model and drafter are both overridden (%s). Remove one of the two.",
             name.origin,

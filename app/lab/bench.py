@@ -20,7 +20,10 @@ async def bench(
     warm_ups = {level: level if warm_up is None else warm_up for level in requests}
     # Last prompts first, so that the warm-up leaves the measured ones out of the prefix cache.
     short = dataclasses.replace(
-        load, prompts=load.prompts[::-1], max_tokens=min(load.max_tokens, WARM_UP_TOKENS)
+        load,
+        prompts=load.prompts[::-1],
+        extras=load.extras[::-1],
+        max_tokens=min(load.max_tokens, WARM_UP_TOKENS),
     )
     runs: dict[int, list[Run]] = {level: [] for level in requests}
     total = sum(warm_ups.values()) + repeats * sum(requests.values())

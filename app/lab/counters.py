@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -12,36 +14,76 @@ class Counters:
     verified: float = 0
     decode_tokens: float = 0
     decode_steps: float = 0
+    drafts: float = 0
+    cache_hits: float = 0
+    cache_queries: float = 0
+    # Only Draftgate has these.
+    accepted_by_position: tuple[float, ...] = ()
+    verified_by_position: tuple[float, ...] = ()
 
     def __add__(self, other: "Counters") -> "Counters":
-        return Counters(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return self._plus(other, 1)
 
     def __sub__(self, other: "Counters") -> "Counters":
-        return self + Counters(*(-value for value in vars(other).values()))
+        return self._plus(other, -1)
+
+    def _plus(self, other: "Counters", sign: int) -> "Counters":
+        def plus(ours: Any, theirs: Any) -> Any:
+            if isinstance(ours, tuple):
+                return tuple(plus(*pair) for pair in zip_longest(ours, theirs, fillvalue=0))
+            return ours + sign * theirs
+
+        return Counters(*map(plus, vars(self).values(), vars(other).values()))
 
     @property
     def acceptance_rate(self) -> float | None:
-        return self.accepted / self.verified if self.verified > 0 else None
+        return _ratio(self.accepted, self.verified)
+
+    @property
+    def acceptance_by_position(self) -> list[float | None]:
+        return list(map(_ratio, self.accepted_by_position, self.verified_by_position))
 
     @property
     def tokens_per_step(self) -> float | None:
-        return self.decode_tokens / self.decode_steps if self.decode_steps > 0 else None
+        return _ratio(self.decode_tokens, self.decode_steps)
+
+    @property
+    def prefix_cache_hit_rate(self) -> float | None:
+        return _ratio(self.cache_hits, self.cache_queries)
 
 
-def parse_counters(text: str) -> Counters:
-    """Draftgate's counters, or else vLLM's. Any other server's read as zero."""
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole > 0 else None
+
+
+def parse_counters(text: str) -> Counters | None:
+    """Draftgate's counters, or else vLLM's. None for any other server."""
     sums: defaultdict[str, float] = defaultdict(float)
+    positions: defaultdict[str, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
             sums[sample.name] += sample.value
+            if "position" in sample.labels:
+                positions[sample.name][int(sample.labels["position"])] += sample.value
+    if not sums.keys() & {"draftgate_decode_steps_total", "vllm:generation_tokens_total"}:
+        return None
+
+    def by_position(name: str) -> tuple[float, ...]:
+        series = positions[f"draftgate_position_{name}_tokens_total"]
+        return tuple(series[position] for position in sorted(series))
+
+    hits, queries = sums["vllm:prefix_cache_hits_total"], sums["vllm:prefix_cache_queries_total"]
     if "draftgate_decode_steps_total" in sums:
         return Counters(
             accepted=sums["draftgate_accepted_tokens_total"],
             verified=sums["draftgate_verified_tokens_total"],
             decode_tokens=sums["draftgate_decode_tokens_total"],
             decode_steps=sums["draftgate_decode_steps_total"],
+            drafts=sums["draftgate_drafts_total"],
+            cache_hits=hits,
+            cache_queries=queries,
+            accepted_by_position=by_position("accepted"),
+            verified_by_position=by_position("verified"),
         )
     first_tokens = sums["vllm:time_to_first_token_seconds_count"]
     drafted = sums["vllm:spec_decode_num_draft_tokens_total"]
@@ -50,4 +92,7 @@ def parse_counters(text: str) -> Counters:
         verified=sums.get("vllm:spec_decode_num_verified_tokens_total", drafted),
         decode_tokens=sums["vllm:generation_tokens_total"] - first_tokens,
         decode_steps=sums["vllm:inter_token_latency_seconds_count"],
+        drafts=sums["vllm:spec_decode_num_drafts_total"],
+        cache_hits=hits,
+        cache_queries=queries,
     )

@@ -8,14 +8,29 @@ from app.lab.stream import describe_error, describe_refusal
 
 
 class Endpoint:
-    def __init__(self, url: str, api_key: str | None = None, timeout: float = 600) -> None:
-        """`url` may be the server's root, its `/v1`, or a completions route."""
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        timeout: float = 600,
+        *,
+        flags: tuple[str, str] = ("--url", "--api-key"),
+        direct: bool = False,
+    ) -> None:
+        """`url` may be the server's root, its `/v1`, or a completions route.
+
+        Errors name `flags` as the source of the URL and the key. `direct` bypasses any proxy.
+        """
+        self._url_flag, self._key_flag = flags
+        self._direct = direct
         try:
             parsed = httpx.URL(url if "://" in url else f"http://{url}")
         except httpx.InvalidURL:
             parsed = httpx.URL()
         if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-            raise UsageError("--url is not an HTTP address. Write it like http://127.0.0.1:8000.")
+            raise UsageError(
+                f"{self._url_flag} is not an HTTP address. Write it like http://127.0.0.1:8000."
+            )
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise UsageError("The API key holds a character that a header cannot. Copy it again.")
 
@@ -39,7 +54,11 @@ class Endpoint:
 
     def client(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
-            auth=self._auth, headers=self._headers, timeout=self._timeout, verify=self._tls
+            auth=self._auth,
+            headers=self._headers,
+            timeout=self._timeout,
+            verify=self._tls,
+            trust_env=not self._direct,
         )
 
     async def find_model(self, model: str | None) -> str:
@@ -51,14 +70,14 @@ class Endpoint:
         if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise DraftgateError(
                 f"{self.url} refused us ({describe_refusal(response)}). "
-                "Give its key with --api-key or DRAFTGATE_API_KEY."
+                f"Give its key with {self._key_flag} or DRAFTGATE_API_KEY."
             )
         try:
             return model or str(response.json()["data"][0]["id"])
         except (ValueError, LookupError, TypeError) as error:
             raise DraftgateError(
                 f"{self.url}/models lists no model (HTTP {response.status_code}). "
-                "Check --url, or name the model with --model."
+                f"Check {self._url_flag}, or name the model with --model."
             ) from error
 
     async def counters(self) -> Counters | None:
@@ -76,5 +95,5 @@ class Endpoint:
         except httpx.HTTPError as error:
             raise DraftgateError(
                 f"Cannot reach {self.url}: {describe_error(error)}. "
-                "Start the server, wait until it is ready, and check --url."
+                f"Start the server, wait until it is ready, and check {self._url_flag}."
             ) from error

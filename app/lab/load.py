@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from app.lab.counters import Counters
 from app.lab.endpoint import Endpoint
 from app.lab.results import Run
 from app.lab.stream import RequestFailed, Sample, timed_request
-from app.lab.workload import Conversation
+from app.lab.workloads import Conversation, Prompt
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,21 @@ class Load:
     temperature: float = 0
     chat: bool = True
     ignore_eos: bool = False
+    # More fields for each prompt's request.
+    extras: Sequence[Mapping[str, Any]] = ()
+    # With a salt that is new, vLLM's prefix cache holds nothing from an earlier run.
+    salt: str | None = None
+
+    @classmethod
+    def of(cls, model: str, prompts: Sequence[Prompt], max_tokens: int, **more: Any) -> "Load":
+        extras = [prompt.extra for prompt in prompts]
+        return cls(
+            model, [prompt.messages for prompt in prompts], max_tokens, extras=extras, **more
+        )
+
+    @property
+    def route(self) -> str:
+        return "/chat/completions" if self.chat else "/completions"
 
     def bodies(self, count: int) -> list[dict[str, Any]]:
         """The first `count` requests. The prompts come round again if there are fewer."""
@@ -36,8 +50,16 @@ class Load:
         }
         if self.ignore_eos:  # Not OpenAI's, so only when asked for.
             common["ignore_eos"] = True
-        prompts = itertools.islice(itertools.cycle(self.prompts), count)
-        return [common | self._input(prompt) for prompt in prompts]
+        bodies = []
+        for number in range(count):
+            lap, place = divmod(number, len(self.prompts))
+            body = common | self._input(self.prompts[place])
+            if self.extras:
+                body |= self.extras[place]
+            if self.salt:
+                body["cache_salt"] = f"{self.salt}-{lap}"
+            bodies.append(body)
+        return bodies
 
     def _input(self, prompt: Conversation) -> dict[str, Any]:
         if self.chat:
@@ -57,15 +79,15 @@ async def run_load(
     concurrency: int,
     on_done: Callable[[], object] = lambda: None,
 ) -> Run:
-    url = endpoint.url + ("/chat/completions" if load.chat else "/completions")
-    waiting = iter(load.bodies(requests))
-    samples: list[Sample] = []
+    url = endpoint.url + load.route
+    waiting = enumerate(load.bodies(requests))
+    answered: dict[int, Sample] = {}
     failures: list[str] = []
 
     async def work(client: httpx.AsyncClient) -> None:
-        for body in waiting:
+        for number, body in waiting:
             try:
-                samples.append(await timed_request(client, url, body))
+                answered[number] = await timed_request(client, url, body)
             except RequestFailed as failure:
                 failures.append(str(failure))
             on_done()
@@ -78,4 +100,5 @@ async def run_load(
         await asyncio.gather(*map(work, clients))
         seconds = time.perf_counter() - started
     after = await endpoint.counters()
+    samples = [answered[number] for number in sorted(answered)]
     return Run(seconds, samples, failures, after - before if before and after else Counters())

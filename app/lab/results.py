@@ -16,6 +16,7 @@ class Run:
     """One pass over the requests, at one concurrency."""
 
     seconds: float
+    # In the order of the requests.
     samples: list[Sample]
     failures: list[str]
     counters: Counters
@@ -56,6 +57,7 @@ def summarise(concurrency: int, runs: Sequence[Run]) -> dict[str, Any]:
         "time_per_token_ms": _milliseconds([s.seconds_per_token for s in samples]),
         "acceptance_rate": counters.acceptance_rate,
         "tokens_per_step": counters.tokens_per_step,
+        "prefix_cache_hit_rate": counters.prefix_cache_hit_rate,
         "failures": failures.total(),
         "failure_reasons": dict(failures.most_common()),
     }
@@ -76,12 +78,16 @@ def table(summaries: Sequence[dict[str, Any]]) -> str:
         ),
         *map(_row, summaries),
     ]  # fmt: skip
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows)
     for summary in summaries:
         for reason, count in list(summary["failure_reasons"].items())[:5]:
             lines.append(f"{count} failed at concurrency {summary['concurrency']}: {reason}")
     return "\n".join(lines)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
 
 
 def _row(summary: dict[str, Any]) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ from app.lab.endpoint import Endpoint
 from app.lab.load import Load, run_load
 from app.lab.results import Run
 from app.lab.stream import Sample
-from app.lab.workload import Conversation, load_workload
+from app.lab.workloads import Conversation, load_workload
 from benchmarks.measure import in_turn, pair_setup
 from benchmarks.process import Server
 from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING, Setup, has_avx512

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from benchmarks.process import free_port, started
+from app.lab.launch import free_port
+from benchmarks.process import started
 from benchmarks.soak.answers import Answer, plain_request
 from tests.deploy.tools import BIN, compose
 from tests.engine.gateway import KEY, Gateway, eventually, starting

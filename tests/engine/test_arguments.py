@@ -32,7 +32,7 @@ from app.engine import arguments, compat
 from app.engine.engine import Engine
 from app.engine.speculation import speculative_config
 from app.errors import DraftgateError, UsageError
-from benchmarks.process import free_port
+from app.lab.launch import free_port
 from drafters.presets import presets
 from tests.checkpoints import write_checkpoints
 from tests.support import ROOT

@@ -15,7 +15,7 @@ from app import machine
 from app.cli import preflight
 from app.config import load_deployment
 from app.errors import DraftgateError
-from benchmarks.process import free_port
+from app.lab.launch import free_port
 from tests.support import ENVIRON, ROOT
 
 

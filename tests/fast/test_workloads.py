@@ -1,7 +1,7 @@
 import pytest
 
 from app.errors import UsageError
-from app.lab.workload import built_in, load_workload
+from app.lab.workloads import built_in, load_workload
 from tests.support import as_saved, shared_data
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Caf\xe9?", "a\u2028b")]

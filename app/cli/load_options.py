@@ -1,0 +1,92 @@
+"""The options that `bench`, `tune` and `verify` have in common."""
+
+import argparse
+from collections.abc import Sequence
+
+from app.cli.numbers import at_least, duration, several
+from app.errors import UsageError
+from app.lab.verify.trials import Options
+from app.lab.workloads import names
+
+COUNT = at_least(1, int)
+
+
+def add_workload(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    add = parser.add_argument
+    add(
+        "--workload",
+        required=default is None,
+        default=default,
+        metavar="NAME|FILE",
+        help=f"{', '.join(names())}, or a .txt, .jsonl, .json, .csv or .parquet file of prompts"
+        + (f" (default {default})" if default else ""),
+    )
+    add("--endpoint", choices=("chat", "completions"), default="chat", help="(default chat)")
+    add(
+        "--timeout",
+        type=at_least(0.001, float),
+        default=600,
+        metavar="SECONDS",
+        help="silence after which a request has failed (default 600)",
+    )
+    add("--json", action="store_true", help="print JSON in place of the text")
+
+
+def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], least_repeats: int) -> None:
+    add = parser.add_argument
+    add(
+        "--concurrency",
+        type=several(COUNT),
+        default=list(levels),
+        metavar="N,N",
+        help=f"requests in flight (default {','.join(map(str, levels))})",
+    )
+    add("--requests", type=COUNT, metavar="N", help="in a run (default 4 x concurrency, or 8)")
+    add("--max-tokens", type=COUNT, default=128, metavar="N", help="in an answer (default 128)")
+    repeats = at_least(least_repeats, int)
+    add("--repeats", type=repeats, default=3, metavar="N", help="runs of each (default 3)")
+    add(
+        "--warm-up",
+        "--warmup",
+        type=at_least(0, int),
+        metavar="N",
+        help="short requests that are not measured (default: the concurrency)",
+    )
+    add("--temperature", type=at_least(0, float), default=0.0, metavar="T", help="(default 0)")
+    add("--ignore-eos", action="store_true", help="always generate --max-tokens (vLLM, SGLang)")
+
+
+def add_verification(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--samples",
+        type=at_least(Options.samples, int),
+        default=Options.samples,
+        metavar="N",
+        help="for each sampled check; more find smaller faults (default %(default)s)",
+    )
+    add(
+        "--tie-margin",
+        type=at_least(0, float),
+        default=Options.tie_margin,
+        metavar="NATS",
+        help="the widest margin that rounding may overturn (default %(default)s)",
+    )
+    add("--show-prompts", action="store_true", help="quote the prompts whose answers differ")
+    add(
+        "--start-timeout",
+        type=duration,
+        default=3600,
+        metavar="TIME",
+        help="for an engine to become ready (default 1h)",
+    )
+
+
+def requests_of(args: argparse.Namespace) -> dict[int, int]:
+    """The number of requests for each concurrency."""
+    if args.requests is not None and args.requests < max(args.concurrency):
+        raise UsageError(
+            f"{args.requests} requests cannot keep {max(args.concurrency)} in flight. "
+            "Raise --requests, or lower --concurrency."
+        )
+    return {level: args.requests or max(8, 4 * level) for level in args.concurrency}

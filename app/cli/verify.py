@@ -1,0 +1,125 @@
+"""`draftgate verify`"""
+
+import argparse
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from app.cli.load_options import COUNT, add_verification, add_workload
+from app.errors import UsageError, printable
+from app.lab.verify.trials import Options
+from app.lab.workloads import Prompt, read_workload
+
+if TYPE_CHECKING:
+    from app.lab.verify.sides import Outcome
+
+_TOKENS_FOR_AN_ANSWER = 256
+
+
+def run(argv: Sequence[str]) -> int:
+    args, rest = _parser().parse_known_args(argv)
+    prompts = read_workload(args.workload)
+    graded = any(prompt.answer for prompt in prompts[: args.requests])
+    options = Options(
+        requests=args.requests,
+        concurrency=args.concurrency,
+        max_tokens=args.max_tokens or (_TOKENS_FOR_AN_ANSWER if graded else Options.max_tokens),
+        samples=args.samples,
+        tie_margin=args.tie_margin,
+        chat=args.endpoint == "chat",
+        assume_drafting=args.assume_drafting,
+        show_prompts=args.show_prompts,
+    )
+    compare = _servers if args.url or args.reference_url else _deployment
+    verification, too_long = compare(args, rest, prompts, options)
+
+    from app.lab.lengths import describe_too_long
+    from app.lab.verify.text import lines
+
+    if args.json:
+        about = {"version": 1, "workload": args.workload, "too_long": too_long}
+        print(json.dumps(about | verification.model_dump(), indent=2))
+    else:
+        notes = [describe_too_long(too_long)] if too_long else []
+        print("\n".join(map(printable, [*notes, *lines(verification)])))
+    return int(verification.verdict != "passes")
+
+
+def _deployment(
+    args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: Options
+) -> "Outcome":
+    from app.cli.subject import read_subject, require_fit, run_to_end
+    from app.lab.verify.sides import verify_deployment
+
+    document, launcher = read_subject(rest, args)
+    if document["drafter"].get("method") == "none":
+        raise UsageError(
+            "This deployment has no drafter to verify. "
+            "Give one, or compare two servers with --url and --reference-url."
+        )
+    require_fit(document, launcher)
+    logs = Path(tempfile.mkdtemp(prefix="draftgate-verify-"))
+    outcome = run_to_end(verify_deployment(document, launcher, logs, prompts, options))
+    if outcome[0].verdict == "passes":
+        shutil.rmtree(logs)
+    return outcome
+
+
+def _servers(
+    args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: Options
+) -> "Outcome":
+    import asyncio
+
+    from app.lab.endpoint import Endpoint
+    from app.lab.verify.sides import verify_servers
+
+    # With a deployment, these two are flags of `serve`.
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--model")
+    parser.add_argument("--api-key", default=os.environ.get("DRAFTGATE_API_KEY", ""))
+    access, others = parser.parse_known_args(rest)
+    if others or not (args.url and args.reference_url):
+        raise UsageError("Give either a deployment, or both --url and --reference-url.")
+    ours = Endpoint(args.url, access.api_key.strip(), args.timeout)
+    key = access.api_key if args.reference_api_key is None else args.reference_api_key
+    flags = ("--reference-url", "--reference-api-key")
+    theirs = Endpoint(args.reference_url, key.strip(), args.timeout, flags=flags)
+    if ours.url == theirs.url:
+        raise UsageError("Both URLs are one server. Name one with no drafter as the reference.")
+
+    async def compare() -> "Outcome":
+        model = await ours.find_model(access.model)
+        reference = await theirs.find_model(args.reference_model or access.model)
+        return await verify_servers((ours, model), (theirs, reference), prompts, options)
+
+    return asyncio.run(compare())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="draftgate verify",
+        usage="%(prog)s (the arguments of `draftgate serve` | --url URL --reference-url URL) "
+        "[options]",
+        description="Check that a drafter leaves the output alone. It exits 0 only if it passes.",
+        epilog="example: draftgate verify --preset qwen3-8b-dspark --workload gsm8k",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add_workload(parser, default="code")
+    add("--requests", type=COUNT, default=16, metavar="N", help="prompts compared (default 16)")
+    add("--concurrency", type=COUNT, default=16, metavar="N", help="in a batch (default 16)")
+    add("--max-tokens", type=COUNT, metavar="N", help="(default 64, or 256 if there are answers)")
+    add_verification(parser)
+    add = parser.add_argument_group(
+        "servers that are running", "--model and --api-key are then as for `bench`."
+    ).add_argument
+    add("--url", help="the server with the drafter")
+    add("--reference-url", metavar="URL", help="the server without")
+    add("--reference-model", metavar="NAME", help="(default: --model, or the first that it lists)")
+    add("--reference-api-key", metavar="KEY", help="(default: the other's)")
+    add("--assume-drafting", action="store_true", help="for a server with no counters of drafts")
+    return parser

@@ -1,0 +1,160 @@
+"""Compare the two records, and give a verdict."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from app.lab.counters import Counters
+from app.lab.verify import sampled
+from app.lab.verify.findings import Accuracy, Check, Score, Verdict, Verification
+from app.lab.verify.greedy import difference
+from app.lab.verify.record import Answer, Record, Recording
+from app.lab.verify.trials import (
+    ALONE,
+    BATCHED,
+    ON_AUTO,
+    SETTINGS,
+    Options,
+    Trial,
+    on_probes,
+    on_workload,
+)
+from app.lab.workloads.answers import is_right
+
+# For all the sampled tests together: two for each setting, and a third for the temperature.
+FALSE_ALARM_RATE = 0.001
+THRESHOLD = FALSE_ALARM_RATE / (2 * len(SETTINGS) + 1)
+# A sampled trial counts if this share of its decode steps had a draft.
+_DRAFTED_SHARE = 0.25
+
+_NO_COUNTERS = (
+    "The server's /metrics does not show whether it drafted. If it does, pass --assume-drafting."
+)
+_NO_DRAFTS = "Too little was drafted and accepted to tell. Check the drafter, and pin K above 0."
+
+
+@dataclass(frozen=True)
+class Judge:
+    trials: Mapping[str, Trial]
+    ours: Record
+    theirs: Record
+    options: Options
+
+    def verification(self) -> Verification:
+        checks = [
+            self._greedy(ALONE, ALONE),
+            self._greedy(BATCHED, BATCHED),
+            *([self._greedy(ON_AUTO, BATCHED)] if ON_AUTO in self.ours else []),
+            *map(self._sampled, SETTINGS),
+        ]
+        worst_first: Sequence[Verdict] = ("fails", "inconclusive", "passes")
+        return Verification(
+            verdict=min((check.verdict for check in checks), key=worst_first.index),
+            tie_margin=self.options.tie_margin,
+            false_alarm_rate=FALSE_ALARM_RATE,
+            checks=checks,
+            accuracy=self._accuracy(),
+        )
+
+    def _greedy(self, name: str, trial: str) -> Check:
+        ours, theirs = self.ours[name], self.theirs[trial]
+        if unanswered := _unanswered(name, ours, theirs):
+            return unanswered
+        pairs = zip(ours.answers, theirs.answers, self.trials[trial].prompts, strict=True)
+        differences = list(filter(None, (difference(*pair, self.options) for pair in pairs)))
+        ties = sum(one.near_tie for one in differences)
+        unknown = sum(one.margin is None for one in differences)
+        clear = len(differences) - ties - unknown
+        facts = [f"{len(ours.answers) - len(differences)} of {len(ours.answers)} are the same."]
+        facts += [f"At a near tie: {ties}."] * bool(ties)
+        verdict: Verdict = "passes"
+        if clear:
+            verdict, facts = "fails", [*facts, f"At a clear margin: {clear}."]
+        elif unknown:
+            cause = "Without logprobs from both servers, the rest cannot be told from rounding."
+            verdict, facts = "inconclusive", [*facts, cause]
+        elif name != ON_AUTO and (doubt := self._doubt(ours.counters, 0)):
+            verdict, facts = "inconclusive", [*facts, doubt]
+        check = _check(name, verdict, " ".join(facts), [ours])
+        check.differences = sorted(differences, key=lambda one: (one.near_tie, -(one.margin or 0)))
+        return check
+
+    def _sampled(self, setting: str) -> Check:
+        name, trials = f"sampled, {setting}", (on_probes(setting), on_workload(setting))
+        ours = [self.ours[trial] for trial in trials]
+        unanswered = [_unanswered(name, self.ours[trial], self.theirs[trial]) for trial in trials]
+        if failed := next((one for one in unanswered if one and one.verdict == "fails"), None):
+            return failed
+        tested = list(self._tests(setting))
+        if not tested:
+            message = "The samples do not vary, so they show nothing."
+            return next(filter(None, unanswered), _check(name, "inconclusive", message, ours))
+        least = min(p_value for _, p_value in tested)
+        doubts = [self._doubt(self.ours[trial].counters, _DRAFTED_SHARE) for trial, _ in tested]
+        if least <= THRESHOLD:
+            check = _check(name, "fails", f"The distribution differs (p = {least:.2g}).", ours)
+        elif doubts[0] and all(doubts):
+            check = _check(name, "inconclusive", doubts[0], ours)
+        else:
+            check = _check(name, "passes", f"No difference was found (p = {least:.2g}).", ours)
+        check.p_value = least
+        return check
+
+    def _tests(self, setting: str) -> Iterator[tuple[str, float]]:
+        """Each p-value, with its trial."""
+        for trial, observe in (
+            (on_probes(setting), sampled.second_token),
+            (on_workload(setting), sampled.later_tokens),
+        ):
+            sides = [side[trial].answers for side in (self.ours, self.theirs)]
+            if not all(sides):
+                continue
+            ranked = all(any(answer.tokens for answer in side) for side in sides)
+            if not ranked:  # Then only the texts can be compared.
+                sides = [[Answer(a.text, None) for a in side] for side in sides]
+            places = [prompt.where for prompt in self.trials[trial].prompts]
+            ours, theirs = (list(filter(None, map(observe, places, side))) for side in sides)
+            tests = [sampled.same_depth] if ranked else []
+            if trial == on_probes("temperature") or not ranked:
+                tests.append(sampled.same_outcomes)
+            yield from ((trial, p) for test in tests if (p := test(ours, theirs)) is not None)
+
+    def _doubt(self, counters: Counters | None, share: float) -> str | None:
+        if self.options.assume_drafting:
+            return None
+        if counters is None:
+            return _NO_COUNTERS
+        drafted = counters.accepted > 0 and counters.drafts >= share * counters.decode_steps
+        return None if drafted else _NO_DRAFTS
+
+    def _accuracy(self) -> Accuracy | None:
+        prompts = self.trials[BATCHED].prompts
+        # By place, because the prompts of a small workload come round again.
+        asked = {p.where: (number, p.answer) for number, p in enumerate(prompts) if p.answer}
+        sides = [side[BATCHED].answers for side in (self.ours, self.theirs)]
+        if not asked or not all(sides):
+            return None
+        ours, theirs = (
+            Score(
+                right=sum(is_right(side[number].text, answer) for number, answer in asked.values()),
+                cut_short=sum(side[number].cut_short for number, _ in asked.values()),
+            )
+            for side in sides
+        )
+        return Accuracy(questions=len(asked), deployment=ours, reference=theirs)
+
+
+def _unanswered(name: str, ours: Recording, theirs: Recording) -> Check | None:
+    if theirs.failure:
+        return _check(name, "inconclusive", f"The reference did not answer: {theirs.failure}.", [])
+    if ours.failure:
+        message = f"Only the reference answered: {ours.failure}."
+        return _check(name, "inconclusive" if ours.failure.busy else "fails", message, [])
+    return None
+
+
+def _check(name: str, verdict: Verdict, message: str, ours: Sequence[Recording]) -> Check:
+    check = Check(name=name, verdict=verdict, message=message)
+    if counted := [one.counters for one in ours if one.counters]:
+        total = sum(counted, Counters())
+        check.verified_tokens, check.accepted_tokens = total.verified, total.accepted
+    return check

@@ -1,0 +1,55 @@
+"""The two ways to verify: servers that are running, or a deployment that we start twice."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from app.config.document import Document, without_drafter
+from app.lab.endpoint import Endpoint
+from app.lab.launch import Launcher
+from app.lab.lengths import fitting
+from app.lab.verify.findings import Verification
+from app.lab.verify.judge import Judge
+from app.lab.verify.record import record, record_drafting
+from app.lab.verify.trials import Options, trials_for
+from app.lab.workloads import Prompt
+
+logger = logging.getLogger(__name__)
+
+Server = tuple[Endpoint, str]
+# With the places of the prompts that were too long.
+Outcome = tuple[Verification, list[str]]
+
+
+async def verify_servers(
+    ours: Server, theirs: Server, prompts: Sequence[Prompt], options: Options
+) -> Outcome:
+    fitted = await fitting(*theirs, prompts, options.requests, options.max_tokens, options.chat)
+    trials = trials_for(fitted.prompts, options)
+    reference = await record(*theirs, trials, "the reference")
+    drafting = await record(*ours, trials, "with the drafter")
+    return Judge(trials, drafting, reference, options).verification(), fitted.too_long
+
+
+async def verify_deployment(
+    document: Document, launcher: Launcher, logs: Path, prompts: Sequence[Prompt], options: Options
+) -> Outcome:
+    """The drafter goes first, since it is the likelier not to start."""
+    auto = is_auto(document)
+    logger.info("Starting the deployment. The engines' logs go to %s.", logs)
+    async with launcher.serving(document, logs / "deployment.log", admin=auto) as gateway:
+        server = gateway.endpoint, gateway.model
+        fitted = await fitting(*server, prompts, options.requests, options.max_tokens, options.chat)
+        trials = trials_for(fitted.prompts, options)
+        drafting = await record_drafting(gateway, trials, auto)
+    logger.info("Starting it again, without its drafter.")
+    plain = without_drafter(document)
+    async with launcher.serving(plain, logs / "reference.log", admin=False) as gateway:
+        reference = await record(gateway.endpoint, gateway.model, trials, "the reference")
+    return Judge(trials, drafting, reference, options).verification(), fitted.too_long
+
+
+def is_auto(document: Document) -> bool:
+    drafter = document["drafter"]
+    fixed = isinstance(drafter.get("num_speculative_tokens"), int)
+    return not fixed and drafter.get("method") != "none"

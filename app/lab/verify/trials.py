@@ -1,0 +1,87 @@
+"""The requests that both sides answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from app.lab.workloads import Prompt
+
+ALONE, BATCHED, ON_AUTO = "greedy, alone", "greedy, batched", "greedy, K on auto"
+SETTINGS: dict[str, dict[str, float]] = {
+    "temperature": {"temperature": 0.5},
+    "top_p": {"temperature": 1, "top_p": 0.4},
+    # Last, because it ends the engine of a stock vLLM 0.32 on a CPU.
+    "top_k": {"temperature": 1, "top_k": 2},
+}
+# Model-written. The first token is nearly certain, and completes a repeat of five or more, so that
+# even n-gram drafts the second. The second is wide open.
+PROBES = (
+    "I live in the city of Rome. You live in the city",
+    "He was in the middle of lunch. She was in the middle",
+    "Now we are running out of tea. And we are running out",
+    "Now I am looking forward to May. And I am looking forward",
+    "I need to get rid of ants. You need to get rid",
+    "He is now in charge of maps. She is now in charge",
+    "They will not be able to sing. We will not be able",
+    "This is mostly made up of tin. That is mostly made up",
+)
+_MOST_ALONE = 4
+_SAMPLED_PROMPTS, _SAMPLED_TOKENS = 4, 16
+
+
+@dataclass(frozen=True)
+class Options:
+    requests: int = 16
+    concurrency: int = 16
+    max_tokens: int = 64
+    samples: int = 64
+    # In nats. See docs/tuning.md for how far rounding was seen to reach.
+    tie_margin: float = 0.5
+    chat: bool = True
+    assume_drafting: bool = False
+    show_prompts: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    # One for each request.
+    prompts: Sequence[Prompt]
+    concurrency: int
+    max_tokens: int
+    chat: bool
+    sampling: Mapping[str, Any] = field(default_factory=lambda: {"temperature": 0})
+
+
+def on_probes(setting: str) -> str:
+    return f"{setting}, probes"
+
+
+def on_workload(setting: str) -> str:
+    return f"{setting}, workload"
+
+
+def trials_for(prompts: Sequence[Prompt], options: Options) -> dict[str, Trial]:
+    at_once, chat, tokens = options.concurrency, options.chat, options.max_tokens
+    trials = [
+        Trial(ALONE, prompts[:_MOST_ALONE], 1, tokens, chat),
+        # Even a workload of one prompt makes a batch.
+        Trial(BATCHED, _cycled(prompts, max(len(prompts), min(4, at_once))), at_once, tokens, chat),
+    ]
+    probes = [
+        Prompt([{"role": "user", "content": text}], f"probe {number}")
+        for number, text in enumerate(PROBES, 1)
+    ]
+    # Forced JSON or a tool call leaves little to chance, and a short prompt is cheap to repeat.
+    own = sorted(prompts, key=lambda p: (bool(p.extra), len(str(p.messages))))[:_SAMPLED_PROMPTS]
+    probed, sampled = _cycled(probes, options.samples), _cycled(own, options.samples // 4)
+    for name, sampling in SETTINGS.items():
+        # Three tokens, because a server may not draft a request's last.
+        trials.append(Trial(on_probes(name), probed, at_once, 3, False, sampling))
+        length = min(tokens, _SAMPLED_TOKENS)
+        trials.append(Trial(on_workload(name), sampled, at_once, length, chat, sampling))
+    return {trial.name: trial for trial in trials}
+
+
+def _cycled(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
+    return [prompts[number % len(prompts)] for number in range(count)]

@@ -1,0 +1,62 @@
+"""The prompts of a run: a built-in workload, a public data set, or the user's file."""
+
+import logging
+from pathlib import Path
+
+from app.errors import UsageError, printable, suggest
+from app.lab.workloads import hub
+from app.lab.workloads.files import read_records
+from app.lab.workloads.prompt import SHAPES, Conversation, Prompt, prompt_of
+
+__all__ = ["Conversation", "Prompt", "built_in", "load_workload", "names", "read_workload"]
+
+logger = logging.getLogger(__name__)
+
+_FOLDER = Path(__file__).parent
+
+
+def built_in() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.jsonl"))
+
+
+def names() -> list[str]:
+    return [*built_in(), *hub.DATA_SETS]
+
+
+def read_workload(name: str) -> list[Prompt]:
+    path = _find(name)
+    prompts, unasked = [], []
+    for where, record in read_records(path):
+        try:
+            prompt = prompt_of(record, where)
+        except ValueError as error:
+            raise UsageError(f"{path}, {where}: {error}") from error
+        if prompt is None:
+            unasked.append(where)
+        else:
+            prompts.append(prompt)
+    if not prompts:
+        raise UsageError(f"{path} holds no prompts. {SHAPES}")
+    if unasked:
+        logger.warning(
+            "%s: conversations with no user's turn are left out: %d, the first at %s.",
+            *(printable(str(path)), len(unasked), unasked[0]),
+        )
+    return prompts
+
+
+def load_workload(name: str) -> list[Conversation]:
+    return [prompt.messages for prompt in read_workload(name)]
+
+
+def _find(name: str) -> Path:
+    folded = name.lower().replace("_", "-")
+    if folded in built_in():
+        return _FOLDER / f"{folded}.jsonl"
+    path, public = Path(name).expanduser(), folded.replace("-", "")
+    if public in hub.DATA_SETS and not path.is_file():
+        return hub.download(public)
+    if not path.exists():
+        advice = suggest(folded, names(), f"Name a file, or one of {', '.join(names())}.")
+        raise UsageError(f"There is no workload or file called {name!r}. {advice}")
+    return path
