@@ -2,7 +2,9 @@
 
 import math
 import os
+import platform
 from pathlib import Path
+from typing import Any
 
 GIB = 1 << 30
 ROOT = Path("/")
@@ -37,6 +39,20 @@ def available_memory(root: Path = ROOT) -> int:
     return available
 
 
+def describe(root: Path = ROOT) -> dict[str, Any]:
+    """For a record of where something was measured. It opens no GPU."""
+    cards = sorted(root.glob("sys/bus/pci/drivers/amdgpu/*:*"))
+    gpus = [_read(card, "product_name") or f"AMD GPU {_read(card, 'device')}" for card in cards]
+    cards = sorted(root.glob("proc/driver/nvidia/gpus/*"))
+    gpus += [_named(_read(card, "information"), "Model") or "NVIDIA GPU" for card in cards]
+    return {
+        "cpu": _named(_read(root, "proc/cpuinfo"), "model name") or platform.machine(),
+        "cores": cores(root),
+        "memory_bytes": _field(_read(root, "proc/meminfo"), "MemTotal:") * 1024,
+        "gpus": gpus,
+    }
+
+
 def closed_gpu_group(root: Path = ROOT) -> int | None:
     """The group that owns AMD's GPU driver, if this process is not allowed to open it."""
     driver = root / "dev/kfd"
@@ -49,6 +65,11 @@ def _read(root: Path, name: str) -> str:
         return (root / name).read_text().strip()
     except OSError:
         return ""
+
+
+def _named(text: str, name: str) -> str:
+    rows = (line.partition(":") for line in text.splitlines())
+    return next((value.strip() for key, _, value in rows if key.strip() == name), "")
 
 
 def _field(text: str, name: str) -> int:

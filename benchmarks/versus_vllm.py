@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from app.errors import INTERRUPTED, DraftgateError
-from benchmarks import measure, verdicts
+from benchmarks import measure, reach, verdicts
 from benchmarks.adaptive import parts
 from benchmarks.adaptive.contest import LEVELS, RIVALS, TABLE
 from benchmarks.report import COMPARISONS, report
@@ -32,6 +32,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "pair": pair,
     "auto": parts.auto,
     "estimate": parts.estimate,
+    "tune": reach.measure,
     "verify": verdicts.measure,
 }
 
@@ -75,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--waves", type=int, choices=range(1, 100), default=1, metavar="N", help="longer phases")
     add("--rival", choices=(*RIVALS, TABLE), action="append", help="have auto meet only these")
     add("--at-once", type=int, choices=LEVELS, action="append", help="and only at these loads")
-    add("--folder", type=Path, help="add to the results of auto that are there")
+    add("--folder", type=Path, help="add to the results of auto or tune that are there")
     add("--data", type=Path, default=Path("../shared/data"), help="public prompts and sweeps")
     add("--sweeps", type=Path, metavar="CSV", help="other sweeps for the simulator")
     return parser

@@ -1,6 +1,7 @@
 """The options that `bench`, `tune` and `verify` have in common."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 
 from app.cli.numbers import at_least, duration, several
@@ -41,7 +42,12 @@ def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], least_repea
         metavar="N,N",
         help=f"requests in flight (default {','.join(map(str, levels))})",
     )
-    add("--requests", type=COUNT, metavar="N", help="in a run (default 4 x concurrency, or 8)")
+    add(
+        "--requests",
+        type=several(COUNT),
+        metavar="N[,N]",
+        help="in a run, or one number for each concurrency (default 4 x concurrency, or 8)",
+    )
     add("--max-tokens", type=COUNT, default=128, metavar="N", help="in an answer (default 128)")
     repeats = at_least(least_repeats, int)
     add("--repeats", type=repeats, default=3, metavar="N", help="runs of each (default 3)")
@@ -84,9 +90,15 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
 
 def requests_of(args: argparse.Namespace) -> dict[int, int]:
     """The number of requests for each concurrency."""
-    if args.requests is not None and args.requests < max(args.concurrency):
-        raise UsageError(
-            f"{args.requests} requests cannot keep {max(args.concurrency)} in flight. "
-            "Raise --requests, or lower --concurrency."
-        )
-    return {level: args.requests or max(8, 4 * level) for level in args.concurrency}
+    levels = args.concurrency
+    counts = args.requests or [max(8, 4 * level) for level in levels]
+    if len(counts) not in (1, len(levels)):
+        raise UsageError("--requests takes one number, or one for each --concurrency. Match them.")
+    requests = dict(zip(levels, itertools.cycle(counts)))
+    for level, count in sorted(requests.items(), reverse=True):
+        if count < level:
+            raise UsageError(
+                f"{count} requests cannot keep {level} in flight. "
+                "Raise --requests, or lower --concurrency."
+            )
+    return requests

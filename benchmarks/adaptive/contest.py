@@ -26,7 +26,7 @@ from app.lab.stream import Sample
 from app.lab.workloads import Conversation, load_workload
 from benchmarks.measure import in_turn, pair_setup
 from benchmarks.process import Server
-from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING, Setup, has_avx512
+from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING, Setup, same_product
 from scripts import models
 
 NO_DRAFTER, TABLE, AUTO = "no drafter", "table by batch size", "auto"
@@ -38,7 +38,6 @@ DAY = PHASES[:4]
 LEVELS = sorted({at_once for at_once, _ in PHASES})
 _PUBLIC = {"chat": "gsm8k.jsonl", "code": "humaneval.jsonl"}
 _ALONE = 4  # Requests in a phase of one at a time.
-_OUR_PRODUCT = "--worker-extension-cls=app.engine.repairs.matmul@"
 _ADMIN_KEY = "benchmark-admin-key"
 _WARM_UP = [[{"role": "user", "content": "Tell me a story."}]]
 
@@ -79,7 +78,7 @@ class Contest:
     def meet(
         self, rival: str, levels: Collection[int], table: Sequence[Sequence[int]] = ()
     ) -> Iterator[Result]:
-        flags = [*self._setup.flags, *([] if has_avx512() else [_OUR_PRODUCT])]
+        flags = [*self._setup.flags, *same_product()]
         setup = replace(self._setup, tokens=FIXED.get(rival, 0), flags=flags)
         if table:
             option = f"-sc.num_speculative_tokens_per_batch_size={json.dumps(table)}"

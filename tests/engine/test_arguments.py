@@ -26,10 +26,12 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import drafters
 from app.config import load_deployment
+from app.config.document import as_yaml
 from app.config.flags import split_flags
 from app.config.layer import OWN_OPTIONS, option_name
 from app.engine import arguments, compat
 from app.engine.engine import Engine
+from app.engine.options import flags_as_options
 from app.engine.speculation import speculative_config
 from app.errors import DraftgateError, UsageError
 from app.lab.launch import free_port
@@ -283,3 +285,17 @@ def test_an_untested_version_gets_a_warning_and_still_starts(tiny_model, monkeyp
     with contextlib.closing(Engine(load_deployment([str(tiny_model), "--port=0"], {}))) as engine:
         assert engine.model == str(tiny_model)
     assert "treats 0.99.0 as 0.35" in caplog.text
+
+
+def test_flags_become_options_of_a_file_that_mean_the_same(write):
+    flags = ["--seed=3", "-tp", "2", "m", "--no-enable-prefix-caching", "--trust-remote", "-O1"]
+    flags += ["--served-model-name", "1.10", "b", "--max_model_len", "4k", "--disable-log-stats"]
+    flags += ["--hf-overrides.a.b=1", "--middleware=x.y", "--middleware=x.z", "-cc.mode", "0"]
+    flags += ["--allowed-origins", '["a"]', "--gpu-memory-utilization=0.5"]
+    given = load_deployment(flags, {})
+    model, options = flags_as_options(given)
+    assert (model, options["served_model_name"], options["seed"]) == ("m", ["1.10", "b"], 3)
+    file = write(as_yaml({"version": 1, "model": model, "engine": options}))
+    both = (given, load_deployment(["--config", file], {}))
+    ours, theirs = (vars(parse_arguments(one, make_parser())) | {"model_tag": 0} for one in both)
+    assert ours == theirs

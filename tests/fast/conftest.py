@@ -4,11 +4,14 @@ import shutil
 import socket
 import threading
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import uvicorn
 
+from app.lab.launch import Launcher
 from tests.checkpoints import write_checkpoints
+from tests.fast.world import World
 
 
 @dataclass
@@ -63,3 +66,32 @@ def edited(checkpoints, tmp_path_factory):
         return folder
 
     return edited
+
+
+@pytest.fixture
+def world(serve, monkeypatch):
+    world = World(serve)
+    monkeypatch.setattr(Launcher, "serving", lambda _, *more: world.serving(*more))
+    monkeypatch.setattr("app.lab.tune.meter.run_load", world.run_load)
+    clock = SimpleNamespace(monotonic=lambda: world.now)
+    for module in ("tuner", "schedule"):
+        monkeypatch.setattr(f"app.lab.tune.{module}.time", clock)
+    return world
+
+
+@pytest.fixture
+def tune(draftgate, world, checkpoints, write, tmp_path):
+    """`draftgate tune` on made-up engines, with its results."""
+    lines = [f"private {'x' * number}" for number in range(4)]
+    workload, out = write("\n".join([*lines, "x" * 999]), "w.txt"), tmp_path / "out"
+
+    def tune(*flags, candidates=("ngram", f"eagle3:{checkpoints / 'eagle3'}")):
+        given = [f"--candidate={candidate}" for candidate in candidates]
+        load = ["--concurrency=1,8", "--requests=2,8", "--max-tokens=12", f"--workload={workload}"]
+        outcome = draftgate("tune", checkpoints / "qwen3", *given, *load, f"--out={out}", *flags)
+        saved = out / "results.json"
+        outcome.results = json.loads(saved.read_text()) if saved.exists() else None
+        return outcome
+
+    tune.out = out
+    return tune

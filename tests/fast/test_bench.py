@@ -39,6 +39,13 @@ def server(serve):
             return JSONResponse({"error": "Unauthorized"}, 401)
         return {"data": [{"id": "first"}, {"id": "second"}]}
 
+    @app.post("/tokenize")
+    async def tokenize(request: Request):
+        return {
+            "count": len((await request.json())["messages"][0]["content"]),
+            "max_model_len": 999,
+        }
+
     @app.get("/metrics")
     async def metrics():
         each = {
@@ -83,6 +90,14 @@ def test_the_json_counts_tokens_not_chunks_and_leaves_the_warm_up_out(bench, ser
         assert len(result["output_tokens_per_second"]["runs"]) == 2
     assert [body["max_tokens"] for body in server.bodies] == [16] * 3 + [99] * 16
     assert "warm-up" in outcome.err
+
+
+def test_a_prompt_with_no_room_for_its_answer_is_named_and_never_cut(bench, server, write):
+    workload = write(f"{'a' * 899}\n\n{'b' * 900}\n", "w.txt")
+    outcome = bench(f"--workload={workload}", "--max-tokens=100", "--json")
+    assert (outcome.code, json.loads(outcome.out)["too_long"]) == (0, ["line 3"])
+    assert {body["messages"][0]["content"] for body in server.bodies} == {"a" * 899}
+    assert "No prompt leaves room" in bench(f"--workload={workload}", "--max-tokens=101").err
 
 
 def test_the_concurrency_is_reached_and_never_passed(bench, server):

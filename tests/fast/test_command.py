@@ -9,7 +9,17 @@ SLOW_TO_IMPORT = {"vllm", "torch", "fastapi", "pydantic", "httpx", "uvicorn"}
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["serve"], ["serve", "m", "-tp", "2"], ["bench"], ["check"], ["presets"]]
+    "command",
+    [
+        [],
+        ["serve"],
+        ["serve", "m", "-tp", "2"],
+        ["bench"],
+        ["check"],
+        ["presets"],
+        ["tune"],
+        ["verify"],
+    ],
 )
 def test_help_imports_nothing_slow(command):
     argv = [sys.executable, "-X", "importtime", DRAFTGATE, *command, "--help"]

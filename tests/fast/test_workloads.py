@@ -1,13 +1,24 @@
+import gzip
+import io
+import json
+import subprocess
+import sys
+
+import pyarrow.parquet
 import pytest
+from fastapi import FastAPI, Response
 
 from app.errors import UsageError
-from app.lab.workloads import built_in, load_workload
-from tests.support import as_saved, shared_data
+from app.lab.load import Load
+from app.lab.workloads import built_in, load_workload, read_workload
+from app.lab.workloads.answers import is_right
+from tests.support import ENVIRON, as_saved, shared_data
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Caf\xe9?", "a\u2028b")]
 FILES = {
     "w.jsonl": '{"prompt": "Caf\xe9?"}\n{"Question": "a\u2028b", "answer": "4"}\n',
     "w.JSON": '[\n"Caf\xe9?",\n{"messages": [{"Role": "user", "content": "a\u2028b"}]}\n]\n',
+    "w.csv": "id,prompt\n1,Caf\xe9?\n2,a\u2028b\n",
     "w.TXT": "Caf\xe9?\na\u2028b\n",
 }
 
@@ -40,11 +51,158 @@ def test_a_wrong_file_gets_the_place_and_the_cause(write, text, message):
         load_workload(write(text, "w.jsonl"))
 
 
+def chat(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+TURNS = [("system", "Be brief."), ("user", "Why?")]
+SHAPES = {
+    "a logged chat": ({"messages": chat(*TURNS, ("Assistant", "So."))}, chat(*TURNS), None),
+    "a batch file": (
+        {"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": chat(*TURNS)}},
+        chat(*TURNS),
+        None,
+    ),
+    "a batch of completions": ({"body": {"prompt": "Why?"}}, chat(TURNS[1]), None),
+    "a batch of responses": (
+        {"url": "/v1/responses", "body": {"instructions": "Be brief.", "input": "Why?"}},
+        chat(*TURNS),
+        None,
+    ),
+    "ShareGPT": (
+        {
+            "conversations": [
+                {"from": who, "value": text}
+                for who, text in [TURNS[0], ("gpt", "Hi"), ("human", "Why?"), ("gpt", "So.")]
+            ]
+        },
+        chat(*TURNS),
+        None,
+    ),
+    "GSM8K": ({"question": "Why?", "answer": "2 + 2\n#### 1,004"}, chat(TURNS[1]), "1,004"),
+    "MATH500": (
+        {"problem": "Why?", "solution": "So.", "answer": "\\pi"},
+        chat(("user", "Why?\n\nPut the final answer in \\boxed{}.")),
+        "\\pi",
+    ),
+    "HumanEval": ({"task_id": "0", "prompt": "def f():\n"}, chat(("user", "def f():\n")), None),
+    "MBPP": (
+        {"text": "Add.", "code": "...", "test_list": ["assert f(1)"]},
+        chat(("user", "Add.\nThe code must pass these tests:\nassert f(1)")),
+        None,
+    ),
+}
+
+
+def as_parquet(records):
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_of_record_reads_from_each_kind_of_file(write, shape):
+    record, messages, answer = SHAPES[shape]
+    files = {
+        "w.jsonl": json.dumps(record),
+        "w.json": json.dumps([record], indent=2),
+        "w.jsonl.gz": gzip.compress(json.dumps(record).encode()),
+        "w.parquet": as_parquet([record]),
+    }
+    for name, content in files.items():
+        (prompt,) = read_workload(write(content, name))
+        assert (prompt.messages, prompt.answer) == (messages, answer)
+
+
+def test_a_batch_requests_tools_go_with_it_and_its_model_does_not(write):
+    body = {"model": "theirs", "messages": chat(TURNS[1]), "tools": [{"type": "function"}]}
+    (sent,) = Load.of("ours", read_workload(write(json.dumps({"body": body}), "w")), 8).bodies(1)
+    assert (sent["model"], sent["tools"]) == ("ours", body["tools"])
+
+
+def test_a_conversation_that_asks_nothing_is_counted(write, caplog):
+    records = [{"conversations": []}, SHAPES["ShareGPT"][0]]
+    assert len(read_workload(write(json.dumps(records), "w.json"))) == 1
+    assert "left out: 1, the first at line 1, item 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,Prompt\n1,"a, b; ""c""\nd"\n,\n2,e\n',
+        'sep=;\nMy prompts\nprompt;answer\n"a, b; ""c""\nd";1\ne;\n',
+        'question\tid\n"a, b; ""c""\nd"\t1\ne\t2\n',
+        'prompt\n"a, b; ""c""\nd"\nprompt\ne\n',
+    ],
+)
+def test_a_table_reads_with_any_separator(write, text):
+    assert [p.text for p in read_workload(write(text, "w.csv"))] == ['a, b; "c"\nd', "e"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("w.csv", "a,b\n1,2\n", 'no column is headed "prompt"'),
+        ("w.csv", 'prompt,id\n"a\nb",1\nc,d,2\n', "line 4: this row has more cells"),
+        ("w.csv", 'prompt,id\na,1\n"b,2\nc,3\n', "line 3: a quotation mark"),
+        ("w.csv", "prompt,id\na,1\n,2\n", "line 3: there is no prompt"),
+        ("w.json", '[\n"a",\n{"conversations": [1]}]', 'line 3, item 2: "conversations" is wrong'),
+        ("w.json", '[\n"a",\n', "line 3, item 2: this is not valid JSON"),
+        ("w.jsonl", '"a"\n{"body": {"input": "a"}}', "line 2: this request generates no text"),
+        ("w.jsonl.gz", gzip.compress(b'"a"')[:-4], "cannot be unpacked"),
+        ("w.parquet", "PAR1", "not a whole Parquet file"),
+        ("w.xlsx", b"PK\x03\x04\xff", "Save the prompts as UTF-8 CSV"),
+    ],
+)
+def test_a_bad_record_names_its_line(write, name, content, message):
+    with pytest.raises(UsageError, match=message):
+        read_workload(write(content, name))
+
+
+@pytest.mark.parametrize(
+    ("output", "answer", "right"),
+    [
+        ("9 * 2 = $18.", "18", True),
+        ("18 eggs, so 36", "18", False),
+        ("That is 1004.00 in all", "1,004", True),
+        ("It is 10-3", "3", True),
+        ("It is -3", "3", False),
+        ("So \\boxed{\\dfrac{1}{2}} after 3 steps", "\\frac{1}{2}", True),
+        ("\\boxed{(3, \\pi)}", "\\left( 3, \\pi \\right)", True),
+        ("\\boxed{90}", "90^\\circ", True),
+        ("\\boxed{\\frac{1}{2", "\\frac{1}{2}", False),
+        ("Paris.", "paris", True),
+        ("", "0", False),
+    ],
+)
+def test_marking(output, answer, right):
+    assert is_right(output, answer) == right
+
+
+def test_a_data_set_comes_from_the_hub_by_name(serve, tmp_path):
+    hub, data = FastAPI(), as_parquet([SHAPES["GSM8K"][0]])
+
+    @hub.api_route("/datasets/openai/gsm8k/resolve/{_}/main/{__}", methods=["GET", "HEAD"])
+    def file():
+        return Response(data, headers={"ETag": "a" * 40, "X-Repo-Commit": "1" * 40})
+
+    environ = {name: value for name, value in ENVIRON.items() if not name.startswith("HF_")}
+    environ |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": serve(hub), "no_proxy": "*"}
+    environ |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    code = "from app.lab.workloads import *; print(read_workload('GSM8K')[0].answer, flush=True); "
+    command = [sys.executable, "-c", f"{code}read_workload('MATH-500')"]
+    result = subprocess.run(command, env=environ, capture_output=True, text=True)
+    assert result.stdout == "1,004\n"
+    assert "copy test.jsonl from the data set HuggingFaceH4/MATH-500" in result.stderr
+
+
 def test_a_misspelt_name_gets_the_nearest():
     with pytest.raises(UsageError, match="Did you mean 'math'"):
         load_workload("maths")
 
 
 def test_gsm8k_and_humaneval_read_as_they_are():
-    paths = shared_data("workloads").glob("*.jsonl")
-    assert [len(load_workload(str(path))) for path in paths] == [64, 64]
+    paths = sorted(shared_data("workloads").glob("*.jsonl"))
+    gsm8k, humaneval = (read_workload(str(path)) for path in paths)
+    assert (len(gsm8k), len(humaneval), gsm8k[0].answer) == (64, 64, "18")
+    assert all(prompt.answer for prompt in gsm8k)

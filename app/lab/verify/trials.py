@@ -83,5 +83,13 @@ def trials_for(prompts: Sequence[Prompt], options: Options) -> dict[str, Trial]:
     return {trial.name: trial for trial in trials}
 
 
+def rough_tokens(options: Options) -> tuple[int, int]:
+    """The work of one side, alone and batched, for an estimate of its time."""
+    sampled = options.samples * (3 + _SAMPLED_TOKENS // 4) * len(SETTINGS)
+    alone = min(options.requests, _MOST_ALONE) * options.max_tokens
+    # Twice, since answers that short are mostly prefill.
+    return alone, options.requests * options.max_tokens + 2 * sampled
+
+
 def _cycled(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return [prompts[number % len(prompts)] for number in range(count)]

@@ -22,7 +22,7 @@ def wait_while(name):
 def execute_model(self, scheduler_output, execute=Worker.execute_model):
     wait_while("pause")
     if Path("slow").exists():
-        time.sleep(0.25)
+        time.sleep(float(Path("slow").read_text() or 0.25))
     if Path("fail-on-a-draft").exists() and scheduler_output.scheduled_spec_decode_tokens:
         raise RuntimeError("no kernel verifies a draft")
     return execute(self, scheduler_output)

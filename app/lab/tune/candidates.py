@@ -1,0 +1,181 @@
+"""What is to be tried: each candidate's whole deployment, and its values of K."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import ValidationError
+
+import drafters
+from app.config.deployment import Drafter
+from app.config.document import Document, secrets_among, without_drafter
+from app.config.layer import OWN_OPTIONS, option_name
+from app.errors import UsageError, nearest, printable
+from app.lab.fit import check_document
+from app.lab.tune.results import Candidate, Tokens
+from drafters.base import fold
+from drafters.fit.check import Report
+from drafters.presets import Preset, presets, presets_for
+
+_K, _CEILING = "num_speculative_tokens", "max_speculative_tokens"
+# No engine option begins like these, so they need no `drafter.` in front.
+_DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_")
+_USUAL_CEILING = 8
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A candidate as it was asked for."""
+
+    drafter: Mapping[str, Any]
+    engine: Mapping[str, Any] = field(default_factory=dict)
+    # What its name shows beside the method.
+    details: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Planner:
+    base: Document
+    secrets: Mapping[str, Any]
+    # The values of K that were asked for.
+    tokens: Sequence[int] | None
+    # The values that an engine with this ceiling captures graphs for.
+    choices: Callable[[int], Sequence[int]]
+
+    def candidates(self, given: Sequence[str]) -> list[Candidate]:
+        found: list[Candidate] = []
+        wishes = list(map(self._parse, given) if given else self._usual())
+        for wish in wishes:
+            for candidate in self._planned(wish):
+                alike = (c.deployment == candidate.deployment for c in found)
+                if candidate.deployment == without_drafter(self.base) or any(alike):
+                    continue
+                if any(other.name == candidate.name for other in found):
+                    candidate.name += f" ({len(found) + 1})"
+                found.append(candidate)
+        return found
+
+    def _usual(self) -> Iterator[Wish]:
+        own = self.base["drafter"]
+        yield Wish(own)
+        for preset in presets_for(self.base["model"]):
+            if not _is_same(preset.drafter, own):
+                yield self._from_preset(preset)
+        yield Wish({"method": "ngram"})
+
+    def _from_preset(self, preset: Preset) -> Wish:
+        """Its other engine options, such as the number of GPUs, would not be the baseline's."""
+        engine = {k: v for k, v in preset.engine.items() if k == "attention_backend"}
+        if self.base["engine"].keys() & {"attention_backend", "attention_config"}:
+            engine = {}
+        return Wish(preset.drafter, engine, [f"{k}={v}" for k, v in engine.items()])
+
+    def _parse(self, text: str) -> Wish:
+        head, *pairs = re.split(r",\s*(?=[\w.-]+=)", text.strip())
+        name, _, model = head.partition(":")
+        if fold(name) in presets() and not model:
+            wish = self._from_preset(presets()[fold(name)])
+        else:
+            wish = Wish({"method": _method(name), **({"model": model.strip()} if model else {})})
+        drafter, engine, details = dict(wish.drafter), dict(wish.engine), list(wish.details)
+        for spelling, _, value in (pair.partition("=") for pair in pairs):
+            key = option_name(spelling.removeprefix("drafter."))
+            if key in (_K, _CEILING, *OWN_OPTIONS):
+                raise UsageError(f"A candidate cannot set {key}. Use --k, or a flag of `serve`.")
+            if secrets_among({key: value}):
+                raise UsageError(f"A candidate's name would show {key}. Give it as a flag.")
+            own = spelling.startswith("drafter.") or key.startswith(_DRAFTERS_OWN)
+            (drafter if own else engine)[key] = _typed(value)
+            details.append(f"{spelling}={value}")
+        return Wish(drafter, engine, details)
+
+    def _planned(self, wish: Wish) -> Iterator[Candidate]:
+        own, drafter = self.base["drafter"], dict(wish.drafter)
+        if drafter.get("method") == own.get("method"):  # As a flag adds to a file.
+            drafter = own | drafter
+        stated, ceiling = drafter.pop(_K, None), drafter.pop(_CEILING, own.get(_CEILING))
+        method = drafters.find(drafter.get("method") or "unknown")
+        document = self.base | {"drafter": drafter, "engine": self.base["engine"] | wish.engine}
+        if method.name == "none":
+            document = without_drafter(document)
+        if method.name == "suffix":  # Else it would draft each repeat from the one before.
+            drafter.setdefault("suffix_decoding_max_cached_requests", 0)
+        try:
+            Drafter.model_validate(drafter).speculative_config()
+        except (drafters.DrafterError, ValidationError) as error:
+            raise UsageError(
+                f"The candidate {method.name} "
+                f"{'takes no' if drafter.get('model') else 'needs a'} checkpoint. "
+                "Write METHOD or METHOD:MODEL, as in ngram or eagle3:owner/name."
+            ) from error
+
+        short = PurePath(drafter["model"]).name if drafter.get("model") else None
+        name = printable(" ".join(filter(None, [method.name, short, *wish.details])))
+        weight = 0 if method.name == "none" else 1 if method.checkpoint == "never" else 2
+        plain = Candidate(
+            name=name, deployment=document, tokens=[0], complexity=(weight, len(wish.details))
+        )
+        report = check_document(document, self.secrets)
+        if report.errors and not document["server"].get("skip_check"):
+            reason = printable(" ".join(finding.message for finding in report.errors))
+            yield plain.model_copy(update={"status": "unfit", "reason": reason, "tokens": []})
+        elif method.name == "none":
+            yield plain
+        else:
+            yield from self._with_tokens(plain, self._values(report, stated, ceiling), report)
+
+    def _values(self, report: Report, stated: Any, ceiling: int | None) -> list[int]:
+        method, lengths = drafters.find(report.method or "unknown"), report.lengths
+        fixed = [stated] if isinstance(stated, int) else []
+        ceiling = ceiling or max([method.ceiling(lengths) or _USUAL_CEILING, *fixed])
+        values = self.tokens or [k for k in (*self.choices(ceiling), *fixed) if 0 < k <= ceiling]
+        step = lengths.multiple_of if lengths else 1
+        # The admin route takes any K, but vLLM would not start with the others.
+        return sorted({k for k in values if k <= step or k % step == 0}) or [step]
+
+    def _with_tokens(
+        self, plain: Candidate, values: list[int], report: Report
+    ) -> Iterator[Candidate]:
+        steerable = drafters.is_known(drafters.find(report.method or "unknown")) and not any(
+            finding.check == "auto" for finding in report.findings
+        )
+        if steerable:
+            document = with_tokens(plain.deployment, "auto", values[-1])
+            yield plain.model_copy(update={"deployment": document, "tokens": [*values, "auto"]})
+            return
+        for k in values:  # Each needs an engine of its own.
+            name, document = f"{plain.name}, fixed {k}", with_tokens(plain.deployment, k)
+            yield plain.model_copy(update={"name": name, "deployment": document, "tokens": [k]})
+
+
+def with_tokens(document: Document, tokens: Tokens, ceiling: int | None = None) -> Document:
+    """A fixed K has no ceiling, and `auto` keeps the one that it has."""
+    drafter = dict(document["drafter"])
+    if tokens:
+        ceiling = drafter.pop(_CEILING, ceiling)
+        drafter |= {_K: tokens, **({_CEILING: ceiling} if tokens == "auto" else {})}
+    return document | {"drafter": drafter}
+
+
+def _method(name: str) -> str:
+    method, known = drafters.find(name), [method.name for method in drafters.methods()]
+    meant = nearest(method.name, [*known, *presets()], cutoff=0.75)
+    may_be_vllms = method.name == "eagle" or (not meant and re.fullmatch(r"[\w-]+", method.name))
+    if drafters.is_known(method) or may_be_vllms:
+        return method.name
+    advice = f"Did you mean {meant!r}?" if meant else f"Use one of {', '.join(known)}."
+    raise UsageError(f"--candidate begins with a method or a preset, not {name!r}. {advice}")
+
+
+def _is_same(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    return all(one.get(key) == other.get(key) for key in ("method", "model"))
+
+
+def _typed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text.strip()

@@ -1,0 +1,117 @@
+"""The folder that `--out` names. Nothing in it is overwritten unasked."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.errors import UsageError
+from app.files import read_text, write_text
+from app.lab.tune.results import VERSION, Results
+
+RESULTS, DEPLOYMENT, TABLE, REPORT = "results.json", "deployment.yaml", "results.csv", "report.html"
+_LOGS = "logs"
+_CURE = "Choose another --out, or pass --overwrite."
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot make the folder {self.path}: {error.strerror}. Choose another --out."
+            ) from error
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise UsageError(
+                    f"Another `draftgate tune` is using {self.path}. Wait, or choose another --out."
+                ) from error
+            except OSError:
+                pass  # Some network file systems have no such lock.
+            yield
+        finally:
+            os.close(descriptor)
+
+    def set_aside(self) -> Path | None:
+        """Move an earlier run's files into a folder of their own, and name it."""
+        names = [n for n in (RESULTS, DEPLOYMENT, TABLE, REPORT, _LOGS) if (self.path / n).exists()]
+        if not names:
+            return None
+        places = (self.path / f"previous-{number}" for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        place.mkdir()
+        for name in names:
+            (self.path / name).rename(place / name)
+        return place
+
+    def resume(self, planned: Results) -> Results:
+        """The run that is saved here, if it is the one that is planned. Else `planned`."""
+        present = [name for name in (DEPLOYMENT, TABLE, REPORT) if (self.path / name).exists()]
+        saved = read_results(self.path / RESULTS) if (self.path / RESULTS).exists() else None
+        if saved and saved.recommendation and REPORT in present:
+            raise UsageError(f"{self.path} holds a finished run. {_CURE}")
+        if present and not (saved and saved.recommendation):
+            raise UsageError(f"{self.path / present[0]} is there already. {_CURE}")
+        if saved is None or not saved.runs:  # So that a mistake in the command can be put right.
+            return planned
+        if changed := [k for k, v in _identity(saved).items() if v != _identity(planned)[k]]:
+            raise UsageError(f"{self.path} holds a run with other {' and '.join(changed)}. {_CURE}")
+        return saved
+
+    def save(self, results: Results) -> None:
+        write_text(self.path / RESULTS, json.dumps(results.model_dump(), indent=1) + "\n")
+
+    def add(self, name: str, text: str) -> None:
+        if not (self.path / name).exists():
+            write_text(self.path / name, text)
+
+    def next_log(self, name: str) -> Path:
+        logs = self.path / _LOGS
+        logs.mkdir(exist_ok=True)
+        stem = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
+        numbers = itertools.count(1)
+        number = next(n for n in numbers if not any(logs.glob(f"{n:02}-*")))
+        return logs / f"{number:02}-{stem}.log"
+
+
+def read_results(path: Path) -> Results:
+    try:
+        data = json.loads(read_text(path, "results"))
+        if (
+            isinstance(data, dict)
+            and isinstance(data.get("version"), int)
+            and data["version"] > VERSION
+        ):
+            raise UsageError(
+                f"{path} has format version {data['version']}, and this Draftgate reads {VERSION}. "
+                "Upgrade Draftgate, or choose another --out."
+            )
+        return Results.model_validate(data)
+    except ValueError as error:
+        raise UsageError(f"{path} is not a file that `draftgate tune` wrote. {_CURE}") from error
+
+
+def _identity(results: Results) -> dict[str, object]:
+    """What must be the same for old runs to stand beside new ones."""
+    hardware = {k: v for k, v in results.hardware.items() if k != "memory_bytes"}
+    return {
+        "hardware": hardware,
+        "versions": results.versions,
+        "engine options": results.baseline,
+        "prompts": results.settings.workload_sha256,
+        "settings": results.settings.model_dump(exclude={"workload", "workload_sha256"}),
+        "candidates": [(one.name, one.deployment, one.tokens) for one in results.candidates],
+    }

@@ -1,0 +1,177 @@
+"""`results.json`, format version 1: the state of a tuning run, and at its end the outcome."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from app.lab.verify.findings import Verification
+
+VERSION = 1
+BASELINE = "no drafter"
+
+# 0 stands for an engine with no drafter.
+Tokens = int | Literal["auto"]
+Stage = Literal["baseline", "sweep", "confirm"]
+Status = Literal["waiting", "unfit", "failed", "skipped", "swept", "rejected", "confirmed"]
+
+
+class Settings(BaseModel):
+    workload: str
+    workload_sha256: str
+    # For each concurrency.
+    requests: dict[int, int]
+    max_tokens: int
+    repeats: int
+    warm_up: int | None
+    temperature: float
+    chat: bool
+    ignore_eos: bool
+    objective: Literal["throughput", "latency"]
+    latency_limit_ms: float | None
+    first_token_limit_ms: float | None
+    samples: int
+    tie_margin: float
+    show_prompts: bool
+
+    @property
+    def baseline_repeats(self) -> int:
+        """In each visit. There are at least two, so it has no fewer than any other setting."""
+        return max(2, (self.repeats + 1) // 2)
+
+
+class Figures(BaseModel):
+    tokens_per_second: float
+    token_ms: float
+    token_ms_p95: float
+    first_token_ms: float
+    first_token_ms_p95: float
+    # The share of the requests' time that passed before their first token.
+    waiting_share: float
+
+
+class Run(BaseModel):
+    """One pass over the requests of one concurrency."""
+
+    candidate: str
+    stage: Stage
+    tokens: Tokens
+    concurrency: int
+    repeat: int
+    seconds: float
+    output_tokens: int
+    figures: Figures
+    # The fields of `app.lab.counters.Counters`.
+    counters: dict[str, float | tuple[float, ...]]
+
+
+class Start(BaseModel):
+    candidate: str
+    stage: Stage
+    seconds_to_ready: float
+    verify_seconds: float = 0
+
+
+class Omitted(BaseModel):
+    """A value of K that was not measured."""
+
+    tokens: Tokens
+    reason: Literal["pruned", "out of time"]
+    predicted: dict[int, Figures] = {}
+
+
+class Candidate(BaseModel):
+    name: str
+    deployment: dict[str, Any]
+    # Where there is only one, the engine starts with it, and K never moves.
+    tokens: list[Tokens]
+    # Of two that tie, the lower wins.
+    complexity: tuple[int, int]
+    status: Status = "waiting"
+    reason: str | None = None
+    omitted: list[Omitted] = []
+    verification: Verification | None = None
+
+
+class Prompts(BaseModel):
+    """Their places in the workload, never their text."""
+
+    used: list[str]
+    too_long: list[str]
+    # The length of each one's answer, which every setting is held to.
+    output_tokens: list[int]
+
+
+class Gain(BaseModel):
+    """A ratio to the baseline, where more is better, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Point(BaseModel):
+    """The runs of one setting at one concurrency, summed up."""
+
+    candidate: str
+    stage: Stage
+    tokens: Tokens
+    concurrency: int
+    # 0 for a point that was pruned. Its figures are predicted.
+    repeats: int
+    figures: Figures
+    speedup: Gain
+    within_limits: bool
+    acceptance_rate: float | None
+    tokens_per_step: float | None
+    prefix_cache_hit_rate: float | None
+    acceptance_by_position: list[float | None]
+
+
+class Recommendation(BaseModel):
+    sentence: str
+    # None if nothing met the limits.
+    candidate: str | None
+    tokens: Tokens | None = None
+    speedup: Gain | None = None
+    # Under a limit: the load at which it served the most.
+    concurrency: int | None = None
+
+
+class Results(BaseModel):
+    version: Literal[1] = 1
+    began: str
+    # Of work, over every time that it was resumed.
+    seconds: float = 0
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    settings: Settings
+    baseline: dict[str, Any]
+    # The names of the engine options that hold a secret, and so are in no file.
+    withheld: list[str]
+    candidates: list[Candidate]
+    prompts: Prompts | None = None
+    starts: list[Start] = []
+    runs: list[Run] = []
+    # These are filled in at the end.
+    points: list[Point] = []
+    # The baseline's last visit / its first, on the objective.
+    drift: float | None = None
+    recommendation: Recommendation | None = None
+
+    def runs_of(self, candidate: str, stage: Stage, tokens: Tokens | None = None) -> list[Run]:
+        return [
+            run
+            for run in self.runs
+            if (run.candidate, run.stage) == (candidate, stage) and tokens in (None, run.tokens)
+        ]
+
+    def rounds(self, candidate: str, stage: Stage, tokens: Tokens) -> list[dict[int, Figures]]:
+        """The repeats that have visited every concurrency."""
+        repeats: dict[int, dict[int, Figures]] = {}
+        for run in self.runs_of(candidate, stage, tokens):
+            repeats.setdefault(run.repeat, {})[run.concurrency] = run.figures
+        return [one for one in repeats.values() if len(one) == len(self.settings.requests)]
+
+
+def label(candidate: str, tokens: Tokens) -> str:
+    return f"{candidate} at K={tokens}" if tokens else candidate

@@ -1,0 +1,121 @@
+"""How the settings compare, how sure that is, and which one wins."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import mean, variance
+
+from scipy.special import stdtrit
+
+from app.lab.tune.objective import Objective
+from app.lab.tune.results import BASELINE, Candidate, Gain, Results, Stage, Tokens
+
+_CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Standing:
+    candidate: str
+    stage: Stage
+    tokens: Tokens
+    # One for each repeat.
+    scores: list[float]
+
+    @property
+    def score(self) -> float:
+        return mean(self.scores)
+
+
+@dataclass(frozen=True)
+class Standings:
+    """Of the runs so far. Make another after more."""
+
+    results: Results
+    objective: Objective
+
+    def of(self, candidate: str, stage: Stage, tokens: Tokens) -> Standing | None:
+        """None if it was not measured, or breaks the limit at every concurrency."""
+        scores = self.objective.scores(self.results.rounds(candidate, stage, tokens))
+        return Standing(candidate, stage, tokens, scores) if scores else None
+
+    @cached_property
+    def baseline(self) -> Standing | None:
+        return self.of(BASELINE, "baseline", 0)
+
+    def swept(self, candidate: Candidate) -> list[Standing]:
+        """The best first."""
+        found = (self.of(candidate.name, "sweep", tokens) for tokens in candidate.tokens)
+        return sorted(filter(None, found), key=lambda standing: -standing.score)
+
+    def finalist(self, candidate: Candidate) -> Standing | None:
+        """Its best K. A sweep's best was partly lucky, so a fresh start replaces its figure."""
+        if confirming := self.results.runs_of(candidate.name, "confirm"):
+            tokens = confirming[0].tokens
+            stage: Stage = "confirm" if candidate.status == "confirmed" else "sweep"
+            return self.of(candidate.name, stage, tokens)
+        swept = self.swept(candidate)
+        if len(swept) > 1 and swept[0].tokens == "auto" and not self.beats(swept[0], swept[1]):
+            return swept[1]  # A fixed K is simpler.
+        return next(iter(swept), None)
+
+    def finalists(self) -> list[tuple[Candidate, Standing]]:
+        alive = (c for c in self.results.candidates if c.status in ("swept", "confirmed"))
+        return [(candidate, best) for candidate in alive if (best := self.finalist(candidate))]
+
+    def winner(self) -> tuple[Candidate, Standing] | None:
+        """The simplest of those that tie for first. None if none clearly beats the baseline."""
+        base = self.baseline
+        clear = [pair for pair in self.finalists() if base is None or self.beats(pair[1], base)]
+        if not clear:
+            return None
+        leader = max((standing for _, standing in clear), key=lambda standing: standing.score)
+        return min(
+            (pair for pair in clear if not self.beats(leader, pair[1])),
+            key=lambda pair: (
+                pair[0].complexity,
+                pair[1].tokens == "auto",
+                pair[0].status != "confirmed",
+                -pair[1].score,
+            ),
+        )
+
+    def beats(self, one: Standing, other: Standing) -> bool:
+        return self.gain(one, other).low > 1
+
+    def gain(self, one: Standing, other: Standing) -> Gain:
+        deviation, freedom = self.noise
+        error = deviation * math.sqrt(1 / len(one.scores) + 1 / len(other.scores))
+        width = float(stdtrit(max(1, freedom), (1 + _CONFIDENCE) / 2)) * error
+        if (one.candidate, one.stage) != (other.candidate, other.stage):
+            width += (max(self.visits) - min(self.visits)) / 2  # Two engines, at two times.
+        gap = one.score - other.score
+        return Gain(value=math.exp(gap), low=math.exp(gap - width), high=math.exp(gap + width))
+
+    @cached_property
+    def noise(self) -> tuple[float, int]:
+        """The deviation of one repeat's score, pooled over every setting, and its freedom."""
+        groups = [scores for scores in self._groups() if len(scores) > 1]
+        freedom = sum(len(scores) - 1 for scores in groups)
+        squares = sum(variance(scores) * (len(scores) - 1) for scores in groups)
+        return math.sqrt(squares / max(1, freedom)), freedom
+
+    @cached_property
+    def visits(self) -> list[float]:
+        """The baseline's score each time that it was started."""
+        return list(map(mean, self._visits()))
+
+    def _visits(self) -> Iterator[list[float]]:
+        scores, size = self._scores(BASELINE, "baseline", 0), self.results.settings.baseline_repeats
+        return (scores[first : first + size] for first in range(0, len(scores), size))
+
+    def _groups(self) -> Iterator[list[float]]:
+        yield from self._visits()
+        for setting in {(run.candidate, run.stage, run.tokens) for run in self.results.runs}:
+            if setting[1] != "baseline":
+                yield self._scores(*setting)
+
+    def _scores(self, candidate: str, stage: Stage, tokens: Tokens) -> list[float]:
+        """A setting that breaks the limit still shows how noisy the machine is."""
+        rounds, objective = self.results.rounds(candidate, stage, tokens), self.objective
+        return objective.scores(rounds) or objective.at(*objective.levels).scores(rounds)

@@ -1,0 +1,126 @@
+"""Which candidates `draftgate tune` tries, and which of their points it prunes."""
+
+from statistics import median
+
+import pytest
+
+from app import machine
+from app.config import load_deployment
+from app.config.document import document_of
+from app.control import choices_up_to
+from app.lab.tune import sweep as sweeping
+from app.lab.tune.candidates import Planner
+from app.lab.tune.predict import Line
+from app.lab.tune.results import Figures
+from benchmarks.adaptive.sweeps import read_sweeps
+from drafters.fit.check import Report
+from tests.support import shared_data
+
+
+def plan(*argv, given=(), tokens=None):
+    base = document_of(load_deployment(list(map(str, argv)), {}))
+    base["drafter"].setdefault("method", "none")
+    return Planner(base, {}, tokens, choices_up_to).candidates(given)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    def check(document, _):
+        return Report(document["model"], None, document["drafter"]["method"])
+
+    monkeypatch.setattr("app.lab.tune.candidates.check_document", check)
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_by_default_they_are_the_presets_and_ngram_on_the_operators_engine():
+    found = plan("google/gemma-4-26B-A4B-it")
+    methods = [one.deployment["drafter"]["method"] for one in found]
+    assert methods == ["gemma4-mtp", "eagle3", "dflash", "ngram"]
+    engines = [one.deployment["engine"] for one in found]
+    assert engines == [{}, {}, {"attention_backend": "TRITON_ATTN"}, {}]
+    assert found[0].tokens == [1, 2, 3, 4, 5, 6, "auto"]
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_the_deployments_own_drafter_comes_first_and_only_once():
+    found = plan("--preset=qwen3-8b-dspark")
+    methods = [one.deployment["drafter"]["method"] for one in found]
+    assert (methods[0], methods.count("dspark")) == ("dspark", 1)
+
+
+def test_a_candidate_can_vary_options_of_the_engine_and_of_the_drafter(checkpoints):
+    text = 'NGRAM,Block-Size=64,prompt_lookup_max=3, hf_overrides={"a":1,"b":2}'
+    (one, plain) = plan(checkpoints / "qwen3", given=[text, text, "none", "none,block_size=64"])
+    assert one.deployment["engine"] == {"block_size": 64, "hf_overrides": {"a": 1, "b": 2}}
+    assert one.deployment["drafter"]["prompt_lookup_max"] == 3
+    assert (plain.name, plain.tokens) == ("none block_size=64", [0])
+
+
+def test_the_check_weeds_out_a_misfit_and_sets_the_ceiling(checkpoints, edited):
+    given = [f"eagle3:{edited('eagle3', hidden_size=4096)}", f"dflash:{checkpoints / 'dflash'}"]
+    misfit, block = plan(checkpoints / "qwen3", given=given)
+    assert (misfit.status, "4096" in misfit.reason) == ("unfit", True)
+    assert block.tokens == [1, 2, 3, "auto"]
+
+
+def test_where_k_cannot_move_each_value_gets_an_engine(checkpoints):
+    given = ["ngram,pipeline_parallel_size=2"]
+    found = plan(checkpoints / "qwen3", given=given, tokens=[4, 2])
+    assert [one.tokens for one in found] == [[2], [4]]
+    assert [one.deployment["drafter"]["num_speculative_tokens"] for one in found] == [2, 4]
+
+
+def test_suffix_may_not_remember_earlier_runs(checkpoints):
+    (suffix,) = plan(checkpoints / "qwen3", given=["suffix"])
+    assert suffix.deployment["drafter"]["suffix_decoding_max_cached_requests"] == 0
+
+
+def figures(speed, waiting=0.0):
+    times = dict.fromkeys(Figures.model_fields, 1 / speed)
+    return Figures(**times | {"tokens_per_second": speed, "waiting_share": waiting})
+
+
+def test_prefill_is_no_part_of_a_steps_cost():
+    accepted = [0.8, 0.6, 0.4, 0.2, 0.1]
+
+    def true(k):
+        seconds = 1 + (1 + k / 4) / (1 + sum(accepted[:k]))
+        return figures(1 / seconds, 1 / seconds)
+
+    predicted = Line((1, true(1)), (5, true(5)), accepted).at(3)
+    assert predicted.tokens_per_second == pytest.approx(true(3).tokens_per_second)
+
+
+def test_on_the_published_sweeps_the_line_is_close_and_pruning_keeps_the_best():
+    errors, losses = [], []
+    for sweep in read_sweeps(shared_data("mi300x_sweeps.csv")):
+        speeds = {k: (1 + sum(sweep.survival[k])) / sweep.costs[k] for k in sweep.costs if k}
+        low, *between, high = sorted(speeds)
+        line = Line(
+            (low, figures(speeds[low])), (high, figures(speeds[high])), sweep.survival[high]
+        )
+        hopes = {k: line.at(k).tokens_per_second for k in between}
+        errors += [abs(hopes[k] / speeds[k] - 1) for k in between]
+        best = max(speeds[low], speeds[high])
+        for k in sorted(hopes, key=hopes.get, reverse=True):
+            if hopes[k] > best * (1 - sweeping._HOPE):
+                best = max(best, speeds[k])
+        losses.append(1 - best / max(speeds.values()))
+    print(len(errors), median(errors), len(losses), sorted(losses)[-5:])
+    assert median(errors) < 0.035
+    assert sum(loss > 0.03 for loss in losses) <= 1
+
+
+def test_the_hardware_names_each_gpu(tmp_path):
+    files = {
+        "proc/cpuinfo": "model\t: 1\nmodel name\t: EPYC 9654\n",
+        "sys/bus/pci/drivers/amdgpu/0000:05:00.0/product_name": "AMD Instinct MI300X\n",
+        "sys/bus/pci/drivers/amdgpu/0000:26:00.0/device": "0x74a1\n",
+        "proc/driver/nvidia/gpus/0000:01:00.0/information": "Model: \t NVIDIA H100\nIRQ: 5\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    found = machine.describe(tmp_path)
+    assert found["cpu"] == "EPYC 9654"
+    assert found["gpus"] == ["AMD Instinct MI300X", "AMD GPU 0x74a1", "NVIDIA H100"]

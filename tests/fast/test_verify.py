@@ -1,0 +1,171 @@
+"""`draftgate verify` on two toy servers, one of which can be told to go wrong."""
+
+import json
+import random
+
+import pytest
+
+from app.lab.verify import sampled
+from app.lab.verify.greedy import difference
+from app.lab.verify.record import Answer, Token
+from app.lab.verify.trials import Options
+from app.lab.workloads import Prompt
+from tests.fast.toy import CONTEXT, Toy
+
+
+@pytest.fixture
+def verify(draftgate, serve, write):
+    rows = [{"question": f"private question {n}", "answer": f"#### {n}"} for n in range(5)]
+    rows.insert(1, {"question": "x" * CONTEXT})
+    workload = write("\n".join(map(json.dumps, rows)), "w.jsonl")
+
+    def verify(*flags, reference=None, **faults):
+        urls = serve(Toy(1, **faults).app()), serve(Toy(2, drafts=False, **reference or {}).app())
+        sides = [f"--url={urls[0]}", f"--reference-url={urls[1]}"]
+        return draftgate("verify", *sides, f"--workload={workload}", "--max-tokens=8", *flags)
+
+    return verify
+
+
+def verdicts(outcome):
+    return {check["name"]: check["verdict"] for check in json.loads(outcome.out)["checks"]}
+
+
+def failed(outcome):
+    return [name for name, verdict in verdicts(outcome).items() if verdict == "fails"]
+
+
+def test_an_honest_server_passes_and_the_long_prompt_is_named(verify):
+    outcome = verify("--json", ends_with=" so 3")
+    report = json.loads(outcome.out)
+    assert (outcome.code, report["version"], report["verdict"]) == (0, 1, "passes")
+    assert list(verdicts(outcome).values()) == ["passes"] * 5
+    assert (report["false_alarm_rate"], report["too_long"]) == (0.001, ["line 2"])
+    assert report["accuracy"]["questions"] == 5
+    assert report["accuracy"]["deployment"] == {"right": 1, "cut_short": 5}
+
+
+@pytest.mark.parametrize("setting", ["temperature", "top_p", "top_k"])
+def test_a_setting_that_is_lost_after_the_first_token_fails(verify, setting):
+    outcome = verify("--json", lost=[setting])
+    assert outcome.code == 1
+    assert f"sampled, {setting}" in failed(outcome)
+    assert setting == "temperature" or len(failed(outcome)) == 1
+
+
+def test_a_server_that_never_samples_fails_even_with_no_logprobs(verify):
+    outcome = verify("--json", always_greedy=True, logprobs=False)
+    assert "sampled, temperature" in failed(outcome)
+
+
+@pytest.mark.parametrize("endpoint", ["chat", "completions"])
+def test_a_near_tie_is_shown_and_passes(verify, endpoint):
+    outcome = verify(f"--endpoint={endpoint}", swap=(2, 1))
+    assert outcome.code == 0
+    assert "line 1, token 3: ' w" in outcome.out
+    assert "by a margin of 0.125 (a near tie)" in outcome.out
+    assert "private" not in outcome.out + outcome.err
+
+
+def test_a_clear_margin_fails_and_the_prompt_is_shown_only_when_asked_for(verify):
+    outcome = verify("--json", swap=(4, 2))
+    first = json.loads(outcome.out)["checks"][0]["differences"][0]
+    assert failed(outcome) == ["greedy, alone", "greedy, batched"]
+    assert (first["position"], first["margin"]) == (5, pytest.approx(1.7))
+    assert "private" not in outcome.out
+    assert "for the prompt 'private question 0'" in verify("--show-prompts", swap=(4, 2)).out
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ({"drafts": False}, "Too little was drafted"),
+        ({"metrics": False}, "--assume-drafting"),
+        ({"refuses": ("logprobs", 400), "swap": (2, 1)}, "Without logprobs"),
+        ({"refuses": ("top_k", 429)}, "HTTP 429"),
+        ({"reference": {"refuses": ("top_k", 400)}}, "The reference did not answer"),
+    ],
+)
+def test_what_shows_nothing_is_inconclusive_and_no_pass(verify, faults, message):
+    outcome = verify(**faults)
+    assert outcome.code == 1
+    assert "It is inconclusive" in outcome.out
+    assert message in outcome.out
+
+
+def test_a_server_with_no_counters_can_pass_on_the_operators_word(verify):
+    assert verify("--assume-drafting", metrics=False).code == 0
+
+
+def test_an_error_on_one_side_only_fails(verify):
+    outcome = verify(refuses=("top_k", 500))
+    assert (
+        "fails         sampled, top_k: Only the reference answered: HTTP 500: no [2J" in outcome.out
+    )
+
+
+def test_each_side_has_its_own_key(verify):
+    sides = {"key": "Bearer a", "reference": {"key": "Bearer b"}}
+    assert "--reference-api-key" in verify("--api-key=a", **sides).err
+    assert verify("--api-key=a", "--reference-api-key=b", **sides).code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--url=127.0.0.1:1"], "both --url and --reference-url"),
+        (["m", "--url=127.0.0.1:1", "--reference-url=127.0.0.1:2"], "either a deployment"),
+        (["--url=127.0.0.1:1", "--reference-url=127.0.0.1:1/v1"], "one server"),
+        (["--url=127.0.0.1:1", "--reference-url=ftp://127.0.0.1"], "--reference-url is not"),
+        (["s3://bucket/model"], "no drafter to verify"),
+        ([], "No model was given"),
+    ],
+)
+def test_wrong_usage_exits_2(draftgate, flags, message):
+    outcome = draftgate("verify", *flags)
+    assert outcome.code == 2
+    assert message in outcome.err
+
+
+def answer(*tokens):
+    """Each token is its text and its lead over the second choice, which is `other`."""
+    return Answer("", [Token(t, -1, [(t, -1), ("other", -1 - lead)]) for t, lead in tokens])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "margin"),
+    [
+        ([("a", 1), ("unlisted", 0)], [("a", 1), ("b", 3)], 3),
+        ([("a", 1)], [("a", 1), ("b", 3)], 3),
+        ([("a", 1), ("past the end", 2)], [("a", 1)], 2),
+        # They parted at the first byte of a character.
+        ([("", 0.25), ("\u4e2d", 5)], [("", 0.25), ("\u6587", 5)], 0.25),
+    ],
+)
+def test_the_margin_in_awkward_places(ours, theirs, margin):
+    found = difference(answer(*ours), answer(*theirs), Prompt([], "line 1"), Options())
+    assert (found.position, found.margin) == (2, margin)
+
+
+def test_a_tie_does_not_change_the_ranks():
+    top = [("b", -1), ("a", -1), ("c", -2)]
+    assert sorted(Token(text, logprob, top).rank for text, logprob in top) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("test", [sampled.same_depth, sampled.same_outcomes])
+def test_honest_p_values_are_as_rare_as_they_say(test, monkeypatch):
+    monkeypatch.setattr(sampled, "_SHUFFLES", 40)
+    draw = random.Random(0)
+
+    def side():
+        # Each stratum has a distribution of its own.
+        ranks = ((n % 4, int(draw.expovariate(1 / (1 + n % 4)))) for n in range(32))
+        return [sampled.Observation(stratum, str(rank), rank) for stratum, rank in ranks]
+
+    p_values = [test(side(), side()) for _ in range(300)]
+    assert 15 <= sum(p <= 0.1 for p in p_values) <= 45
+
+
+def test_samples_that_never_vary_give_no_p_value():
+    same = [sampled.Observation("prompt", "a", 0)] * 8
+    assert sampled.same_depth(same, same) is sampled.same_outcomes(same, same) is None
