@@ -6,9 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from app.cli.load_options import add_load, add_workload, requests_of
+from app.cli.load_options import add_load, add_workload, read_prompts, requests_of
 from app.errors import printable
-from app.lab.workloads import read_workload
 
 
 def run(argv: Sequence[str]) -> int:
@@ -37,7 +36,7 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from app.lab.load import Load
 
     requests = requests_of(args)
-    prompts = read_workload(args.workload)
+    prompts = read_prompts(args)
     key = args.api_key or os.environ.get("DRAFTGATE_API_KEY", "")
     endpoint = Endpoint(args.url, key.strip(), args.timeout)
     model = await endpoint.find_model(args.model)

@@ -89,7 +89,7 @@ def _lines(report: Report, summary: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield _VERDICTS[summary["verdict"]]
     if summary["verdict"] == "fits" and report.drafter:
-        yield "Only serving shows how well it drafts: watch draftgate_acceptance_rate."
+        yield "Only running it shows how well it drafts: try `draftgate tune`."
 
 
 def _size(size: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from app.cli.numbers import at_least, duration, several
 from app.errors import UsageError
 from app.lab.verify.trials import Options
-from app.lab.workloads import names
+from app.lab.workloads import Prompt, names, read_workload
 
 COUNT = at_least(1, int)
 
@@ -86,6 +86,19 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="for an engine to become ready (default 1h)",
     )
+
+
+def read_prompts(args: argparse.Namespace) -> list[Prompt]:
+    """One that does not suit the endpoint is refused now, not once an engine has started."""
+    prompts = read_workload(args.workload)
+    if args.endpoint == "completions":
+        for prompt in prompts:
+            if len(prompt.messages) > 1 or not isinstance(prompt.messages[0].get("content"), str):
+                raise UsageError(
+                    f"{args.workload}, {prompt.where}: this is a conversation, and "
+                    "/v1/completions takes plain text. Use --endpoint chat."
+                )
+    return prompts
 
 
 def requests_of(args: argparse.Namespace) -> dict[int, int]:

@@ -10,13 +10,15 @@ import sys
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
+import drafters
 from app.config import load_deployment
 from app.config.document import Document, document_of, secrets_among
 from app.config.plan import refuse_near_misses
 from app.engine.installation import require_vllm
-from app.errors import DraftgateError, printable
+from app.errors import DraftgateError, UsageError, printable
 from app.lab.fit import check_document
 from app.lab.launch import Launcher
+from drafters.fit.check import Report
 
 T = TypeVar("T")
 
@@ -40,14 +42,24 @@ def read_subject(argv: Sequence[str], args: argparse.Namespace) -> tuple[Documen
     secrets = secrets_among(document["engine"])
     for name in secrets:
         del document["engine"][name]
-    stated = check_document(document, secrets)
-    if stated.method not in (None, "none"):
-        if stated.drafter == document["model"] != stated.target:  # It names its own target.
-            document["model"], document["drafter"]["model"] = stated.target, stated.drafter
-        document["drafter"] = {"method": None} | document["drafter"] | {"method": stated.method}
-    elif not document["drafter"].get("model"):
-        document["drafter"] = {"method": "none"}
+    if secrets_among({"model": document["model"], **document["drafter"]}):
+        raise UsageError(
+            "The model or the drafter has a secret in it, which would end up in a file. "
+            "Give it in the environment instead."
+        )
+    _name_the_method(document, check_document(document, secrets))
     return document, Launcher(secrets, environ, args.start_timeout, args.timeout)
+
+
+def _name_the_method(document: Document, report: Report) -> None:
+    """It stays unnamed only for a checkpoint that does not show it."""
+    drafter = document["drafter"]
+    if report.drafter == document["model"] != report.target:  # A drafter that names its target.
+        document["model"], drafter["model"] = report.target, report.drafter
+    method = drafter.get("method") or report.method or (None if "model" in drafter else "none")
+    if method:
+        rest = {key: value for key, value in drafter.items() if key != "method"}
+        document["drafter"] = {"method": drafters.find(method).name, **rest}
 
 
 def require_fit(document: Document, launcher: Launcher) -> None:

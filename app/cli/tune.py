@@ -14,10 +14,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from app import machine
-from app.cli.load_options import COUNT, add_load, add_verification, add_workload, requests_of
+from app.cli.load_options import (
+    COUNT,
+    add_load,
+    add_verification,
+    add_workload,
+    read_prompts,
+    requests_of,
+)
 from app.cli.numbers import at_least, duration, several
 from app.errors import DraftgateError, UsageError, printable
-from app.lab.workloads import Prompt, read_workload
+from app.lab.workloads import Prompt
 
 if TYPE_CHECKING:
     from app.lab.launch import Launcher
@@ -35,7 +42,7 @@ def run(argv: Sequence[str]) -> int:
     from app.lab.tune.folder import Folder
     from app.lab.tune.outcome import conclude
 
-    workload = read_workload(args.workload)
+    workload = read_prompts(args)
     planned, launcher = _plan(args, rest, _settings(args, workload))
     folder = Folder(args.out.expanduser())
     with folder.locked():

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.cli.load_options import COUNT, add_verification, add_workload
+from app.cli.load_options import COUNT, add_verification, add_workload, read_prompts
 from app.errors import UsageError, printable
 from app.lab.verify.trials import Options
-from app.lab.workloads import Prompt, read_workload
+from app.lab.workloads import Prompt
 
 if TYPE_CHECKING:
     from app.lab.verify.sides import Outcome
@@ -22,7 +22,7 @@ _TOKENS_FOR_AN_ANSWER = 256
 
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
-    prompts = read_workload(args.workload)
+    prompts = read_prompts(args)
     graded = any(prompt.answer for prompt in prompts[: args.requests])
     options = Options(
         requests=args.requests,

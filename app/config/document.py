@@ -13,8 +13,9 @@ Document = dict[str, Any]
 
 # The name of an option or of a key inside one, or a URL with a password or a signature.
 _SECRET = re.compile(
-    r'(?:(?:api|access|account|private)[-_]?key(?:_id)?|[-_".]token|passw(?:or)?d|secret\w*'
-    r'|credentials?|authorization)":|://[^/"@]*:[^/"@]*@|[?&][\w-]*(?:sig|signature|token)=',
+    r"(?:(?:api|access|account|private)[-_]?key(?:_id)?|passw(?:or)?d|secret\w*|credentials?"
+    r'|(?:["\.]|hf|auth|access|session|api|bearer|sas)[-_]?token|authorization)":'
+    r'|://[^/"@]*:[^/"@]*@|[?&][\w-]*(?:sig|signature|token)=',
     re.IGNORECASE,
 )
 

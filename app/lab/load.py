@@ -9,7 +9,6 @@ from typing import Any
 
 import httpx
 
-from app.errors import UsageError
 from app.lab.counters import Counters
 from app.lab.endpoint import Endpoint
 from app.lab.results import Run
@@ -62,14 +61,7 @@ class Load:
         return bodies
 
     def _input(self, prompt: Conversation) -> dict[str, Any]:
-        if self.chat:
-            return {"messages": prompt}
-        if len(prompt) > 1 or not isinstance(prompt[0].get("content"), str):
-            raise UsageError(
-                "The workload holds conversations, and /v1/completions takes plain text. "
-                "Use --endpoint chat."
-            )
-        return {"prompt": prompt[0]["content"]}
+        return {"messages": prompt} if self.chat else {"prompt": prompt[0]["content"]}
 
 
 async def run_load(

@@ -297,5 +297,6 @@ def test_flags_become_options_of_a_file_that_mean_the_same(write):
     assert (model, options["served_model_name"], options["seed"]) == ("m", ["1.10", "b"], 3)
     file = write(as_yaml({"version": 1, "model": model, "engine": options}))
     both = (given, load_deployment(["--config", file], {}))
-    ours, theirs = (vars(parse_arguments(one, make_parser())) | {"model_tag": 0} for one in both)
+    parsed = (arguments.parse_arguments(one, arguments.make_parser()) for one in both)
+    ours, theirs = (vars(args) | {"model_tag": None} for args in parsed)
     assert ours == theirs

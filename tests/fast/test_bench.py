@@ -100,6 +100,13 @@ def test_a_prompt_with_no_room_for_its_answer_is_named_and_never_cut(bench, serv
     assert "No prompt leaves room" in bench(f"--workload={workload}", "--max-tokens=101").err
 
 
+def test_a_conversation_is_refused_for_the_completions_route(bench, write):
+    turns = [{"role": role, "content": "a"} for role in ("system", "user")]
+    workload = write(f'"a"\n{json.dumps({"messages": turns})}', "w.jsonl")
+    outcome = bench(f"--workload={workload}", "--endpoint=completions")
+    assert (outcome.code, "line 2: this is a conversation" in outcome.err) == (2, True)
+
+
 def test_the_concurrency_is_reached_and_never_passed(bench, server):
     server.barrier = asyncio.Barrier(4)
     outcome = bench("--concurrency=4", "--requests=8", "--timeout=20")

@@ -89,6 +89,12 @@ def test_every_run_has_the_same_prompts_and_lengths_and_a_cache_of_its_own(tune,
     assert "private x" not in (tune.out / "report.html").read_text() + outcome.out + outcome.err
 
 
+def test_the_default_candidates_are_the_deployments_own_and_ngram(tune, checkpoints):
+    outcome = tune(f"--spec-model={checkpoints / 'eagle3'}", "--max-spec-tokens=2", candidates=())
+    planned = [(one["name"], one["tokens"]) for one in outcome.results["candidates"]]
+    assert planned == [(EAGLE, [1, 2, "auto"]), ("ngram", [1, 2, "auto"])]
+
+
 def test_no_drafter_is_the_answer_when_all_lose(tune, world):
     world.drafters = {"eagle3": Drafting(0.2, DEAR), "ngram": Drafting(0, CHEAP)}
     outcome = tune()
@@ -225,13 +231,13 @@ def test_no_file_holds_a_secret(tune, write, monkeypatch):
         "hf_token": "s3cret-2",
         "model_loader_extra_config": {"aws_secret_access_key": "s3cret-3"},
         "otlp_traces_endpoint": "http://me:s3cret-4@127.0.0.1",
-        "max_num_batched_tokens": 512,
+        "hf_overrides": {"eos_token": "a"},
     }
     outcome = tune("--config", write(yaml.safe_dump({"engine": engine})))
     texts = [outcome.out, outcome.err, *((tune.out / name).read_text() for name in FILES)]
     assert not any("s3cret" in text for text in texts)
     assert "--api-key, --hf-token" in outcome.out
-    assert yaml.safe_load(texts[2])["engine"] == {"max_num_batched_tokens": 512}
+    assert yaml.safe_load(texts[2])["engine"] == {"hf_overrides": {"eos_token": "a"}}
 
 
 def test_a_name_stays_text_in_a_spreadsheet(tune):
@@ -260,6 +266,7 @@ def test_results_of_format_version_1_open_whole():
         (["--candidate=ngram,num_speculative_tokens=3"], "Use --k"),
         (["--candidate=ngram,hf_token=x"], "would show hf_token"),
         (["--objective=latency", "--latency-limit=5"], "Drop --objective"),
+        (["--spec-model=https://me:pw@127.0.0.1/m"], "has a secret in it"),
         (["--budget=30"], "a time such as"),
         (["--requests=8,8,8"], "one for each"),
         (["--repeats=1"], "at least 2"),

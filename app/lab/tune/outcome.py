@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from app.lab.counters import Counters
 from app.lab.tune.objective import Objective, average
 from app.lab.tune.results import (
     BASELINE,
@@ -20,6 +19,7 @@ from app.lab.tune.results import (
 from app.lab.tune.standings import Standing, Standings
 from app.lab.tune.sweep import counters_of
 
+_SAME = Gain(value=1, low=1, high=1)
 _VERIFIED = {
     "passes": "Its output passed verification.",
     "inconclusive": "Its verification was inconclusive, so read the report before you deploy it.",
@@ -44,8 +44,9 @@ def _points(results: Results, objective: Objective) -> Iterator[Point]:
         runs = [run for run in results.runs_of(name, stage, tokens) if run.concurrency == level]
         figures = [guess] if guess else [run.figures for run in runs]
         scores = at[level].objective.scores([{level: one} for one in figures])
-        baseline, counters = at[level].baseline, counters_of(runs) if not guess else Counters()
+        baseline, counters = at[level].baseline, counters_of([] if guess else runs)
         assert baseline is not None
+        gain = at[level].gain(Standing(name, stage, tokens, scores), baseline)
         return Point(
             candidate=name,
             stage=stage,
@@ -53,7 +54,7 @@ def _points(results: Results, objective: Objective) -> Iterator[Point]:
             concurrency=level,
             repeats=0 if guess else len(runs),
             figures=average(figures),
-            speedup=at[level].gain(Standing(name, stage, tokens, scores), baseline),
+            speedup=_SAME if stage == "baseline" else gain,
             within_limits=objective.allows(average(figures)),
             acceptance_rate=counters.acceptance_rate,
             tokens_per_step=counters.tokens_per_step,

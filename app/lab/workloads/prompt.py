@@ -72,6 +72,8 @@ def _messages(value: Any) -> Conversation:
     messages = [message | {"role": _fold(message["role"])} for message in messages]
     while len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages.pop()  # A logged conversation ends with the answer that we are to ask for.
+    if any(message["role"] == "user" and message.get("content") is None for message in messages):
+        raise ValueError('a user\'s message has no "content". Add its text.')
     return messages
 
 
