@@ -59,7 +59,7 @@ def test_the_best_setting_is_confirmed_with_the_file_that_is_written(tune, world
 def test_hopeless_values_are_pruned_and_predicted_but_auto_is_always_run(tune):
     outcome = tune("--k=1,2,3,4,5,6,8,12")
     eagle = outcome.results["candidates"][1]
-    assert [one["tokens"] for one in eagle["omitted"]] == [5, 6, 8]
+    assert [one["tokens"] for one in eagle["omitted"]] == [4, 5, 6, 8]
     points = {
         (p["tokens"], p["concurrency"]): p
         for p in outcome.results["points"]

@@ -106,7 +106,6 @@ def test_on_the_published_sweeps_the_line_is_close_and_pruning_keeps_the_best():
             if hopes[k] > best * (1 - sweeping._HOPE):
                 best = max(best, speeds[k])
         losses.append(1 - best / max(speeds.values()))
-    print(len(errors), median(errors), len(losses), sorted(losses)[-5:])
     assert median(errors) < 0.035
     assert sum(loss > 0.03 for loss in losses) <= 1
 
