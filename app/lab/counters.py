@@ -65,7 +65,7 @@ def parse_counters(text: str) -> Counters | None:
             sums[sample.name] += sample.value
             if "position" in sample.labels:
                 positions[sample.name][int(sample.labels["position"])] += sample.value
-    if not sums.keys() & {"draftgate_decode_steps_total", "vllm:generation_tokens_total"}:
+    if not any(name.startswith(("draftgate_", "vllm:")) for name in sums):
         return None
 
     def by_position(name: str) -> tuple[float, ...]:
