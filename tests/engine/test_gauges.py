@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 
@@ -28,7 +29,9 @@ def test_bench_reads_the_same_from_our_series_as_from_those_of_vllm(ngram):
     ngram.tokens(PROMPTS, 8)
     lines = ngram.http.get("/metrics").text.splitlines(keepends=True)
     bare = parse_counters("".join(line for line in lines if "draftgate_" not in line))
-    assert bare == parse_counters("".join(lines))
+    ours = parse_counters("".join(lines))
+    assert bare == dataclasses.replace(ours, accepted_by_position=(), verified_by_position=())
+    assert sum(ours.accepted_by_position) == bare.accepted
     assert bare.accepted > 0
 
 
