@@ -5,10 +5,9 @@ import os
 
 from app import machine
 from app.config import Deployment
-from app.config.plan import plan_of
+from app.config.plan import check_here, refuse_misfit
 from app.errors import DraftgateError, printable
 from drafters import releases
-from drafters.fit.check import check
 from drafters.presets import OPT_INS
 
 logger = logging.getLogger(__name__)
@@ -35,14 +34,11 @@ def preflight(deployment: Deployment) -> Deployment:
 
         deployment = deployment.model_copy(update={"model": find_model(deployment)})
 
-    release = releases.nearest_release(releases.installed_version() or "")
-    report = check(plan_of(deployment, os.environ, releases.installed_platform(), release))
+    report = check_here(deployment)
     for finding in report.findings:
         if finding.level in ("warning", "not checked"):
             logger.warning("%s: %s", finding.level, printable(finding.message))
-    if report.errors:
-        causes = "\n".join(printable(finding.message) for finding in report.errors)
-        raise DraftgateError(f"{causes}\nIf this check is wrong, pass --skip-check.")
+    refuse_misfit(report)
 
     stated = deployment.drafter
     # With only a speculators checkpoint as the model, vLLM fills the drafter in from it.

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import drafters
 from app.config import load_deployment
 from app.config.document import Document, document_of, secrets_among
-from app.config.plan import refuse_near_misses
+from app.config.plan import refuse_misfit, refuse_near_misses
 from app.engine.installation import require_vllm
-from app.errors import DraftgateError, UsageError, printable
+from app.errors import UsageError
 from app.lab.fit import check_document
 from app.lab.launch import Launcher
 from drafters.fit.check import Report
@@ -63,11 +63,8 @@ def _name_the_method(document: Document, report: Report) -> None:
 
 
 def require_fit(document: Document, launcher: Launcher) -> None:
-    if document["server"].get("skip_check"):
-        return
-    if errors := check_document(document, launcher.secrets).errors:
-        causes = "\n".join(printable(finding.message) for finding in errors)
-        raise DraftgateError(f"{causes}\nIf this check is wrong, pass --skip-check.")
+    if not document["server"].get("skip_check"):
+        refuse_misfit(check_document(document, launcher.secrets))
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:

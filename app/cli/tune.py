@@ -57,7 +57,7 @@ def run(argv: Sequence[str]) -> int:
             folder.save(results)
         _deliver(results, folder, args.json)
     assert results.recommendation is not None
-    compared = any(one.status in ("swept", "confirmed") for one in results.candidates)
+    compared = any(one.competes for one in results.candidates)
     return int(results.recommendation.candidate is None or not compared)
 
 

@@ -74,7 +74,7 @@ class Layer:
         if path.endswith("+"):
             path, value = path[:-1], str(value).split(",")
         elif isinstance(value, str):
-            value = _json_or_text(value)
+            value = json_or_text(value)
         first, *inner = path.split(".")
         key = ("drafter", option_name(first))
         if not inner:
@@ -101,7 +101,7 @@ def _methods_differ(*layers: Layer) -> bool:
     return len({drafters.find(str(method)) for method in stated}) > 1
 
 
-def _json_or_text(text: str) -> Any:
+def json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
 from app.config.deployment import Deployment
 from app.config.layer import OWN_OPTIONS, option_name
-from app.errors import UsageError, nearest
+from app.errors import DraftgateError, UsageError, nearest, printable
+from drafters import releases
+from drafters.fit.check import Report, check
 from drafters.fit.pair import Plan
 from drafters.releases import Release
 
@@ -42,6 +45,18 @@ def plan_of(
         platform=platform,
         release=release,
     )
+
+
+def check_here(deployment: Deployment) -> Report:
+    """The fit check, for the vLLM and the hardware of this machine."""
+    release = releases.nearest_release(releases.installed_version() or "")
+    return check(plan_of(deployment, os.environ, releases.installed_platform(), release))
+
+
+def refuse_misfit(report: Report) -> None:
+    if report.errors:
+        causes = "\n".join(printable(finding.message) for finding in report.errors)
+        raise DraftgateError(f"{causes}\nIf this check is wrong, pass --skip-check.")
 
 
 def refuse_near_misses(flags: Sequence[str], others: Sequence[str] = ()) -> None:

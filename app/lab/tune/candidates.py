@@ -1,6 +1,5 @@
 """What is to be tried: each candidate's whole deployment, and its values of K."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 import drafters
 from app.config.deployment import Drafter
 from app.config.document import Document, secrets_among, without_drafter
-from app.config.layer import OWN_OPTIONS, option_name
+from app.config.layer import OWN_OPTIONS, json_or_text, option_name
 from app.errors import UsageError, nearest, printable
 from app.lab.fit import check_document
 from app.lab.tune.results import Candidate, Tokens
@@ -88,7 +87,7 @@ class Planner:
             if secrets_among({key: value}):
                 raise UsageError(f"A candidate's name would show {key}. Give it as a flag.")
             own = spelling.startswith("drafter.") or key.startswith(_DRAFTERS_OWN)
-            (drafter if own else engine)[key] = _typed(value)
+            (drafter if own else engine)[key] = json_or_text(value.strip())
             details.append(f"{spelling}={value}")
         return Wish(drafter, engine, details)
 
@@ -172,10 +171,3 @@ def _method(name: str) -> str:
 
 def _is_same(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     return all(one.get(key) == other.get(key) for key in ("method", "model"))
-
-
-def _typed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text.strip()

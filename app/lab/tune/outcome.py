@@ -93,8 +93,8 @@ def _recommendation(standings: Standings) -> Recommendation:
     else:
         statuses = {one.status for one in standings.results.candidates}
         why = "no other setting keeps to the limit"
-        if not statuses & {"swept", "confirmed"}:
-            why = f"no candidate is left to compare ({', '.join(sorted(statuses)) or 'none given'})"
+        if not any(one.competes for one in standings.results.candidates):
+            why = f"no candidate is left to compare ({', '.join(sorted(statuses))})"
     level = _level(standings, baseline)
     sentence = f"Use no drafter{_load(level)}: {why}."
     return Recommendation(sentence=sentence, candidate=BASELINE, tokens=0, concurrency=level)

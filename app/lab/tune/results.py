@@ -91,6 +91,11 @@ class Candidate(BaseModel):
     omitted: list[Omitted] = []
     verification: Verification | None = None
 
+    @property
+    def competes(self) -> bool:
+        """It was measured, and has not failed since."""
+        return self.status in ("swept", "confirmed")
+
 
 class Prompts(BaseModel):
     """Their places in the workload, never their text."""

@@ -60,7 +60,7 @@ class Standings:
         return next(iter(swept), None)
 
     def finalists(self) -> list[tuple[Candidate, Standing]]:
-        alive = (c for c in self.results.candidates if c.status in ("swept", "confirmed"))
+        alive = (c for c in self.results.candidates if c.competes)
         return [(candidate, best) for candidate in alive if (best := self.finalist(candidate))]
 
     def winner(self) -> tuple[Candidate, Standing] | None:
