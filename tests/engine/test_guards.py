@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import json
+import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -84,9 +85,10 @@ def raw_post(body, length=None):
 
 
 def logged(gateway, response):
-    name = response.headers["x-request-id"]
-    eventually(lambda: name in gateway.log)
-    (line,) = (line for line in gateway.log.splitlines() if f'"request_id": "{name}"' in line)
+    """The request's own line. It comes after the answer, and after vLLM's that name the request."""
+    pattern = re.compile(f'^.*"request_id": "{response.headers["x-request-id"]}".*\n', re.MULTILINE)
+    eventually(lambda: pattern.search(gateway.log))
+    (line,) = pattern.findall(gateway.log)
     return json.loads(line)
 
 
