@@ -71,6 +71,16 @@ def test_hopeless_values_are_pruned_and_predicted_but_auto_is_always_run(tune):
     assert points[6, 1]["speedup"]["value"] == pytest.approx(truth, rel=0.02)
 
 
+@pytest.mark.parametrize("fault", [{"crashes": 2}, {"faults": {"lost": ["top_k"]}}])
+def test_what_was_pruned_behind_a_leader_is_run_if_the_leader_is_out(
+    tune, world, checkpoints, fault
+):
+    vars(world.drafters["eagle3"]).update(fault)
+    outcome = tune("--k=1,2,8", candidates=[f"eagle3:{checkpoints / 'eagle3'}", "ngram"])
+    assert chosen(outcome) == ("ngram", 1)
+    assert methods(world).count("ngram") == 3  # Two sweeps, and the start that confirms it.
+
+
 def test_every_run_has_the_same_prompts_and_lengths_and_a_cache_of_its_own(tune, world):
     outcome = tune()
     batches = [
@@ -214,6 +224,17 @@ def test_nothing_is_overwritten_unasked(tune):
     assert before == {name: (tune.out / name).read_bytes() for name in FILES}
     with Folder(tune.out).locked():
         assert "Another `draftgate tune`" in tune("--overwrite").err
+
+
+@pytest.mark.parametrize(("flags", "name"), [([], "logs"), (["--overwrite"], "previous-1")])
+def test_a_folder_that_cannot_be_made_is_named(tune, world, flags, name):
+    tune.out.mkdir()
+    (tune.out / name).symlink_to("nowhere")
+    if flags:
+        (tune.out / "results.csv").write_text("mine")
+    outcome = tune(*flags)
+    assert (outcome.code, world.starts) == (2, [])
+    assert f"Cannot make the folder {tune.out / name}" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -25,13 +25,10 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        try:
+        with _making(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot make the folder {self.path}: {error.strerror}. Choose another --out."
-            ) from error
+            os.stat(f"{self.path}/.")  # A folder may be read and still not be entered.
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,9 +49,10 @@ class Folder:
             return None
         places = (self.path / f"previous-{number}" for number in itertools.count(1))
         place = next(place for place in places if not place.exists())
-        place.mkdir()
-        for name in names:
-            (self.path / name).rename(place / name)
+        with _making(place):
+            place.mkdir()
+            for name in names:
+                (self.path / name).rename(place / name)
         return place
 
     def resume(self, planned: Results) -> Results:
@@ -80,11 +78,22 @@ class Folder:
 
     def next_log(self, name: str) -> Path:
         logs = self.path / _LOGS
-        logs.mkdir(exist_ok=True)
+        with _making(logs):
+            logs.mkdir(exist_ok=True)
         stem = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
         numbers = itertools.count(1)
         number = next(n for n in numbers if not any(logs.glob(f"{n:02}-*")))
         return logs / f"{number:02}-{stem}.log"
+
+
+@contextlib.contextmanager
+def _making(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot make the folder {path}: {error.strerror}. Choose another --out."
+        ) from error
 
 
 def read_results(path: Path) -> Results:

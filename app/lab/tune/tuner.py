@@ -52,10 +52,6 @@ class Tuner:
             logger.info("%s", line)
         try:
             await self._visit_baseline(1)
-            for candidate in self._results.candidates:
-                if candidate.status == "waiting":
-                    with self._surviving(candidate):
-                        await self._sweep(candidate)
             await self._settle()
         finally:
             self._save()
@@ -63,6 +59,10 @@ class Tuner:
     async def _settle(self) -> None:
         """Each fresh start, and the drift that the baseline then shows, may change the winner."""
         while True:
+            for candidate in self._results.candidates:
+                if candidate.status == "waiting":
+                    with self._surviving(candidate):
+                        await self._sweep(candidate)
             winner = Standings(self._results, Objective.of(self._settings)).winner()
             if winner and winner[0].status == "swept":
                 await self._confirm(winner[0], winner[1].tokens)
@@ -116,6 +116,7 @@ class Tuner:
                 async with self._verifying():
                     ours = await record_drafting(gateway, trials, auto)
         if candidate.status == "failed":
+            self._reopen()
             return
         repeats = (self._visits() + 1) * self._settings.baseline_repeats
         async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
@@ -129,7 +130,15 @@ class Tuner:
         candidate.status = "rejected" if failed else "confirmed"
         if failed:
             candidate.reason = f"It failed the check {failed[0].name!r}. {failed[0].message}"
+            self._reopen()
         logger.info("%s: verification %s.", candidate.name, candidate.verification.verdict)
+        self._save()
+
+    def _reopen(self) -> None:
+        """What was pruned for being behind a leader may be the best, now that the leader is out."""
+        for other in self._results.candidates:
+            if other.status == "swept" and Sweep(self._results, other).next() is not None:
+                other.status = "waiting"
         self._save()
 
     @contextlib.asynccontextmanager
