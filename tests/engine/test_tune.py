@@ -11,7 +11,8 @@ import yaml
 
 from benchmarks.process import leftovers
 from benchmarks.sides import PEER, Setup
-from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually
+from tests.engine.conftest import DEPLOYMENT, DRAFTERS
+from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually, serving
 from tests.support import DRAFTGATE, ENVIRON
 
 SMALL = ["--max-model-len=256", "--kv-cache-memory-bytes", str(64 << 20)]
@@ -62,6 +63,24 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
     assert not any("s3cret" in path.read_text() for path in out.rglob("*.*"))
 
 
+def test_a_winner_that_samples_wrongly_is_rejected(tiny_model, tmp_path, write):
+    write("0.04", "slow")
+    write("", "lose-sampling")
+    command = [DRAFTGATE, "tune", tiny_model, "--dtype=float32", *SMALL, FAULTS, "--out=out"]
+    command += [f"--candidate=draft-model:{tiny_model}", f"--workload={write('Why?', 'w.txt')}"]
+    command += ["--k=4", "--concurrency=1", "--requests=2", "--max-tokens=16", "--repeats=3"]
+    command += ["--objective=latency", "--budget=1h", "--json"]
+    options = {"cwd": tmp_path, "env": ENVIRON | {"PYTHONPATH": PLUGINS}, "text": True}
+    outcome = subprocess.run(command, capture_output=True, **options)
+    assert outcome.returncode == 1, outcome.stderr
+    results = json.loads(outcome.stdout)
+    (candidate,) = results["candidates"]
+    assert candidate["status"] == "rejected"
+    assert "It failed the check 'sampled" in candidate["reason"]
+    assert results["recommendation"]["candidate"] == "no drafter"
+    assert "method: none" in (tmp_path / "out/deployment.yaml").read_text()
+
+
 def test_verify_starts_a_deployment_and_its_reference_in_turn(draftgate, tiny_model, write):
     file = {
         "model": str(tiny_model),
@@ -88,6 +107,15 @@ def test_ngram_drafts_on_the_probes_and_passes(draftgate, ngram, plain):
     checks = verify_servers(draftgate, ngram.url, plain)
     assert not any(check["verdict"] == "fails" for check in checks.values())
     assert [checks[name]["verdict"] for name in checks if "sampled" in name] == ["passes"] * 3
+
+
+def test_each_sampled_check_fails_if_its_setting_is_lost(draftgate, plain, tmp_path):
+    (tmp_path / "deployment.yaml").write_text(f"{DEPLOYMENT}  {DRAFTERS['ngram']}\n")
+    command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}", FAULTS]
+    with serving(command, tmp_path, PYTHONPATH=PLUGINS) as gateway, gateway.fault("lose-sampling"):
+        checks = verify_servers(draftgate, gateway.url, plain)
+    assert checks["greedy, batched"]["differences"] == []
+    assert [checks[name]["verdict"] for name in checks if "sampled" in name] == ["fails"] * 3
 
 
 def test_a_stock_vllm_that_samples_wrongly_fails(draftgate, plain, tmp_path):

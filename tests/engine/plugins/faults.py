@@ -6,6 +6,7 @@ A file in the gateway's folder turns each fault on.
 import time
 from pathlib import Path
 
+from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 
@@ -28,5 +29,11 @@ def execute_model(self, scheduler_output, execute=Worker.execute_model):
     return execute(self, scheduler_output)
 
 
+def constrain(logits, *more, apply=rejection_sampler.apply_sampling_constraints):
+    """Without it, a drafted position has no temperature, top-p or top-k."""
+    return logits if Path("lose-sampling").exists() else apply(logits, *more)
+
+
 Worker.execute_model = execute_model
+rejection_sampler.apply_sampling_constraints = constrain
 wait_while("pause-loading")
