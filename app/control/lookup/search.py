@@ -1,0 +1,102 @@
+"""One request's lookup, on the host. `app.engine.lookup.kernel` must give the same drafts."""
+
+from collections.abc import Iterator, Sequence
+
+from app.control.lookup.draft import (
+    CONTEXT,
+    LONGEST_MATCH,
+    NO_MATCH,
+    PREDICTION,
+    SHARED,
+    Draft,
+    Match,
+    common_start,
+)
+from app.control.lookup.texts import SharedText, Text
+
+# After an edit, the copy is looked for in so many positions from where it broke off. One token is
+# enough there. A match of `ANCHORING` tokens counts as a copy.
+WINDOW, ANCHORING = 64, 6
+
+
+class Search:
+    def __init__(
+        self, prompt: Sequence[int], prediction: Sequence[int], shared: SharedText | None
+    ) -> None:
+        self.context = Text(prompt)
+        self._own = {PREDICTION: Text(prediction)} if prediction else {}
+        self._own[CONTEXT] = self.context
+        self._texts: dict[int, Text | SharedText] = {**self._own}
+        if shared is not None:
+            self._texts[SHARED] = shared
+        # The last match: its text, the position of the token that it expects next, and its length.
+        self._cursor: tuple[int, int, int] | None = (PREDICTION, 0, 0) if prediction else None
+        # In the context and in the prediction: how far the last copy got.
+        self._anchors: dict[int, int] = {}
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Take in new output."""
+        self.context.extend(tokens)
+        if self._cursor is None:
+            return
+        text, position, length = self._cursor
+        followed = common_start(tokens, self._texts[text].after(position, len(tokens)))
+        if text != SHARED and length + followed >= ANCHORING:
+            self._anchors[text] = position + followed
+        whole = followed == len(tokens)
+        self._cursor = (text, position + followed, length + followed) if whole else None
+
+    def draft(self, model: Sequence[int], width: int, overrules: Sequence[int]) -> Draft:
+        """Where the two differ, a match wins from the length that `overrules` has for its text."""
+        end = self.context.tokens[-LONGEST_MATCH:]
+        self._cursor = self._best(end, self._cursor)
+        found = self._match(self._cursor, width)
+        agreed = common_start(model, found.tokens)
+        if found.length and (
+            agreed == len(model)
+            or (agreed < len(found.tokens) and found.length + agreed >= overrules[found.text])
+        ):
+            length = min(found.length + agreed, LONGEST_MATCH)
+            return Draft(model, found, agreed, Match(found.text, length, found.tokens[agreed:]))
+        tail = NO_MATCH
+        if 0 < len(model) < width:
+            place = self._best([*end, *model][-LONGEST_MATCH:], None)
+            tail = self._match(place, width - len(model))
+        return Draft(model, found, len(model), tail)
+
+    def _match(self, place: tuple[int, int, int] | None, count: int) -> Match:
+        if place is None:
+            return NO_MATCH
+        text, position, length = place
+        tokens = self._texts[text].after(position, count)
+        if text == CONTEXT and len(tokens) < count:  # It has reached itself, so it is a cycle.
+            tokens = (tokens * count)[:count]
+        return Match(text, length, tokens)
+
+    def _best(
+        self, end: Sequence[int], cursor: tuple[int, int, int] | None
+    ) -> tuple[int, int, int] | None:
+        """The longest match, and of those the first."""
+        best, longest, backwards = None, 0, end[::-1]
+        for text, position in self._candidates(end, cursor):
+            length = common_start(backwards, self._texts[text].before(position)[::-1])
+            if length > longest:
+                best, longest = (text, position, length), length
+                if length == LONGEST_MATCH:
+                    break
+        return best
+
+    def _candidates(
+        self, end: Sequence[int], cursor: tuple[int, int, int] | None
+    ) -> Iterator[tuple[int, int]]:
+        if cursor is not None:
+            yield cursor[:2]
+        for text, own in self._own.items():
+            if (anchor := self._anchors.get(text)) is not None:
+                for position, token in enumerate(own.after(anchor - 1, WINDOW), anchor):
+                    if token == end[-1]:
+                        yield text, position
+        for text, indexed in self._texts.items():
+            for position in indexed.candidates(end):
+                if position:
+                    yield text, position

@@ -1,0 +1,126 @@
+"""Token sequences with a hash index, so that a lookup takes the same time at any length.
+
+An index maps an n-gram to the latest position that follows it. It has a fixed size, and an entry
+may be another n-gram's, so every candidate is compared with the context before it is used.
+`app.engine.lookup.kernel` keeps the same index on the device.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from app.control.lookup.draft import LONGEST_MATCH
+
+# The lengths of the n-grams that are indexed.
+ORDERS = (2, 4, 8)
+MULTIPLIER, HASH_MASK, FOLD = 1103515245, 0x7FFFFFFF, 15
+# Entries in the index of one request's context, and in that of its prediction.
+SLOTS = 1 << 16
+SHARED_TOKENS, SHARED_SLOTS = 1 << 19, 1 << 21
+# Stands before and after each shared answer. No match runs across it.
+SEPARATOR = -1
+# Up to so many positions, a loop is faster than numpy.
+_FEW = 12
+
+
+def _hashes(backwards: Sequence[Any], seed: int, slots: int) -> Iterator[Any]:
+    """A slot for each order that the tokens reach. They are numbers, or arrays of them."""
+    value: Any = seed & HASH_MASK
+    for count, token in enumerate(backwards, 1):
+        value = ((value + token + 1) * MULTIPLIER) & HASH_MASK
+        if count in ORDERS:
+            yield (value ^ (value >> FOLD)) & (slots - 1)
+
+
+def _enter(index: np.ndarray, tokens: Sequence[int], first: int, offset: int, seed: int) -> None:
+    """Index the positions of `tokens` from `first` on, each as its number plus `offset`."""
+    longest = ORDERS[-1]
+    bulk = len(tokens) if len(tokens) - first <= _FEW else max(first, longest)
+    for position in range(first, bulk):
+        before = tokens[max(0, position - longest) : position]
+        for slot in _hashes(before[::-1], seed, len(index)):
+            index[slot] = position + offset
+    if bulk < len(tokens):
+        array = np.array(tokens[bulk - longest :], np.int64)
+        columns = [array[longest - back : -back] for back in range(1, longest + 1)]
+        positions = np.arange(bulk + offset, len(tokens) + offset, dtype=index.dtype)
+        for slots in _hashes(columns, seed, len(index)):
+            np.maximum.at(index, slots, positions)
+
+
+def _candidates(index: np.ndarray, end: Sequence[int], seed: int) -> list[int]:
+    """The longest n-gram's first. 0 is an empty entry."""
+    slots = _hashes(end[: -ORDERS[-1] - 1 : -1], seed, len(index))
+    return [int(index[slot]) for slot in slots][::-1]
+
+
+class Text:
+    """A request's context, or its prediction."""
+
+    def __init__(self, tokens: Sequence[int] = ()) -> None:
+        self.tokens: list[int] = []
+        self._index = np.zeros(SLOTS, np.int32)
+        self.extend(tokens)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        first = len(self.tokens)
+        self.tokens += tokens
+        _enter(self._index, self.tokens, first, 0, 0)
+
+    def candidates(self, end: Sequence[int]) -> list[int]:
+        return _candidates(self._index, end, 0)
+
+    def before(self, position: int) -> Sequence[int]:
+        """Nothing, unless the text also goes on from there."""
+        if position >= len(self.tokens):
+            return ()
+        return self.tokens[max(0, position - LONGEST_MATCH) : position]
+
+    def after(self, position: int, count: int) -> list[int]:
+        return self.tokens[position : position + count]
+
+
+class Answers:
+    """Finished answers in a ring, the oldest overwritten. Positions count on past its end."""
+
+    def __init__(self, size: int = SHARED_TOKENS, slots: int = SHARED_SLOTS) -> None:
+        self.tokens = np.full(size, SEPARATOR, np.int32)
+        self.scopes = np.zeros(size, np.int64)
+        self.index = np.zeros(slots, np.int64)
+        self.written = 1
+
+    def add(self, answer: Sequence[int], scope: int) -> None:
+        # One answer may not push out all the others.
+        answer = answer[: len(self.tokens) // 8]
+        places = np.arange(self.written, self.written + len(answer) + 1) % len(self.tokens)
+        self.tokens[places], self.scopes[places] = [*answer, SEPARATOR], scope
+        _enter(self.index, answer, 0, self.written, scope)
+        self.written += len(answer) + 1
+
+
+class SharedText:
+    """The answers that one scope may see."""
+
+    def __init__(self, answers: Answers, scope: int) -> None:
+        self._answers, self._scope = answers, scope
+
+    def candidates(self, end: Sequence[int]) -> list[int]:
+        return _candidates(self._answers.index, end, self._scope)
+
+    def before(self, position: int) -> Sequence[int]:
+        if not self.after(position, 1):
+            return ()
+        return self._read(position - LONGEST_MATCH, position)
+
+    def after(self, position: int, count: int) -> list[int]:
+        answers, size = self._answers, len(self._answers.tokens)
+        kept = answers.written - size + LONGEST_MATCH <= position < answers.written
+        if not kept or answers.scopes[position % size] != self._scope:
+            return []
+        tokens = [*self._read(position, position + count), SEPARATOR]
+        return tokens[: tokens.index(SEPARATOR)]
+
+    def _read(self, start: int, end: int) -> list[int]:
+        tokens: list[int] = self._answers.tokens.take(range(start, end), mode="wrap").tolist()
+        return tokens

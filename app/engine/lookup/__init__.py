@@ -1,0 +1,1 @@
+"""Lookup drafts and Predicted Outputs inside vLLM. `app.control.lookup` has the rules."""

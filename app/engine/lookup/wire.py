@@ -1,0 +1,56 @@
+"""What the front end, the scheduler and the worker tell each other about the lookup."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+# Keys of `SamplingParams.extra_args`. Only the front end may set them.
+# The prediction's token ids, at most `MOST_PREDICTED` and at most the model's length.
+PREDICTION = "draftgate_prediction"
+# From 1 to 2**62. Requests share answers only within one scope, and without one not at all.
+SCOPE = "draftgate_scope"
+MOST_PREDICTED = 32768
+
+# A key of `EngineCoreOutput.trace_headers`, since that has no field for ours. Its value is
+# "accepted,rejected": the prediction's tokens in that step.
+COUNTS = "draftgate-prediction"
+
+# Attributes that ride on `SchedulerOutput` and `ModelRunnerOutput`, on the V2 runner.
+ORDER = "draftgate_lookup_order"
+REPORT = "draftgate_lookup_report"
+
+_SETTINGS = "draftgate_lookup"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Kept in vLLM's `additional_config`, which reaches every process."""
+
+    shared: bool
+    # The most tokens that the drafter makes.
+    depth: int
+    # What a step may verify where the whole batch has one width. They rise from 0, and the last
+    # is vLLM's `num_speculative_tokens`.
+    widths: list[int]
+    # Whether it stays on while K is a number above 0.
+    with_fixed_k: bool
+
+    def store(self, config: Any) -> None:
+        config.additional_config = {**config.additional_config, _SETTINGS: asdict(self)}
+
+    @classmethod
+    def of(cls, config: Any) -> "Settings | None":
+        stored = config.additional_config.get(_SETTINGS)
+        return None if stored is None else cls(**stored)
+
+
+class Order(NamedTuple):
+    """For a step that is to look up. Its `num_spec_tokens_to_schedule` is then the widest width."""
+
+    depth: int
+    # See `Search.draft`.
+    overrules: Sequence[int]
+
+
+def extra_args(params: Any) -> dict[str, Any]:
+    return (params and params.extra_args) or {}
