@@ -22,11 +22,14 @@ class Forecast:
         self._drafter_rests = drafter_rests
         self._prompt_tokens = self._output_tokens = self._prompt_share = 0.0
 
-    def observe(self, step: Step, seconds: float, verified: int, drafted: int) -> None:
+    def observe(
+        self, step: Step, seconds: float, verified: int, drafted: int, positions: int
+    ) -> None:
+        """The drafts are graded at so many `positions`. At 0 seconds the step is not timed."""
         if step.guesses:
             self.acceptance.observe_guesses(step.guesses)
         elif step.requests:
-            self.acceptance.observe(verified, step.requests, step.verified, step.accepted)
+            self.acceptance.observe(positions, step.requests, step.verified, step.accepted)
         if seconds > 0 and not step.guesses and verified in self._index and drafted in self._index:
             self.costs.observe(step, seconds, self._index[verified], self._index[drafted])
         if self._drafter_rests:
@@ -50,7 +53,9 @@ class Forecast:
             for k, time in zip(self.choices, seconds, strict=True)
         ]
 
-    def against_zero(self, step: Step, verified: int, drafted: int) -> tuple[float, float] | None:
+    def against_zero(
+        self, step: Step, verified: int, drafted: int, accepted: int
+    ) -> tuple[float, float] | None:
         """The seconds that the step's decoding took, and those it would have taken at K=0."""
         curve, index = self.costs.curve, self._index.get(verified)
         if curve is None or index is None or not step.requests:
@@ -60,7 +65,7 @@ class Forecast:
             drafted != verified and not _is_known(curve, self._index.get(drafted))
         ):
             return None
-        steps = 1 + sum(step.accepted) / step.requests
+        steps = 1 + accepted / step.requests
         taken = curve.seconds(index, step.requests + sum(step.verified))
         if step.drafter_tokens > step.prompt_tokens:  # Every request waits while it catches up.
             taken += curve.state[DRAFTER_TOKEN] * (step.drafter_tokens - step.prompt_tokens)

@@ -42,11 +42,14 @@ class Policy:
             # A pause is no work, and pays for no probe.
             self._earned += seconds if step.prompt_tokens or seconds < 2 * usual else 2 * usual
 
-    def choose(self, load: Load) -> Choice:
-        forecast, batch = self._forecast, load.batch
-        if forecast.costs.follow(batch):
+    def follow(self, batch: int) -> None:
+        if self._forecast.costs.follow(batch):
             self._probe, self._dwell = None, 0
             self._probes.settle()
+
+    def choose(self, load: Load) -> Choice:
+        forecast, batch = self._forecast, load.batch
+        self.follow(batch)
         if (curve := forecast.costs.curve) is None:
             return Choice(self.tokens)
         if self._is_calm(batch) and self._skipped < _CALM_PERIOD - 1:

@@ -5,11 +5,16 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from app.control.curve import Curve
 from app.control.forecast import Forecast
 from app.control.laggards import Laggards
 from app.control.policy import Policy
-from app.control.step import Choice, Load, Step
+from app.control.step import Choice, Departure, Load, Step
+
+# A step that departs from its K by more than this factor in time says too little of that K.
+_FARTHEST = 1.6
 
 
 class Steering:
@@ -38,6 +43,25 @@ class Steering:
             return self._pinned
         return self._fixed if self._failure else self._policy.tokens
 
+    @property
+    def ceiling(self) -> int:
+        return self._choices[-1]
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    @property
+    def is_auto(self) -> bool:
+        return self._pinned is None and not self._failure
+
+    def survival(self, of_drafts: bool = False) -> np.ndarray:
+        """By position, the chance that the model's token is accepted: at all, or if it has one."""
+        acceptance = self._forecast.acceptance
+        tokens = np.array(acceptance.tokens)
+        survival: np.ndarray = tokens[1:] - tokens[:-1]
+        return survival * acceptance.of_drafts / max(survival[0], 1e-9) if of_drafts else survival
+
     def pin(self, tokens: int | None) -> None:
         """None hands K back to the policy, and after a failure to a new one."""
         self._pinned = tokens
@@ -52,35 +76,40 @@ class Steering:
         self._in_flight.clear()
         return first
 
-    def choose(self, load: Load, now: float) -> Choice:
+    def choose(self, load: Load, now: float, spare: bool = False) -> Choice:
+        """With `spare`, the step has no use for the drafter, and the policy waits."""
         if self._failure:
             choice = Choice(self.tokens)
-        elif self._pinned is None:
+        elif self._pinned is None and not spare:
             choice = self._policy.choose(load)
         else:
-            self._forecast.costs.follow(load.batch)
-            choice = Choice(self._pinned)
+            self._policy.follow(load.batch)
+            choice = Choice(self._pinned or 0)
         self._steps[choice.tokens] += 1
         if not self._failure:
             self._in_flight.append((self._drafted, choice.tokens, now))
         self._drafted = choice.tokens
         return choice
 
-    def observe(self, step: Step, now: float) -> None:
+    def observe(self, step: Step, now: float, departure: Departure | None = None) -> float:
+        """Gives the step's seconds, or 0 if they are unknown."""
         if not self._in_flight:
-            return
+            return 0
         verified, drafted, scheduled = self._in_flight.popleft()
         # Steps overlap, so each is timed from the end of the last. With no request decoding, the
         # engine may have stood idle since.
         seconds = now - (self._ended if step.requests else max(self._ended, scheduled))
         self._ended = now
         if seconds == math.inf:
-            return
-        self._forecast.observe(step, seconds, verified, drafted)
-        self._policy.earn(step, seconds)
-        if pair := self._forecast.against_zero(step, verified, drafted):
-            self._seconds += pair[0]
+            return 0
+        time, accepted, positions = departure or (1, sum(step.accepted), verified)
+        plain = seconds / time if 1 / _FARTHEST < time < _FARTHEST else 0
+        self._forecast.observe(step, plain, verified, drafted, positions)
+        self._policy.earn(step, seconds / time)
+        if pair := self._forecast.against_zero(step, verified, drafted, accepted):
+            self._seconds += pair[0] * time
             self._seconds_at_zero += pair[1]
+        return seconds
 
     def laggards(self, outcomes: Mapping[str, bool | None]) -> set[str]:
         """Whose next draft to drop, given whose last one had a token accepted."""
@@ -92,7 +121,7 @@ class Steering:
     def counters(self) -> dict[str, Any]:
         return {
             "tokens": self.tokens,
-            "auto": self._pinned is None and not self._failure,
+            "auto": self.is_auto,
             "steps": list(self._steps),
             "errors": self._errors,
             "seconds": self._seconds,

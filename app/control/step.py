@@ -1,6 +1,6 @@
 """What passes between a scheduler and the policy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -39,3 +39,23 @@ class Step:
     ended_requests: bool = False
     # For each token of an audition, whether the drafter guessed it.
     guesses: Sequence[bool] = ()
+
+
+class Departure(NamedTuple):
+    """How the real step differed from a `Step` that has only the model's drafts, K tokens each."""
+
+    # As a multiple of that step's.
+    time: float
+    accepted_tokens: int
+    # The positions at which the model's drafts can be graded.
+    positions: int
+
+
+def by_position(lengths: Iterable[int]) -> list[int]:
+    """How many of the lengths are above 0, above 1, and so on."""
+    packed = bytes(lengths)
+    left, counts, length = len(packed), [], 0
+    while left := left - packed.count(length):
+        counts.append(left)
+        length += 1
+    return counts

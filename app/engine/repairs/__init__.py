@@ -16,6 +16,7 @@ from vllm.triton_utils import HAS_TRITON
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from app.engine.compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
+from app.engine.lookup.wire import Settings
 from app.engine.repairs import matmul
 from app.engine.steering import resting
 
@@ -44,6 +45,8 @@ def needed(config: VllmConfig, steered: bool = False) -> list[str]:
             and not v1
         ):
             names.append("short_drafts")
+        if Settings.of(config) is not None and not v1:
+            names.append("lookup")
     return names
 
 

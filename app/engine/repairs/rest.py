@@ -1,11 +1,13 @@
 """At K=0, the V1 runner of vLLM 0.32 and 0.33 runs the drafter all the same. Here it rests."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from app.engine.repairs.catch_up import CatchUp
+from app.engine.repairs.early_stop import draft_while_sure
 from app.engine.steering import resting
 
 logger = logging.getLogger("vllm.draftgate")
@@ -30,6 +32,13 @@ def apply() -> None:
                 logger.exception("The draft model could not catch up, and rests no more.")
                 self.draftgate_report = resting.Report(failure=type(error).__name__)
                 self.draftgate_catch_up, self.draftgate_awake = None, True
+        if (stop := getattr(scheduled, resting.STOP, None)) is not None:
+            tokens, tenths = draft_while_sure(
+                self.drafter, stop, partial(propose, self, scheduled, *args)
+            )
+            self.draftgate_report = self.draftgate_report or resting.Report()
+            self.draftgate_report.tenths = dict(zip(self.input_batch.req_ids, tenths, strict=True))
+            return tokens
         if drafts or getattr(self, "draftgate_awake", False):
             return propose(self, scheduled, *args)
         self._draft_probs = self._draft_prob_req_ids = None

@@ -4,7 +4,7 @@ The others read the target's hidden states into a cache. Those states are gone a
 the drafter could never make up for a step that it had missed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from vllm.config import VllmConfig
@@ -14,6 +14,7 @@ from app.engine.compat import uses_v1_runner
 
 # Attributes that ride on vLLM's `SchedulerOutput` and `ModelRunnerOutput`.
 AUDITION = "draftgate_audition"
+STOP = "draftgate_stop"
 REPORT = "draftgate_report"
 # The fewest and the most tokens that a drafter is asked to guess.
 LEAST_GUESSES, MOST_GUESSES = 8, 32
@@ -24,6 +25,8 @@ class Report:
     read_tokens: int = 0
     guesses: Sequence[bool] = ()
     failure: str | None = None
+    # Where the drafter could stop early: by request, its probability for each token, in tenths.
+    tenths: Mapping[str, Sequence[int]] | None = None
 
 
 def catches_up(config: VllmConfig) -> bool:

@@ -10,6 +10,8 @@ from vllm.v1.engine.core import EngineCore
 
 from app.control import Steering
 from app.engine.compat import uses_v1_runner
+from app.engine.lookup.scheduling import Lookup, lookup_for
+from app.engine.lookup.wire import Settings
 from app.engine.steering import resting
 from app.engine.steering.steps import Running, read_outcomes, read_step
 
@@ -27,7 +29,9 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         config = self.vllm_config
         self.steering: Steering | None = None
         self._running = Running(self, resting.catches_up(config))
-        self._tokens: int = self.num_spec_tokens
+        self._lookup: Lookup | None = None
+        settings = Settings.of(config)
+        self._tokens: int = settings.depth if settings else self.num_spec_tokens
         # Drafts of several lengths would cost a step its graph, and under asynchronous scheduling
         # the next step is laid out before this one's outcome is known.
         graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
@@ -42,9 +46,16 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         """Take an order from `app.engine.steering.remote`."""
         if self.steering is None:
             self.steering = Steering(order["choices"], order["fixed"], self._running.catches_up)
+            self._lookup = lookup_for(self, self.steering)
         if "pin" in order:
             self.steering.pin(order["pin"])
-        return self.steering.report() if order.get("report") else self.steering.counters()
+        answer = self.steering.report() if order.get("report") else self.steering.counters()
+        return answer | {"lookup": self._lookup.report()} if self._lookup else answer
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if self._lookup is not None:
+            self._lookup.narrow()
+        return super().schedule(*args, **kwargs)
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         if self.steering is not None and scheduler_output.num_scheduled_tokens:
@@ -53,6 +64,8 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
             except Exception as error:
                 self._fail(self.steering, error)
                 self._tokens = self.steering.tokens
+            if self._lookup is not None:
+                self._tokens = self._lookup.order(scheduler_output, self._tokens)
         asked = self.num_spec_tokens if self._drafts_in_full else self._tokens
         scheduler_output.num_spec_tokens_to_schedule = asked
         super()._update_after_schedule(scheduler_output)
@@ -63,7 +76,10 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
                 self._observe(self.steering, scheduler_output, model_runner_output)
             except Exception as error:
                 self._fail(self.steering, error)
-        return super().update_from_output(scheduler_output, model_runner_output)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if self._lookup is not None:
+            self._lookup.count_predictions(outputs)
+        return outputs
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
         """Cut drafts to K. Suffix's are longer, and so are V1's zeros past a drafter's context."""
@@ -73,11 +89,19 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
                 [] if name in self._laggards else draft[: self._tokens]
                 for name, draft in zip(names, drafts, strict=False)
             ]
+        if self._lookup is not None:  # Before vLLM, which checks them against the grammar.
+            self._lookup.merge(draft_token_ids)
         super().update_draft_token_ids(draft_token_ids)
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._lookup is not None:
+            self._lookup.finish(request)
+        return super()._free_request(request, *args, **kwargs)
 
     def _choose(self, steering: Steering, scheduled: Any) -> None:
         self._running.update(scheduled)
-        self._tokens, audition = steering.choose(self._running, time.perf_counter())
+        spare = self._lookup is not None and self._lookup.spares(self._running, scheduled)
+        self._tokens, audition = steering.choose(self._running, time.perf_counter(), spare)
         self._running.drafting(self._tokens > 0)
         if audition:
             setattr(scheduled, resting.AUDITION, self._running.audition())
@@ -85,13 +109,17 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
     def _observe(self, steering: Steering, scheduled: Any, output: Any) -> None:
         self._laggards = set()
         now, step = time.perf_counter(), read_step(scheduled, output)
-        if (report := getattr(output, resting.REPORT, None)) is not None:
-            if report.failure:
-                raise RuntimeError(f"The draft model could not catch up: {report.failure}")
-            step.drafter_tokens, step.guesses = report.read_tokens, report.guesses
+        report = getattr(output, resting.REPORT, None) or resting.Report()
+        step.drafter_tokens, step.guesses = report.read_tokens, report.guesses
         if self._running.catches_up and scheduled.num_spec_tokens_to_schedule:
             step.drafter_tokens += step.prompt_tokens
-        steering.observe(step, now)
+        review = self._lookup and self._lookup.review(step, scheduled, output, report.tenths)
+        if report.failure:
+            raise RuntimeError(f"The draft model could not catch up: {report.failure}")
+        if self._lookup and review:
+            self._lookup.timed(steering.observe(review.step, now, review.departure))
+        else:
+            steering.observe(step, now)
         if self._drops_drafts and self._tokens and 1 < step.requests <= _MOST_FOLLOWED:
             self._laggards = steering.laggards(read_outcomes(scheduled, output))
 

@@ -1,10 +1,10 @@
 """vLLM's scheduler and its steps, as `app.control` sees them."""
 
-from collections.abc import Iterable
 from operator import countOf
 from typing import Any
 
 from app.control import Step
+from app.control.step import by_position
 from app.engine.steering.resting import LEAST_GUESSES, MOST_GUESSES
 
 
@@ -15,8 +15,8 @@ def read_step(scheduled: Any, output: Any) -> Step:
     if requests < len(scheduled.num_scheduled_tokens):
         requests += countOf(scheduled.num_scheduled_tokens.values(), 1)
     if drafts:
-        verified = _longer_than(drafts.values(), 0)
-        accepted = _longer_than(output.sampled_token_ids or (), 1)
+        verified = by_position(map(len, drafts.values()))
+        accepted = by_position(map(len, output.sampled_token_ids or ()))[1:]
     return Step(
         requests,
         verified,
@@ -33,16 +33,6 @@ def read_outcomes(scheduled: Any, output: Any) -> dict[str, bool | None]:
         name: len(tokens) > 1 if name in drafts else None
         for name, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False)
     }
-
-
-def _longer_than(lists: Iterable[list[int]], least: int) -> list[int]:
-    """How many of the lists are longer than `least`, than `least + 1`, and so on."""
-    lengths = bytes(map(len, lists))
-    left, counts, length = len(lengths), [], 0
-    while left := left - lengths.count(length):
-        counts.append(left)
-        length += 1
-    return counts[least:]
 
 
 class Running:

@@ -1,0 +1,46 @@
+"""What the next lookup is likely to give, from the last one that the scheduler knows of.
+
+The drafter's depth is set before the lookup runs, and on the V2 runner the width is too.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from app.control.lookup.rates import BANDS, HABITS
+
+# In drafts: what the first guess is worth, and the most that old evidence is.
+_FIRST_WEIGHT, _MOST_WEIGHT = 4, 50
+
+
+def state_of(habit: int, band: int) -> int:
+    return habit * BANDS + band
+
+
+class Outlook:
+    """For each state of a request, the mean survival by position of the drafts that followed."""
+
+    def __init__(self, width: int) -> None:
+        positions = np.arange(width)
+        # Until there is evidence, a copy is the likelier to go on the longer it has run.
+        self._survival = np.array(
+            [
+                (strength := (habit + 1) / HABITS * (band + 2) / (BANDS + 1)) ** 0.7
+                * (0.55 + 0.42 * strength**0.5) ** (positions + 1)
+                for habit in range(HABITS)
+                for band in range(BANDS)
+            ]
+        )
+        self._weights = [_FIRST_WEIGHT] * len(self._survival)
+
+    def observe(self, state: int, survival: np.ndarray) -> None:
+        weight = self._weights[state] = min(self._weights[state] + 1, _MOST_WEIGHT)
+        row = self._survival[state]
+        row *= 1 - 1 / weight
+        row[: len(survival)] += survival / weight
+
+    def mean(self, states: Iterable[int]) -> np.ndarray:
+        counts = Counter(states)
+        mean: np.ndarray = np.fromiter(counts.values(), float) @ self._survival[list(counts)]
+        return mean / counts.total()
