@@ -23,6 +23,9 @@ options:
   --spec-model MODEL         the drafter's checkpoint
   --spec-tokens K|auto       tokens drafted in each step; default auto, which follows the load
   --max-spec-tokens K        the ceiling for auto and for the admin route
+  --spec-lookup MODE         also draft from the text: request, shared (others' answers too) or off;
+                             default request with auto, and off with a number for K
+  --max-lookup-tokens N      the widest such draft; default 31 on a CPU and 15 on a GPU
   --speculative-config JSON  the drafter, written as for vLLM
   --host HOST                default 127.0.0.1 (`vllm serve` listens on every interface)
   --port PORT                default 8000

@@ -36,6 +36,8 @@ Size = Annotated[ByteSize, BeforeValidator(_not_boolean), Field(ge=1)]
 LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda name: fold(str(name)))]
 
 MOST_STEERED_TOKENS = 128
+MOST_LOOKUP_TOKENS = 127
+_LOOKUPS = ("request", "shared", "off")
 _LIMIT: TypeAdapter[int] = TypeAdapter(Limit)
 
 
@@ -48,6 +50,9 @@ class Drafter(BaseModel):
     # None is `auto` too, but gives way to a fixed K where that is unsafe.
     num_speculative_tokens: int | Literal["auto"] | None = None
     max_speculative_tokens: Annotated[Whole, Field(ge=1, le=MOST_STEERED_TOKENS)] | None = None
+    # None is `request` with `auto` and `off` with a fixed K, and gives way where that is unsafe.
+    lookup: Literal["request", "shared", "off"] | None = None
+    max_lookup_tokens: Annotated[Whole, Field(ge=1, le=MOST_LOOKUP_TOKENS)] | None = None
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod
@@ -60,6 +65,20 @@ class Drafter(BaseModel):
             return _LIMIT.validate_python(value)
         except ValidationError:
             raise ValueError("it should be auto, or a whole number from 1") from None
+
+    @field_validator("lookup", mode="before")
+    @classmethod
+    def _lookup(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        name = "off" if value is False else fold(str(value))  # YAML reads a bare `off` as false.
+        if name not in _LOOKUPS:
+            raise ValueError("it should be request, shared or off")
+        return name
+
+    @property
+    def asks_for_lookup(self) -> bool:
+        return self.lookup not in (None, "off")
 
     @property
     def fixed_tokens(self) -> int | None:

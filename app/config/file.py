@@ -119,7 +119,7 @@ def _set_option(document: _Document, layer: Layer, entry: _Entry) -> None:
 def _place(name: str) -> str:
     if name in Server.model_fields:
         return "It belongs under `server`."
-    if name in ("method", "num_speculative_tokens"):
+    if name in ("method", "num_speculative_tokens", "lookup", "max_lookup_tokens"):
         return "It belongs under `drafter`."
     otherwise = "An option of `vllm serve` belongs under `engine`."
     return suggest(name, Deployment.model_fields, otherwise)

@@ -14,7 +14,8 @@ from app.errors import UsageError
 _NAMES = (*OWN_OPTIONS, "config")
 # vLLM takes any unambiguous beginning of its flags. Those that only we have must be spelt out, or
 # `--api-key` would be short for `--api-key-file`.
-_OURS_ALONE = {*Server.model_fields, "max_spec_tokens"} - {"host", "port"}
+_DRAFTER_FLAGS = ("max_spec_tokens", "spec_lookup", "max_lookup_tokens")
+_OURS_ALONE = {*Server.model_fields, *_DRAFTER_FLAGS} - {"host", "port"}
 _VLLMS_TOO = [name for name in _NAMES if name not in _OURS_ALONE]
 _SWITCHES = [name for name, field in Server.model_fields.items() if field.annotation is bool]
 

@@ -13,6 +13,9 @@ Key = tuple[str, ...]
 METHOD = ("drafter", "method")
 PRESET = ("preset",)
 WHOLE_DRAFTER = ("drafter",)
+LOOKUP = ("drafter", "lookup")
+LOOKUP_WIDTH = ("drafter", "max_lookup_tokens")
+_OF_ANY_METHOD = (LOOKUP, LOOKUP_WIDTH)
 
 # The options that Draftgate reads itself, and their place in a deployment.
 OWN_OPTIONS: dict[str, Key] = {
@@ -22,6 +25,8 @@ OWN_OPTIONS: dict[str, Key] = {
     "spec_model": ("drafter", "model"),
     "spec_tokens": ("drafter", "num_speculative_tokens"),
     "max_spec_tokens": ("drafter", "max_speculative_tokens"),
+    "spec_lookup": LOOKUP,
+    "max_lookup_tokens": LOOKUP_WIDTH,
     "speculative_config": WHOLE_DRAFTER,
     **{name: ("server", name) for name in Server.model_fields},
 }
@@ -92,8 +97,15 @@ class Layer:
         kept = lower.settings
         # One method's checkpoint, K and options mean nothing to another.
         if self.replaces_drafter or _methods_differ(self, lower):
-            kept = {key: setting for key, setting in kept.items() if key[0] != "drafter"}
+            kept = {k: v for k, v in kept.items() if k[0] != "drafter" or k in _OF_ANY_METHOD}
+        if self._removes_drafter():
+            kept = {key: setting for key, setting in kept.items() if key not in _OF_ANY_METHOD}
         return Layer({**kept, **self.settings})
+
+    def _removes_drafter(self) -> bool:
+        if METHOD in self.settings:
+            return drafters.find(str(self.settings[METHOD].value)).name == "none"
+        return self.replaces_drafter and ("drafter", "model") not in self.settings
 
 
 def _methods_differ(*layers: Layer) -> bool:

@@ -15,7 +15,8 @@ from app.config.flags import split_flags
 from app.config.layer import PRESET, Layer, Setting
 from app.config.preset import read_preset
 from app.errors import UsageError, nearest, suggest
-from drafters import DrafterError
+from drafters import DrafterError, find
+from drafters.fit.lookup import NEEDS_DRAFTER
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,9 @@ def _check_drafter(deployment: Deployment) -> None:
         # None of vLLM's own keys is this close, so there is no need to wait for vLLM.
         if meant := nearest(key, Drafter.model_fields, cutoff=0.8):
             raise UsageError(f"{where}: unknown drafter key {key!r}. Did you mean {meant!r}?")
+    method = deployment.drafter.method
+    if deployment.drafter.asks_for_lookup and method and find(method).name == "none":
+        raise UsageError(f"{deployment.origin('drafter', 'lookup')}: {NEEDS_DRAFTER}")
     tokens, ceiling = deployment.drafter.fixed_tokens, deployment.drafter.max_speculative_tokens
     if tokens and ceiling and tokens > ceiling:
         raise UsageError(

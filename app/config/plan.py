@@ -40,6 +40,8 @@ def plan_of(
         auto=drafter.num_speculative_tokens == "auto",
         ceiling=drafter.max_speculative_tokens,
         options=drafter.options,
+        lookup=drafter.lookup,
+        width=drafter.max_lookup_tokens,
         engine=engine,
         environ={**deployment.environment, **environ},
         platform=platform,

@@ -35,6 +35,8 @@ from app.engine.client import Client
 from app.engine.compat import cli_args, cli_env_setup
 from app.engine.front_end import read_front_end
 from app.engine.listener import listen
+from app.engine.lookup.plan import plan_lookup
+from app.engine.lookup.wire import Settings
 from app.engine.prompt_size import limit_prompt_size
 from app.engine.routes import TASKS, attach_routes
 from app.engine.speculation import running_drafter
@@ -85,14 +87,20 @@ class Engine:
             )
         self.drafter = running_drafter(deployment, self._config)
         plan = plan_steering(deployment, self._config, self.drafter, admin)
+        lookup = plan_lookup(deployment, self._config, self.drafter, plan)
         self.baseline = "unmeasured"
         if isinstance(plan, Steered):
+            widths = lookup.widths if isinstance(lookup, Settings) else ()
             with explained():
-                self._config = steered_config(plan, self._config, untouched, _create_config)
+                self._config = steered_config(plan, self._config, untouched, _create_config, widths)
             self.drafter = replace(
                 self.drafter, tokens=plan.fixed, ceiling=plan.choices[-1], auto=plan.auto
             )
             self.baseline = "k0_drafter_off" if rests(self._config) else "k0_drafter_running"
+        if isinstance(lookup, Settings):
+            lookup.store(self._config)
+            mode = "shared" if lookup.shared else "request"
+            self.drafter = replace(self.drafter, lookup=mode, widest=lookup.widths[-1])
         self.speculation = Remote(plan, self.drafter.tokens)
         self.model: str = (args.served_model_name or [args.model])[0]
         self.front_end = read_front_end(args, self._config)

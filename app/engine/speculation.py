@@ -23,12 +23,17 @@ class RunningDrafter:
     # Set where K may move.
     ceiling: int | None = None
     auto: bool = False
+    lookup: str = "off"
+    # Set where the lookup runs.
+    widest: int | None = None
 
     def __str__(self) -> str:
         if not self.tokens:
             return self.method
         tokens = f"auto (0 to {self.ceiling})" if self.auto else self.tokens
-        return f"{self.method}{f' ({self.model})' if self.model else ''}, K={tokens}"
+        model = f" ({self.model})" if self.model else ""
+        lookup = f", lookup={self.lookup} (up to {self.widest})" if self.widest else ""
+        return f"{self.method}{model}, K={tokens}{lookup}"
 
 
 def speculative_config(deployment: Deployment) -> dict[str, Any] | None:

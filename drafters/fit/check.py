@@ -10,7 +10,7 @@ import drafters
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from drafters.checkpoint.source import Broken, Unreadable, open_source
-from drafters.fit import context, platforms, steering
+from drafters.fit import context, lookup, platforms, steering
 from drafters.fit.memory import Memory, memory_of
 from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan
 
@@ -152,7 +152,12 @@ def _inspect(pair: Pair, method: Method, report: Report) -> None:
     limits = context.context_of(pair, method.is_head)
     report.context_length = limits.effective
     report.run("attention", platforms.attention(pair, method))
-    if method.name == "none" or not drafters.is_known(method):
+    if method.name == "none":
+        if pair.plan.lookup not in (None, "off"):
+            report.findings.append(Finding("error", "lookup", lookup.NEEDS_DRAFTER))
+        return
+    if not drafters.is_known(method):
+        report.run("lookup", lookup.findings(pair, method, Lengths(None)))
         return
     for rule in method.rules(pair):
         report.run(rule.__name__.replace("_", " "), rule(pair))
@@ -160,6 +165,7 @@ def _inspect(pair: Pair, method: Method, report: Report) -> None:
     # vLLM is built for the largest K that may be used.
     report.run("K", _length(pair.plan.ceiling or pair.plan.tokens, report.lengths))
     report.run("auto", steering.findings(pair, method))
+    report.run("lookup", lookup.findings(pair, method, report.lengths))
     report.run("context", context.findings(pair, limits))
     report.run("platform", platforms.cpu_state(pair, method))
     report.memory = Memory()

@@ -20,10 +20,10 @@ class Context:
 
 
 def context_of(pair: Pair, is_head: bool) -> Context:
-    target = _length(pair.plan.engine.get("max_model_len")) or _positions(pair.target)
+    target = length(pair.plan.engine.get("max_model_len")) or _positions(pair.target)
     if pair.built_in:
         return Context(target, None, target)
-    drafter = _length(pair.plan.options.get("max_model_len")) or _positions(pair.drafter)
+    drafter = length(pair.plan.options.get("max_model_len")) or _positions(pair.drafter)
     lowered_by = pair.plan.release.context_lowered_by
     lowers = lowered_by != "none"
     if is_head:
@@ -44,7 +44,7 @@ def findings(pair: Pair, context: Context) -> Findings:
     yield "warning", f"{cause} {effect} Choose a longer drafter, or set --max-model-len."
 
 
-def _length(value: Any) -> int | None:
+def length(value: Any) -> int | None:
     """As vLLM reads `--max-model-len`. None for `auto`."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(value).strip())
     return int(float(match[1]) * _UNITS[match[2]]) if match else None

@@ -29,6 +29,9 @@ class Plan:
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
     platform: str | None = None
     release: Release = RELEASES[-1]
+    # The lookup's mode and its widest draft, if they were stated.
+    lookup: str | None = None
+    width: int | None = None
 
 
 @dataclass(frozen=True)

@@ -52,16 +52,14 @@ def refusal(reason: str) -> str:
     return f"K cannot be auto here, because {reason}. Give a number, such as --spec-tokens 3."
 
 
-def findings(pair: Pair, method: Method) -> Findings:
+def setup_of(pair: Pair, method: Method) -> Setup:
     plan, engine = pair.plan, pair.plan.engine
-    if plan.tokens is not None:
-        return
 
     def several(*names: str) -> bool:
         return any(str(engine.get(name, 1)) != "1" for name in names)
 
     has_experts = (pair.target.number(*_EXPERTS) or 0) > 0
-    setup = Setup(
+    return Setup(
         method,
         plan.options,
         experts_across_ranks=has_experts and several("data_parallel_size", "dp"),
@@ -69,7 +67,12 @@ def findings(pair: Pair, method: Method) -> Findings:
         own_scheduler=bool(engine.get("scheduler_cls")),
         cpu_state_fault=has_cpu_state_fault(pair.target.kind, plan.platform, plan.release),
     )
-    if (reason := obstacle(setup)) and plan.auto:
+
+
+def findings(pair: Pair, method: Method) -> Findings:
+    if pair.plan.tokens is not None:
+        return
+    if (reason := obstacle(setup_of(pair, method))) and pair.plan.auto:
         yield "error", refusal(reason)
     elif reason:
         yield "ok", f"K will be fixed, because {reason}."

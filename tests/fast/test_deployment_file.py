@@ -31,6 +31,8 @@ MEANING = {
         "model": "équipe/head",
         "num_speculative_tokens": 5,
         "max_speculative_tokens": None,
+        "lookup": None,
+        "max_lookup_tokens": None,
         "attention_backend": "TRITON_ATTN",
     },
     "engine": {"tensor_parallel_size": 2},

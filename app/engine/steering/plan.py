@@ -46,14 +46,15 @@ def plan_steering(
     if config.speculative_config is None:
         return Unsteered("there is no drafter")
     auto = not isinstance(stated, int)
-    if not (auto or admin):
+    if not (auto or admin or deployment.drafter.asks_for_lookup):
         return Unsteered("a number was given")
     method = drafters.find(running.method)
     if reason := obstacle(_setup(method, config)):
         if stated == "auto":
             where = deployment.origin("drafter", "num_speculative_tokens")
             raise UsageError(f"{where}: {refusal(reason)}")
-        logger.warning("K stays at %d, because %s.", running.tokens, reason)
+        if auto or admin:
+            logger.warning("K stays at %d, because %s.", running.tokens, reason)
         return Unsteered(reason)
     ceiling = deployment.drafter.max_speculative_tokens
     if ceiling is None:
@@ -68,14 +69,17 @@ def steered_config(
     first: VllmConfig,
     args: argparse.Namespace,
     create: Callable[[argparse.Namespace], VllmConfig],
+    widths: Sequence[int] = (),
 ) -> VllmConfig:
     """The config again. vLLM sizes buffers and graphs as it makes one, from K and the table."""
-    table = declared_table(plan.choices, first.scheduler_config.max_num_seqs)
+    places = first.scheduler_config.max_num_seqs
+    listed = _most_useful(widths, plan.choices[-1], places) if widths else plan.choices
+    table = declared_table(listed, places)
     # vLLM would drop the table with a warning that is meant for MoE models.
     replicated = first.parallel_config.data_parallel_size > 1
     args = copy.deepcopy(args)
     args.speculative_config = (args.speculative_config or {}) | {
-        "num_speculative_tokens": plan.choices[-1],
+        "num_speculative_tokens": listed[-1],
         _TABLE: None if replicated else table,
     }
     config = create(args)
@@ -98,6 +102,12 @@ def declared_table(choices: Sequence[int], most_requests: int) -> list[tuple[int
     others = choices[:-1][: most_requests - 1]
     rows = [(most_requests - place, most_requests - place, k) for place, k in enumerate(others)]
     return [(1, most_requests - len(others), choices[-1]), *reversed(rows)]
+
+
+def _most_useful(widths: Sequence[int], depth: int, count: int) -> list[int]:
+    """A small batch mostly runs at the widest width or at the depth, and a full one at 0."""
+    ranked = dict.fromkeys([widths[-1], depth, 0, *reversed(widths)])
+    return sorted(list(ranked)[:count])
 
 
 def _setup(method: drafters.Method, config: VllmConfig) -> Setup:
