@@ -1,0 +1,34 @@
+"""The constants that the kernels share. A Triton function can read no other kind of global."""
+
+import triton.language as tl
+
+from app.control.lookup import draft, search, texts
+from app.engine.lookup import report
+
+CONTEXT, PREDICTION, SHARED = map(tl.constexpr, draft.TEXTS)
+NO_TEXT = tl.constexpr(-1)
+LONGEST_MATCH = tl.constexpr(draft.LONGEST_MATCH)
+WINDOW, ANCHORING = tl.constexpr(search.WINDOW), tl.constexpr(search.ANCHORING)
+SHORT_ORDER, MIDDLE_ORDER, LONG_ORDER = map(tl.constexpr, texts.ORDERS)
+MULTIPLIER, HASH_MASK, FOLD = map(tl.constexpr, (texts.MULTIPLIER, texts.HASH_MASK, texts.FOLD))
+SLOTS, SEPARATOR = tl.constexpr(texts.SLOTS), tl.constexpr(texts.SEPARATOR)
+
+# The columns of a request's state. The first six stay as they are when it is added: the lengths
+# of its prompt, its prefill and its prediction, the most tokens that it may come to have, the
+# scope that its answer joins, and the scope that it reads. No scope is 0.
+PROMPT, PREFILL, PREDICTED, LIMIT, WRITES, READS = map(tl.constexpr, range(6))
+# How many of its tokens the cursor has passed, and then the cursor and anchors of `Search`.
+SEEN, CURSOR_TEXT, CURSOR_POSITION, CURSOR_LENGTH = map(tl.constexpr, range(6, 10))
+CONTEXT_ANCHOR, PREDICTION_ANCHOR, STATE_SIZE = map(tl.constexpr, range(10, 13))
+
+# The columns of its record.
+MADE, OWN, TOKENS = map(tl.constexpr, (report.MADE, report.OWN, report.TOKENS))
+FOUND_TEXT, FOUND_LENGTH, FOUND_COUNT = map(
+    tl.constexpr, (report.FOUND_TEXT, report.FOUND_LENGTH, report.FOUND_COUNT)
+)
+TAIL_TEXT, TAIL_LENGTH, TAIL_COUNT = map(
+    tl.constexpr, (report.TAIL_TEXT, report.TAIL_LENGTH, report.TAIL_COUNT)
+)
+
+# How many positions one program indexes or compares at a time.
+BLOCK = tl.constexpr(256)
