@@ -30,6 +30,7 @@ def apply() -> None:
     def init_block(self: Any, vllm_config: Any, device: Any) -> None:
         """DFlash, DSpark and their kin draft a block of the configured K."""
         build_block(self, _at_depth(vllm_config), device)
+        _load_at_width(self, vllm_config.speculative_config)
 
     def init_speculator(vllm_config: Any, device: Any, req_states: Any) -> Any:
         speculator = build(vllm_config, device, req_states)
@@ -81,6 +82,20 @@ def _merge_proposals(speculator: Any, merger: Merger) -> None:
         return merger.merge(input_batch, models[:, :depth], num_speculative_tokens)
 
     speculator.propose = propose
+
+
+def _load_at_width(speculator: Any, wide: Any) -> None:
+    """Loading resolves the config again, and on a GPU that fails if K does not fit the graphs."""
+    original = _target(speculator, "load_model", "target_model")
+
+    def load_model(target_model: Any) -> None:
+        narrow = speculator.vllm_config
+        speculator.vllm_config = copy.copy(narrow)
+        speculator.vllm_config.speculative_config = wide
+        original(target_model)
+        speculator.vllm_config = narrow
+
+    speculator.load_model = load_model
 
 
 def _capture_at_depth(speculator: Any) -> None:
