@@ -11,7 +11,10 @@ from pathlib import Path
 from app.errors import INTERRUPTED, DraftgateError
 from benchmarks import measure, reach, verdicts
 from benchmarks.adaptive import parts
-from benchmarks.adaptive.contest import LEVELS, RIVALS, TABLE
+from benchmarks.lookup import parts as lookup
+from benchmarks.paired import parts as paired
+from benchmarks.paired.meeting import RIVALS
+from benchmarks.paired.works import WORKS
 from benchmarks.report import COMPARISONS, report
 from benchmarks.sides import hardware
 
@@ -30,7 +33,10 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "simulated": parts.simulated,
     "front-end": front_end,
     "pair": pair,
-    "auto": parts.auto,
+    "auto": paired.rivals,
+    "prediction": paired.prediction,
+    "replay": lookup.replay,
+    "lookup-time": lookup.own_time,
     "estimate": parts.estimate,
     "tune": reach.measure,
     "verify": verdicts.measure,
@@ -73,10 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="starts or seeds")
     add("--requests", type=int, choices=range(1, 9), default=2, metavar="N", help="per workload")
     add("--max-tokens", type=int, choices=range(4, 4096), default=64, metavar="N")
-    add("--waves", type=int, choices=range(1, 100), default=1, metavar="N", help="longer phases")
-    add("--rival", choices=(*RIVALS, TABLE), action="append", help="have auto meet only these")
-    add("--at-once", type=int, choices=LEVELS, action="append", help="and only at these loads")
-    add("--folder", type=Path, help="add to the results of auto or tune that are there")
+    add(
+        "--waves", type=int, choices=range(1, 100), default=1, metavar="N", help="N times the turns"
+    )
+    add("--rival", choices=RIVALS, action="append", help="have auto meet only these")
+    add("--work", choices=WORKS, action="append", help="on these, not on edits and chat")
+    add("--folder", type=Path, help="add to the results that are there")
     add("--data", type=Path, default=Path("../shared/data"), help="public prompts and sweeps")
     add("--sweeps", type=Path, metavar="CSV", help="other sweeps for the simulator")
     return parser

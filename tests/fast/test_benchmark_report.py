@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from app.errors import UsageError
 from app.lab.stream import Sample
-from benchmarks.adaptive import report as adaptive
-from benchmarks.adaptive.contest import PHASES, TABLE, Estimate, Result, decode_time
+from benchmarks.adaptive import estimate as adaptive
+from benchmarks.adaptive.estimate import Estimate, decode_time
 from benchmarks.measure import STREAMS, WORKLOADS, Row
+from benchmarks.paired import ratios as paired
+from benchmarks.paired.meeting import Pair
 from benchmarks.report import COMPARISONS, report
 from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING
 
@@ -37,36 +38,28 @@ def test_added_time_is_a_difference(ours, verdict):
     assert verdict in report([peer, replace(peer, side=str(GATEWAY_DRAFTING), first_token_ms=ours)])
 
 
-def meeting(rival, speeds):
-    """`auto` has a speed of 1. A load that is left out was not run."""
-    return [Result(rival, n, text, speeds[n], 1, []) for n, text in PHASES if n in speeds]
+def pairs(rival, work, *ratios):
+    return [Pair(rival, work, 10 * (n + 1), 10 * (n + 1) * one) for n, one in enumerate(ratios)]
 
 
-MEETINGS = [
-    *meeting("no drafter", {1: 0.5, 16: 1, 64: 1.25}),
-    *meeting("K=2", {1: 0.8, 16: 1.02, 64: 0.5}),
-    *meeting("K=6", {1: 1}),
-]
+def test_a_paired_ratio_has_students_interval_whatever_the_speeds_of_its_turns():
+    # The logarithms are 0, 0.693 and 1.386, and t is 4.303 with two degrees of freedom.
+    assert paired.ratio(pairs("a", "chat", 1, 2, 4)) == pytest.approx((2, 0.3575, 11.19), 1e-3)
+    assert str(paired.ratio(pairs("a", "chat", 2))) == "2.00"
 
 
-def test_auto_is_held_to_the_best_rival_at_each_load_but_not_to_the_table():
-    text, met = adaptive.report(MEETINGS + meeting(TABLE, {1: 2, 64: 2}), [])
-    assert "| 1 at once | 2.00 |  | 1.25 |  | 1.00 | 0.50 | 0.97: met |" in text
-    assert "| 64 at once | 0.80 |  | 2.00 |  |  | 0.50 | 0.97: missed |" in text
-    assert "| the day | 1.26 |  | 1.58 |  |  | 0.50 | 1.05: met |" in text
-    assert "| K=6 | 1.0 / 1.0 |  | 1.0 / 1.0 |  |  |  |" in text
-    assert not met
-
-
-def test_the_table_with_hindsight_has_the_best_k_of_each_load():
-    assert adaptive.hindsight(MEETINGS) == [(1, 4, 6), (5, 32, 2), (33, 128, 0)]
-    with pytest.raises(UsageError, match="at 16 at once"):
-        adaptive.hindsight(meeting("K=6", {1: 1}))
+def test_the_mix_weighs_edits_and_chat_alike_and_the_best_rival_is_marked():
+    measured = pairs("a", "edits", 4, 4, 4, 4) + pairs("a", "chat", 1, 1)
+    measured += pairs("b", "edits", 1, 1)
+    assert paired.report(measured).splitlines()[2:] == [
+        "| a | 4.00 (4.00 to 4.00) | 1.00 (1.00 to 1.00) | 2.00 (2.00 to 2.00) |",
+        "| b | **1.00 (1.00 to 1.00)** |  |  |",
+    ]
 
 
 @pytest.mark.parametrize(("estimated", "met"), [(2.1, True), (2.3, False), (0, False)])
 def test_an_estimate_must_be_known_and_within_a_tenth(estimated, met):
-    assert adaptive.report([], [Estimate(1, estimated, 2)])[1] == met
+    assert adaptive.report([Estimate(1, estimated, 2)])[1] == met
 
 
 def test_a_request_that_waited_through_the_prefill_of_others_is_not_timed():

@@ -42,5 +42,6 @@ class Outlook:
 
     def mean(self, states: Iterable[int]) -> np.ndarray:
         counts = Counter(states)
-        mean: np.ndarray = np.fromiter(counts.values(), float) @ self._survival[list(counts)]
-        return mean / counts.total()
+        shares = np.fromiter(counts.values(), float) / counts.total()
+        mean: np.ndarray = shares @ self._survival[list(counts)]
+        return mean

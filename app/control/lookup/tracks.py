@@ -73,7 +73,7 @@ class Tracks:
         agreed = min(draft.own, common_start(draft.model, draft.found.tokens))
         own = np.concatenate([np.maximum(own[:agreed], found[:agreed]), own[agreed:]])
         tail = self.rates.survival(draft.tail, habit(track.share))
-        survival = np.concatenate([own, tail * own[-1] if draft.own else tail])
+        survival: np.ndarray = np.concatenate([own, tail * own[-1] if draft.own else tail])
         self.joined.observe(track.states[0], survival)
         return survival
 

@@ -1,0 +1,1 @@
+"""The lookup with no engine: recorded answers replayed, and its own time."""

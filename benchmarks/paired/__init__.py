@@ -1,0 +1,1 @@
+"""The gateway beside each setting of `vllm serve`, request by request."""

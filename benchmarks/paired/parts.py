@@ -1,0 +1,55 @@
+"""The parts of `make benchmark` that take turns. Each adds to the pairs that its folder has."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from benchmarks.paired import predictions
+from benchmarks.paired.meeting import RIVALS, Pair, meet
+from benchmarks.paired.ratios import MIX, ratios, report
+from benchmarks.paired.works import CHAT, EDITS, WORKS
+from benchmarks.sides import hardware, has_avx512
+
+# The least ratio to the best rival, by work.
+_TARGETS = {**dict.fromkeys(WORKS, 1.0), MIX: 1.35, "chat-16": 0.97, "chat-64": 0.97}
+
+
+def rivals(args: argparse.Namespace, folder: Path) -> bool:
+    works = [WORKS[name] for name in args.work or (EDITS, CHAT)]
+    pairs = (
+        pair
+        for rival in args.rival or RIVALS
+        for pair in meet(rival, works, args.waves, args.data, folder)
+    )
+    return _keep(pairs, folder / "rivals.jsonl", _TARGETS)
+
+
+def prediction(args: argparse.Namespace, folder: Path) -> bool:
+    targets = dict.fromkeys((predictions.UNRELATED, predictions.SHUFFLED), 0.97)
+    targets[predictions.NEARLY_RIGHT] = 4 if has_avx512() else 2.5
+    pairs = predictions.measure(args.waves, args.data, folder)
+    return _keep(pairs, folder / "prediction.jsonl", targets)
+
+
+def _keep(new: Iterable[Pair], record: Path, targets: Mapping[str, float]) -> bool:
+    record.touch()
+    try:
+        for pair in new:
+            with record.open("a") as file:
+                for stream in (file, sys.stderr):
+                    print(json.dumps(dataclasses.asdict(pair)), file=stream, flush=True)
+    finally:
+        pairs = [Pair(**json.loads(line)) for line in record.read_text().splitlines()]
+        print(f"{hardware()}\n\n{report(pairs)}\n")
+    missed = [
+        f"{work} ({targets[work]})"
+        for work, by_rival in ratios(pairs).items()
+        if min(by_rival.values()).value < targets.get(work, -math.inf)
+    ]
+    if missed:
+        print(f"Targets missed: {', '.join(missed)}.\n")
+    return not missed

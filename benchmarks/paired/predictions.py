@@ -1,0 +1,51 @@
+"""One gateway takes each request with a `prediction` and without, in turn."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+
+from app.lab.load import Load
+from benchmarks.measure import in_turn
+from benchmarks.paired.meeting import Pair, gateway_setup, run, speed
+from benchmarks.paired.works import CHAT, prompts_of
+from benchmarks.sides import GATEWAY_DRAFTING
+
+WITHOUT = "no prediction"
+NEARLY_RIGHT, UNRELATED, SHUFFLED = "nearly right", "another answer", "its words shuffled"
+_REQUESTS, _MAX_TOKENS = 6, 96
+
+
+def predictions(answer: str, other: str) -> dict[str, str | None]:
+    words = answer.split(" ")
+    middle = len(words) // 2
+    return {
+        WITHOUT: None,
+        NEARLY_RIGHT: " ".join([*words[:middle], "something", "else", *words[middle + 1 :]]),
+        UNRELATED: other,
+        SHUFFLED: " ".join(random.Random(0).sample(words, len(words))),
+    }
+
+
+def measure(times: int, data: Path, folder: Path) -> Iterator[Pair]:
+    setup = gateway_setup()
+    prompts = prompts_of(CHAT, data)[: _REQUESTS * times]
+    loads = [Load(setup.model, [prompt], _MAX_TOKENS) for prompt in prompts]
+    with setup.start(GATEWAY_DRAFTING, folder) as server:
+        answers = [_answer(server.url, load) for load in loads]
+        for number, load in enumerate(loads):
+            texts, speeds = predictions(answers[number], answers[number - 1]), {}
+            for kind in in_turn(list(texts), number):
+                prediction = texts[kind] and {"type": "content", "content": texts[kind]}
+                speeds[kind] = speed(
+                    run(server, replace(load, extras=[{"prediction": prediction}]))
+                )
+            without = speeds.pop(WITHOUT)
+            yield from (Pair(WITHOUT, kind, without, ours) for kind, ours in sorted(speeds.items()))
+
+
+def _answer(url: str, load: Load) -> str:
+    response = httpx.post(f"{url}/v1{load.route}", json=load.bodies(1)[0], timeout=None)
+    return str(response.raise_for_status().json()["choices"][0]["message"]["content"])

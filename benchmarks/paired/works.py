@@ -1,0 +1,60 @@
+"""What both sides are given, as a list of turns."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, cycle, islice, zip_longest
+from pathlib import Path
+
+from app.errors import UsageError
+from app.lab.workloads import Conversation, load_workload
+
+EDITS, CHAT, DOCUMENTS = "edits", "chat", "documents"
+# Spec-Bench's categories whose questions come with a document.
+_WITH_DOCUMENT = ("rag", "summarization")
+
+
+@dataclass(frozen=True)
+class Work:
+    text: str
+    at_once: int
+    turns: int
+    max_tokens: int
+
+    def __str__(self) -> str:
+        return self.text if self.at_once == 1 else f"{self.text}-{self.at_once}"
+
+    def waves(self, data: Path, times: int = 1) -> list[list[Conversation]]:
+        prompts = cycle(prompts_of(self.text, data))
+        return [list(islice(prompts, self.at_once)) for _ in range(self.turns * times)]
+
+
+WORKS = {
+    str(work): work
+    for work in (
+        Work(EDITS, 1, 8, 96),
+        Work(CHAT, 1, 8, 64),
+        Work(DOCUMENTS, 1, 4, 96),
+        Work(CHAT, 16, 4, 32),
+        Work(EDITS, 16, 3, 64),
+        Work(CHAT, 64, 3, 24),
+        Work(EDITS, 64, 3, 48),
+    )
+}
+
+
+def prompts_of(text: str, data: Path) -> Sequence[Conversation]:
+    """Spec-Bench's come from each category in turn."""
+    if text == EDITS:
+        return load_workload("code-edit")
+    path = data / "workloads" / "spec_bench.jsonl"
+    if not path.exists():
+        raise UsageError(
+            f"{path} is not here. Put Spec-Bench's question.jsonl there, or set --data."
+        )
+    categories: dict[str, list[Conversation]] = {}
+    for question in map(json.loads, path.read_text().splitlines()):
+        if (question["category"] in _WITH_DOCUMENT) == (text == DOCUMENTS):
+            prompt = [{"role": "user", "content": question["turns"][0]}]
+            categories.setdefault(question["category"], []).append(prompt)
+    return list(filter(None, chain(*zip_longest(*categories.values()))))
