@@ -34,6 +34,8 @@ class Usage:
     # vLLM reports these only for a sequence that the engine core itself ended.
     verified_tokens: int = 0
     accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     structured: bool = False
     failed: bool = False
 
@@ -49,6 +51,11 @@ class Exchange:
     on_taken: Callable[[], Awaitable[None]] | None = None
     error: RequestError | None = None
     usage: Usage | None = None
+    # The token ids of `prediction`.
+    prediction: list[int] | None = field(default=None, repr=False)
+    # Whose answers it may draw on.
+    key_digest: bytes = field(default=b"", repr=False)
+    cache_salt: str | None = field(default=None, repr=False)
 
 
 # vLLM's handlers stand between the two sides, and pass nothing along.

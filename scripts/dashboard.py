@@ -107,7 +107,7 @@ def _paying() -> list[stat.Panel]:
         _now(
             "K",
             "suffix: tokens",
-            "The most tokens drafted in a step. Of several replicas, the highest.",
+            "The most tokens that the drafter makes in a step. Of several replicas, the highest.",
             f"max({_series('speculative_tokens')})",
         ),
     ]
@@ -157,8 +157,8 @@ def _drafts() -> list[heatmap.Panel | timeseries.Panel]:
         heatmap.Panel(),
         "Acceptance by position",
         "percentunit",
-        "Of the drafts that were this long, the share whose token here was kept. If the top rows "
-        "are near 0, lower K.",
+        "Of the drafts that were this long, the share whose token here was kept. Rows above K are "
+        "the lookup's. If those just below are near 0, lower K.",
         {
             "{{position}}": _share(
                 "position_accepted_tokens", "position_verified_tokens", "position"
@@ -193,6 +193,37 @@ def _drafts() -> list[heatmap.Panel | timeseries.Panel]:
             "Compares two drafters that serve the same traffic, as during a swap.",
             {"{{method}}": _share("decode_tokens", "decode_steps", "method")},
         ),
+    ]
+
+
+def _sources() -> list[timeseries.Panel]:
+    return [
+        _lines(
+            "Accepted tokens, by source",
+            "suffix: tokens/s",
+            "What the drafter, the lookup and clients' predictions each add. The last two grow "
+            "where answers repeat their input.",
+            {"{{source}}": _rate("source_accepted_tokens_total", "source")},
+        )
+        .stacking(common.StackingConfig().mode(StackingMode.NORMAL))
+        .fill_opacity(60),
+        _lines(
+            "Acceptance rate, by source",
+            "percentunit",
+            "The share of each source's draft tokens that the target kept. Judge the drafter by "
+            "the line for model.",
+            {"{{source}}": _share("source_accepted_tokens", "source_draft_tokens", "source")},
+        ).max(1),
+        _lines(
+            "Replicas with the lookup",
+            "short",
+            "One drops out when the lookup fails, or when a K pinned through /admin/speculation "
+            "turns it off.",
+            {
+                "on": f"sum({_series('lookup_active')})",
+                "lookup errors": f"sum({_series('lookup_errors_total')})",
+            },
+        ).decimals(0),
     ]
 
 
@@ -300,6 +331,7 @@ def render() -> str:
         ("Is speculation paying?", _paying()),
         ("Steering", _steering()),
         ("Drafts", _drafts()),
+        ("Sources", _sources()),
         ("Latency", _latency()),
         ("Capacity", _capacity()),
         ("Errors and refusals", _failures()),

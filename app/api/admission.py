@@ -81,6 +81,8 @@ class CountSequences:
         exchange = exchange_of(request.scope)
         self._gate.hold(exchange, answers * prompts)
         exchange.prompts_left = prompts
+        if isinstance(salt := body.get("cache_salt"), str):
+            exchange.cache_salt = salt
 
 
 def _count(prompts: Any) -> int:

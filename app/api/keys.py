@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.refusal import refusal
-from app.api.scope import route_path
+from app.api.scope import EXCHANGE, route_path
 from app.exchange import RequestError
 
 
@@ -25,17 +25,18 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self.app
-        if (
-            scope["type"] != "lifespan"
-            and self._closes(route_path(scope))
-            and not self._has_key(scope)
-        ):
-            answer = refusal(scope, RequestError(401, self._message, reason="key"))
+        if scope["type"] != "lifespan" and self._closes(route_path(scope)):
+            if not (digest := self._valid_keys(scope)):
+                answer = refusal(scope, RequestError(401, self._message, reason="key"))
+            elif EXCHANGE in scope:
+                scope[EXCHANGE].key_digest = digest
         await answer(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _valid_keys(self, scope: Scope) -> bytes:
+        """The digest of the request's key, or of both if it has two. Empty if it has none."""
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         digests = [hashlib.sha256(key.strip(" ").encode("latin-1")).digest() for key in offered]
-        return any([hmac.compare_digest(a, b) for a in digests for b in self._digests])  # noqa: C419
+        valid = {a for a in digests for b in self._digests if hmac.compare_digest(a, b)}
+        return b"".join(sorted(valid))

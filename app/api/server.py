@@ -50,6 +50,7 @@ class _Gateway:
             settings.metrics_window,
             drafter.ceiling,
             engine.baseline,
+            drafter.widest,
         )
         self._app = create_app(engine, self._gate, self._metrics, settings, keys, admin_key)
         connection: Any = partial(Connection, timeout=settings.client_timeout)

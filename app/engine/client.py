@@ -1,10 +1,13 @@
 """vLLM's engine client, which also tells each exchange what became of its prompts."""
 
+from functools import cached_property
 from typing import Any
 
 from vllm import AsyncLLMEngine
 
 from app import exchange
+from app.engine.lookup.marks import marked
+from app.engine.lookup.wire import Settings
 from app.engine.request_errors import explain, rejected
 from app.engine.sampling import refuse_what_would_fail
 from app.errors import printable
@@ -13,12 +16,17 @@ from app.errors import printable
 class Client(AsyncLLMEngine):  # type: ignore[misc]
     refusal: Exception | None = None
 
+    @cached_property
+    def _lookup(self) -> Settings | None:
+        return Settings.of(self.vllm_config)
+
     async def add_request(self, name: str, prompt: Any, params: Any, **options: Any) -> Any:
         asking = exchange.current.get()
         try:
             if self.refusal is not None:
                 raise self.refusal
             refuse_what_would_fail(params, self.vllm_config)
+            params = marked(params, prompt, options.get("lora_request"), asking, self._lookup)
             # The name is in the engine's log, and the client chooses part of it.
             queue = await super().add_request(printable(name[:512]), prompt, params, **options)
         except Exception as error:

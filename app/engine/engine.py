@@ -36,6 +36,7 @@ from app.engine.compat import cli_args, cli_env_setup
 from app.engine.front_end import read_front_end
 from app.engine.listener import listen
 from app.engine.lookup.plan import plan_lookup
+from app.engine.lookup.prediction import take_predictions
 from app.engine.lookup.wire import Settings
 from app.engine.prompt_size import limit_prompt_size
 from app.engine.routes import TASKS, attach_routes
@@ -101,7 +102,7 @@ class Engine:
             lookup.store(self._config)
             mode = "shared" if lookup.shared else "request"
             self.drafter = replace(self.drafter, lookup=mode, widest=lookup.widths[-1])
-        self.speculation = Remote(plan, self.drafter.tokens)
+        self.speculation = Remote(plan, self.drafter.tokens, lookup)
         self.model: str = (args.served_model_name or [args.model])[0]
         self.front_end = read_front_end(args, self._config)
         # `app.api` holds this limit, where it can refuse a request before reading it.
@@ -222,6 +223,7 @@ class Engine:
         await self._client.reset_mm_cache()
         with explained():
             await init_app_state(self._client, app.state, self._args, TASKS)
+        take_predictions(app.state, self._client)
         # vLLM's error handler would stop this server when the engine dies. `app.api` does that.
         app.state.server = SimpleNamespace()
         try:

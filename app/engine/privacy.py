@@ -3,11 +3,15 @@
 vLLM logs a failed request with its exception, and an exception quotes whatever it stumbled on.
 """
 
+import copy
 import logging
 import traceback
 from typing import Any
 
+from vllm import SamplingParams
+
 from app import exchange
+from app.engine.lookup import wire
 from app.engine.request_errors import explain
 
 
@@ -31,6 +35,19 @@ def withhold_request_text() -> None:
     # An operator's logging configuration may send vLLM's records on to the root.
     for handler in (*logging.getLogger("vllm").handlers, *logging.getLogger().handlers):
         handler.addFilter(_PrivateRecord())
+
+
+def withhold_predictions() -> None:
+    """For the engine core. As it dies it logs a step's sampling parameters, though no prompt."""
+    show = SamplingParams.__repr__
+
+    def without_prediction(params: Any) -> str:
+        if wire.PREDICTION in wire.extra_args(params):
+            params = copy.copy(params)
+            params.extra_args = params.extra_args | {wire.PREDICTION: "<withheld>"}
+        return str(show(params))
+
+    SamplingParams.__repr__ = without_prediction
 
 
 def _withheld(value: Any) -> Any:

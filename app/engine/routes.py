@@ -18,6 +18,7 @@ from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.plugins.endpoint_plugins.interface import attach_endpoint_plugins
 
 from app.engine.chunks import lighten_chunks
+from app.engine.lookup.prediction import document_prediction
 from app.engine.validation import shorten_validation
 from app.errors import UsageError
 
@@ -37,6 +38,7 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
     del app.exception_handlers[Exception]
     shorten_validation(app)
     lighten_chunks()
+    document_prediction(app)
 
     # `app.api` checks keys on every route. An empty key turns off vLLM's check of only some.
     keyless = copy.copy(args)

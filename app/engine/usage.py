@@ -6,6 +6,7 @@ from typing import Any
 from vllm.v1.engine import FinishReason
 
 from app import exchange
+from app.engine.lookup import wire
 from app.exchange import Usage
 
 
@@ -37,8 +38,9 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
         steps = []
         for output in outputs:
             state = states.get(output.request_id)
+            predicted = _take_prediction_counts(output) if output.trace_headers else None
             if (usage := getattr(state, "draftgate_usage", None)) is not None:
-                steps.append((usage, state.is_prefilling, output))
+                steps.append((usage, state.is_prefilling, output, predicted))
             if (drafts := output.spec_decode_metrics) is not None:
                 if usage is not None:
                     usage.verified_tokens += drafts.num_draft_tokens
@@ -47,10 +49,13 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
                     output.spec_decode_metrics = None
         result = process_outputs(outputs, *args, **kwargs)
         # Only now, because vLLM drops the tokens that follow a stop string.
-        for usage, prefill, output in steps:
+        for usage, prefill, output, predicted in steps:
             tokens = len(output.new_token_ids)
             usage.output_tokens += tokens
             usage.failed |= output.finish_reason == FinishReason.ERROR
+            if predicted is not None:
+                usage.accepted_prediction_tokens += min(predicted[0], tokens)
+                usage.rejected_prediction_tokens += predicted[1]
             if not prefill:
                 usage.decode_steps += 1
                 usage.decode_tokens += tokens
@@ -59,3 +64,13 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
         return result
 
     processor.add_request, processor.process_outputs = add_and_mark, process_and_count
+
+
+def _take_prediction_counts(output: Any) -> tuple[int, int] | None:
+    """Accepted and rejected. The other headers stay, for vLLM's tracing."""
+    headers = dict(output.trace_headers)
+    if (counts := headers.pop(wire.COUNTS, None)) is None:
+        return None
+    output.trace_headers = headers or None
+    accepted, rejected = counts.split(",")
+    return int(accepted), int(rejected)

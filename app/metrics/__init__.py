@@ -20,11 +20,12 @@ class Metrics:
         window: int,
         ceiling: int | None = None,
         baseline: str = "unmeasured",
+        widest: int | None = None,
     ) -> None:
         labels = {"model": model, "method": method}
         self.registry = CollectorRegistry()
         self.requests = RequestMetrics(labels, self.registry)
         self.speculation = SpeculationMetrics(
-            labels, tokens, window, ceiling=ceiling, baseline=baseline
+            labels, tokens, window, ceiling=ceiling, baseline=baseline, widest=widest
         )
         self.registry.register(self.speculation)

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from app.metrics.counts import Counts
+from app.metrics.sources import Sources, by_source
 
 Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
@@ -27,13 +28,15 @@ class SpeculationMetrics(Collector):
         clock: Callable[[], float] = time.monotonic,
         ceiling: int | None = None,
         baseline: str = "unmeasured",
+        widest: int | None = None,
     ) -> None:
-        """`ceiling` is given where K is steered."""
+        """`ceiling` is given where K is steered, and `widest` where the lookup runs."""
         self.tokens = tokens
         self.baseline = baseline
         self.errors = 0
         self._labels = dict(labels)
-        self._positions = ceiling or tokens
+        self._positions = widest or ceiling or tokens
+        self._sources = None if widest is None else Sources()
         self._steps_by_tokens = [] if ceiling is None else [0] * (ceiling + 1)
         self._policy_errors = self._auto = 0
         self._window = window
@@ -53,6 +56,8 @@ class SpeculationMetrics(Collector):
         self.tokens = max(engine["tokens"] for engine in engines)
         self._auto = int(all(engine["auto"] for engine in engines))
         self._policy_errors = sum(engine["errors"] for engine in engines)
+        if lookups := [engine["lookup"] for engine in engines if "lookup" in engine]:
+            self._sources = Sources.summed(lookups)
         steps = zip(*(engine["steps"] for engine in engines), strict=True)
         self._steps_by_tokens = list(map(sum, steps))
         seconds = sum(engine["seconds"] for engine in engines) - self._total.seconds
@@ -61,6 +66,14 @@ class SpeculationMetrics(Collector):
             self.record(
                 Counts(seconds=seconds, baseline_seconds=at_zero - self._total.baseline_seconds)
             )
+
+    @property
+    def sources(self) -> Sources:
+        """Without a lookup, every draft is the drafter's."""
+        return self._sources or Sources(
+            drafted=by_source(self._total.verified_tokens),
+            accepted=by_source(self._total.accepted_tokens),
+        )
 
     def recent(self) -> Counts:
         oldest = int(self._clock()) - self._window
@@ -71,7 +84,7 @@ class SpeculationMetrics(Collector):
         return recent
 
     def collect(self) -> Iterator[Metric]:
-        recent, total = self.recent(), self._total
+        recent, total, sources = self.recent(), self._total, self.sources
         gauges: dict[str, tuple[str, float | Sequence[float]]] = {
             "acceptance_rate": ("Accepted / verified draft tokens.", recent.acceptance_rate),
             "tokens_per_step": ("Tokens per request per decode step.", recent.tokens_per_step),
@@ -82,6 +95,7 @@ class SpeculationMetrics(Collector):
             ),
             "speculative_tokens": ("The proposal length K now.", self.tokens),
             "speculation_auto": ("1 while the policy chooses K.", self._auto),
+            "lookup_active": ("1 while the lookup is on.", int(sources.active)),
         }
         counters: dict[str, tuple[str, float | Sequence[float]]] = {
             "decode_steps": ("Decode steps, one for each request in a batch.", total.decode_steps),
@@ -93,6 +107,7 @@ class SpeculationMetrics(Collector):
             "position_accepted_tokens": ("Accepted, by position.", total.accepted_by_position),
             "statistics_errors": ("Engine steps that could not be counted.", self.errors),
             "policy_errors": ("Errors that made K fall back to a fixed one.", self._policy_errors),
+            "lookup_errors": ("Errors that turned the lookup off.", sources.errors),
         }
         for name, (text, value) in gauges.items():
             yield self._family(GaugeMetricFamily, name, text, value)
@@ -100,6 +115,8 @@ class SpeculationMetrics(Collector):
             yield self._family(CounterMetricFamily, name, text, value)
         text = "Engine steps, by the K that they drafted."
         yield self._family(CounterMetricFamily, "steps", text, self._steps_by_tokens, "k", 0)
+        yield self._by_source("draft", "Draft tokens verified, by source.", sources.drafted)
+        yield self._by_source("accepted", "Draft tokens accepted, by source.", sources.accepted)
         against: list[tuple[Family, str, str, float]] = [
             (
                 GaugeMetricFamily,
@@ -129,6 +146,13 @@ class SpeculationMetrics(Collector):
         """Every position is there from the start, so that PromQL sees its first increase."""
         zeros = [0] * self._positions
         return Counts(verified_by_position=zeros, accepted_by_position=zeros.copy())
+
+    def _by_source(self, name: str, text: str, counts: Mapping[str, int]) -> Metric:
+        labels = [*self._labels, "source"]
+        family = CounterMetricFamily(f"draftgate_source_{name}_tokens", text, labels=labels)
+        for source, count in counts.items():
+            family.add_metric([*self._labels.values(), source], count)
+        return family
 
     def _family(
         self,

@@ -21,7 +21,13 @@ groups:
           sum by (job, instance, model, method) (rate(draftgate_requests_total{route!~"/health|/ready|/metrics"}[5m]))
 
       - alert: DraftgateAcceptanceCollapsed
-        expr: draftgate:first_token_acceptance:rate5m < 0.1
+        # The lookup's hits can hide a drafter that is always wrong, so that is looked at apart.
+        expr: |
+          draftgate:first_token_acceptance:rate5m < 0.1 or (
+            sum by (job, instance, model, method) (rate(draftgate_source_accepted_tokens_total{source="model",method!~"ngram|suffix"}[5m]))
+              / (sum by (job, instance, model, method) (rate(draftgate_source_draft_tokens_total{source="model"}[5m])) > 1) < 0.02
+            and on (job, instance) draftgate_lookup_active == 1
+          )
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -56,6 +62,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: K no longer follows the load on {{ $labels.instance }}, after an error.
+
+      - alert: DraftgateLookupFailed
+        expr: draftgate_lookup_errors_total > 0 and draftgate_lookup_active == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The lookup is off on {{ $labels.instance }}, after an error.
 
       - alert: DraftgateEngineDown
         expr: avg_over_time(draftgate:serving[5m]) < 0.5 and min_over_time(draftgate:serving[2m]) == 0

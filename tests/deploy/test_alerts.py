@@ -39,6 +39,16 @@ def at_zero(share):
     return {'steps_total{k="0"}': 600 * share, 'steps_total{k="2"}': 600 * (1 - share)}
 
 
+def beside_lookup(accepted):
+    """The lookup's drafts are wide, and mostly rejected after their first tokens."""
+    sources = {"model": (6000, accepted), "lookup": (90000, 8000)}
+    series = {"lookup_active": "1+0"}
+    for source, (drafted, kept) in sources.items():
+        series[f'source_draft_tokens_total{{source="{source}"}}'] = drafted
+        series[f'source_accepted_tokens_total{{source="{source}"}}'] = kept
+    return counters(**series)
+
+
 NO_DRAFTER = {
     name: growth
     for name, growth in counters(drafts=0, tokens=6000).items()
@@ -63,6 +73,10 @@ CASES = {
     "fallen back": ({"policy_errors_total": 1, "speculation_auto": 0}, UP, UP, ["PolicyFailed"]),
     "auto again": ({"policy_errors_total": 1, "speculation_auto": 1}, UP, UP, []),
     "pinned": ({"policy_errors_total": 0, "speculation_auto": 0}, UP, UP, []),
+    "wide lookups": (beside_lookup(3000), UP, UP, []),
+    "collapsed beside a lookup": (beside_lookup(30), UP, UP, ["AcceptanceCollapsed"]),
+    "lookup failed": ({"lookup_errors_total": 1, "lookup_active": 0}, UP, UP, ["LookupFailed"]),
+    "no lookup": ({"lookup_errors_total": 0, "lookup_active": 0}, UP, UP, []),
     "gone": ({}, "1+0x20 0+0x9", "1+0x20 stale", ["EngineDown"]),
     "dead, and kept for a look": ({}, UP, "1+0x20 0+0x9", ["EngineDown"]),
     "in a crash loop": ({}, UP, "0 0 0 1 " * 8, ["EngineDown"]),
@@ -87,7 +101,8 @@ def series(name, values):
 def test_what_fires(tmp_path, case):
     growth, up, ready, firing = CASES[case]
     minutes = LONG if case.startswith("hours") else MINUTES
-    given = [series(f"draftgate_{name}", f"0+{n}x{minutes}") for name, n in growth.items()]
+    steps = {name: n if isinstance(n, str) else f"0+{n}" for name, n in growth.items()}
+    given = [series(f"draftgate_{name}", f"{step}x{minutes}") for name, step in steps.items()]
     expected = {
         "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
         "eval_time": f"{minutes}m",

@@ -3,6 +3,7 @@
 A CPU never schedules asynchronously, so here a stand-in for the model answers, a step late.
 """
 
+import asyncio
 import contextlib
 import json
 import random
@@ -24,6 +25,7 @@ from app.config import load_deployment
 from app.control import choices_up_to
 from app.engine import engine as engine_module
 from app.engine.engine import Engine
+from app.engine.lookup.wire import Settings
 from app.engine.steering import scheduler as scheduler_module
 from app.engine.steering.plan import declared_table
 from app.errors import UsageError
@@ -61,7 +63,7 @@ def scheduler_of(engine):
     ],
 )
 def test_k_is_steered_only_if_it_may_move(make, root, flags, admin, scheduler, shown, built_for):
-    engine = make(f"--spec-model={root / 'eagle3'}", *flags, admin=admin)
+    engine = make(f"--spec-model={root / 'eagle3'}", "--spec-lookup=off", *flags, admin=admin)
     speculative = engine._config.speculative_config
     assert scheduler_of(engine) == scheduler
     assert str(engine.drafter).endswith(shown)
@@ -88,6 +90,74 @@ def test_where_it_is_unsafe_auto_is_refused_and_the_default_is_fixed(make, caplo
     assert "Steered" not in scheduler_of(engine)
     assert str(engine.drafter) == "ngram, K=4"
     assert "K stays at 4, because" in caplog.text
+
+
+UP_TO_6 = list(range(7))
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ([], Settings(False, 6, [*UP_TO_6, 15, 31], False)),
+        (["--spec-lookup=shared", "--max-lookup-tokens=9"], Settings(True, 6, [*UP_TO_6, 9], True)),
+        (["--spec-tokens=2", "--spec-lookup=request"], Settings(False, 2, [0, 1, 2, 15, 31], True)),
+        (["--max-lookup-tokens=2"], Settings(False, 6, UP_TO_6, False)),
+        (["--max-model-len=40"], Settings(False, 6, [*UP_TO_6, 10], False)),
+        (["--max-num-batched-tokens=16", "--max-num-seqs=16"], Settings(False, 6, UP_TO_6, False)),
+        (["--spec-tokens=2"], None),
+    ],
+)
+def test_vllm_is_built_for_the_lookups_widths(make, root, flags, settings):
+    engine = make(f"--spec-model={root / 'eagle3'}", *flags)
+    assert Settings.of(engine._config) == settings
+    assert ("lookup=" in str(engine.drafter)) == (settings is not None)
+    if settings:
+        speculative = engine._config.speculative_config
+        assert scheduler_of(engine) == "SteeredScheduler"
+        assert engine.drafter.ceiling == settings.depth
+        assert speculative.num_speculative_tokens == settings.widths[-1]
+        table = speculative.num_speculative_tokens_per_batch_size
+        assert sorted(row[2] for row in table) == settings.widths
+
+
+def test_with_few_places_the_widest_width_and_the_depth_are_declared(make, root):
+    config = make(f"--spec-model={root / 'eagle3'}", "--max-num-seqs=3")._config
+    table = config.speculative_config.num_speculative_tokens_per_batch_size
+    assert {row[2] for row in table} == {0, 6, 31}
+
+
+def test_a_block_drafter_keeps_its_width_on_the_v1_runner(make, root):
+    settings = Settings.of(make(f"--spec-model={root / 'dflash'}")._config)
+    assert settings.widths[-1] == settings.depth
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["-sc.draft_sample_method", "probabilistic"], "probabilistic"),
+        (["--scheduler-cls=vllm.v1.core.sched.scheduler.Scheduler"], "--scheduler-cls"),
+    ],
+)
+def test_an_unsafe_lookup_is_refused_and_the_default_is_off(make, root, caplog, flags, reason):
+    flags = [*flags, "-sc.method", "eagle3", "-sc.model", root / "eagle3", "--skip-check"]
+    with pytest.raises(UsageError, match=f"--spec-lookup: The lookup cannot run here.*{reason}"):
+        make(*flags, "--spec-lookup=request")
+    with caplog.at_level("INFO"):
+        assert Settings.of(make(*flags)._config) is None
+    assert caplog.text.count("The lookup is off, because") == 1
+
+
+def test_the_admin_route_says_why_there_is_no_lookup(make):
+    engine = make("--spec-method=ngram", "--spec-tokens=3")
+    lookup = asyncio.run(engine.speculation.describe())["lookup"]
+    assert (lookup["mode"], lookup["active"]) == ("off", False)
+    assert "a stated K" in lookup["reason"]
+    assert lookup["drafted"] == {"model": 0, "lookup": 0, "prediction": 0}
+
+
+def test_a_lookup_without_a_drafter_is_refused(make):
+    with pytest.raises(UsageError, match=r"--spec-lookup: .*--spec-method ngram"):
+        make("--spec-lookup=request", "--skip-check")
 
 
 @pytest.mark.parametrize("most", [1, 2, 7, 8, 256])
@@ -154,6 +224,7 @@ def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeyp
 
     monkeypatch.setattr(engine_module, "_create_config", as_on_a_gpu)
     flags = ["--no-enable-prefix-caching", "--max-model-len=128", "--max-num-seqs=256"]
+    flags.append("--spec-lookup=off")
     config = make(f"--spec-model={root / 'eagle3'}", *flags)._config
     config.cache_config.num_gpu_blocks = 4096
     layer = FullAttentionSpec(block_size=16, num_kv_heads=1, head_size=1, dtype=torch.float32)

@@ -78,3 +78,30 @@ def test_every_series_is_in_the_manual():
     names = [family.name for family in Metrics("m", "ngram", 3, 60).registry.collect()]
     assert len(names) > 10
     assert [name for name in names if f"`{name}" not in manual] == []
+
+
+def test_without_a_lookup_every_draft_is_the_models(metrics):
+    metrics.record(step(3, 2))
+    seen = scrape(metrics)
+    assert seen.values("draftgate_source_draft_tokens_total") == [3, 0, 0]
+    assert seen.value("draftgate_source_accepted_tokens_total", source="model") == 2
+    assert seen.value("draftgate_lookup_active") == 0
+
+
+def test_the_engines_sources_are_added_up_and_positions_reach_the_widest_width():
+    def engine(active):
+        counts = {"model": 4, "lookup": 10, "prediction": 30}
+        lookup = {"active": active, "errors": int(not active), "spared_steps": 1}
+        lookup |= {"drafted": counts, "accepted": {name: n // 2 for name, n in counts.items()}}
+        steering = {"tokens": 2, "auto": True, "errors": 0, "steps": [0, 0, 1]}
+        return steering | {"seconds": 0, "seconds_at_zero": 0, "lookup": lookup}
+
+    metrics = SpeculationMetrics({"model": "m", "method": "ngram"}, 2, 60, ceiling=2, widest=15)
+    assert len(scrape(metrics).values("draftgate_position_verified_tokens_total")) == 15
+    metrics.record_steering([engine(True), engine(False)])
+    seen = scrape(metrics)
+    assert seen.values("draftgate_source_draft_tokens_total") == [8, 20, 60]
+    assert seen.value("draftgate_source_accepted_tokens_total", source="prediction") == 30
+    assert seen.value("draftgate_lookup_errors_total") == 1
+    assert seen.value("draftgate_lookup_active") == 0
+    assert seen.values("draftgate_steps_total") == [0, 0, 2]

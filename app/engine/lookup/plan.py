@@ -39,7 +39,7 @@ def plan_lookup(
     mode = lookup.mode(drafter.lookup, drafter.fixed_tokens)
     if mode == "off":
         return NoLookup(
-            "it is set to off" if drafter.lookup else "K is a number and it was not set"
+            "it is set to off" if drafter.lookup else "that is the default with a stated K"
         )
 
     def off(reason: str) -> NoLookup:

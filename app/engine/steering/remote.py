@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+from dataclasses import asdict
 from typing import Any
 
+from app.engine.lookup.plan import NoLookup
+from app.engine.lookup.wire import Settings
 from app.engine.steering.plan import Steered, Unsteered
 from app.exchange import RequestError
 from app.metrics import SpeculationMetrics
+from app.metrics.sources import Sources
 
 _POLL_SECONDS = 0.5
 
 
 class Remote:
-    def __init__(self, plan: Steered | Unsteered, tokens: int) -> None:
-        self._plan, self._tokens = plan, tokens
+    def __init__(self, plan: Steered | Unsteered, tokens: int, lookup: Settings | NoLookup) -> None:
+        self._plan, self._tokens, self._lookup = plan, tokens, lookup
         self._client: Any = None
         self._metrics: SpeculationMetrics | None = None
         self._setting: int | str = "auto" if isinstance(plan, Steered) and plan.auto else tokens
@@ -50,6 +54,7 @@ class Remote:
             "choices": choices,
             "speedup_estimate": round(estimate, 3) if estimate > 0 else None,
             "baseline": self._metrics and self._metrics.baseline,
+            "lookup": self._describe_lookup(engines),
             "engines": engines,
         }
 
@@ -68,6 +73,23 @@ class Remote:
         async with self._turn:
             await self._record(pin=tokens)
             self._setting = "auto" if tokens is None else tokens
+
+    def _describe_lookup(self, engines: list[dict[str, Any]]) -> dict[str, Any]:
+        lookup, sources = self._lookup, self._metrics.sources if self._metrics else Sources()
+        if isinstance(lookup, NoLookup):
+            mode, widths, reason = "off", [], f"The lookup is off, because {lookup.reason}."
+        else:
+            mode, widths, reason = "shared" if lookup.shared else "request", lookup.widths, ""
+            if reports := [engine["lookup"] for engine in engines if "lookup" in engine]:
+                sources = Sources.summed(reports)
+                reason = min(reports, key=lambda report: report["active"])["reason"]
+        return {
+            "mode": mode,
+            "max_lookup_tokens": max(widths, default=0),
+            "widths": widths,
+            "reason": reason,
+            **asdict(sources),
+        }
 
     async def _record(self, **order: Any) -> None:
         engines = await self._ask(**order)
