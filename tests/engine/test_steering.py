@@ -16,6 +16,7 @@ from tests.engine.test_output_is_unchanged import PROMPTS
 from tests.support import DRAFTGATE
 
 SERVE = [DRAFTGATE, "serve", "--port={port}", "--dtype=float32", f"--api-key={KEY}"]
+SERVE += ["--spec-lookup=off"]
 SMALL = [TARGET, "--max-model-len=1024", "--kv-cache-memory-bytes=400M", "--max-num-seqs=8"]
 DRAFTERS = {
     # The target drafts for itself, so a draft is rejected only if the drafter's cache is wrong.

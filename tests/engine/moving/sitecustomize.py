@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from app.control import Choice, Steering
+from app.control.lookup.prices import Prices
+from app.control.lookup.search import Search
 from app.control.policy import Policy
 
 # As shares of the ceiling. Rests of one and of two steps, and steps both up and down.
@@ -26,6 +28,23 @@ def choose(self, load, real=Policy.choose):
 
 def break_even(self):
     return 0.6 if Path("dear-tokens").exists() else 0
+
+
+def with_drafts(self, work, drafts, real=Prices.with_drafts):
+    """With free tokens every draft is verified in full, and only the drafter's passes cost."""
+    if Path("free-tokens").exists():
+        return 0 * drafts + 1.0 + work.passes / 2
+    return real(self, work, drafts)
+
+
+def seconds(self, work, real=Prices.seconds):
+    return 1.0 + work.passes / 2 if Path("free-tokens").exists() else real(self, work)
+
+
+def draft(self, *args, real=Search.draft):
+    if Path("fail-lookup").exists():
+        raise ZeroDivisionError
+    return real(self, *args)
 
 
 def note_layer(module, _):
@@ -48,3 +67,4 @@ def pin(self, tokens, real=Steering.pin):
 
 
 Policy.choose, Policy.break_even, Steering.pin = choose, break_even, pin
+Prices.with_drafts, Prices.seconds, Search.draft = with_drafts, seconds, draft

@@ -1,0 +1,239 @@
+"""Lookup drafts and predictions on the V1 runner. V2 and the trained methods: test_methods."""
+
+import contextlib
+import json
+from importlib.util import find_spec
+
+import pytest
+
+from scripts import models
+from tests.engine.distribution import FALSE_ALARM, p_value
+from tests.engine.gateway import KEY, TARGET, moving, starting
+from tests.engine.test_output_is_unchanged import (
+    OPEN_ENDED,
+    PROMPTS,
+    SAMPLES,
+    SETTINGS,
+    reference,
+)
+from tests.engine.test_several_tokens import COUNT, ending
+from tests.support import DRAFTGATE
+
+OTHER_KEY = "another-key"
+SERVE = [DRAFTGATE, "serve", TARGET, "--port={port}", "--dtype=float32", "--max-model-len=512"]
+SERVE += ["--kv-cache-memory-bytes=200M", "--api-key", KEY, OTHER_KEY]
+SERVE += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+DRAFTERS = {
+    # Six blocks for requests, so that four which need two each are preempted.
+    "draft-model": [f"--spec-model={TARGET}", "--num-gpu-blocks-override=7"],
+    "ngram": ["--spec-method=ngram", "--spec-tokens=2", "--spec-lookup=shared"],
+    "suffix": ["--spec-method=suffix", "--spec-tokens=auto", "--max-spec-tokens=3"],
+}
+CODE = (
+    "def price(items):\n    t = 0\n    for item in items:\n        t += item.cost\n    return t\n"
+)
+EDIT = f"# Before\n{CODE}\n# The same again\n{CODE}\n# The same again\ndef"
+STORY = "Once upon a time"
+
+
+@pytest.fixture(scope="module")
+def gateways(tmp_path_factory):
+    models.download(TARGET)
+    with contextlib.ExitStack() as stack:
+        gateways = {}
+        for method, flags in DRAFTERS.items():
+            if method != "suffix" or find_spec("arctic_inference"):
+                folder = tmp_path_factory.mktemp("gateway")
+                gateways[method] = stack.enter_context(starting(SERVE + flags, folder, **moving()))
+                # Else what is verified would depend on this machine's speed.
+                stack.enter_context(gateways[method].fault("free-tokens"))
+        for gateway in gateways.values():
+            gateway.server.wait_for("/ready")
+        yield gateways
+
+
+@pytest.fixture(params=DRAFTERS)
+def each(gateways, request):
+    if request.param not in gateways:
+        pytest.skip("arctic-inference is not installed; `make suffix` builds it")
+    return gateways[request.param]
+
+
+@pytest.fixture
+def gateway(gateways):
+    return gateways["draft-model"]
+
+
+@contextlib.contextmanager
+def growth(gateway):
+    def read():
+        gateway.pin(gateway.speculation()["num_speculative_tokens"])  # It updates the counters.
+        seen = gateway.scrape()
+        counts = {
+            (kind, source): seen.value(f"draftgate_source_{kind}_tokens_total", source=source)
+            for kind in ("draft", "accepted")
+            for source in ("model", "lookup", "prediction")
+        }
+        names = ("decode_steps", "verified_tokens", "accepted_tokens", "lookup_errors")
+        counts |= {name: seen.value(f"draftgate_{name}_total") for name in names}
+        return counts | {"preempted": seen.value("vllm:num_preemptions_total")}
+
+    before, grown = read(), {}
+    yield grown
+    grown.update({name: count - before[name] for name, count in read().items()})
+
+
+def predicting(text):
+    return {"prediction": {"type": "content", "content": text}}
+
+
+def complete(gateway, prompt, extra=None, **options):
+    options = {"model": TARGET, "temperature": 0, "max_tokens": 48, **options}
+    return gateway.openai.completions.create(prompt=prompt, extra_body=extra, **options)
+
+
+def test_greedy_tokens_are_unchanged_and_the_sources_add_up(each, plain):
+    prompts = [EDIT, *PROMPTS]
+    with growth(each) as grown:
+        assert each.tokens(prompts, 40) == plain.tokens(prompts, 40)
+    assert 0 < grown["accepted", "lookup"] < grown["draft", "lookup"]
+    assert grown["draft", "model"] + grown["draft", "lookup"] == grown["verified_tokens"]
+    assert grown["accepted", "model"] + grown["accepted", "lookup"] == grown["accepted_tokens"]
+    assert grown["lookup_errors"] == grown["draft", "prediction"] == 0
+
+
+def test_a_copy_goes_far_wider_than_the_drafter_and_spares_it(gateway):
+    before = gateway.speculation()["engines"][0]["lookup"]["spared_steps"]
+    with growth(gateway) as grown:
+        gateway.tokens("one two three four five " * 8, 120)
+    assert grown["decode_steps"] <= 6
+    assert gateway.speculation()["engines"][0]["lookup"]["spared_steps"] > before
+
+
+def test_a_prediction_realigns_after_an_insertion_and_a_deletion(each, plain):
+    expected = complete(plain, STORY)
+    words = expected.choices[0].text.split(" ")
+    nearly = " ".join([*words[:10], "quite", "needless", "words", *words[10:22], *words[25:]])
+    with growth(each) as grown:
+        answer = complete(each, STORY, predicting(nearly) | {"cache_salt": "unshared"})
+    assert answer.choices[0].text == expected.choices[0].text
+    details = answer.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens == grown["accepted", "prediction"] > 30
+    assert details.rejected_prediction_tokens == grown["draft", "prediction"] - (
+        details.accepted_prediction_tokens
+    )
+    assert details.rejected_prediction_tokens > 0
+    assert grown["decode_steps"] < 14
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chat_takes_a_prediction_in_parts(gateway, plain, stream):
+    ask = {"model": TARGET, "temperature": 0, "max_tokens": 24}
+    ask["messages"] = [{"role": "user", "content": "Why is the sky blue?"}]
+    text = plain.openai.chat.completions.create(**ask).choices[0].message.content
+    parts = [{"type": "text", "text": part} for part in (text[:13], text[13:])]
+    ask["prediction"] = {"type": "content", "content": parts}
+    create = gateway.openai.chat.completions.create
+    if stream:
+        *chunks, answer = create(**ask, stream=True, stream_options={"include_usage": True})
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    else:
+        answer = create(**ask)
+        assert answer.choices[0].message.content == text
+    assert 18 < answer.usage.completion_tokens_details.accepted_prediction_tokens < 24
+
+
+@pytest.mark.parametrize("setting", ["temperature", "top_p"])
+def test_a_prediction_does_not_pull_sampled_tokens_to_itself(gateways, plain, setting):
+    gateway, extra = gateways["ngram"], SETTINGS[setting] | predicting(" York is big.")
+    with growth(gateway) as grown:
+        ours = gateway.tokens(OPEN_ENDED, 4, extra, n=SAMPLES, seed=9000)
+    assert 0 < grown["accepted", "prediction"] < grown["draft", "prediction"]
+    assert p_value([tokens[:3] for tokens in ours], reference(plain, setting)) > FALSE_ALARM
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"frequency_penalty": 0.3}, {"presence_penalty": 1.5}, {"repetition_penalty": 1.1}],
+    ids=str,
+)
+def test_penalties_count_the_tokens_of_a_wide_draft(gateway, plain, options):
+    prompt = "one two three four five " * 4
+    with growth(gateway) as grown:
+        assert gateway.tokens(prompt, 48, options) == plain.tokens(prompt, 48, options)
+    assert grown["accepted", "lookup"] > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_inside_a_wide_draft(gateway, plain, stream):
+    options = COUNT | {"stop": "h, cat, d", "max_tokens": 40}
+    with growth(gateway) as grown:
+        assert ending(gateway, stream, **options) == ending(plain, stream, **options)
+    assert grown["accepted", "lookup"] > 0
+
+
+def test_a_grammar_and_a_tool_call_overrule_a_prediction(gateway, plain):
+    city = {"type": "string", "enum": ["Paris", "Rome"]}
+    schema = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    schema["additionalProperties"] = False
+    ask = {"model": TARGET, "temperature": 0, "max_tokens": 32}
+    ask["messages"] = [{"role": "user", "content": 'Answer {"city": "Oslo"} for me.'}]
+    named = {"type": "function", "function": {"name": "weather"}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": schema}}
+    formatted = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
+
+    def answers(server):
+        create, wrong = server.openai.chat.completions.create, predicting('{"city": "Oslo"}')
+        text = create(**ask, **wrong, response_format=formatted).choices[0].message.content
+        called = create(**ask, **wrong, tools=[tool], tool_choice=named).choices[0].message
+        return text, called.tool_calls[0].function.arguments
+
+    with growth(gateway) as grown:
+        ours = answers(gateway)
+    assert ours == answers(plain)
+    assert json.loads(ours[0])["city"] in city["enum"]
+    assert grown["draft", "prediction"] + grown["draft", "lookup"] > 0
+
+
+def test_preempted_requests_go_on_unchanged(gateway, plain):
+    prompts = [f"# Version {number}\n{EDIT}" for number in range(5)]
+    with growth(gateway) as grown:
+        assert gateway.tokens(prompts, 96) == plain.tokens(prompts, 96)
+    assert grown["preempted"] > 0
+    assert grown["accepted", "lookup"] > 100
+
+
+def test_shared_answers_never_cross_a_salt_or_a_key(gateways):
+    def steps(gateway, salt, key=KEY):
+        with growth(gateway) as grown:
+            headers = {"Authorization": f"Bearer {key}"}
+            complete(gateway, "A poem on rain:", {"cache_salt": salt}, extra_headers=headers)
+        return grown["decode_steps"]
+
+    shared = gateways["ngram"]
+    first = steps(shared, "a")
+    assert steps(shared, "a") < 8 < first
+    assert steps(shared, "b") == steps(shared, "a", OTHER_KEY) == first
+
+
+def test_a_pin_turns_off_a_lookup_that_was_not_asked_for_and_k_0_any(gateways):
+    for method, tokens, back in (("draft-model", 2, "auto"), ("ngram", 0, 2)):
+        gateway = gateways[method]
+        assert not gateway.pin(tokens)["engines"][0]["lookup"]["active"]
+        with growth(gateway) as grown:
+            answer = complete(gateway, EDIT, predicting(CODE), max_tokens=12)
+        assert grown["verified_tokens"] == grown["draft", "model"] <= tokens * grown["decode_steps"]
+        assert answer.usage.completion_tokens_details.accepted_prediction_tokens == 0
+        assert gateway.pin(back)["engines"][0]["lookup"]["active"]
+
+
+def test_an_error_turns_the_lookup_off_and_the_drafter_goes_on(gateway, plain):
+    """The last test here, because the lookup stays off."""
+    with growth(gateway) as grown, gateway.fault("fail-lookup"):
+        assert gateway.tokens(EDIT, 24) == plain.tokens(EDIT, 24)
+    assert (grown["lookup_errors"], grown["draft", "lookup"]) == (1, 0)
+    assert grown["accepted", "model"] == grown["accepted_tokens"] > 0
+    (engine,) = gateway.speculation()["engines"]
+    assert engine["mode"] == "auto"
+    assert "ZeroDivisionError" in engine["lookup"]["reason"]
+    assert "The lookup failed" in gateway.log
