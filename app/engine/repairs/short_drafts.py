@@ -1,5 +1,6 @@
 """On the V2 runner of vLLM 0.32 and 0.33, a draft model drafts the ceiling, whatever K is."""
 
+import functools
 from typing import Any
 
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
@@ -8,6 +9,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 def apply() -> None:
     original = StandaloneARSpeculator.propose
 
+    @functools.wraps(original)
     def propose(self: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
         ceiling, tokens = self.num_speculative_steps, kwargs.get("num_speculative_tokens")
         self.num_speculative_steps = ceiling if tokens is None else max(1, tokens)
