@@ -101,7 +101,8 @@ def _plan(
         raise UsageError(f"K is at most {MOST_STEERED_TOKENS}. Lower --k.")
     base, launcher = read_subject(rest, args)
     require_fit(without_drafter(base), launcher)
-    candidates = Planner(base, launcher.secrets, args.k, choices_up_to).candidates(args.candidate)
+    planner = Planner(base, launcher.secrets, args.k, choices_up_to)
+    candidates = planner.candidates(args.candidate)
     if not candidates:
         raise UsageError("No drafter is always measured. Give a --candidate to compare it with.")
     if all(one.status == "unfit" for one in candidates):
@@ -115,6 +116,7 @@ def _plan(
         baseline=without_drafter(base),
         withheld=sorted(launcher.secrets),
         candidates=candidates,
+        stated_lookup=planner.stated_lookup,
     )
     return results, launcher
 

@@ -20,6 +20,14 @@ class Counters:
     # Only Draftgate has these.
     accepted_by_position: tuple[float, ...] = ()
     verified_by_position: tuple[float, ...] = ()
+    # The drafts that were looked up in the text, and in a prediction.
+    lookup_verified: float = 0
+    lookup_accepted: float = 0
+    prediction_verified: float = 0
+    prediction_accepted: float = 0
+    lookup_errors: float = 0
+    # A gauge, so it means nothing in a sum or a difference.
+    lookup_active: float = 0
 
     def __add__(self, other: "Counters") -> "Counters":
         return self._plus(other, 1)
@@ -63,6 +71,8 @@ def parse_counters(text: str) -> Counters | None:
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
             sums[sample.name] += sample.value
+            if "source" in sample.labels:
+                sums[f"{sample.name} {sample.labels['source']}"] += sample.value
             if "position" in sample.labels:
                 positions[sample.name][int(sample.labels["position"])] += sample.value
     if not any(name.startswith(("draftgate_", "vllm:")) for name in sums):
@@ -72,6 +82,7 @@ def parse_counters(text: str) -> Counters | None:
         series = positions[f"draftgate_position_{name}_tokens_total"]
         return tuple(series[position] for position in sorted(series))
 
+    drafted_by, accepted_by = (f"draftgate_source_{n}_tokens_total" for n in ("draft", "accepted"))
     hits, queries = sums["vllm:prefix_cache_hits_total"], sums["vllm:prefix_cache_queries_total"]
     if "draftgate_decode_steps_total" in sums:
         return Counters(
@@ -84,6 +95,12 @@ def parse_counters(text: str) -> Counters | None:
             cache_queries=queries,
             accepted_by_position=by_position("accepted"),
             verified_by_position=by_position("verified"),
+            lookup_verified=sums[f"{drafted_by} lookup"],
+            lookup_accepted=sums[f"{accepted_by} lookup"],
+            prediction_verified=sums[f"{drafted_by} prediction"],
+            prediction_accepted=sums[f"{accepted_by} prediction"],
+            lookup_errors=sums["draftgate_lookup_errors_total"],
+            lookup_active=sums["draftgate_lookup_active"],
         )
     first_tokens = sums["vllm:time_to_first_token_seconds_count"]
     drafted = sums["vllm:spec_decode_num_draft_tokens_total"]

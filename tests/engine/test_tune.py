@@ -30,7 +30,7 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
     command += [*SMALL, FAULTS, "--no-enable-log-requests", "--uds=unused", "--out=out"]
     command += [f"--candidate=draft-model:{tiny_model}", "--candidate=ngram,no_such_option=1"]
     command += [f"--workload={workload}", "--k=1,2,4", "--concurrency=1,2", "--requests=2"]
-    command += ["--max-tokens=12", "--repeats=2", "--json"]
+    command += ["--max-tokens=12", "--repeats=2", "--spec-lookup=off", "--json"]
     options = {"cwd": tmp_path, "env": ENVIRON | {"PYTHONPATH": PLUGINS}, "text": True}
 
     with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as first:
@@ -67,7 +67,8 @@ def test_a_winner_that_samples_wrongly_is_rejected(tiny_model, tmp_path, write):
     write("0.04", "slow")
     write("", "lose-sampling")
     command = [DRAFTGATE, "tune", tiny_model, "--dtype=float32", *SMALL, FAULTS, "--out=out"]
-    command += [f"--candidate=draft-model:{tiny_model}", f"--workload={write('Why?', 'w.txt')}"]
+    command += [f"--candidate=draft-model:{tiny_model},lookup=request"]
+    command += [f"--workload={write('Why?', 'w.txt')}"]
     command += ["--k=4", "--concurrency=1", "--requests=2", "--max-tokens=16", "--repeats=3"]
     command += ["--objective=latency", "--budget=1h", "--json"]
     options = {"cwd": tmp_path, "env": ENVIRON | {"PYTHONPATH": PLUGINS}, "text": True}
@@ -77,6 +78,7 @@ def test_a_winner_that_samples_wrongly_is_rejected(tiny_model, tmp_path, write):
     (candidate,) = results["candidates"]
     assert candidate["status"] == "rejected"
     assert "It failed the check 'sampled" in candidate["reason"]
+    assert candidate["verification"]["looked_up"] is not None
     assert results["recommendation"]["candidate"] == "no drafter"
     assert "method: none" in (tmp_path / "out/deployment.yaml").read_text()
 
@@ -93,6 +95,8 @@ def test_verify_starts_a_deployment_and_its_reference_in_turn(draftgate, tiny_mo
     outcome = draftgate("verify", *flags)
     assert outcome.code == 0, outcome.out + outcome.err
     assert "greedy, K on auto" in outcome.out
+    assert "Drafts from the text: " in outcome.out
+    assert "Drafts from predictions: " in outcome.out
     assert "Accuracy on 1 questions" in outcome.out
     assert not leftovers(set(psutil.Process().children(recursive=True)) - before)
 

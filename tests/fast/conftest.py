@@ -69,9 +69,15 @@ def edited(checkpoints, tmp_path_factory):
 
 
 @pytest.fixture
-def world(serve, monkeypatch):
+def prompt_counters(monkeypatch):
+    """A toy's counters are never behind."""
+    monkeypatch.setattr("app.lab.verify.record._SOURCES_LAG_SECONDS", 0)
+
+
+@pytest.fixture
+def world(serve, monkeypatch, prompt_counters):
     world = World(serve)
-    monkeypatch.setattr(Launcher, "serving", lambda _, *more: world.serving(*more))
+    monkeypatch.setattr(Launcher, "serving", world.serving)
     monkeypatch.setattr("app.lab.tune.meter.run_load", world.run_load)
     clock = SimpleNamespace(monotonic=lambda: world.now)
     for module in ("tuner", "schedule"):

@@ -45,10 +45,10 @@ def test_the_charts_are_drawn_and_the_operators_words_stay_text(tune, world, vis
     outcome = tune(*flags, candidates=[f"ngram,served_model_name={MARKUP}"])
     with visit(tune.out / "report.html", 1200) as page:
         assert page.inner_text("#recommendation") == outcome.results["recommendation"]["sentence"]
-        # At each of two concurrencies: four values of K, auto and the fresh start.
-        assert page.locator("#speedup .scatterlayer .point").count() == 12
+        # At each of two concurrencies: four values of K, auto, two with the lookup, a fresh start.
+        assert page.locator("#speedup .scatterlayer .point").count() == 16
         assert page.locator("#acceptance .heatmap-label").first.text_content() == "70%"
-        assert page.locator("#latency .scatterlayer .trace").count() == 5
+        assert page.locator("#latency .scatterlayer .trace").count() == 7
         for place in ("#speedup .legendtext", "#acceptance .ytick", "#latency .legend"):
             assert MARKUP in page.locator(place).first.text_content()
         assert f"for the prompt {MARKUP!r}" in page.inner_text("body")

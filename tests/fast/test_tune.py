@@ -31,11 +31,13 @@ def chosen(outcome):
 
 
 def statuses(outcome):
-    return [candidate["status"] for candidate in outcome.results["candidates"]]
+    return [one["status"] for one in outcome.results["candidates"] if not one["adds_lookup_to"]]
 
 
 def methods(world):
-    return [document["drafter"]["method"] for document, _ in world.starts]
+    """But for the starts with the lookup, which test_tune_lookup.py looks at."""
+    drafters = (document["drafter"] for document, _ in world.starts)
+    return [one["method"] for one in drafters if one.get("lookup", "off") == "off"]
 
 
 def test_the_best_setting_is_confirmed_with_the_file_that_is_written(tune, world):
@@ -43,7 +45,7 @@ def test_the_best_setting_is_confirmed_with_the_file_that_is_written(tune, world
     assert (outcome.code, chosen(outcome)) == (0, (EAGLE, 2))
     assert methods(world) == ["none", "ngram", "eagle3", "eagle3", "none"]
     written = yaml.safe_load((tune.out / "deployment.yaml").read_text())
-    confirmed, admin = world.starts[3]
+    confirmed, admin = world.starts[-2]
     assert (written, admin) == ({k: v for k, v in confirmed.items() if v}, False)
     served = load_deployment(["--config", str(tune.out / "deployment.yaml")], {})
     assert served.drafter.num_speculative_tokens == 2
@@ -102,7 +104,7 @@ def test_every_run_has_the_same_prompts_and_lengths_and_a_cache_of_its_own(tune,
 def test_the_default_candidates_are_the_deployments_own_and_ngram(tune, checkpoints):
     outcome = tune(f"--spec-model={checkpoints / 'eagle3'}", "--max-spec-tokens=2", candidates=())
     planned = [(one["name"], one["tokens"]) for one in outcome.results["candidates"]]
-    assert planned == [(EAGLE, [1, 2, "auto"]), ("ngram", [1, 2, "auto"])]
+    assert planned[:2] == [(EAGLE, [1, 2, "auto"]), ("ngram", [1, 2, "auto"])]
 
 
 def test_no_drafter_is_the_answer_when_all_lose(tune, world):
@@ -122,12 +124,12 @@ def test_a_gain_inside_the_noise_is_a_tie(tune, world, noise, winner):
 def test_of_two_drafters_that_tie_the_one_with_no_checkpoint_wins(tune, world):
     world.drafters = {"eagle3": Drafting(0.705, CHEAP), "ngram": Drafting(0.7, CHEAP)}
     world.noise = 0.02
-    assert chosen(tune("--k=1,4"))[0] == "ngram"
+    assert chosen(tune("--k=1,4", "--spec-lookup=off"))[0] == "ngram"
 
 
 def test_a_machine_that_speeds_up_shows_as_drift_and_not_as_a_gain(tune, world):
     world.drafters, world.slowing = {"ngram": Drafting(0, {1: 0, 8: 0})}, -0.05
-    outcome = tune(candidates=["ngram"])
+    outcome = tune("--spec-lookup=off", candidates=["ngram"])
     assert chosen(outcome) == ("no drafter", 0)
     assert outcome.results["drift"] == pytest.approx(0.95 / 0.8, rel=0.01)
 
@@ -273,7 +275,7 @@ def test_a_name_stays_text_in_a_spreadsheet(tune):
 def test_results_of_format_version_1_open_whole():
     path = ROOT / "tests/fast/stored/results-1.json"
     results = read_results(path)
-    assert json.loads(results.model_dump_json()) == json.loads(path.read_text())
+    assert json.loads(results.model_dump_json(exclude_unset=True)) == json.loads(path.read_text())
     assert yaml.safe_load(deployment_file(results))["model"] == results.baseline["model"]
     assert "Speed-up by K" in report_file(results)
 
@@ -289,6 +291,8 @@ def test_results_of_format_version_1_open_whole():
         (["--candidate=ngram,hf_token=x"], "would show hf_token"),
         (["--objective=latency", "--latency-limit=5"], "Drop --objective"),
         (["--spec-model=https://me:pw@127.0.0.1/m"], "has a secret in it"),
+        (["--candidate=ngram,lookup=on"], "Set lookup to request, shared or off"),
+        (["--candidate=ngram,max_lookup_tokens=0"], "a wrong max_lookup_tokens"),
         (["--budget=30"], "a time such as"),
         (["--requests=8,8,8"], "one for each"),
         (["--repeats=1"], "at least 2"),

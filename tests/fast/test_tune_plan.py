@@ -28,7 +28,8 @@ def unchecked(monkeypatch):
     def check(document, _):
         return Report(document["model"], None, document["drafter"]["method"])
 
-    monkeypatch.setattr("app.lab.tune.candidates.check_document", check)
+    for module in ("tune.candidates", "fit"):
+        monkeypatch.setattr(f"app.lab.{module}.check_document", check)
 
 
 @pytest.mark.usefixtures("unchecked")

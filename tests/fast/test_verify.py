@@ -2,19 +2,22 @@
 
 import json
 import random
+from difflib import SequenceMatcher
 
 import pytest
 
 from app.lab.verify import sampled
 from app.lab.verify.greedy import difference
+from app.lab.verify.predictions import with_predictions
 from app.lab.verify.record import Answer, Token
-from app.lab.verify.trials import Options
+from app.lab.verify.trials import PREDICTED, Options, trials_for
 from app.lab.workloads import Prompt
 from tests.fast.toy import CONTEXT, Toy
+from tests.fast.world import Drafting
 
 
 @pytest.fixture
-def verify(draftgate, serve, write):
+def verify(draftgate, serve, write, prompt_counters):
     rows = [{"question": f"private question {n}", "answer": f"#### {n}"} for n in range(5)]
     rows.insert(1, {"question": "x" * CONTEXT})
     workload = write("\n".join(map(json.dumps, rows)), "w.jsonl")
@@ -40,6 +43,7 @@ def test_an_honest_server_passes_and_the_long_prompt_is_named(verify):
     report = json.loads(outcome.out)
     assert (outcome.code, report["version"], report["verdict"]) == (0, 1, "passes")
     assert list(verdicts(outcome).values()) == ["passes"] * 5
+    assert report["looked_up"] is None
     assert (report["false_alarm_rate"], report["too_long"]) == (0.001, ["line 2"])
     assert report["accuracy"]["questions"] == 5
     assert report["accuracy"]["deployment"] == {"right": 1, "cut_short": 5}
@@ -169,3 +173,68 @@ def test_honest_p_values_are_as_rare_as_they_say(test, monkeypatch):
 def test_samples_that_never_vary_give_no_p_value():
     same = [sampled.Observation("prompt", "a", 0)] * 8
     assert sampled.same_depth(same, same) is sampled.same_outcomes(same, same) is None
+
+
+BOTH = ("lookup", "prediction")
+
+
+def test_a_lookup_is_given_repeats_and_predictions_and_its_tokens_are_counted(verify):
+    report = json.loads(verify("--json", sources=BOTH).out)
+    assert [check["verdict"] for check in report["checks"]] == ["passes"] * 9
+    # Three greedy and 16 sampled answers, of which the toy drafts seven tokens twice over.
+    assert report["looked_up"]["prediction_verified"] == 19 * 7 * 2
+    assert report["looked_up"]["lookup_accepted"] > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        ("miscopies", "greedy, repeating the prompt"),
+        ("trusts_predictions", "sampled, with predictions"),
+        ("lookup_errors", "lookup errors"),
+    ],
+)
+def test_a_fault_that_only_the_lookup_has_fails(verify, fault, check):
+    outcome = verify("--json", sources=BOTH, **{fault: 1})
+    assert (outcome.code, failed(outcome)) == (1, [check])
+
+
+def test_a_source_that_drafted_nothing_is_not_said_to_be_covered(verify):
+    outcome = verify(sources=("lookup",))
+    assert outcome.code == 1
+    assert "inconclusive  greedy, with predictions" in outcome.out
+    assert "Drafts from predictions are not covered" in outcome.out
+
+
+def test_predictions_are_right_nearly_right_and_wrong():
+    prompts, text = [Prompt([], "line 1", extra={"tools": []})], " ".join(map(str, range(40)))
+    trial = trials_for(prompts, Options(lookup=True))[PREDICTED]
+    asked = [prompt.extra for prompt in with_predictions(trial, {"line 1": text}).prompts]
+    right, near, wrong = (SequenceMatcher(a=text, b=one["prediction"]["content"]) for one in asked)
+    assert wrong.ratio() < 0.5 < 0.8 < near.ratio() < right.ratio() == 1
+    assert {"insert", "delete"} <= {step[0] for step in near.get_opcodes()}
+    assert all("tools" in one for one in asked)
+
+
+@pytest.mark.parametrize(
+    ("flags", "started", "covered"),
+    [
+        ([], "request", True),
+        (["--spec-lookup=shared"], "shared", True),
+        (["--spec-lookup=request", "--spec-tokens=2"], "request", True),
+        (["--spec-lookup=off"], "off", False),
+        (["--spec-tokens=2"], None, False),
+        (['--speculative-config={"draft_sample_method": "probabilistic"}'], None, False),
+    ],
+)
+def test_the_lookup_that_a_deployment_runs_stays_on_at_the_pinned_k(
+    draftgate, world, checkpoints, write, flags, started, covered
+):
+    world.drafters = {"ngram": Drafting(0.5, {})}
+    flags = [*flags, "--spec-method=ngram", "--max-tokens=8", "--json"]
+    workload = write("Why?", "w.txt")
+    outcome = draftgate("verify", checkpoints / "qwen3", f"--workload={workload}", *flags)
+    assert outcome.code == 0, outcome.out + outcome.err
+    assert world.starts[0][0]["drafter"].get("lookup") == started
+    assert (PREDICTED in verdicts(outcome)) == covered
+    assert (json.loads(outcome.out)["looked_up"] is not None) == covered

@@ -26,22 +26,34 @@ class Toy:
         self.key = None
         self.tokens = "auto"
         self.steps, self.bodies = 0, []
+        # The sources that it drafts from beside the model.
+        self.sources = ()
+        self.trusts_predictions = False  # With one, it no longer samples.
+        self.miscopies = False  # It errs where the prompt repeats itself.
+        self.lookup_errors = 0
+        self.drafted = {"model": 0, "lookup": 0, "prediction": 0}
         vars(self).update(faults)
 
     def complete(self, prompt, body):
         rows = []
+        repeats = prompt.count("The owl") > 1
+        source = "prediction" if "prediction" in body else "lookup" if repeats else "model"
+        greedy = self.always_greedy or (self.trusts_predictions and source == "prediction")
         for position in range(body["max_tokens"]):
             turn = zlib.crc32(f"{prompt}{[row[0] for row in rows]}".encode()) % len(WORDS)
             words = WORDS[turn:] + WORDS[:turn]
             logits = [2, 1.875, *(0.5 - rank / 10 for rank in range(2, len(WORDS)))]
             options = {k: v for k, v in body.items() if not (position and k in self.lost)}
-            rank = 0 if position and self.always_greedy else self.choose(logits, options)
+            rank = 0 if position and greedy else self.choose(logits, options)
             if self.swap and self.swap[0] == position and not body["temperature"]:
                 rank = self.swap[1]
+            if self.miscopies and repeats and position == 4 and not body["temperature"]:
+                rank = 2
             total = math.log(sum(map(math.exp, logits)))
             top = [(word, logit - total) for word, logit in zip(words, logits, strict=True)]
             rows.append((*top[rank], top[:20]))
         self.steps += len(rows) - 1
+        self.drafted[source if source in self.sources else "model"] += len(rows) - 1
         return rows
 
     def choose(self, logits, options):
@@ -74,7 +86,15 @@ class Toy:
                 "verified_tokens": 2 * drafts,
                 "accepted_tokens": drafts,
             }
-            lines = (f"draftgate_{name}_total {value}\n" for name, value in series.items())
+            lines = [f"draftgate_{name}_total {value}\n" for name, value in series.items()]
+            if self.sources:
+                lines.append(f"draftgate_lookup_active {int(not self.lookup_errors)}\n")
+                lines.append(f"draftgate_lookup_errors_total {self.lookup_errors}\n")
+                lines += [
+                    f'draftgate_source_{kind}_tokens_total{{source="{source}"}} {count * times}\n'
+                    for kind, times in (("draft", 2), ("accepted", 1))
+                    for source, count in self.drafted.items()
+                ]
             return PlainTextResponse("".join(lines) * self.metrics)
 
         @app.api_route("/admin/speculation", methods=["GET", "PUT"])

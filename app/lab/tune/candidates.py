@@ -9,19 +9,20 @@ from typing import Any
 from pydantic import ValidationError
 
 import drafters
-from app.config.deployment import Drafter
+from app.config.deployment import MOST_LOOKUP_TOKENS, Drafter
 from app.config.document import Document, secrets_among, without_drafter
 from app.config.layer import OWN_OPTIONS, json_or_text, option_name
 from app.errors import UsageError, nearest, printable
-from app.lab.fit import check_document
-from app.lab.tune.results import Candidate, Tokens
+from app.lab.fit import check_document, lookup_obstacle
+from app.lab.tune.results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, Tokens
 from drafters.base import fold
 from drafters.fit.check import Report
 from drafters.presets import Preset, presets, presets_for
 
 _K, _CEILING = "num_speculative_tokens", "max_speculative_tokens"
+_LOOKUP = ("lookup", "max_lookup_tokens")
 # No engine option begins like these, so they need no `drafter.` in front.
-_DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_")
+_DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_", *_LOOKUP)
 _USUAL_CEILING = 8
 
 
@@ -57,8 +58,12 @@ class Planner:
                 found.append(candidate)
         return found
 
+    @property
+    def stated_lookup(self) -> dict[str, Any]:
+        return _lookup_of(self.base["drafter"])
+
     def _usual(self) -> Iterator[Wish]:
-        own = self.base["drafter"]
+        own = _without_lookup(self.base["drafter"])
         yield Wish(own)
         for preset in presets_for(self.base["model"]):
             if not _is_same(preset.drafter, own):
@@ -82,7 +87,7 @@ class Planner:
         drafter, engine, details = dict(wish.drafter), dict(wish.engine), list(wish.details)
         for spelling, _, value in (pair.partition("=") for pair in pairs):
             key = option_name(spelling.removeprefix("drafter."))
-            if key in (_K, _CEILING, *OWN_OPTIONS):
+            if key in (_K, _CEILING, *OWN_OPTIONS) and key not in _LOOKUP:
                 raise UsageError(f"A candidate cannot set {key}. Use --k, or a flag of `serve`.")
             if secrets_among({key: value}):
                 raise UsageError(f"A candidate's name would show {key}. Give it as a flag.")
@@ -92,9 +97,14 @@ class Planner:
         return Wish(drafter, engine, details)
 
     def _planned(self, wish: Wish) -> Iterator[Candidate]:
-        own, drafter = self.base["drafter"], dict(wish.drafter)
+        own, drafter = _without_lookup(self.base["drafter"]), dict(wish.drafter)
         if drafter.get("method") == own.get("method"):  # As a flag adds to a file.
             drafter = own | drafter
+        lookup = {"lookup": "request"} | self.stated_lookup | _lookup_of(drafter)
+        if "lookup" in drafter:  # A candidate that says whether it looks up is measured only so.
+            drafter, lookup = drafter | lookup, {"lookup": "off"}
+        else:
+            drafter = _without_lookup(drafter)
         stated, ceiling = drafter.pop(_K, None), drafter.pop(_CEILING, own.get(_CEILING))
         method = drafters.find(drafter.get("method") or "unknown")
         document = self.base | {"drafter": drafter, "engine": self.base["engine"] | wish.engine}
@@ -113,7 +123,8 @@ class Planner:
 
         short = PurePath(drafter["model"]).name if drafter.get("model") else None
         name = printable(" ".join(filter(None, [method.name, short, *wish.details])))
-        weight = 0 if method.name == "none" else 1 if method.checkpoint == "never" else 2
+        weight = NO_CHECKPOINT if method.checkpoint == "never" else MODEL_DRAFTER
+        weight = NO_DRAFTER if method.name == "none" else weight
         plain = Candidate(
             name=name, deployment=document, tokens=[0], complexity=(weight, len(wish.details))
         )
@@ -124,7 +135,14 @@ class Planner:
         elif method.name == "none":
             yield plain
         else:
-            yield from self._with_tokens(plain, self._values(report, stated, ceiling), report)
+            for one in self._with_tokens(plain, self._values(report, stated, ceiling), report):
+                yield one if lookup["lookup"] == "off" else self._trying(one, lookup)
+
+    def _trying(self, candidate: Candidate, lookup: dict[str, Any]) -> Candidate:
+        drafter = candidate.deployment["drafter"] | lookup
+        if obstacle := lookup_obstacle(candidate.deployment | {"drafter": drafter}, self.secrets):
+            return candidate.model_copy(update={"lookup_unsafe": printable(obstacle)})
+        return candidate.model_copy(update={"lookup_to_try": lookup})
 
     def _values(self, report: Report, stated: Any, ceiling: int | None) -> list[int]:
         method, lengths = drafters.find(report.method or "unknown"), report.lengths
@@ -156,7 +174,32 @@ def with_tokens(document: Document, tokens: Tokens, ceiling: int | None = None) 
     if tokens:
         ceiling = drafter.pop(_CEILING, ceiling)
         drafter |= {_K: tokens, **({_CEILING: ceiling} if tokens == "auto" else {})}
-    return document | {"drafter": drafter}
+    return with_stated_lookup(document | {"drafter": drafter})
+
+
+def with_stated_lookup(document: Document) -> Document:
+    """Unasked, `auto` looks up, and a candidate must not. The results of a release with no lookup
+    do not say so, and were measured without it.
+    """
+    drafter = document["drafter"]
+    if drafter.get(_K) != "auto" or "lookup" in drafter:
+        return document
+    return document | {"drafter": drafter | {"lookup": "off"}}
+
+
+def _without_lookup(drafter: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in drafter.items() if key not in _LOOKUP}
+
+
+def _lookup_of(drafter: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        stated = Drafter.model_validate({key: drafter.get(key) for key in _LOOKUP})
+    except ValidationError as error:
+        raise UsageError(
+            f"A candidate has a wrong {error.errors()[0]['loc'][0]}. Set lookup to request, shared "
+            f"or off, and max_lookup_tokens to a number from 1 to {MOST_LOOKUP_TOKENS}."
+        ) from error
+    return stated.model_dump(exclude_none=True)
 
 
 def _method(name: str) -> str:

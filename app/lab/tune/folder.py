@@ -12,6 +12,7 @@ from pathlib import Path
 
 from app.errors import UsageError
 from app.files import read_text, write_text
+from app.lab.tune.candidates import with_stated_lookup
 from app.lab.tune.results import VERSION, Results
 
 RESULTS, DEPLOYMENT, TABLE, REPORT = "results.json", "deployment.yaml", "results.csv", "report.html"
@@ -122,5 +123,10 @@ def _identity(results: Results) -> dict[str, object]:
         "engine options": results.baseline,
         "prompts": results.settings.workload_sha256,
         "settings": results.settings.model_dump(exclude={"workload", "workload_sha256"}),
-        "candidates": [(one.name, one.deployment, one.tokens) for one in results.candidates],
+        "lookup settings": results.stated_lookup,
+        "candidates": [
+            (one.name, with_stated_lookup(one.deployment), one.tokens)
+            for one in results.candidates
+            if one.adds_lookup_to is None
+        ],
     }

@@ -65,6 +65,8 @@ class Meter:
             raise gateway.failed(
                 f"{len(run.failures)} of {count} requests failed: {run.failures[0]}."
             )
+        if run.counters.lookup_errors:
+            raise gateway.failed("An error turned the lookup off.")
         return run
 
 

@@ -11,6 +11,7 @@ from app.errors import printable
 from app.lab.lengths import describe_too_long
 from app.lab.results import aligned
 from app.lab.tune.candidates import with_tokens
+from app.lab.tune.lookup import lookup_notes
 from app.lab.tune.results import Point, Results, label
 
 
@@ -59,6 +60,7 @@ def notes(results: Results) -> Iterator[str]:
             yield f"{one.name}: {one.status}. {one.reason}"
         elif late := [str(k.tokens) for k in one.omitted if k.reason == "out of time"]:
             yield f"{one.name}: the budget had no room for K = {', '.join(late)}."
+    yield from lookup_notes(results)
     if results.prompts and results.prompts.too_long:
         yield describe_too_long(results.prompts.too_long)
     if results.drift is not None:

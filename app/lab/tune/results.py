@@ -8,6 +8,8 @@ from app.lab.verify.findings import Verification
 
 VERSION = 1
 BASELINE = "no drafter"
+# The first part of a candidate's complexity.
+NO_DRAFTER, NO_CHECKPOINT, MODEL_DRAFTER = range(3)
 
 # 0 stands for an engine with no drafter.
 Tokens = int | Literal["auto"]
@@ -90,6 +92,19 @@ class Candidate(BaseModel):
     reason: str | None = None
     omitted: list[Omitted] = []
     verification: Verification | None = None
+    # The drafter's settings that it is measured with again if it leads, or else why it is not.
+    lookup_to_try: dict[str, Any] = {}
+    lookup_unsafe: str | None = None
+    # The candidate that this one is, but for the lookup. It was not in the plan.
+    adds_lookup_to: str | None = None
+
+    @property
+    def has_model(self) -> bool:
+        return self.complexity[0] == MODEL_DRAFTER
+
+    @property
+    def looks_up(self) -> bool:
+        return bool(self.deployment["drafter"].get("lookup", "off") != "off")
 
     @property
     def competes(self) -> bool:
@@ -154,6 +169,8 @@ class Results(BaseModel):
     # The names of the engine options that hold a secret, and so are in no file.
     withheld: list[str]
     candidates: list[Candidate]
+    # What the operator's deployment says of the lookup.
+    stated_lookup: dict[str, Any] = {}
     prompts: Prompts | None = None
     starts: list[Start] = []
     runs: list[Run] = []

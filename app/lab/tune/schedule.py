@@ -33,6 +33,8 @@ class Schedule:
             values = f"K = {', '.join(map(str, one.tokens))}" if any(one.tokens) else "as it is"
             state = " ".join(filter(None, [f"{one.status}.", one.reason]))
             yield f"  {one.name}: {values if one.status == 'waiting' else state}"
+        if self._lookup_is_to_come():
+            yield "  the leader, and the best model drafter: again, with the lookup"
         yield "  the winner: on a fresh start, and verified"
         starts, rounds = self._work_left()
         runs = round(rounds * len(settings.requests))
@@ -48,6 +50,7 @@ class Schedule:
         """When the next candidate's share of the budget is spent. None if it is too small."""
         spare = self._remaining() - self._cost(2, self._last_rounds()) - self._verify_seconds()
         waiting = sum(one.status == "waiting" for one in self._results.candidates)
+        waiting += self._lookup_is_to_come()
         if spare < self._cost(1, 1):
             return None
         return time.monotonic() + min(spare, max(spare / waiting, self._cost(1, 3)))
@@ -64,11 +67,18 @@ class Schedule:
         baseline = len(results.runs_of(BASELINE, "baseline")) / len(settings.requests)
         unstarted = [one for one in waiting if not results.runs_of(one.name, "sweep")]
         starts, rounds = len(unstarted) + (not baseline), sum(map(self._rounds_left, waiting))
+        if self._lookup_is_to_come():
+            starts, rounds = starts + 1, rounds + CONTENDERS * settings.repeats
         # The last two starts: the winner's, and the baseline's.
         confirmed = sum(run.stage == "confirm" for run in results.runs) / len(settings.requests)
         starts += (not confirmed) + (baseline <= settings.baseline_repeats)
         rounds += max(0, 2 * settings.baseline_repeats - baseline)
         return starts, rounds + max(0, settings.repeats - confirmed)
+
+    def _lookup_is_to_come(self) -> bool:
+        candidates = self._results.candidates
+        able = any(c.lookup_to_try and (c.competes or c.status == "waiting") for c in candidates)
+        return able and not any(one.adds_lookup_to for one in candidates)
 
     def _rounds_left(self, candidate: Candidate) -> float:
         settings, values = self._results.settings, len(candidate.tokens)

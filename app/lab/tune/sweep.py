@@ -64,6 +64,8 @@ class Sweep:
         return max(bars, default=-math.inf) - standings.noise[0]
 
     def _hope(self, tokens: int) -> float:
+        if self._candidate.looks_up:  # Its drafts are longer than K, so the line does not hold.
+            return math.inf
         scores = self._objective.scores([self._predicted(tokens)], slack=_HOPE_ACROSS_ENGINES)
         return scores[0] if scores else -math.inf
 

@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from app.config.document import Document
 from app.lab.launch import EngineFailed, Gateway, Launcher
 from app.lab.lengths import describe_too_long
-from app.lab.tune.candidates import with_tokens
+from app.lab.tune.candidates import with_stated_lookup, with_tokens
 from app.lab.tune.folder import Folder
+from app.lab.tune.lookup import next_with_lookup
 from app.lab.tune.meter import Meter, figures_of, used_prompts
 from app.lab.tune.objective import Objective
 from app.lab.tune.results import BASELINE, Candidate, Results, Run, Stage, Start, Tokens, label
@@ -18,7 +19,7 @@ from app.lab.tune.schedule import Schedule
 from app.lab.tune.standings import Standings
 from app.lab.tune.sweep import Sweep
 from app.lab.verify.judge import Judge
-from app.lab.verify.record import record, record_drafting
+from app.lab.verify.record import record_drafting, record_reference
 from app.lab.verify.trials import Options, trials_for
 from app.lab.workloads import Prompt
 
@@ -59,10 +60,14 @@ class Tuner:
     async def _settle(self) -> None:
         """Each fresh start, and the drift that the baseline then shows, may change the winner."""
         while True:
-            for candidate in self._results.candidates:
-                if candidate.status == "waiting":
-                    with self._surviving(candidate):
-                        await self._sweep(candidate)
+            waiting = (one for one in self._results.candidates if one.status == "waiting")
+            if candidate := next(waiting, None):
+                with self._surviving(candidate):
+                    await self._sweep(candidate)
+                continue
+            if with_lookup := next_with_lookup(self._results):
+                self._results.candidates.append(with_lookup)
+                continue
             winner = Standings(self._results, Objective.of(self._settings)).winner()
             if winner and winner[0].status == "swept":
                 await self._confirm(winner[0], winner[1].tokens)
@@ -83,9 +88,8 @@ class Tuner:
         sweep, end = Sweep(self._results, candidate), self._schedule.share_ends()
         steered = len(candidate.tokens) > 1
         if end is not None and sweep.next() is not None:
-            async with self._engine(
-                candidate.name, "sweep", candidate.deployment, steered
-            ) as gateway:
+            document = with_stated_lookup(candidate.deployment)
+            async with self._engine(candidate.name, "sweep", document, steered) as gateway:
                 warm: set[Tokens] = set()
                 while (tokens := sweep.next()) is not None:
                     if warm and not self._schedule.has_a_round_before(end):
@@ -106,7 +110,9 @@ class Tuner:
     async def _confirm(self, candidate: Candidate, tokens: Tokens) -> None:
         """The baseline's next visit is also the reference for the winner's output."""
         assert self._results.prompts is not None
-        options = dataclasses.replace(self._verify, assume_drafting=not tokens)
+        options = dataclasses.replace(
+            self._verify, assume_drafting=not tokens, lookup=candidate.looks_up
+        )
         prompts = used_prompts(self._workload, self._results.prompts)[: options.requests]
         trials, auto = trials_for(prompts, options), tokens == "auto"
         document = with_tokens(candidate.deployment, tokens)
@@ -116,13 +122,12 @@ class Tuner:
                 async with self._verifying():
                     ours = await record_drafting(gateway, trials, auto)
         if candidate.status == "failed":
-            self._reopen()
             return
         repeats = (self._visits() + 1) * self._settings.baseline_repeats
         async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
             await self._rounds(gateway, 0, repeats)
             async with self._verifying():
-                theirs = await record(gateway.endpoint, gateway.model, trials, "the reference")
+                theirs = await record_reference(gateway.endpoint, gateway.model, trials)
             if failure := next((one.failure for one in theirs.values() if one.failure), None):
                 raise gateway.failed(f"The baseline failed as the reference: {failure}.")
         candidate.verification = Judge(trials, ours, theirs, options).verification()
@@ -165,6 +170,7 @@ class Tuner:
         except EngineFailed as failure:
             candidate.status, candidate.reason = "failed", str(failure)
             logger.warning("%s failed, and the others go on. %s", candidate.name, failure)
+            self._reopen()
         self._save()
 
     async def _warm_up(self, gateway: Gateway, whole: bool) -> None:

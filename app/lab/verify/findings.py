@@ -5,6 +5,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 Verdict = Literal["passes", "fails", "inconclusive"]
+# The one check that can fail although the output is right.
+LOOKUP_ERRORS = "lookup errors"
 
 
 class Difference(BaseModel):
@@ -24,6 +26,15 @@ class Difference(BaseModel):
     after: str | None = None
 
 
+class LookedUp(BaseModel):
+    """The draft tokens that came from the text, and from a prediction."""
+
+    lookup_verified: float
+    lookup_accepted: float
+    prediction_verified: float
+    prediction_accepted: float
+
+
 class Check(BaseModel):
     name: str
     verdict: Verdict
@@ -32,6 +43,7 @@ class Check(BaseModel):
     accepted_tokens: float | None = None
     differences: list[Difference] = []
     p_value: float | None = None
+    looked_up: LookedUp | None = None
 
 
 class Score(BaseModel):
@@ -51,3 +63,5 @@ class Verification(BaseModel):
     false_alarm_rate: float
     checks: list[Check]
     accuracy: Accuracy | None
+    # Over all the checks. None where the lookup was not put to the test.
+    looked_up: LookedUp | None = None

@@ -5,13 +5,26 @@ from dataclasses import dataclass
 
 from app.lab.counters import Counters
 from app.lab.verify import sampled
-from app.lab.verify.findings import Accuracy, Check, Score, Verdict, Verification
+from app.lab.verify.findings import (
+    LOOKUP_ERRORS,
+    Accuracy,
+    Check,
+    LookedUp,
+    Score,
+    Verdict,
+    Verification,
+)
 from app.lab.verify.greedy import difference
 from app.lab.verify.record import Answer, Record, Recording
 from app.lab.verify.trials import (
     ALONE,
     BATCHED,
     ON_AUTO,
+    PREDICTED,
+    PREDICTED_ON_AUTO,
+    REPEATING,
+    SAMPLED_PREDICTED,
+    SAMPLED_REPEATING,
     SETTINGS,
     Options,
     Trial,
@@ -20,9 +33,10 @@ from app.lab.verify.trials import (
 )
 from app.lab.workloads.answers import is_right
 
-# For all the sampled tests together: two for each setting, and a third for the temperature.
+# For all the sampled tests together: two for each setting, a third for the temperature, and two
+# where there is a lookup.
 FALSE_ALARM_RATE = 0.001
-THRESHOLD = FALSE_ALARM_RATE / (2 * len(SETTINGS) + 1)
+_TESTS, _LOOKUP_TESTS = 2 * len(SETTINGS) + 1, 2
 # A sampled trial counts if this share of its decode steps had a draft.
 _DRAFTED_SHARE = 0.25
 
@@ -46,6 +60,10 @@ class Judge:
             *([self._greedy(ON_AUTO, BATCHED)] if ON_AUTO in self.ours else []),
             *map(self._sampled, SETTINGS),
         ]
+        looked_up = None
+        if self.options.lookup:
+            looked_up = _looked_up(_total(list(self.ours.values())))
+            checks += self._of_lookup()
         worst_first: Sequence[Verdict] = ("fails", "inconclusive", "passes")
         return Verification(
             verdict=min((check.verdict for check in checks), key=worst_first.index),
@@ -53,10 +71,63 @@ class Judge:
             false_alarm_rate=FALSE_ALARM_RATE,
             checks=checks,
             accuracy=self._accuracy(),
+            looked_up=looked_up,
         )
 
+    @property
+    def _threshold(self) -> float:
+        return FALSE_ALARM_RATE / (_TESTS + _LOOKUP_TESTS * self.options.lookup)
+
+    def _of_lookup(self) -> list[Check]:
+        checks = [
+            _needing("lookup", self._greedy(REPEATING, REPEATING)),
+            _needing("lookup", self._sampled_lookup(SAMPLED_REPEATING)),
+            _needing("prediction", self._greedy(PREDICTED, PREDICTED)),
+            _needing("prediction", self._sampled_lookup(SAMPLED_PREDICTED)),
+        ]
+        if PREDICTED_ON_AUTO in self.ours:
+            checks.append(self._greedy(PREDICTED_ON_AUTO, PREDICTED))
+        if errors := max(one.lookup_errors for one in self.ours.values()):
+            message = (
+                f"An error turned the lookup off ({errors:.0f} counted). The engine's log names "
+                "it. Serve with --spec-lookup off until it is mended."
+            )
+            checks.append(_check(LOOKUP_ERRORS, "fails", message, []))
+        return checks
+
+    def _reference(self, name: str) -> Recording:
+        trial = self.trials[name]
+        if trial.predicts is None:
+            return self.theirs[name]
+        whole = self.theirs[trial.predicts]
+        if whole.failure or trial.prompts == self.trials[trial.predicts].prompts:
+            return whole
+        places = [prompt.where for prompt in self.trials[trial.predicts].prompts]
+        return Recording([whole.answers[places.index(prompt.where)] for prompt in trial.prompts])
+
+    def _sampled_lookup(self, name: str) -> Check:
+        ours, theirs = self.ours[name], self._reference(name)
+        if unanswered := _unanswered(name, ours, theirs):
+            return unanswered
+        places = [prompt.where for prompt in self.trials[name].prompts]
+        a, b = (
+            list(filter(None, map(sampled.later_tokens, places, side.answers)))
+            for side in (ours, theirs)
+        )
+        if not (a and b):
+            message = "It needs logprobs from both servers, and answers of two tokens or more."
+            return _check(name, "inconclusive", message, [ours])
+        # Where a copy is all but certain, samples that never vary are what both sides should give.
+        p_value = sampled.same_depth(a, b) or 1
+        if p_value <= self._threshold:
+            check = _check(name, "fails", f"The distribution differs (p = {p_value:.2g}).", [ours])
+        else:
+            check = _check(name, "passes", f"No difference was found (p = {p_value:.2g}).", [ours])
+        check.p_value = p_value
+        return check
+
     def _greedy(self, name: str, trial: str) -> Check:
-        ours, theirs = self.ours[name], self.theirs[trial]
+        ours, theirs = self.ours[name], self._reference(trial)
         if unanswered := _unanswered(name, ours, theirs):
             return unanswered
         pairs = zip(ours.answers, theirs.answers, self.trials[trial].prompts, strict=True)
@@ -72,7 +143,7 @@ class Judge:
         elif unknown:
             cause = "Without logprobs from both servers, the rest cannot be told from rounding."
             verdict, facts = "inconclusive", [*facts, cause]
-        elif name != ON_AUTO and (doubt := self._doubt(ours.counters, 0)):
+        elif name in (ALONE, BATCHED) and (doubt := self._doubt(ours.counters, 0)):
             verdict, facts = "inconclusive", [*facts, doubt]
         check = _check(name, verdict, " ".join(facts), [ours])
         check.differences = sorted(differences, key=lambda one: (one.near_tie, -(one.margin or 0)))
@@ -90,7 +161,7 @@ class Judge:
             return next(filter(None, unanswered), _check(name, "inconclusive", message, ours))
         least = min(p_value for _, p_value in tested)
         doubts = [self._doubt(self.ours[trial].counters, _DRAFTED_SHARE) for trial, _ in tested]
-        if least <= THRESHOLD:
+        if least <= self._threshold:
             check = _check(name, "fails", f"The distribution differs (p = {least:.2g}).", ours)
         elif doubts[0] and all(doubts):
             check = _check(name, "inconclusive", doubts[0], ours)
@@ -154,7 +225,25 @@ def _unanswered(name: str, ours: Recording, theirs: Recording) -> Check | None:
 
 def _check(name: str, verdict: Verdict, message: str, ours: Sequence[Recording]) -> Check:
     check = Check(name=name, verdict=verdict, message=message)
-    if counted := [one.counters for one in ours if one.counters]:
-        total = sum(counted, Counters())
+    if any(one.counters for one in ours):
+        total = _total(ours)
         check.verified_tokens, check.accepted_tokens = total.verified, total.accepted
+        if total.lookup_verified or total.prediction_verified:
+            check.looked_up = _looked_up(total)
     return check
+
+
+def _needing(source: str, check: Check) -> Check:
+    """Equal answers say nothing of a source that drafted none of them."""
+    if check.verdict == "passes" and not getattr(check.looked_up, f"{source}_verified", 0):
+        check.verdict = "inconclusive"
+        check.message += f" But no {source} token was verified. Try a lower --concurrency."
+    return check
+
+
+def _total(recordings: Sequence[Recording]) -> Counters:
+    return sum((one.counters for one in recordings if one.counters), Counters())
+
+
+def _looked_up(counters: Counters) -> LookedUp:
+    return LookedUp.model_validate(vars(counters))

@@ -15,7 +15,8 @@ from app.lab.endpoint import Endpoint
 from app.lab.launch import Gateway
 from app.lab.load import Load
 from app.lab.stream import describe_error, describe_refusal
-from app.lab.verify.trials import BATCHED, ON_AUTO, Trial
+from app.lab.verify.predictions import with_predictions
+from app.lab.verify.trials import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Trial
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 _ALTERNATIVES = (20, 5, 2)
 # Deep enough to verify several positions in a step. `auto` might not draft at all.
 _PINNED_TOKENS = 3
+# The counts by source are fetched from the engine twice a second.
+_SOURCES_LAG_SECONDS = 0.7
 _BUSY = (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.GATEWAY_TIMEOUT)
 
 
@@ -47,6 +50,11 @@ class Answer:
     tokens: Sequence[Token] | None
     cut_short: bool = False
 
+    @property
+    def written(self) -> str:
+        """A tool call or unfinished reasoning is not in the text, but is in the tokens."""
+        return self.text or "".join(token.text for token in self.tokens or ())
+
 
 class Unanswered(Exception):
     def __init__(self, reason: str, *, busy: bool = False) -> None:
@@ -60,25 +68,40 @@ class Recording:
     answers: Sequence[Answer]
     counters: Counters | None = None
     failure: Unanswered | None = None
+    # Since the server started, because an earlier error has turned the lookup off as well.
+    lookup_errors: float = 0
 
 
 Record = dict[str, Recording]
 
 
 async def record(endpoint: Endpoint, model: str, trials: Mapping[str, Trial], side: str) -> Record:
-    recordings = {}
+    recordings: Record = {}
+    looking = any(trial.predicts for trial in trials.values())
+    greedy: dict[str, str] = {}
     alternatives = await _most_alternatives(endpoint, model, next(iter(trials.values())))
     for number, (name, trial) in enumerate(trials.items(), 1):
         logger.info("Verifying, %s, %d of %d: %s.", side, number, len(trials), name)
         before = await endpoint.counters()
         try:
-            answers = await _answers(endpoint, model, trial, alternatives)
+            asked = with_predictions(trial, greedy) if trial.predicts else trial
+            answers = await _answers(endpoint, model, asked, alternatives)
         except Unanswered as failure:
             recordings[name] = Recording([], failure=failure)
             continue
+        if trial.name == BATCHED:
+            greedy = {p.where: a.written for p, a in zip(trial.prompts, answers, strict=True)}
+        if looking:
+            await asyncio.sleep(_SOURCES_LAG_SECONDS)
         after = await endpoint.counters()
-        recordings[name] = Recording(answers, after - before if before and after else None)
+        counters = after - before if before and after else None
+        recordings[name] = Recording(answers, counters, None, after.lookup_errors if after else 0)
     return recordings
+
+
+async def record_reference(endpoint: Endpoint, model: str, trials: Mapping[str, Trial]) -> Record:
+    asked = {name: trial for name, trial in trials.items() if not trial.predicts}
+    return await record(endpoint, model, asked, "the reference")
 
 
 async def record_drafting(gateway: Gateway, trials: Mapping[str, Trial], auto: bool) -> Record:
@@ -86,7 +109,10 @@ async def record_drafting(gateway: Gateway, trials: Mapping[str, Trial], auto: b
     ask = gateway.endpoint, gateway.model
     if not auto or not (state := await gateway.speculation())["choices"]:
         return await record(*ask, trials, "with the drafter")
-    moving = await record(*ask, {ON_AUTO: trials[BATCHED]}, "with the drafter")
+    on_auto = {ON_AUTO: trials[BATCHED]}
+    if PREDICTED in trials:  # Only `auto` lets the drafter rest while the lookup drafts.
+        on_auto[PREDICTED_ON_AUTO] = trials[PREDICTED]
+    moving = await record(*ask, on_auto, "with the drafter")
     await gateway.speculation(pin=min(_PINNED_TOKENS, state["max_speculative_tokens"]))
     return moving | await record(*ask, trials, "with the drafter")
 

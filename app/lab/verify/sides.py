@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from app.config.document import Document, without_drafter
 from app.lab.endpoint import Endpoint
+from app.lab.fit import runs_lookup
 from app.lab.launch import Launcher
 from app.lab.lengths import fitting
 from app.lab.verify.findings import Verification
 from app.lab.verify.judge import Judge
-from app.lab.verify.record import record, record_drafting
+from app.lab.verify.record import record, record_drafting, record_reference
 from app.lab.verify.trials import Options, trials_for
 from app.lab.workloads import Prompt
 
@@ -25,8 +27,12 @@ async def verify_servers(
     ours: Server, theirs: Server, prompts: Sequence[Prompt], options: Options
 ) -> Outcome:
     fitted = await fitting(*theirs, prompts, options.requests, options.max_tokens, options.chat)
+    if (counters := await ours[0].counters()) and (
+        counters.lookup_active or counters.lookup_errors
+    ):
+        options = replace(options, lookup=True)
     trials = trials_for(fitted.prompts, options)
-    reference = await record(*theirs, trials, "the reference")
+    reference = await record_reference(*theirs, trials)
     drafting = await record(*ours, trials, "with the drafter")
     return Judge(trials, drafting, reference, options).verification(), fitted.too_long
 
@@ -36,6 +42,10 @@ async def verify_deployment(
 ) -> Outcome:
     """The drafter goes first, since it is the likelier not to start."""
     auto = is_auto(document)
+    if runs_lookup(document, launcher.secrets):
+        # Stated, it is the same on `auto`, and stays on when K is pinned.
+        document = document | {"drafter": {"lookup": "request"} | document["drafter"]}
+        options = replace(options, lookup=True)
     logger.info("Starting the deployment. The engines' logs go to %s.", logs)
     async with launcher.serving(document, logs / "deployment.log", admin=auto) as gateway:
         server = gateway.endpoint, gateway.model
@@ -45,7 +55,7 @@ async def verify_deployment(
     logger.info("Starting it again, without its drafter.")
     plain = without_drafter(document)
     async with launcher.serving(plain, logs / "reference.log", admin=False) as gateway:
-        reference = await record(gateway.endpoint, gateway.model, trials, "the reference")
+        reference = await record_reference(gateway.endpoint, gateway.model, trials)
     return Judge(trials, drafting, reference, options).verification(), fitted.too_long
 
 

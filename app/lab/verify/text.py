@@ -2,9 +2,16 @@
 
 from collections.abc import Iterator
 
-from app.lab.verify.findings import Accuracy, Check, Difference, Verification
+from app.lab.verify.findings import (
+    LOOKUP_ERRORS,
+    Accuracy,
+    Check,
+    Difference,
+    LookedUp,
+    Verification,
+)
 
-VERDICTS = {
+_VERDICTS = {
     "passes": "It passes: no change in the output was found.",
     "fails": "It fails: the output is not the reference's.",
     "inconclusive": "It is inconclusive: not every check could be made.",
@@ -19,9 +26,30 @@ def lines(verification: Verification) -> Iterator[str]:
             yield f"{'':<16}{describe_difference(difference)}"
     if verification.accuracy:
         yield f"{'':<14}{describe_accuracy(verification.accuracy)}"
+    if verification.looked_up:
+        yield f"{'':<14}{describe_lookup(verification.looked_up)}"
     yield ""
-    yield VERDICTS[verification.verdict]
+    yield describe_verdict(verification)
     yield describe_method(verification)
+
+
+def describe_verdict(verification: Verification) -> str:
+    if [check.name for check in verification.checks if check.verdict == "fails"] == [LOOKUP_ERRORS]:
+        return "It fails: the lookup had an error, though no change in the output was found."
+    return _VERDICTS[verification.verdict]
+
+
+def describe_lookup(counts: LookedUp) -> str:
+    sources = (
+        ("the text", counts.lookup_verified, counts.lookup_accepted),
+        ("predictions", counts.prediction_verified, counts.prediction_accepted),
+    )
+    return " ".join(
+        f"Drafts from {source}: {verified:,.0f} tokens verified, {accepted:,.0f} accepted."
+        if verified
+        else f"Drafts from {source} are not covered: none was verified."
+        for source, verified, accepted in sources
+    )
 
 
 def describe_method(verification: Verification) -> str:
@@ -35,7 +63,13 @@ def describe_check(check: Check) -> str:
     if not check.verified_tokens:
         return check.message
     accepted = f"{check.accepted_tokens:,.0f} of {check.verified_tokens:,.0f}"
-    return f"{check.message} Draft tokens accepted: {accepted}."
+    text = f"{check.message} Draft tokens accepted: {accepted}"
+    if counts := check.looked_up:
+        text += (
+            f" (lookup {counts.lookup_accepted:,.0f} of {counts.lookup_verified:,.0f}, "
+            f"prediction {counts.prediction_accepted:,.0f} of {counts.prediction_verified:,.0f})"
+        )
+    return f"{text}."
 
 
 def describe_difference(one: Difference) -> str:

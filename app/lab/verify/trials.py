@@ -1,12 +1,15 @@
 """The requests that both sides answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from app.lab.workloads import Prompt
 
 ALONE, BATCHED, ON_AUTO = "greedy, alone", "greedy, batched", "greedy, K on auto"
+REPEATING, SAMPLED_REPEATING = "greedy, repeating the prompt", "sampled, repeating the prompt"
+PREDICTED, SAMPLED_PREDICTED = "greedy, with predictions", "sampled, with predictions"
+PREDICTED_ON_AUTO = "greedy, with predictions, K on auto"
 SETTINGS: dict[str, dict[str, float]] = {
     "temperature": {"temperature": 0.5},
     "top_p": {"temperature": 1, "top_p": 0.4},
@@ -25,6 +28,21 @@ PROBES = (
     "They will not be able to sing. We will not be able",
     "This is mostly made up of tin. That is mostly made up",
 )
+# Model-written. Each has begun to repeat itself, which even a base model goes on with. The copy
+# is to be left at a changed name, at the end of the text, and at a stop string.
+_CODE = "def area({0}):\n    width = {0}.right - {0}.left\n    height = {0}.top - {0}.bottom\n"
+_VERSE = "The owl left the barn at dusk, flew over nine wet fields, and came home with a mouse.\n"
+_ROW = '{"city": "Lima", "river": "Rimac", "founded": 1535, "coastal": true}\n'
+REPEATS: Sequence[tuple[str, Mapping[str, Any]]] = (
+    (f"{_VERSE * 2}The owl left the", {}),
+    (f"{_CODE.format('box')}\n# The same, renamed:\ndef area(tile):\n    width =", {}),
+    (f'{_ROW * 2}{{"city": "Lima",', {}),
+    (f"{_VERSE * 2}The owl", {"stop": ["came home"]}),
+)
+_REPEATED_TOKENS = 24
+# Under more load the lookup may not be expected to pay, and is then not used.
+_LOOKING_AT_ONCE = 4
+_PREDICTIONS = 3
 _MOST_ALONE = 4
 _SAMPLED_PROMPTS, _SAMPLED_TOKENS = 4, 16
 
@@ -40,6 +58,7 @@ class Options:
     chat: bool = True
     assume_drafting: bool = False
     show_prompts: bool = False
+    lookup: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,8 @@ class Trial:
     max_tokens: int
     chat: bool
     sampling: Mapping[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    # The reference is not asked a trial with predictions. Its answers to this other one serve.
+    predicts: str | None = None
 
 
 def on_probes(setting: str) -> str:
@@ -63,8 +84,10 @@ def on_workload(setting: str) -> str:
 
 def trials_for(prompts: Sequence[Prompt], options: Options) -> dict[str, Trial]:
     at_once, chat, tokens = options.concurrency, options.chat, options.max_tokens
+    # The requests with predictions run alone too, so one fewer here keeps the time down.
+    alone = _MOST_ALONE - options.lookup
     trials = [
-        Trial(ALONE, prompts[:_MOST_ALONE], 1, tokens, chat),
+        Trial(ALONE, prompts[:alone], 1, tokens, chat),
         # Even a workload of one prompt makes a batch.
         Trial(BATCHED, _cycled(prompts, max(len(prompts), min(4, at_once))), at_once, tokens, chat),
     ]
@@ -80,7 +103,31 @@ def trials_for(prompts: Sequence[Prompt], options: Options) -> dict[str, Trial]:
         trials.append(Trial(on_probes(name), probed, at_once, 3, False, sampling))
         length = min(tokens, _SAMPLED_TOKENS)
         trials.append(Trial(on_workload(name), sampled, at_once, length, chat, sampling))
-    return {trial.name: trial for trial in trials}
+    named = {trial.name: trial for trial in trials}
+    if options.lookup:
+        named |= {trial.name: trial for trial in _for_lookup(named, options)}
+    return named
+
+
+def _for_lookup(trials: Mapping[str, Trial], options: Options) -> list[Trial]:
+    at_once = min(options.concurrency, _LOOKING_AT_ONCE)
+    repeats = [
+        Prompt([{"role": "user", "content": text}], f"repeat {number}", extra=extra)
+        for number, (text, extra) in enumerate(REPEATS, 1)
+    ]
+    many = _cycled(repeats, options.samples // 4)
+    # Forced JSON and tool calls first, since a wide draft is hardest on a grammar.
+    own = sorted(trials[BATCHED].prompts, key=lambda prompt: not prompt.extra)
+    predicted = _cycled(own, _PREDICTIONS)
+    # Of the sampled trials, this one leaves the greedy answer most often.
+    sampled = trials[on_workload("top_k")]
+    return [
+        Trial(REPEATING, repeats, min(at_once, 2), _REPEATED_TOKENS, False),
+        # Hot, or a copy would never be left.
+        Trial(SAMPLED_REPEATING, many, at_once, _REPEATED_TOKENS // 3, False, {"temperature": 1.3}),
+        Trial(PREDICTED, predicted, 1, options.max_tokens, options.chat, predicts=BATCHED),
+        replace(sampled, name=SAMPLED_PREDICTED, concurrency=at_once, predicts=sampled.name),
+    ]
 
 
 def rough_tokens(options: Options) -> tuple[int, int]:

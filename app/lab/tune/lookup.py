@@ -1,0 +1,59 @@
+"""Which drafters are measured again with the lookup, and what that showed."""
+
+from collections.abc import Iterator
+
+from app.lab.tune.objective import Objective
+from app.lab.tune.outcome import describe_gain
+from app.lab.tune.results import Candidate, Results, Tokens
+from app.lab.tune.standings import Standings
+from app.lab.tune.sweep import counters_of
+
+
+def next_with_lookup(results: Results) -> Candidate | None:
+    """Each costs a start, so it is only the leader and the best model drafter. Where answers
+    repeat their input n-gram leads, and a model drafter has the most to gain.
+    """
+    standings = Standings(results, Objective.of(results.settings))
+    ranked = sorted(standings.finalists(), key=lambda pair: -pair[1].score)
+    able = [candidate for candidate, _ in ranked if candidate.lookup_to_try]
+    tried = {one.adds_lookup_to for one in results.candidates}
+    for group in (able, [one for one in able if one.has_model]):
+        if group and not any(one.name in tried for one in group):
+            return _with_lookup(group[0], standings, stated=bool(results.stated_lookup))
+    return None
+
+
+def _with_lookup(plain: Candidate, standings: Standings, stated: bool) -> Candidate:
+    """At its best fixed K, and on `auto`. A tie goes to the lookup only if that was asked for."""
+    fixed = (one.tokens for one in standings.swept(plain) if one.tokens != "auto")
+    tokens: list[Tokens] = [next(fixed, plain.tokens[0])]
+    if "auto" in plain.tokens:
+        tokens.append("auto")
+    drafter = plain.deployment["drafter"] | plain.lookup_to_try
+    weight, options = plain.complexity
+    return Candidate(
+        name=f"{plain.name} + lookup",
+        deployment=plain.deployment | {"drafter": drafter},
+        tokens=tokens,
+        complexity=(weight, options - 1 if stated else options + 1),
+        adds_lookup_to=plain.name,
+    )
+
+
+def lookup_notes(results: Results) -> Iterator[str]:
+    standings = Standings(results, Objective.of(results.settings))
+    by_name = {one.name: one for one in results.candidates}
+    for one in results.candidates:
+        if one.lookup_unsafe:
+            yield f"{one.name}: the lookup was not tried. {one.lookup_unsafe}"
+        if one.adds_lookup_to is None or not one.competes:
+            continue
+        ours, plain = standings.swept(one), standings.swept(by_name[one.adds_lookup_to])
+        if ours and plain:
+            counters = counters_of(results.runs_of(one.name, "sweep", ours[0].tokens))
+            share = counters.lookup_accepted / max(1, counters.decode_tokens)
+            yield (
+                f"{one.adds_lookup_to}: with the lookup it gives "
+                f"{describe_gain(standings.gain(ours[0], plain[0]))} what it gives without. "
+                f"The lookup drafted {share:.0%} of the output."
+            )
