@@ -43,6 +43,11 @@ def _share(part: str, whole: str, by: str = "") -> str:
     return f"{_rate(f'{part}_total', by)} / {_rate(f'{whole}_total', by)}"
 
 
+def _known_share(part: str, whole: str, by: str) -> str:
+    """Without the labels that had nothing, such as a width that no draft reached."""
+    return f"{_rate(f'{part}_total', by)} / ({_rate(f'{whole}_total', by)} > 0)"
+
+
 def _panel(panel: Panel, title: str, unit: str, reading: str, queries: dict[str, str]) -> Panel:
     for letter, (legend, expression) in zip("ABCD", queries.items(), strict=False):
         query = prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
@@ -160,7 +165,7 @@ def _drafts() -> list[heatmap.Panel | timeseries.Panel]:
         "Of the drafts that were this long, the share whose token here was kept. Rows above K are "
         "the lookup's. If those just below are near 0, lower K.",
         {
-            "{{position}}": _share(
+            "{{position}}": _known_share(
                 "position_accepted_tokens", "position_verified_tokens", "position"
             )
         },
@@ -212,7 +217,7 @@ def _sources() -> list[timeseries.Panel]:
             "percentunit",
             "The share of each source's draft tokens that the target kept. Judge the drafter by "
             "the line for model.",
-            {"{{source}}": _share("source_accepted_tokens", "source_draft_tokens", "source")},
+            {"{{source}}": _known_share("source_accepted_tokens", "source_draft_tokens", "source")},
         ).max(1),
         _lines(
             "Replicas with the lookup",
