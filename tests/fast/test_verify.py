@@ -204,6 +204,7 @@ def test_a_source_that_drafted_nothing_is_not_said_to_be_covered(verify):
     assert outcome.code == 1
     assert "inconclusive  greedy, with predictions" in outcome.out
     assert "Drafts from predictions are not covered" in outcome.out
+    assert "No prediction token was verified" in outcome.out
 
 
 def test_predictions_are_right_nearly_right_and_wrong():

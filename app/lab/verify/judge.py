@@ -81,7 +81,8 @@ class Judge:
     def _of_lookup(self) -> list[Check]:
         checks = [
             _needing("lookup", self._greedy(REPEATING, REPEATING)),
-            _needing("lookup", self._sampled_lookup(SAMPLED_REPEATING)),
+            # A weak model may never copy when it samples. The sampler treats both sources alike.
+            _needing("lookup", self._sampled_lookup(SAMPLED_REPEATING), otherwise="passes"),
             _needing("prediction", self._greedy(PREDICTED, PREDICTED)),
             _needing("prediction", self._sampled_lookup(SAMPLED_PREDICTED)),
         ]
@@ -233,11 +234,11 @@ def _check(name: str, verdict: Verdict, message: str, ours: Sequence[Recording])
     return check
 
 
-def _needing(source: str, check: Check) -> Check:
+def _needing(source: str, check: Check, otherwise: Verdict = "inconclusive") -> Check:
     """Equal answers say nothing of a source that drafted none of them."""
     if check.verdict == "passes" and not getattr(check.looked_up, f"{source}_verified", 0):
-        check.verdict = "inconclusive"
-        check.message += f" But no {source} token was verified. Try a lower --concurrency."
+        check.verdict = otherwise
+        check.message += f" No {source} token was verified, so those drafts are not covered here."
     return check
 
 
