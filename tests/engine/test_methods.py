@@ -1,6 +1,10 @@
-"""The five trained methods, through the gateway, with K moving in every step, beside no drafter."""
+"""The five trained methods, through the gateway, with K moving in every step, beside no drafter.
+
+The lookup drafts beside each. `make test-vllm VERSION=0.34.0` runs all five on the V2 runner.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -8,10 +12,11 @@ import yaml
 
 from drafters.releases import RELEASES, installed_version, nearest_release
 from tests.checkpoints import PAIRS, write_checkpoints
+from tests.engine import lookups
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import assert_gauges_agree_with_vllm, moving, serving
 from tests.engine.releases import on_v2, sources
-from tests.support import DRAFTGATE, ENVIRON, Scrape
+from tests.support import DRAFTGATE, ENVIRON, ROOT, Scrape
 
 RELEASE = nearest_release(installed_version())
 PROMPTS = ["abcd", "Hello there", "dcba dcba dcba", "x", "The quick brown fox", "aab", "42", "cc b"]
@@ -22,6 +27,15 @@ NEWEST = f"eagle3 on {RELEASES[-1]}"
 GEMMA_ON_V2 = "gemma4-mtp on V2"
 CASES = [*PAIRS] if RELEASE is RELEASES[-1] else [*PAIRS, GEMMA_ON_V2, NEWEST]
 FIRST_K = {"mtp": 2, "gemma4-mtp": 4}
+ALL_ON_V2 = "TRITON_INTERPRET" in ENVIRON
+ON_V2 = [case for case in CASES if ALL_ON_V2 or case == "dspark" or case not in PAIRS]
+AS_ON_GPU = ROOT / "tests/engine/as_on_gpu"
+# The one that also meets preemption, a grammar, shared answers and an error in the lookup.
+THOROUGH = "eagle3" if "eagle3" in ON_V2 else NEWEST
+# GPUs schedule asynchronously unless told not to.
+SYNCHRONOUS = [GEMMA_ON_V2] if ALL_ON_V2 else ["dspark"]
+# Starting an engine keeps one core busy.
+AT_ONCE = 2
 
 
 @dataclass
@@ -34,11 +48,21 @@ class Seen:
     version: str
     log: str
     layers_by_k: list
+    predicted: lookups.Predicted | None
+    constrained: list
+    shared: lookups.Shared | None
+    failed: lookups.Failed | None
 
 
-def observe(folder, target, drafter, variables):
+def observe(folder, case, target, drafter, variables):
     """The command line is always the same: only the deployment file says what drafts."""
     engine = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 16}
+    if case in ON_V2:
+        engine["async_scheduling"] = case not in SYNCHRONOUS
+        # Triton's interpreter takes its time over each token that is verified.
+        drafter = drafter | {"max_lookup_tokens": 8}
+    if thorough := case == THOROUGH:
+        drafter = drafter | {"lookup": "shared"}
     deployment = {"version": 1, "model": target, "drafter": drafter, "engine": engine}
     (folder / "deployment.yaml").write_text(yaml.safe_dump(deployment))
     command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}"]
@@ -47,7 +71,8 @@ def observe(folder, target, drafter, variables):
         "DRAFTGATE_METRICS_WINDOW": "3600",
     }
     with serving(command, folder, **variables) as gateway:
-        with ThreadPoolExecutor(len(PROMPTS)) as clients:
+        preempting = gateway.fault("no-room") if thorough else nullcontext()
+        with preempting, ThreadPoolExecutor(len(PROMPTS)) as clients:
             greedy = list(clients.map(lambda prompt: gateway.tokens(prompt, 32), PROMPTS))
         baseline = drafter == "none"
         if not baseline:
@@ -56,23 +81,30 @@ def observe(folder, target, drafter, variables):
         sampled = gateway.tokens(**SAMPLING, temperature=0.4, seed=1000 * baseline)
         hotter = baseline and gateway.tokens(**SAMPLING, temperature=1, seed=2000)
         version = gateway.http.get("/version").json()["version"]
-        scrapes = after_greedy, gateway.scrape()
+        after_sampling = gateway.scrape()
+        predicted = None if baseline else lookups.predict(gateway)
+        constrained = lookups.constrain(gateway) if thorough or baseline else []
+        shared = lookups.share(gateway) if thorough else None
+        scrapes = after_greedy, after_sampling
         layers = [] if baseline else [set(gateway.passes(tokens)) for tokens in (0, 1)]
-        return Seen(greedy, sampled, hotter, *scrapes, version, gateway.log, layers)
+        log, failed = gateway.log, lookups.fail(gateway, PROMPTS[0]) if thorough else None
+        looked_up = predicted, constrained, shared, failed
+        return Seen(greedy, sampled, hotter, *scrapes, version, log, layers, *looked_up)
 
 
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
-    """Starting an engine keeps one core busy, so the selected cases run two at a time."""
+    """Only the selected cases run."""
     root = write_checkpoints(tmp_path_factory.mktemp("checkpoints"))
     items = (item for item in request.session.items if item.module is request.module)
     futures = {}
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
 
         def submit(name, target, drafter, variables):
             if name not in futures:
                 folder = tmp_path_factory.mktemp("gateway")
-                futures[name] = pool.submit(observe, folder, str(root / target), drafter, variables)
+                model = str(root / target)
+                futures[name] = pool.submit(observe, folder, name, model, drafter, variables)
 
         # The last cases are the slowest, so they start first.
         for case in reversed(dict.fromkeys(item.callspec.params["case"] for item in items)):
@@ -80,10 +112,10 @@ def runs(request, tmp_path_factory):
             target, model = PAIRS[method]
             # Without a method or K where there is a checkpoint to tell them from.
             drafter = {"model": str(root / model)} if model else {"method": method}
-            variables = on_v2() if case in ("dspark", GEMMA_ON_V2) else {}
+            variables = on_v2(AS_ON_GPU) if case in ON_V2 else {}
             if case == NEWEST:
-                variables = on_v2(sources(f"{RELEASES[-1]}.0"))
-            submit(target, target, "none", {})
+                variables = on_v2(sources(f"{RELEASES[-1]}.0"), AS_ON_GPU)
+            submit(target, target, "none", on_v2(AS_ON_GPU) if ALL_ON_V2 else {})
             submit(case, target, drafter, variables)
         yield futures
 
@@ -147,3 +179,53 @@ def test_the_checkpoint_gave_the_method_and_k_on_the_intended_vllm(ours, case, m
     assert ours.after_greedy.value("draftgate_speculative_tokens", method=method) == tokens
     assert ours.version.startswith(str(RELEASES[-1] if case == NEWEST else RELEASE))
     assert "draftgate: warning" not in ours.log or method == "dspark"
+
+
+def test_the_lookup_drafts_beside_the_model(ours):
+    accepted = ours.after_sampling.value(lookups.ACCEPTED, source="lookup")
+    assert 0 < accepted < ours.after_sampling.value(lookups.DRAFTED, source="lookup")
+    assert ours.after_sampling.value(lookups.ACCEPTED, source="model") > 0
+    assert "The lookup failed" not in ours.log
+
+
+def test_a_nearly_right_prediction_saves_steps_and_changes_nothing(ours, case):
+    alone, predicted = ours.predicted
+    assert predicted.tokens == alone.tokens
+    assert predicted.steps < alone.steps * (0.5 if case in ON_V2 else 1)
+    assert predicted.accepted["prediction"] > len(alone.tokens) / 2
+    assert predicted.drafted["prediction"] > predicted.accepted["prediction"]
+
+
+@pytest.mark.parametrize("case", ON_V2)
+def test_v2_is_scheduled_as_intended(ours, case):
+    assert ("SteeredAsyncScheduler" in ours.log) == (case not in SYNCHRONOUS)
+
+
+@pytest.mark.parametrize("case", [THOROUGH])
+def test_those_tokens_were_made_under_preemption(ours):
+    assert ours.after_greedy.value("vllm:num_preemptions_total") > 0
+
+
+@pytest.mark.parametrize("case", [THOROUGH])
+def test_a_grammar_holds_against_a_prediction(ours, plain):
+    assert [answer.tokens for answer in ours.constrained] == [a.tokens for a in plain.constrained]
+    right, forbidden = ours.constrained[1:]
+    assert right.accepted["prediction"] > len(right.tokens) / 2
+    assert forbidden.drafted["prediction"] > forbidden.accepted["prediction"]
+
+
+@pytest.mark.parametrize("case", [THOROUGH])
+def test_an_answer_is_shared_only_within_its_scope(ours):
+    first, stranger, again = ours.shared
+    assert first.tokens == stranger.tokens == again.tokens
+    assert 2 * again.steps < min(first.steps, stranger.steps)
+
+
+@pytest.mark.parametrize("case", [THOROUGH])
+def test_after_an_error_in_the_lookup_the_drafter_goes_on(ours, plain):
+    during, after, report, log = ours.failed
+    assert [during.tokens] == [after.tokens] == plain.greedy[0]
+    assert after.drafted["model"] > 0 == after.drafted["lookup"]
+    assert (report["active"], report["errors"]) == (False, 1)
+    assert "ZeroDivisionError" in report["reason"]
+    assert log.count("The lookup failed") == 1
