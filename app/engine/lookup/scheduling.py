@@ -16,6 +16,7 @@ from app.control.lookup.planner import Outcome, Planner, Review, Runner
 from app.control.lookup.searches import Limits, Searches
 from app.engine.compat import uses_v1_runner
 from app.engine.lookup import wire
+from app.engine.privacy import withhold_predictions
 from app.engine.steering import resting
 
 logger = logging.getLogger("vllm.draftgate")
@@ -219,6 +220,7 @@ class DeviceLookup(Lookup):
 def lookup_for(scheduler: Any, steering: Steering) -> Lookup | None:
     if (settings := wire.Settings.of(scheduler.vllm_config)) is None:
         return None
+    withhold_predictions()
     kind = HostLookup if uses_v1_runner(scheduler.vllm_config) else DeviceLookup
     return kind(scheduler, steering, settings)
 
