@@ -1,4 +1,4 @@
-"""The V2 runner's lookup kernels, without an engine."""
+"""The V2 runner's lookup kernels and their report, without an engine."""
 
 import json
 import subprocess
@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from drafters.releases import RELEASES
+from tests.engine.releases import on_v2, sources
 from tests.support import ENVIRON, ROOT
 
 
@@ -31,3 +33,17 @@ def test_the_kernels_compile(gpu):
     sizes = run("kernel_compilation", gpu)
     assert sizes.keys() == {"index_requests", "share_answer", "merge_drafts"}
     assert all(sizes.values())
+
+
+def test_a_report_travels_between_processes_on_the_newest_vllm():
+    script = """
+import pickle
+from vllm.v1.outputs import ModelRunnerOutput
+from app.engine.lookup import output, report, wire
+sent = output.with_report(ModelRunnerOutput(["a"], [[7]]), report.Report(failure="KeyError"))
+got = pickle.loads(pickle.dumps(sent))
+print(got.req_ids, got.sampled_token_ids, getattr(got, wire.REPORT).failure)
+"""
+    environ = ENVIRON | on_v2(sources(f"{RELEASES[-1]}.0"))
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environ)
+    assert printed.endswith(b"['a'] [[7]] KeyError\n")

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
 from app.engine.lookup import wire
 from app.engine.lookup.merger import Merger
+from app.engine.lookup.output import with_report
 
 _MERGER = "draftgate_merger"
 
@@ -58,9 +59,8 @@ def apply() -> None:
     def get_output(self: Any) -> Any:
         output = get(self)
         # That waited for this step's copy, which is queued after the last step's records.
-        if (unread := getattr(self, wire.REPORT, None)) is not None:
-            setattr(output, wire.REPORT, unread.read())
-        return output
+        unread = getattr(self, wire.REPORT, None)
+        return output if unread is None else with_report(output, unread.read())
 
     DFlashSpeculator.__init__, model_runner.init_speculator = init_block, init_speculator
     runner.finish_requests, runner.add_requests = finish_requests, add_requests
