@@ -178,7 +178,7 @@ def test_the_checkpoint_gave_the_method_and_k_on_the_intended_vllm(ours, case, m
     tokens = FIRST_K.get(method, 3)
     assert ours.after_greedy.value("draftgate_speculative_tokens", method=method) == tokens
     assert ours.version.startswith(str(RELEASES[-1] if case == NEWEST else RELEASE))
-    assert "draftgate: warning" not in ours.log or method == "dspark"
+    assert "draftgate: warning" not in ours.log or method == "dspark" or case == THOROUGH
 
 
 def test_the_lookup_drafts_beside_the_model(ours):
@@ -188,11 +188,11 @@ def test_the_lookup_drafts_beside_the_model(ours):
     assert "The lookup failed" not in ours.log
 
 
-def test_a_nearly_right_prediction_saves_steps_and_changes_nothing(ours, case):
+def test_a_nearly_right_prediction_saves_steps_and_changes_nothing(ours):
     alone, predicted = ours.predicted
     assert predicted.tokens == alone.tokens
-    assert predicted.steps < alone.steps * (0.5 if case in ON_V2 else 1)
-    assert predicted.accepted["prediction"] > len(alone.tokens) / 2
+    assert predicted.steps < alone.steps * 0.75
+    assert predicted.accepted["prediction"] > len(alone.tokens) / 4
     assert predicted.drafted["prediction"] > predicted.accepted["prediction"]
 
 

@@ -65,6 +65,19 @@ def apply() -> None:
     DFlashSpeculator.__init__, model_runner.init_speculator = init_block, init_speculator
     runner.finish_requests, runner.add_requests = finish_requests, add_requests
     runner.sample_tokens, AsyncOutput.get_output = sample_tokens, get_output
+    if hasattr(runner, "_get_num_drafted_and_verified"):
+        _count_verified_only(runner)
+
+
+def _count_verified_only(runner: Any) -> None:
+    """vLLM 0.35 would count every column as drafted, also those that the scheduler cut off."""
+    original = _target(runner, "_get_num_drafted_and_verified", "input_batch")
+
+    def count(self: Any, input_batch: Any) -> tuple[Any, Any]:
+        _, verified = original(self, input_batch)
+        return verified, verified
+
+    runner._get_num_drafted_and_verified = count
 
 
 def _merge_proposals(speculator: Any, merger: Merger) -> None:
