@@ -25,7 +25,7 @@ class Steering:
     """
 
     def __init__(self, choices: Sequence[int], fixed: int, drafter_rests: bool = False) -> None:
-        self._choices, self._fixed, self._drafter_rests = choices, fixed, drafter_rests
+        self.choices, self._fixed, self._drafter_rests = choices, fixed, drafter_rests
         self._pinned: int | None = None
         self._failure: str | None = None
         self._drafted = fixed
@@ -45,7 +45,7 @@ class Steering:
 
     @property
     def ceiling(self) -> int:
-        return self._choices[-1]
+        return self.choices[-1]
 
     @property
     def has_failed(self) -> bool:
@@ -76,15 +76,15 @@ class Steering:
         self._in_flight.clear()
         return first
 
-    def choose(self, load: Load, now: float, spare: bool = False) -> Choice:
-        """With `spare`, the step has no use for the drafter, and the policy waits."""
+    def choose(self, load: Load, now: float, depth: int | None = None) -> Choice:
+        """A `depth` is all that a lookup needs of the drafter in this step. The policy waits."""
         if self._failure:
             choice = Choice(self.tokens)
-        elif self._pinned is None and not spare:
+        elif self._pinned is None and depth is None:
             choice = self._policy.choose(load)
         else:
             self._policy.follow(load.batch)
-            choice = Choice(self._pinned or 0)
+            choice = Choice(self._pinned or depth or 0)
         self._steps[choice.tokens] += 1
         if not self._failure:
             self._in_flight.append((self._drafted, choice.tokens, now))
@@ -164,10 +164,10 @@ class Steering:
                 "tokens_per_step": round(forecast.acceptance.tokens[tokens], 3),
                 "tokens_per_second": round(rates[index], 2),
             }
-            for index, tokens in enumerate(self._choices)
+            for index, tokens in enumerate(self.choices)
         ]
 
     def _forget(self) -> None:
         self._laggards = Laggards()
-        self._forecast = Forecast(self._choices, self._drafter_rests)
+        self._forecast = Forecast(self.choices, self._drafter_rests)
         self._policy = Policy(self._forecast, self._fixed, self._drafter_rests)

@@ -10,7 +10,7 @@ from benchmarks.lookup.simulator import Request
 from benchmarks.measure import pair_setup
 from scripts import models
 
-_CONVERSATIONS = 10
+_CONVERSATIONS = 6
 
 
 def recorded(path: Path, kept: Path) -> list[Request]:

@@ -112,8 +112,8 @@ class Simulator:
             width = planner.width(names)
             for one in running.values():
                 one.length = width
-        last, spare = self._depth, planner.spares(load, names)
-        self._depth = self.steering.choose(load, self._now, spare).tokens
+        last, needed = self._depth, planner.depth(load, names)
+        self._depth = self.steering.choose(load, self._now, needed).tokens
         planner.scheduled(self._depth, len(names))
 
         drafts = {name: one.draft for name, one in running.items()}

@@ -4,7 +4,7 @@ The drafter's depth is set before the lookup runs, and on the V2 runner the widt
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from app.control.lookup.rates import BANDS, HABITS
 
 # In drafts: what the first guess is worth, and the most that old evidence is.
 _FIRST_WEIGHT, _MOST_WEIGHT = 4, 50
+# The same for gains, which are outcomes, not chances, and so vary more.
+_GUESSED_GAINS, _MOST_GAINS = 16, 300
 
 
 def state_of(habit: int, band: int) -> int:
@@ -41,7 +43,31 @@ class Outlook:
         row[: len(survival)] += survival / weight
 
     def mean(self, states: Iterable[int]) -> np.ndarray:
-        counts = Counter(states)
-        shares = np.fromiter(counts.values(), float) / counts.total()
-        mean: np.ndarray = shares @ self._survival[list(counts)]
+        rows, shares = _shares(states)
+        mean: np.ndarray = shares @ self._survival[rows]
         return mean
+
+
+class Gains:
+    """For each state of a request, the tokens that each pass of the drafter adds to the lookup's."""
+
+    def __init__(self, depth: int) -> None:
+        self._means = np.zeros((HABITS * BANDS, depth))
+        self._weights = np.zeros_like(self._means)
+
+    def observe(self, state: int, gains: Sequence[int]) -> None:
+        means, weights = self._means[state, : len(gains)], self._weights[state, : len(gains)]
+        np.minimum(weights + 1, _MOST_GAINS, out=weights)
+        means += (gains - means) / weights
+
+    def mean(self, states: Iterable[int], guess: np.ndarray) -> np.ndarray:
+        rows, shares = _shares(states)
+        weights = self._weights[rows]
+        gains = (self._means[rows] * weights + guess * _GUESSED_GAINS) / (weights + _GUESSED_GAINS)
+        mean: np.ndarray = shares @ gains
+        return mean
+
+
+def _shares(states: Iterable[int]) -> tuple[list[int], np.ndarray]:
+    counts = Counter(states)
+    return list(counts), np.fromiter(counts.values(), float) / counts.total()

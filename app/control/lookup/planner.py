@@ -1,7 +1,7 @@
 """Each step's depth and widths, where a lookup drafts beside the model.
 
 `Steering` still chooses the model's K, and is shown each step as if the model alone had drafted.
-This spares the drafter while copies run, and gives every draft the width that pays.
+This spares the passes that a lookup makes needless, and gives every draft the width that pays.
 """
 
 from collections import deque
@@ -24,6 +24,10 @@ _MOST_LEARNT = 16
 _COPYING = 0.5
 # The depth that sparing is weighed against, if K is lower.
 _LEAST_RIVAL = 2
+# With fewer tokens a request from the lookup, K is the best depth.
+_OF_WEIGHT = 0.3
+# One in so many steps is left to `Steering`, so that the further passes go on being graded.
+_FULL_DEPTH_PERIOD = 24
 
 
 class Outcome(NamedTuple):
@@ -66,9 +70,12 @@ class Planner:
         self._steering, self._with_fixed_k, self._runner = steering, with_fixed_k, runner
         self._width = widths[-1]
         self._widths = np.arange(self._width + 1) if runner.shows_drafts else np.array(widths)
-        self.tracks, self._prices = Tracks(self._width, runner.lag), Prices()
+        # Where the drafts are hidden, their depth is set a step before their width.
+        depth_lag = runner.lag + (not runner.shows_drafts)
+        self.tracks = Tracks(steering.ceiling, self._width, depth_lag, runner.lag)
+        self._prices = Prices()
         self._failure: str | None = None
-        self._errors = self._spared = self._turn = 0
+        self._errors = self._spared = self._limited = self._turn = 0
         # The depth of the last drafts, and whether the drafter could stop short of it.
         self._last = (0, False)
         self._in_flight: deque[tuple[tuple[int, bool], tuple[int, bool]]] = deque()
@@ -90,18 +97,37 @@ class Planner:
         self._errors += 1
         return first
 
-    def spares(self, load: Load, names: Sequence[str]) -> bool:
-        """Whether the step is better without the drafter. It drafts for the requests named."""
+    def depth(self, load: Load, names: Sequence[str]) -> int | None:
+        """A depth below K, where the lookup is expected to give what further passes would.
+
+        The step drafts for the requests named. None leaves the choice to `Steering`.
+        """
         if not (names and self.active and self._steering.is_auto):
-            return False
-        tracks = self._tracks(names)
-        _, alone, tokens = self._best(tracks, 0)
-        if tokens < 1 and sum(track.share for track in tracks) < _COPYING * len(tracks):
-            return False
-        rival = min(max(self._steering.tokens, _LEAST_RIVAL), self._steering.ceiling)
-        spare = alone >= self._best(tracks, rival, load.backlog())[1]
-        self._spared += spare
-        return spare
+            return None
+        tracks, steering = self._tracks(names), self._steering
+        states = [track.states[-1] for track in tracks]
+        width, alone = self._width_at(0, states)
+        copying = alone >= 1 or sum(track.share for track in tracks) >= _COPYING * len(tracks)
+        if not copying and (alone < _OF_WEIGHT or not steering.tokens or self._runner.can_stop):
+            return None
+        self._limited += 1
+        if self._limited % _FULL_DEPTH_PERIOD == 0 and not (copying and self._runner.can_stop):
+            return None
+        top = _LEAST_RIVAL if self._runner.can_stop else max(steering.tokens, _LEAST_RIVAL)
+        depths = [d for d in steering.choices if d <= top and (d or copying)]
+        if self._runner.can_stop:
+            depths = [0, depths[-1]]
+        guess = steering.survival() * (1 - self.tracks.alone.mean(states)[: steering.ceiling])
+        tokens = 1 + alone + np.append(0, self.tracks.gains.mean(states, guess).cumsum())
+        batch, backlog = len(names), load.backlog()
+
+        def rate(depth: int) -> float:
+            work = Work(batch, batch * (1 + max(width, depth)), depth, backlog if depth else 0)
+            return float(tokens[depth]) / self._prices.seconds(work)
+
+        best = max(depths, key=rate, default=None)
+        self._spared += best == 0
+        return best if best == 0 or (best and best < min(steering.tokens, depths[-1])) else None
 
     def scheduled(self, depth: int, batch: int) -> Stop | None:
         """The step's K is set. With a `Stop`, the drafter may go to its ceiling instead."""
@@ -143,7 +169,7 @@ class Planner:
         depth = self._last[0]
         if not (self.active and names):
             return depth
-        return self._best(self._tracks(names), depth)[0]
+        return self._width_at(depth, [track.states[-1] for track in self._tracks(names)])[0]
 
     def review(self, step: Step, outcomes: Sequence[Outcome], passes: int | None) -> Review:
         """A step has ended. `passes` are those of a drafter that could stop early."""
@@ -216,22 +242,18 @@ class Planner:
     def _tracks(self, names: Iterable[str]) -> list[Track]:
         return [self.tracks.by_name[name] for name in names]
 
-    def _best(
-        self, tracks: Sequence[Track], depth: int, backlog: int = 0
-    ) -> tuple[int, float, float]:
-        """The best width at that depth, its tokens a second, and its accepted tokens a request."""
-        states = [track.states[-1] for track in tracks]
+    def _width_at(self, depth: int, states: Sequence[int]) -> tuple[int, float]:
+        """The best width for the whole batch, and its accepted tokens for each request."""
         survival = self.tracks.alone.mean(states)
         if depth:
-            either = 1 - (1 - survival[:depth]) * (1 - self._steering.survival()[:depth])
+            either = np.maximum(survival[:depth], self._steering.survival()[:depth])
             survival = np.maximum(survival, self.tracks.joined.mean(states))
             survival[:depth] = either
-        widths = self._widths[self._widths >= depth]
-        accepted = np.concatenate([[0], survival.cumsum()])[widths]
-        work = Work(len(tracks), len(tracks), depth, backlog)
-        rates = len(tracks) * (1 + accepted) / self._prices.with_drafts(work, len(tracks) * widths)
-        best = int(rates.argmax())
-        return int(widths[best]), float(rates[best]), float(accepted[best])
+        widths, batch = self._widths[self._widths >= depth], len(states)
+        accepted = np.append(0, survival.cumsum())[widths]
+        seconds = self._prices.with_drafts(Work(batch, batch, depth), batch * widths)
+        best = int(np.argmax((1 + accepted) / seconds))
+        return int(widths[best]), float(accepted[best])
 
     def _plain_seconds(self, batch: int, depth: int) -> float:
         return self._prices.seconds(Work(batch, batch * (1 + depth), depth))

@@ -3,13 +3,15 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from app.control.lookup.draft import PREDICTION, Draft, common_start
-from app.control.lookup.outlook import Outlook, state_of
+from app.control.lookup.outlook import Gains, Outlook, state_of
 from app.control.lookup.rates import Rates, band, habit
+from app.control.lookup.texts import ORDERS
 
 SOURCES = ("model", "lookup", "prediction")
 # How much of a request's habit is left after one token, and where it starts.
@@ -28,9 +30,11 @@ class Grade(NamedTuple):
 @dataclass(slots=True)
 class Track:
     share: float
-    # The latest states, back to the one that was known when the next draft was planned.
+    # The latest states, back to the one that was known when the next draft's depth was set.
     states: deque[int]
     draft: Draft | None = None
+    # The state in which that draft's depth was set.
+    planned: int = 0
     # The drafter's probability for each token of its draft, in tenths, if it tells.
     tenths: Sequence[int] = ()
 
@@ -46,24 +50,26 @@ class Tally:
 
 
 class Tracks:
-    """A draft is planned `lag` drafts after the last one that is known."""
+    """A lag counts the drafts from the last one that is known to the one that is planned."""
 
-    def __init__(self, width: int, lag: int) -> None:
+    def __init__(self, depth: int, width: int, depth_lag: int, width_lag: int) -> None:
         self.rates = Rates(width)
         # Of the lookup alone, and of whole drafts in steps where the model drafted too.
         self.alone, self.joined = Outlook(width), Outlook(width)
-        self.tally = Tally()
+        self.gains, self.tally = Gains(depth), Tally()
         self.by_name: dict[str, Track] = {}
-        self._lag = lag
+        self._depth_lag, self._width_lag = depth_lag, width_lag
 
     def add(self, name: str, predicted: bool) -> None:
         share = _FIRST_SHARE_PREDICTED if predicted else _FIRST_SHARE
-        self.by_name[name] = Track(share, deque([state_of(habit(share), 0)], self._lag))
+        states = [state_of(habit(share), 0)] * self._depth_lag
+        self.by_name[name] = Track(share, deque(states, self._depth_lag))
 
     def survival(self, track: Track, draft: Draft, usual: np.ndarray) -> np.ndarray:
         """By position, of the whole draft. `usual` is that of the model's drafts."""
         found = self.rates.survival(draft.found, habit(track.share))
-        self.alone.observe(track.states[0], found)
+        track.planned, state = track.states[0], track.states[-self._width_lag]
+        self.alone.observe(state, found)
         if not draft.model:
             return found
         own = usual[: draft.own]
@@ -74,7 +80,7 @@ class Tracks:
         own = np.concatenate([np.maximum(own[:agreed], found[:agreed]), own[agreed:]])
         tail = self.rates.survival(draft.tail, habit(track.share))
         survival: np.ndarray = np.concatenate([own, tail * own[-1] if draft.own else tail])
-        self.joined.observe(track.states[0], survival)
+        self.joined.observe(state, survival)
         return survival
 
     def note(self, track: Track, match_length: int) -> None:
@@ -88,6 +94,8 @@ class Tracks:
         if learn:
             self.rates.observe(draft, habit(track.share), given, followed)
             self.rates.observe_confidences(track.tenths, right, len(given))
+            if draft.model:
+                self.gains.observe(track.planned, _gains(draft, given, followed))
         track.share = 1 - (1 - track.share) * _MEMORY**followed
         track.share *= _MEMORY ** (len(given) - followed)
 
@@ -109,3 +117,18 @@ class Tracks:
                 if source == "prediction":
                     used, kept = used + drafted, kept + passed
         return Grade(len(draft.model), right, used, kept)
+
+
+def _gains(draft: Draft, given: Sequence[int], followed: int) -> list[int]:
+    """For each pass, how many more tokens were right than if the drafter had ended before it."""
+    depth, agreed = len(draft.model), common_start(draft.model, draft.found.tokens)
+    if draft.own <= agreed:  # The draft is the lookup's.
+        return [0] * depth
+    whole = common_start(draft.tokens, given)
+    # From this depth on, the tail's match would have been found, and have given the same draft.
+    enough = min(depth, depth - draft.tail.length + ORDERS[0])
+    right = [
+        followed if passes <= agreed else whole if passes >= enough else min(whole, passes)
+        for passes in range(depth + 1)
+    ]
+    return [more - fewer for fewer, more in pairwise(right)]

@@ -39,13 +39,13 @@ class Lookup:
     def narrow(self) -> None:
         """Before a step is scheduled."""
 
-    def spares(self, load: Load, scheduled: Any) -> bool:
+    def depth(self, load: Load, scheduled: Any) -> int | None:
         with self._guarded():
             if self._planner.active:
                 names = self._drafted_for(scheduled)
                 self._batch = len(names)
-                return self._planner.spares(load, names)
-        return False
+                return self._planner.depth(load, names)
+        return None
 
     def order(self, scheduled: Any, depth: int) -> int:
         """Tell the worker what to draft. Gives the most tokens that it is to return."""

@@ -100,8 +100,8 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
 
     def _choose(self, steering: Steering, scheduled: Any) -> None:
         self._running.update(scheduled)
-        spare = self._lookup is not None and self._lookup.spares(self._running, scheduled)
-        self._tokens, audition = steering.choose(self._running, time.perf_counter(), spare)
+        depth = self._lookup.depth(self._running, scheduled) if self._lookup else None
+        self._tokens, audition = steering.choose(self._running, time.perf_counter(), depth)
         self._running.drafting(self._tokens > 0)
         if audition:
             setattr(scheduled, resting.AUDITION, self._running.audition())
