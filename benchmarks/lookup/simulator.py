@@ -114,7 +114,7 @@ class Simulator:
                 one.length = width
         last, needed = self._depth, planner.depth(load, names)
         self._depth = self.steering.choose(load, self._now, needed).tokens
-        planner.scheduled(self._depth, len(names))
+        planner.scheduled(self._depth, names)
 
         drafts = {name: one.draft for name, one in running.items()}
         outcomes = [self._verify(name, running) for name in names]

@@ -15,7 +15,7 @@ from benchmarks.sides import GATEWAY_DRAFTING
 
 WITHOUT = "no prediction"
 NEARLY_RIGHT, UNRELATED, SHUFFLED = "nearly right", "another answer", "its words shuffled"
-_REQUESTS, _MAX_TOKENS = 6, 96
+_REQUESTS, _MAX_TOKENS = 4, 96
 
 
 def predictions(answer: str, other: str) -> dict[str, str | None]:

@@ -32,13 +32,13 @@ class Work:
 WORKS = {
     str(work): work
     for work in (
-        Work(EDITS, 1, 8, 96),
-        Work(CHAT, 1, 8, 64),
-        Work(DOCUMENTS, 1, 4, 96),
-        Work(CHAT, 16, 4, 32),
-        Work(EDITS, 16, 3, 64),
-        Work(CHAT, 64, 3, 24),
-        Work(EDITS, 64, 3, 48),
+        Work(EDITS, 1, 6, 80),
+        Work(CHAT, 1, 6, 48),
+        Work(DOCUMENTS, 1, 4, 48),
+        Work(CHAT, 16, 3, 24),
+        Work(EDITS, 16, 3, 48),
+        Work(CHAT, 64, 2, 16),
+        Work(EDITS, 64, 2, 32),
     )
 }
 

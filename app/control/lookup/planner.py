@@ -13,6 +13,7 @@ import numpy as np
 
 from app.control.lookup.draft import Draft, common_start
 from app.control.lookup.prices import Prices, Work
+from app.control.lookup.rates import habit
 from app.control.lookup.tracks import Track, Tracks
 from app.control.steering import Steering
 from app.control.step import Departure, Load, Step, by_position
@@ -28,6 +29,8 @@ _LEAST_RIVAL = 2
 _OF_WEIGHT = 0.3
 # One in so many steps is left to `Steering`, so that the further passes go on being graded.
 _FULL_DEPTH_PERIOD = 24
+# In a larger batch, it is rare that the lookup can draft for every request.
+_MOST_TAKEOVERS = 4
 
 
 class Outcome(NamedTuple):
@@ -43,6 +46,8 @@ class Stop(NamedTuple):
     chances: Sequence[float]
     # Another pass pays while the draft so far has this chance, as a mean over the batch.
     least: float
+    # By request and text: the length of match from which the lookup can draft in its place.
+    takeovers: Mapping[str, Sequence[int]]
 
 
 class Review(NamedTuple):
@@ -105,36 +110,38 @@ class Planner:
         if not (names and self.active and self._steering.is_auto):
             return None
         tracks, steering = self._tracks(names), self._steering
+        if self._runner.can_stop and steering.tokens and len(names) <= _MOST_TAKEOVERS:
+            return None  # The worker sees the step's tokens first, so it knows better.
         states = [track.states[-1] for track in tracks]
         width, alone = self._width_at(0, states)
         copying = alone >= 1 or sum(track.share for track in tracks) >= _COPYING * len(tracks)
-        if not copying and (alone < _OF_WEIGHT or not steering.tokens or self._runner.can_stop):
+        if not copying and (alone < _OF_WEIGHT or not steering.tokens):
             return None
         self._limited += 1
-        if self._limited % _FULL_DEPTH_PERIOD == 0 and not (copying and self._runner.can_stop):
+        if self._limited % _FULL_DEPTH_PERIOD == 0:
             return None
-        top = _LEAST_RIVAL if self._runner.can_stop else max(steering.tokens, _LEAST_RIVAL)
-        depths = [d for d in steering.choices if d <= top and (d or copying)]
-        if self._runner.can_stop:
-            depths = [0, depths[-1]]
+        usual = steering.tokens
+        depths = [d for d in steering.choices if d <= max(usual, _LEAST_RIVAL) and (d or copying)]
         guess = steering.survival() * (1 - self.tracks.alone.mean(states)[: steering.ceiling])
-        tokens = 1 + alone + np.append(0, self.tracks.gains.mean(states, guess).cumsum())
+        tokens = alone + np.append(0, self.tracks.gains.mean(states, guess).cumsum())
         batch, backlog = len(names), load.backlog()
 
         def rate(depth: int) -> float:
-            work = Work(batch, batch * (1 + max(width, depth)), depth, backlog if depth else 0)
-            return float(tokens[depth]) / self._prices.seconds(work)
+            # What the model adds must be verified too.
+            verified = min(max(depth, width + tokens[depth] - alone), self._width)
+            work = Work(batch, round(batch * (1 + verified)), depth, backlog if depth else 0)
+            return float(1 + tokens[depth]) / self._prices.seconds(work)
 
-        best = max(depths, key=rate, default=None)
+        best = max(depths, key=rate)
         self._spared += best == 0
-        return best if best == 0 or (best and best < min(steering.tokens, depths[-1])) else None
+        return best if best < max(usual, 1) else None
 
-    def scheduled(self, depth: int, batch: int) -> Stop | None:
-        """The step's K is set. With a `Stop`, the drafter may go to its ceiling instead."""
+    def scheduled(self, depth: int, names: Sequence[str]) -> Stop | None:
+        """The step's K is set. With a `Stop`, the drafter drafts by that instead."""
         stops = bool(depth) and self._runner.can_stop and self.active and self._steering.is_auto
         self._in_flight.append((self._last, (depth, stops)))
         self._last = (depth, stops)
-        return self._stop(max(1, batch)) if stops else None
+        return self._stop(names) if stops else None
 
     def lengths(
         self, drafts: Mapping[str, Draft], tenths: Mapping[str, Sequence[int]]
@@ -176,7 +183,10 @@ class Planner:
         (verified, stopped), (drafted, _) = self._in_flight.popleft()
         self._passes = drafted if passes is None else passes
         lengths, rights, predicted = self._grade(outcomes)
+        self._spared += passes == 0
+        positions = verified
         if stopped:  # Only its first token is drafted whatever the drafter thinks of it.
+            positions = int(any(lengths))
             lengths, rights = [verified] * len(lengths), [min(1, right) for right in rights]
         plain = replace(step, verified=by_position(lengths), accepted=by_position(rights))
         late, tokens = self._runner.drafts_late, step.requests + sum(step.verified)
@@ -188,7 +198,7 @@ class Planner:
         time = 1.0
         if usual != self._work:
             time = self._prices.seconds(self._work) / self._prices.seconds(usual)
-        departure = Departure(time, sum(step.accepted), 1 if stopped else verified)
+        departure = Departure(time, sum(step.accepted), positions)
         return Review(plain, departure, predicted)
 
     def timed(self, seconds: float) -> None:
@@ -264,8 +274,17 @@ class Planner:
         tokens = 1 + float(self._steering.survival()[:depth].sum())
         return batch * tokens / self._plain_seconds(batch, depth)
 
-    def _stop(self, batch: int) -> Stop:
+    def _stop(self, names: Sequence[str]) -> Stop:
+        batch, rates = max(1, len(names)), self.tracks.rates
         ceiling, first = self._steering.ceiling, self._steering.survival()[0]
         added = (self._plain_seconds(batch, ceiling) - self._plain_seconds(batch, 0)) / ceiling
-        least = self._usual_rate(batch) * added / (batch * max(first, 0.1))
-        return Stop(self.tracks.rates.confident.values, float(least))
+        least = float(self._usual_rate(batch) * added / (batch * max(first, 0.1)))
+        # A pass can only gain where the lookup would be wrong, and that token is verified anyway.
+        one_pass = self._prices.seconds(Work(batch, batch, 2))
+        one_pass -= self._prices.seconds(Work(batch, batch, 1))
+        enough = 1 - least * one_pass / max(added, one_pass, 1e-9)
+        takeovers = {
+            name: rates.lengths_with(enough, habit(self.tracks.by_name[name].share))
+            for name in (names if batch <= _MOST_TAKEOVERS else ())
+        }
+        return Stop(rates.confident.values, least, takeovers)

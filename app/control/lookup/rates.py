@@ -71,6 +71,16 @@ class Rates:
             chances = self._chances[match.text, habit] = np.array(values)[self._bands]
         return chances[match.length : match.length + len(match.tokens)].cumprod()
 
+    def lengths_with(self, chance: float, habit: int) -> list[int]:
+        """By text, the length from which a match goes on with that chance."""
+        return [
+            next(
+                (n for n, p in zip(_LENGTHS, by[habit].values, strict=True) if n and p >= chance),
+                NEVER,
+            )
+            for by in self._going_on
+        ]
+
     def observe(self, draft: Draft, habit: int, given: Sequence[int], followed: int) -> None:
         """The lookup foresaw the first `followed` of the tokens that the step gave."""
         found = draft.found

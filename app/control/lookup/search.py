@@ -48,9 +48,7 @@ class Search:
 
     def draft(self, model: Sequence[int], width: int, overrules: Sequence[int]) -> Draft:
         """Where the two differ, a match wins from the length that `overrules` has for its text."""
-        end = self.context.tokens[-LONGEST_MATCH:]
-        self._cursor = self._best(end, self._cursor)
-        found = self._match(self._cursor, width)
+        found = self.after((), width)
         agreed = common_start(model, found.tokens)
         if found.length and (
             agreed == len(model)
@@ -58,11 +56,16 @@ class Search:
         ):
             length = min(found.length + agreed, LONGEST_MATCH)
             return Draft(model, found, agreed, Match(found.text, length, found.tokens[agreed:]))
-        tail = NO_MATCH
-        if 0 < len(model) < width:
-            place = self._best([*end, *model][-LONGEST_MATCH:], None)
-            tail = self._match(place, width - len(model))
+        tail = self.after(model, width - len(model)) if 0 < len(model) < width else NO_MATCH
         return Draft(model, found, len(model), tail)
+
+    def after(self, model: Sequence[int], count: int) -> Match:
+        """What follows the context and then that draft. With no draft, the cursor moves there."""
+        end = [*self.context.tokens[-LONGEST_MATCH:], *model][-LONGEST_MATCH:]
+        if model:
+            return self._match(self._best(end, None), count)
+        self._cursor = self._best(end, self._cursor)
+        return self._match(self._cursor, count)
 
     def _match(self, place: tuple[int, int, int] | None, count: int) -> Match:
         if place is None:

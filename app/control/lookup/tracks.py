@@ -91,13 +91,16 @@ class Tracks:
     ) -> Grade:
         """The step verified so many tokens of the draft, and gave these."""
         followed, right = common_start(draft.found.tokens, given), common_start(draft.model, given)
+        whole = common_start(draft.tokens, given)
         if learn:
             self.rates.observe(draft, habit(track.share), given, followed)
             self.rates.observe_confidences(track.tenths, right, len(given))
             if draft.model:
-                self.gains.observe(track.planned, _gains(draft, given, followed))
-        track.share = 1 - (1 - track.share) * _MEMORY**followed
-        track.share *= _MEMORY ** (len(given) - followed)
+                self.gains.observe(track.planned, _gains(draft, whole, followed))
+        # Tokens that the model drafted are copied too, if they lead into the tail's match.
+        joined = whole - max(0, draft.own - draft.tail.length + 1) if whole > draft.own else 0
+        copied, left = max(followed, joined) / len(given), _MEMORY ** len(given)
+        track.share = track.share * left + copied * (1 - left)
 
         # What the model and the prediction both have is the prediction's, as its usage must say.
         predicted = 0
@@ -119,12 +122,11 @@ class Tracks:
         return Grade(len(draft.model), right, used, kept)
 
 
-def _gains(draft: Draft, given: Sequence[int], followed: int) -> list[int]:
+def _gains(draft: Draft, whole: int, followed: int) -> list[int]:
     """For each pass, how many more tokens were right than if the drafter had ended before it."""
     depth, agreed = len(draft.model), common_start(draft.model, draft.found.tokens)
     if draft.own <= agreed:  # The draft is the lookup's.
         return [0] * depth
-    whole = common_start(draft.tokens, given)
     # From this depth on, the tail's match would have been found, and have given the same draft.
     enough = min(depth, depth - draft.tail.length + ORDERS[0])
     right = [

@@ -21,8 +21,6 @@ from app.engine.steering import resting
 
 logger = logging.getLogger("vllm.draftgate")
 
-Tenths = Mapping[str, Sequence[int]]
-
 
 class Lookup:
     def __init__(
@@ -31,7 +29,7 @@ class Lookup:
         self._scheduler, self._settings = scheduler, settings
         self._planner = Planner(steering, settings.widths, settings.with_fixed_k, runner)
         self._predicted: dict[str, tuple[int, int]] = {}
-        self._batch = 0
+        self._names: list[str] = []
 
     def report(self) -> dict[str, Any]:
         return self._planner.report()
@@ -42,9 +40,8 @@ class Lookup:
     def depth(self, load: Load, scheduled: Any) -> int | None:
         with self._guarded():
             if self._planner.active:
-                names = self._drafted_for(scheduled)
-                self._batch = len(names)
-                return self._planner.depth(load, names)
+                self._names = self._drafted_for(scheduled)
+                return self._planner.depth(load, self._names)
         return None
 
     def order(self, scheduled: Any, depth: int) -> int:
@@ -52,13 +49,13 @@ class Lookup:
         raise NotImplementedError
 
     def review(
-        self, step: Step, scheduled: Any, output: Any, tenths: Tenths | None
+        self, step: Step, scheduled: Any, output: Any, report: resting.Report
     ) -> Review | None:
         """Call it before vLLM takes the output in, which cuts the tokens after a stop."""
         with self._guarded():
-            self._take_in(output, tenths)
+            self._take_in(output, report)
             if not self._planner.has_failed:
-                passes = max(map(len, tenths.values())) if tenths else None
+                passes = max(map(len, report.tenths.values())) if report.tenths else None
                 review = self._planner.review(step, _outcomes(scheduled, output), passes)
                 self._predicted = review.predicted
                 return review
@@ -83,7 +80,7 @@ class Lookup:
     def finish(self, request: Any) -> None:
         self._planner.tracks.by_name.pop(request.request_id, None)
 
-    def _take_in(self, output: Any, tenths: Tenths | None) -> None:
+    def _take_in(self, output: Any, report: resting.Report) -> None:
         raise NotImplementedError
 
     def _drafted_for(self, scheduled: Any) -> list[str]:
@@ -117,12 +114,12 @@ class HostLookup(Lookup):
         super().__init__(scheduler, steering, settings, Runner(True, can_stop=can_stop))
         vocabulary = config.model_config.get_vocab_size()
         self._searches = Searches(settings.widths[-1], vocabulary, settings.shared)
-        self._tenths: Tenths = {}
+        self._tenths: Mapping[str, Sequence[int]] = {}
 
     def order(self, scheduled: Any, depth: int) -> int:
         with self._guarded():
             if not self._planner.has_failed and (
-                stop := self._planner.scheduled(depth, self._batch)
+                stop := self._planner.scheduled(depth, self._names)
             ):
                 setattr(scheduled, resting.STOP, stop)
                 return self._settings.depth
@@ -157,8 +154,10 @@ class HostLookup(Lookup):
                 request.request_id, request.output_token_ids[:] if shares else (), scope
             )
 
-    def _take_in(self, output: Any, tenths: Tenths | None) -> None:
-        self._tenths = tenths or {}
+    def _take_in(self, output: Any, report: resting.Report) -> None:
+        self._tenths = report.tenths or {}
+        if report.lookup_failure:
+            self._planner.fail(report.lookup_failure)
 
     def _start(self, request: Any) -> None:
         if request.request_id in self._searches.by_name:
@@ -187,7 +186,7 @@ class DeviceLookup(Lookup):
         self._depth, planner = depth, self._planner
         with self._guarded():
             if not planner.has_failed:
-                planner.scheduled(depth, self._batch)
+                planner.scheduled(depth, self._names)
             if planner.active:
                 order = wire.Order(depth, tuple(planner.tracks.rates.overrules))
                 setattr(scheduled, wire.ORDER, order)
@@ -206,13 +205,13 @@ class DeviceLookup(Lookup):
         for request in wide:  # A new list, because vLLM gives all requests the same one.
             request.spec_token_ids = request.spec_token_ids[:width]
 
-    def _take_in(self, output: Any, tenths: Tenths | None) -> None:
-        if (report := getattr(output, wire.REPORT, None)) is None or self._planner.has_failed:
+    def _take_in(self, output: Any, report: resting.Report) -> None:
+        if (merged := getattr(output, wire.REPORT, None)) is None or self._planner.has_failed:
             return
-        if report.failure:
-            self._planner.fail(report.failure)
+        if merged.failure:
+            self._planner.fail(merged.failure)
             return
-        for name, draft in report.drafts().items():
+        for name, draft in merged.drafts().items():
             if (track := self._planner.tracks.by_name.get(name)) is not None:
                 track.draft = draft
 

@@ -1,13 +1,15 @@
 """At K=0, the V1 runner of vLLM 0.32 and 0.33 runs the drafter all the same. Here it rests."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
+from app.control.lookup.planner import Stop
 from app.engine.repairs.catch_up import CatchUp
-from app.engine.repairs.early_stop import draft_while_sure
+from app.engine.repairs.early_stop import EarlyStop
 from app.engine.steering import resting
 
 logger = logging.getLogger("vllm.draftgate")
@@ -20,9 +22,12 @@ def apply() -> None:
     def initialize_kv_cache(self: Any, *args: Any, **kwargs: Any) -> None:
         load(self, *args, **kwargs)
         self.draftgate_catch_up = CatchUp(self) if resting.catches_up(self.vllm_config) else None
+        self.draftgate_early_stop = EarlyStop(self)
 
     def propose_draft_token_ids(self: Any, scheduled: Any, *args: Any) -> Any:
         drafts = scheduled.num_spec_tokens_to_schedule > 0
+        if (stop := getattr(scheduled, resting.STOP, None)) is not None:
+            drafts = self.draftgate_early_stop.begin(stop, args[0])
         if (catch_up := self.draftgate_catch_up) is not None:
             attention = next(one for one in args if hasattr(one, "block_table_tensor"))
             try:
@@ -32,15 +37,11 @@ def apply() -> None:
                 logger.exception("The draft model could not catch up, and rests no more.")
                 self.draftgate_report = resting.Report(failure=type(error).__name__)
                 self.draftgate_catch_up, self.draftgate_awake = None, True
-        if (stop := getattr(scheduled, resting.STOP, None)) is not None:
-            tokens, tenths = draft_while_sure(
-                self.drafter, stop, partial(propose, self, scheduled, *args)
-            )
-            self.draftgate_report = self.draftgate_report or resting.Report()
-            self.draftgate_report.tenths = dict(zip(self.input_batch.req_ids, tenths, strict=True))
-            return tokens
+        run = partial(propose, self, scheduled, *args)
+        if stop is not None:
+            return _draft_until(stop, self, run if drafts else None)
         if drafts or getattr(self, "draftgate_awake", False):
-            return propose(self, scheduled, *args)
+            return run()
         self._draft_probs = self._draft_prob_req_ids = None
         return [[] for _ in self.input_batch.req_ids]
 
@@ -54,3 +55,12 @@ def apply() -> None:
     GPUModelRunner.initialize_kv_cache = initialize_kv_cache
     GPUModelRunner.propose_draft_token_ids = propose_draft_token_ids
     GPUModelRunner.sample_tokens = sample_tokens
+
+
+def _draft_until(stop: Stop, runner: Any, run: Callable[[], Any] | None) -> Any:
+    names, early_stop = runner.input_batch.req_ids, runner.draftgate_early_stop
+    nothing: list[list[int]] = [[] for _ in names]
+    tokens, tenths = early_stop.draft(stop, run) if run else (nothing, nothing)
+    report = runner.draftgate_report = runner.draftgate_report or resting.Report()
+    report.tenths, report.lookup_failure = dict(zip(names, tenths, strict=True)), early_stop.failure
+    return tokens

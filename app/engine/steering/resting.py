@@ -27,6 +27,7 @@ class Report:
     failure: str | None = None
     # Where the drafter could stop early: by request, its probability for each token, in tenths.
     tenths: Mapping[str, Sequence[int]] | None = None
+    lookup_failure: str | None = None
 
 
 def catches_up(config: VllmConfig) -> bool:

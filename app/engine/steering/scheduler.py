@@ -113,7 +113,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         step.drafter_tokens, step.guesses = report.read_tokens, report.guesses
         if self._running.catches_up and scheduled.num_spec_tokens_to_schedule:
             step.drafter_tokens += step.prompt_tokens
-        review = self._lookup and self._lookup.review(step, scheduled, output, report.tenths)
+        review = self._lookup and self._lookup.review(step, scheduled, output, report)
         if report.failure:
             raise RuntimeError(f"The draft model could not catch up: {report.failure}")
         if self._lookup and review:
