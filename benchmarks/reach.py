@@ -61,6 +61,7 @@ def measure(args: argparse.Namespace, folder: Path) -> bool:
 def _tune(setup: Setup, out: Path) -> Results:
     if not (out / "report.html").exists():
         command = [str(Path(sys.executable).with_name("draftgate")), "tune", setup.model]
+        command += ["--spec-lookup=off"]  # The sweep has none either.
         command += [f"--candidate=draft-model:{setup.drafter}", "--candidate=ngram", "--repeats=2"]
         command += [f"--k={','.join(map(str, _TOKENS))}", *_LOAD, *setup.flags, f"--out={out}"]
         if subprocess.run(command, stdout=sys.stderr).returncode:

@@ -21,6 +21,7 @@ from benchmarks.sides import GATEWAY_DRAFTING
 
 _AUTO, _TOLERANCE = "auto", 0.1
 _ADMIN_KEY = "benchmark-admin-key"
+_VARIABLES = {"DRAFTGATE_ADMIN_KEY": _ADMIN_KEY, "DRAFTGATE_SPEC_LOOKUP": "off"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Estimate:
 
 def estimates(folder: Path, max_tokens: int, waves: int) -> Iterator[Estimate]:
     """One cold gateway, at `auto` and pinned to K=0 in turn. Prefill is left out of both."""
-    setup = replace(gateway_setup(), variables={"DRAFTGATE_ADMIN_KEY": _ADMIN_KEY})
+    setup = replace(gateway_setup(), variables=_VARIABLES)
     prompts = cycle(chain(*zip(load_workload("chat"), load_workload("code"), strict=False)))
     with setup.start(GATEWAY_DRAFTING, folder) as server:
         for at_once, turns in ((1, 8), (4, 4), (16, 2)):

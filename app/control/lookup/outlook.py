@@ -49,7 +49,7 @@ class Outlook:
 
 
 class Gains:
-    """For each state of a request, the tokens that each pass of the drafter adds to the lookup's."""
+    """By a request's state, the tokens that each pass of the drafter adds to the lookup's."""
 
     def __init__(self, depth: int) -> None:
         self._means = np.zeros((HABITS * BANDS, depth))

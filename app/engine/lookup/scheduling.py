@@ -156,7 +156,7 @@ class HostLookup(Lookup):
 
     def _take_in(self, output: Any, report: resting.Report) -> None:
         self._tenths = report.tenths or {}
-        if report.lookup_failure:
+        if report.lookup_failure and not self._planner.has_failed:
             self._planner.fail(report.lookup_failure)
 
     def _start(self, request: Any) -> None:

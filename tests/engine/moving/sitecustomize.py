@@ -41,7 +41,7 @@ def seconds(self, work, real=Prices.seconds):
     return 1.0 + work.passes / 2 if Path("free-tokens").exists() else real(self, work)
 
 
-def draft(self, *args, real=Search.draft):
+def after(self, *args, real=Search.after):
     if Path("fail-lookup").exists():
         raise ZeroDivisionError
     return real(self, *args)
@@ -67,4 +67,4 @@ def pin(self, tokens, real=Steering.pin):
 
 
 Policy.choose, Policy.break_even, Steering.pin = choose, break_even, pin
-Prices.with_drafts, Prices.seconds, Search.draft = with_drafts, seconds, draft
+Prices.with_drafts, Prices.seconds, Search.after = with_drafts, seconds, after

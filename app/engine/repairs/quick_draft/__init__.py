@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
+from app.engine.lookup.wire import Settings
 from app.engine.steering import resting
 
 logger = logging.getLogger("vllm.draftgate")
 
 
 def is_needed(config: VllmConfig) -> bool:
-    if not resting.catches_up(config):
+    if Settings.of(config) is None or not resting.catches_up(config):
         return False
     drafter = config.speculative_config.draft_model_config
     checkpoint = drafter.hf_config
     return bool(
         drafter.architecture == "LlamaForCausalLM"
-        and drafter.dtype in (torch.bfloat16, torch.float16)
         and drafter.quantization is None
         and config.model_config.enforce_eager
         and config.parallel_config.world_size == 1
