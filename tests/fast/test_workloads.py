@@ -203,7 +203,7 @@ def test_a_misspelt_name_gets_the_nearest():
 
 
 def test_gsm8k_and_humaneval_read_as_they_are():
-    paths = sorted(shared_data("workloads").glob("*.jsonl"))
+    paths = [shared_data("workloads") / f"{name}.jsonl" for name in ("gsm8k", "humaneval")]
     gsm8k, humaneval = (read_workload(str(path)) for path in paths)
     assert (len(gsm8k), len(humaneval), gsm8k[0].answer) == (64, 64, "18")
     assert all(prompt.answer for prompt in gsm8k)

@@ -31,6 +31,8 @@ _OF_WEIGHT = 0.3
 _FULL_DEPTH_PERIOD = 24
 # In a larger batch, it is rare that the lookup can draft for every request.
 _MOST_TAKEOVERS = 4
+# Padding costs too little on a GPU to be timed well, so a wider batch must be this much faster.
+_WIDENING_MARGIN = 1.03
 
 
 class Outcome(NamedTuple):
@@ -262,7 +264,9 @@ class Planner:
         widths, batch = self._widths[self._widths >= depth], len(states)
         accepted = np.append(0, survival.cumsum())[widths]
         seconds = self._prices.with_drafts(Work(batch, batch, depth), batch * widths)
-        best = int(np.argmax((1 + accepted) / seconds))
+        rates = (1 + accepted) / seconds
+        margin = 1 if self._runner.shows_drafts else _WIDENING_MARGIN
+        best = int(np.argmax(rates * margin >= rates.max()))
         return int(widths[best]), float(accepted[best])
 
     def _plain_seconds(self, batch: int, depth: int) -> float:
