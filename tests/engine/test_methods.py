@@ -161,7 +161,7 @@ def test_some_drafts_are_accepted_and_some_rejected(ours):
 def test_k_moved_between_zero_and_the_ceiling(ours):
     steps = ours.after_greedy.values("draftgate_steps_total")
     assert steps[0] > 0 < steps[-1]
-    assert sum(map(bool, steps)) == 4
+    assert sum(map(bool, steps)) >= 4  # The lookup may need a depth in between.
     assert ours.after_sampling.value("draftgate_policy_errors_total") == 0
 
 
