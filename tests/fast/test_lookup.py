@@ -48,6 +48,13 @@ def test_one_token_realigns_a_prediction_after_an_edit(edit, resumed):
     assert found(search, resumed).tokens == numbers(resumed + 1, resumed + 5)
 
 
+def test_a_prediction_is_used_although_the_prompt_has_the_same_text():
+    search = Search([1, 2, *numbers(100, 200), 1, 2], numbers(100, 200), None)
+    assert found(search, 100, 101).text == CONTEXT
+    assert found(search, *numbers(102, 106)) == (PREDICTION, 6, numbers(106, 110))
+    assert found(search, *numbers(106, 150)).text == PREDICTION
+
+
 def test_the_three_ways_to_join_a_lookup_and_a_model():
     def tokens(model, overrules):
         return Search([*numbers(10, 20), 5, 30, 31, 32, 10, 11], (), None).draft(

@@ -79,13 +79,19 @@ class Search:
     def _best(
         self, end: Sequence[int], cursor: tuple[int, int, int] | None
     ) -> tuple[int, int, int] | None:
-        """The longest match, and of those the first."""
-        best, longest, backwards = None, 0, end[::-1]
+        """The longest match, and of those the first.
+
+        A copy of the prediction counts double. It is often in the prompt too, where the match is
+        longer only by what leads up to it.
+        """
+        best, highest, backwards = None, 0, end[::-1]
+        unbeatable = LONGEST_MATCH * (2 if PREDICTION in self._own else 1)
         for text, position in self._candidates(end, cursor):
             length = common_start(backwards, self._texts[text].before(position)[::-1])
-            if length > longest:
-                best, longest = (text, position, length), length
-                if length == LONGEST_MATCH:
+            score = length * (2 if text == PREDICTION and length >= ANCHORING else 1)
+            if score > highest:
+                best, highest = (text, position, length), score
+                if score == unbeatable:
                     break
         return best
 

@@ -140,10 +140,10 @@ def _best(
     same = (before == end[None, :]) & (before >= 0)
     lengths = tl.min(tl.where(same, LONGEST_MATCH, backs[None, :]), 1)
 
-    ranks = lengths * _CANDIDATES + (_CANDIDATES - 1 - lanes)
-    top = tl.max(ranks)
-    length = top // _CANDIDATES
-    won = (ranks == top) & (length > 0)
+    scores = tl.where((text == PREDICTION) & (lengths >= ANCHORING), 2 * lengths, lengths)
+    ranks = scores * _CANDIDATES + (_CANDIDATES - 1 - lanes)
+    won = (ranks == tl.max(ranks)) & (lengths > 0)
+    length = tl.max(tl.where(won, lengths, 0))
     return tl.max(tl.where(won, text, NO_TEXT)), tl.max(tl.where(won, positions, 0)), length
 
 
