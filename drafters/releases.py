@@ -27,6 +27,8 @@ class Release:
     has_cpu_state_fault: bool
     # On the V2 runner, a draft model drafts the ceiling whatever K is.
     draft_model_ignores_k: bool
+    # On the V2 runner, a step with a draft ignores `logprob_token_ids`.
+    drops_chosen_logprobs: bool
 
     def __str__(self) -> str:
         return "{}.{}".format(*self.number)
@@ -46,6 +48,7 @@ _0_32 = Release(
     counts_verified_tokens=False,
     has_cpu_state_fault=True,
     draft_model_ignores_k=True,
+    drops_chosen_logprobs=True,
 )
 _0_33 = replace(
     _0_32,
@@ -62,6 +65,7 @@ _0_34 = replace(
     has_heterogeneous_vocab=False,
     context_lowered_by="heads",
     draft_model_ignores_k=False,
+    drops_chosen_logprobs=False,
 )
 _0_35 = replace(_0_34, number=(0, 35), counts_verified_tokens=True, has_cpu_state_fault=False)
 RELEASES = (_0_32, _0_33, _0_34, _0_35)

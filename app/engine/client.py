@@ -25,7 +25,7 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
         try:
             if self.refusal is not None:
                 raise self.refusal
-            refuse_what_would_fail(params, self.vllm_config)
+            refuse_what_would_fail(params)
             params = marked(params, prompt, options.get("lora_request"), asking, self._lookup)
             # The name is in the engine's log, and the client chooses part of it.
             queue = await super().add_request(printable(name[:512]), prompt, params, **options)

@@ -1,13 +1,14 @@
 """Real engines. A start takes most of a minute, so three are shared by all the tests."""
 
 import contextlib
+import json
 from importlib.util import find_spec
 
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
 from scripts import models
-from tests.engine.gateway import OTHER_MODEL, TARGET, starting
+from tests.engine.gateway import OTHER_MODEL, REASONING, TARGET, starting
 from tests.support import DRAFTGATE
 
 # float32, because in bfloat16 the width of a step can tip a near tie between two tokens.
@@ -21,6 +22,7 @@ engine:
   kv_cache_memory_bytes: {640 << 20}
   enable_auto_tool_choice: true
   tool_call_parser: hermes
+  reasoning_config: {json.dumps(REASONING)}
 server:
   metrics_window: 3600
 drafter:

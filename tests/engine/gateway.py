@@ -20,6 +20,8 @@ KEY = "test-key"
 # A PYTHONPATH with the tests' own middleware and worker extensions.
 PLUGINS = os.pathsep.join(filter(None, [f"{ROOT}/tests/engine/plugins", ENVIRON.get("PYTHONPATH")]))
 ADMIN_KEY = "test-admin-key"
+# In SmolLM2, <filename> is one token, as <think> is in a reasoning model.
+REASONING = {"reasoning_start_str": "<filename>", "reasoning_end_str": " Now answer.<gh_stars>"}
 FAULTS = "--worker-extension-cls=faults.Extension"
 
 

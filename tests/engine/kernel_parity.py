@@ -30,8 +30,7 @@ class Request:
     prompt: list
     prediction: list
     answer: list
-    writes: int
-    reads: int
+    scope: int
     emitted: int = 0
     # Tokens of the answer that `search` has taken in.
     seen: int = 0
@@ -72,9 +71,8 @@ class Traffic:
             answer = self.noise(50 if kind == "prediction" else 330)
             prediction = answer[:-50] + self.edited(answer[-50:])
         scope = self.random.choice(SCOPES)
-        reads = scope if self.random.random() < 0.9 else 0
         # A long one has been preempted, and comes back with more than a block of output.
-        return Request(prompt, prediction, answer, scope, reads, 280 * (kind == "long"))
+        return Request(prompt, prediction, answer, scope, 280 * (kind == "long"))
 
     def write(self, place, request):
         tokens = request.prompt + request.answer[: request.emitted]
@@ -85,12 +83,12 @@ class Traffic:
         arrivals = []
         for place in sorted(set(range(PLACES)) - set(self.running)):
             new = self.running[place] = self.request()
-            shared = SharedText(self.answers, new.reads) if new.reads else None
+            shared = SharedText(self.answers, new.scope) if new.scope else None
             new.search = Search(new.prompt, new.prediction, shared)
             self.write(place, new)
             prompt = len(new.prompt)
             lengths = prompt, prompt + new.emitted, prompt + len(new.answer)
-            arrivals.append(Arrival(place, *lengths, new.prediction, new.writes, new.reads))
+            arrivals.append(Arrival(place, *lengths, new.prediction, new.scope))
         if arrivals:
             self.tables.add(arrivals)
         return [new.place for new in arrivals]
@@ -111,9 +109,9 @@ class Traffic:
             if request.emitted >= len(request.answer):
                 del self.running[place]
                 self.covered["place reused"] += 1
-                if request.writes and request.answer:
+                if request.scope and request.answer:
                     self.tables.share(place)
-                    self.answers.add(request.answer, request.writes)
+                    self.answers.add(request.answer, request.scope)
         self.covered["ring wrapped"] = self.answers.written // RING.size
 
     def guess(self, request, depth):

@@ -8,7 +8,8 @@ import pytest
 
 from scripts import models
 from tests.engine.distribution import FALSE_ALARM, p_value
-from tests.engine.gateway import KEY, TARGET, moving, starting
+from tests.engine.gateway import KEY, REASONING, TARGET, moving, starting
+from tests.engine.test_options import SEEDED, THINKING, thinking
 from tests.engine.test_output_is_unchanged import (
     OPEN_ENDED,
     PROMPTS,
@@ -23,6 +24,7 @@ OTHER_KEY = "another-key"
 SERVE = [DRAFTGATE, "serve", TARGET, "--port={port}", "--dtype=float32", "--max-model-len=512"]
 SERVE += ["--kv-cache-memory-bytes=200M", "--api-key", KEY, OTHER_KEY]
 SERVE += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+SERVE += [f"--reasoning-config={json.dumps(REASONING)}"]
 DRAFTERS = {
     # Six blocks for requests, so that four which need two each are preempted.
     "draft-model": [f"--spec-model={TARGET}", "--num-gpu-blocks-override=7"],
@@ -147,7 +149,7 @@ def test_a_chat_takes_a_prediction_in_parts(gateway, plain, stream):
 def test_a_prediction_does_not_pull_sampled_tokens_to_itself(gateways, plain, setting):
     gateway, extra = gateways["ngram"], SETTINGS[setting] | predicting(" York is big.")
     with growth(gateway) as grown:
-        ours = gateway.tokens(OPEN_ENDED, 4, extra, n=SAMPLES, seed=9000)
+        ours = gateway.tokens(OPEN_ENDED, 4, extra, n=SAMPLES)
     assert 0 < grown["accepted", "prediction"] < grown["draft", "prediction"]
     assert p_value([tokens[:3] for tokens in ours], reference(plain, setting)) > FALSE_ALARM
 
@@ -162,6 +164,19 @@ def test_penalties_count_the_tokens_of_a_wide_draft(gateway, plain, options):
     with growth(gateway) as grown:
         assert gateway.tokens(prompt, 48, options) == plain.tokens(prompt, 48, options)
     assert grown["draft", "lookup"] > 0
+
+
+def test_a_seed_gives_the_answer_of_no_drafter_while_k_and_the_width_move(each, plain):
+    expected = plain.tokens(EDIT, 32, **SEEDED)
+    with each.must_accept_and_reject():
+        assert [each.tokens(EDIT, 32, **SEEDED) for _ in range(3)] == [expected] * 3
+
+
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_thinking_budget_holds_inside_a_wide_draft(gateway, plain, budget):
+    with growth(gateway) as grown:
+        assert thinking(gateway, THINKING, budget) == thinking(plain, THINKING, budget)
+    assert grown["accepted", "lookup"] > 0
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -12,7 +12,7 @@ import yaml
 
 from drafters.releases import RELEASES, installed_version, nearest_release
 from tests.checkpoints import PAIRS, write_checkpoints
-from tests.engine import lookups
+from tests.engine import lookups, options
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import assert_gauges_agree_with_vllm, moving, serving
 from tests.engine.releases import on_v2, sources
@@ -32,6 +32,8 @@ ON_V2 = [case for case in CASES if ALL_ON_V2 or case == "dspark" or case not in 
 AS_ON_GPU = ROOT / "tests/engine/as_on_gpu"
 # The one that also meets preemption, a grammar, shared answers and an error in the lookup.
 THOROUGH = "eagle3" if "eagle3" in ON_V2 else NEWEST
+# On V2, the oldest and the newest release differ in what they need repaired.
+WITH_OPTIONS = [THOROUGH, "dspark"]
 # GPUs schedule asynchronously unless told not to.
 SYNCHRONOUS = [GEMMA_ON_V2] if ALL_ON_V2 else ["dspark"]
 # Starting an engine keeps one core busy.
@@ -52,6 +54,7 @@ class Seen:
     constrained: list
     shared: lookups.Shared | None
     failed: lookups.Failed | None
+    options: dict
 
 
 def observe(folder, case, target, drafter, variables):
@@ -61,6 +64,8 @@ def observe(folder, case, target, drafter, variables):
         engine["async_scheduling"] = case not in SYNCHRONOUS
         # Triton's interpreter takes its time over each token that is verified.
         drafter = drafter | {"max_lookup_tokens": 8}
+    if case in WITH_OPTIONS:
+        engine["reasoning_config"] = options.REASONING
     if thorough := case == THOROUGH:
         drafter = drafter | {"lookup": "shared"}
     deployment = {"version": 1, "model": target, "drafter": drafter, "engine": engine}
@@ -78,18 +83,19 @@ def observe(folder, case, target, drafter, variables):
         if not baseline:
             gateway.pin("auto")  # It brings the counters of K up to date.
         after_greedy = gateway.scrape()
-        sampled = gateway.tokens(**SAMPLING, temperature=0.4, seed=1000 * baseline)
+        sampled = gateway.tokens(**SAMPLING, temperature=0.4, seed=1000 if baseline else None)
         hotter = baseline and gateway.tokens(**SAMPLING, temperature=1, seed=2000)
         version = gateway.http.get("/version").json()["version"]
         after_sampling = gateway.scrape()
         predicted = None if baseline else lookups.predict(gateway)
         constrained = lookups.constrain(gateway) if thorough or baseline else []
         shared = lookups.share(gateway) if thorough else None
+        asked = options.ask(gateway) if case in WITH_OPTIONS else {}
         scrapes = after_greedy, after_sampling
         layers = [] if baseline else [set(gateway.passes(tokens)) for tokens in (0, 1)]
         log, failed = gateway.log, lookups.fail(gateway, PROMPTS[0]) if thorough else None
         looked_up = predicted, constrained, shared, failed
-        return Seen(greedy, sampled, hotter, *scrapes, version, log, layers, *looked_up)
+        return Seen(greedy, sampled, hotter, *scrapes, version, log, layers, *looked_up, asked)
 
 
 @pytest.fixture(scope="module")
@@ -194,6 +200,14 @@ def test_a_nearly_right_prediction_saves_steps_and_changes_nothing(ours):
     assert predicted.steps < alone.steps * 0.75
     assert predicted.accepted["prediction"] > len(alone.tokens) / 4
     assert predicted.drafted["prediction"] > predicted.accepted["prediction"]
+
+
+@pytest.mark.parametrize("option", options.CASES)
+@pytest.mark.parametrize("case", WITH_OPTIONS)
+def test_on_v2_an_option_gives_what_it_gives_with_no_draft(ours, option):
+    undrafted, drafted, accepted = ours.options[option]
+    assert drafted == undrafted
+    assert accepted > 0 or option == "beams"
 
 
 @pytest.mark.parametrize("case", ON_V2)

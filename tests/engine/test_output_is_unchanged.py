@@ -20,8 +20,9 @@ SETTINGS = {
     "top_p": {"temperature": 1, "top_p": 0.6},
     "top_k": {"temperature": 1, "top_k": 2},
     "no limit": {"temperature": 1},
+    "min_p": {"temperature": 0.9, "min_p": 0.4},
 }
-LIMITS = ["temperature", "top_p", "top_k"]
+LIMITS = ["temperature", "top_p", "top_k", "min_p"]
 
 
 def test_greedy_tokens_are_those_without_a_drafter(drafting, plain):
@@ -31,7 +32,8 @@ def test_greedy_tokens_are_those_without_a_drafter(drafting, plain):
         assert drafting.tokens(PROMPTS[0], 24) == expected[:1]
 
 
-def sample(gateway, setting, seed, count=SAMPLES):
+def sample(gateway, setting, seed=None, count=SAMPLES):
+    """With a seed, a draft would be compared with the plain draws, not rejection-sampled."""
     return gateway.tokens(OPEN_ENDED, 3, SETTINGS[setting], n=count, seed=seed)
 
 
@@ -43,7 +45,7 @@ def reference(plain, setting):
 @pytest.mark.parametrize("setting", LIMITS)
 def test_sampled_tokens_keep_their_distribution(drafting, plain, setting):
     with drafting.must_accept_and_reject():
-        ours = sample(drafting, setting, seed=9000)
+        ours = sample(drafting, setting)
     assert p_value(ours, reference(plain, setting)) > FALSE_ALARM
 
 
@@ -68,5 +70,5 @@ def test_suffix_drafts_from_earlier_answers_and_leaves_the_output_alone(suffix, 
     assert suffix.tokens(PROMPTS[2], 24) == expected[2:3]
     assert suffix.scrape().value("draftgate_decode_steps_total") - before < 16
     with suffix.must_accept_and_reject():
-        assert p_value(sample(suffix, "temperature", seed=9000), theirs) > FALSE_ALARM
+        assert p_value(sample(suffix, "temperature"), theirs) > FALSE_ALARM
     assert_gauges_agree_with_vllm(suffix.scrape(), method="suffix")

@@ -15,11 +15,11 @@ from app.engine.lookup.layout import (
     PREDICTION,
     PREFILL,
     PROMPT,
+    SCOPE,
     SEPARATOR,
     SHORT_ORDER,
     SLOTS,
     STATE_SIZE,
-    WRITES,
 )
 
 
@@ -85,7 +85,7 @@ def share_answer(
 ) -> None:
     """`Answers.add`, in one program."""
     state = states + place * STATE_SIZE
-    prompt, scope, written = tl.load(state + PROMPT), tl.load(state + WRITES), tl.load(ring_written)
+    prompt, scope, written = tl.load(state + PROMPT), tl.load(state + SCOPE), tl.load(ring_written)
     answer = histories + place.to(tl.int64) * history_size + prompt
     # The last step may have accepted tokens past `max_tokens`.
     count = tl.minimum(tl.load(lengths + place), tl.load(state + LIMIT)) - prompt

@@ -32,7 +32,7 @@ from app.engine.lookup.layout import (
     PREDICTION,
     PREDICTION_ANCHOR,
     PREFILL,
-    READS,
+    SCOPE,
     SEEN,
     SEPARATOR,
     SHARED,
@@ -230,7 +230,7 @@ def merge_drafts(
             ring_scopes,
             ring_size,
             tl.load(ring_written),
-            tl.load(state + READS),
+            tl.load(state + SCOPE),
         )
         followed = _followed(texts, cursor_text, cursor_position, seen)
         reached, copied = cursor_position + followed, cursor_length + followed >= ANCHORING

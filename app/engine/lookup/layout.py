@@ -13,13 +13,13 @@ SHORT_ORDER, MIDDLE_ORDER, LONG_ORDER = map(tl.constexpr, texts.ORDERS)
 MULTIPLIER, HASH_MASK, FOLD = map(tl.constexpr, (texts.MULTIPLIER, texts.HASH_MASK, texts.FOLD))
 SLOTS, SEPARATOR = tl.constexpr(texts.SLOTS), tl.constexpr(texts.SEPARATOR)
 
-# The columns of a request's state. The first six stay as they are when it is added: the lengths
-# of its prompt, its prefill and its prediction, the most tokens that it may come to have, the
-# scope that its answer joins, and the scope that it reads. No scope is 0.
-PROMPT, PREFILL, PREDICTED, LIMIT, WRITES, READS = map(tl.constexpr, range(6))
+# The columns of a request's state. The first five stay as they are when it is added: the lengths
+# of its prompt, its prefill and its prediction, the most tokens that it may come to have, and the
+# scope whose answers it shares. No scope is 0.
+PROMPT, PREFILL, PREDICTED, LIMIT, SCOPE = map(tl.constexpr, range(5))
 # How many of its tokens the cursor has passed, and then the cursor and anchors of `Search`.
-SEEN, CURSOR_TEXT, CURSOR_POSITION, CURSOR_LENGTH = map(tl.constexpr, range(6, 10))
-CONTEXT_ANCHOR, PREDICTION_ANCHOR, STATE_SIZE = map(tl.constexpr, range(10, 13))
+SEEN, CURSOR_TEXT, CURSOR_POSITION, CURSOR_LENGTH = map(tl.constexpr, range(5, 9))
+CONTEXT_ANCHOR, PREDICTION_ANCHOR, STATE_SIZE = map(tl.constexpr, range(9, 12))
 
 # The columns of its record.
 MADE, OWN, TOKENS = map(tl.constexpr, (report.MADE, report.OWN, report.TOKENS))

@@ -102,16 +102,13 @@ class Merger:
         scope = extra.get(wire.SCOPE, 0) if self._settings.shared else 0
         if scope:
             self._sharing.add(new.req_id)
-        # An earlier answer with the same seed is not independent of this one's random draws.
-        seeded = scope and params.seed is not None and params.temperature > 0
         return Arrival(
             place,
             prompt=int(self._states.prompt_len.np[place]),
             prefill=int(self._states.prefill_len.np[place]),
             limit=int(self._states.max_seq_len[place]),
             prediction=extra.get(wire.PREDICTION, ()),
-            writes=scope,
-            reads=0 if seeded else scope,
+            scope=scope,
         )
 
     @contextlib.contextmanager

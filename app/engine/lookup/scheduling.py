@@ -163,15 +163,12 @@ class HostLookup(Lookup):
         if request.request_id in self._searches.by_name:
             return
         self._follow(request)
-        params = request.sampling_params
-        ours = wire.extra_args(params)
-        # Random draws follow the seed, so an earlier answer with it is not independent of them.
-        seeded = params.seed is not None and params.temperature > 0
+        ours = wire.extra_args(request.sampling_params)
         self._searches.start(
             request.request_id,
             request.all_token_ids[: request.num_prompt_tokens],
             ours.get(wire.PREDICTION, ()),
-            0 if seeded else ours.get(wire.SCOPE, 0),
+            ours.get(wire.SCOPE, 0),
         )
 
 

@@ -27,8 +27,7 @@ class Arrival(NamedTuple):
     prefill: int
     limit: int
     prediction: Sequence[int] = ()
-    writes: int = 0
-    reads: int = 0
+    scope: int = 0
 
 
 class Ring(NamedTuple):
@@ -82,7 +81,7 @@ class Tables:
                 row = self._predictions[new.place, : len(prediction)]
                 row.copy_(self._pinned(prediction, torch.int32), non_blocking=True)
             limit = min(new.limit, self._history_size)
-            fixed = [new.prompt, new.prefill, len(prediction), limit, new.writes, new.reads]
+            fixed = [new.prompt, new.prefill, len(prediction), limit, new.scope]
             cursor = [PREDICTION if prediction else layout.NO_TEXT.value, 0, 0]
             states.append([*fixed, new.prompt, *cursor, 0, 0])
             longest = max(longest, new.prefill, len(prediction))

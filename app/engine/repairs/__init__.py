@@ -28,15 +28,16 @@ class NoExtension:
 
 
 def needed(config: VllmConfig, steered: bool = False) -> list[str]:
-    names = []
-    if config.speculative_config is not None and has_cpu_sampler_faults(
-        RELEASE, cpu=current_platform.is_cpu(), triton=HAS_TRITON, v1=uses_v1_runner(config)
-    ):
-        names.append("sampler")
+    names, v1 = [], uses_v1_runner(config)
+    if config.speculative_config is not None:
+        if has_cpu_sampler_faults(RELEASE, cpu=current_platform.is_cpu(), triton=HAS_TRITON, v1=v1):
+            names.append("sampler")
+        names += ["options_v1", "thinking_v1", "seeds_v1"] if v1 else ["seeds"]
+        if RELEASE.drops_chosen_logprobs and not v1:
+            names.append("chosen_logprobs")
     if matmul.is_needed(config):
         names.append("matmul")
     if steered:
-        v1 = uses_v1_runner(config)
         if resting.rests(config):
             names.append("rest" if v1 else "rest_assistant")
         if quick_draft.is_needed(config):

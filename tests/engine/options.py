@@ -1,0 +1,41 @@
+"""What `test_methods` asks of a V2 gateway, at K=0 and then with drafts."""
+
+from benchmarks.tiny_model import VOCABULARY
+
+REASONING = {"reasoning_start_str": "<", "reasoning_end_str": "!>"}
+_OPENING = str(VOCABULARY.index("<"))
+CASES = {
+    "seed": {"temperature": 0.7, "seed": 3, "n": 2},
+    "min_p": {"temperature": 1, "seed": 4, "min_p": 0.3},
+    "logit_bias": {"logit_bias": {str(token): -100 for token in range(2, 40)}},
+    "logprob_token_ids": {"logprobs": 1, "logprob_token_ids": [5, 6]},
+    # The bias opens a block wherever none is being closed.
+    "thinking_token_budget": {"thinking_token_budget": 0, "logit_bias": {_OPENING: 100}},
+    "beams": {"use_beam_search": True, "n": 2, "allowed_token_ids": [5, 6, 7], "max_tokens": 3},
+}
+
+
+def _answers(gateway, fields):
+    body = {"model": gateway.model, "prompt": "abcd", "max_tokens": 14, "temperature": 0}
+    response = gateway.http.post("/v1/completions", json=body | {"ignore_eos": True} | fields)
+    assert response.is_success, response.text
+    return [
+        (one["text"], one["logprobs"] and list(map(sorted, one["logprobs"]["top_logprobs"])))
+        for one in response.json()["choices"]
+    ]
+
+
+def ask(gateway):
+    """By case: the answers with no draft, those with, and the draft tokens that were accepted."""
+    gateway.pin(0)
+    undrafted = {name: _answers(gateway, fields) for name, fields in CASES.items()}
+    gateway.pin("auto")
+    seen = {}
+    for name, fields in CASES.items():
+        # It makes sure of drafts that are right.
+        prediction = {"prediction": {"type": "content", "content": undrafted[name][0][0]}}
+        before = gateway.total("draftgate_accepted_tokens_total")
+        drafted = _answers(gateway, fields | prediction)
+        accepted = gateway.total("draftgate_accepted_tokens_total") - before
+        seen[name] = undrafted[name], drafted, accepted
+    return seen
