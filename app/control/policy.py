@@ -102,7 +102,8 @@ class Policy:
             return
         if not self._best and self._waited < _LONGEST_WAIT:
             # Its requests may end before the drafter has made up for reading them.
-            saved = step_seconds * (1 - rates[0] / fastest) * (_PAYBACK + self._waited)
+            steps = min(_PAYBACK + self._waited, load.tokens_left())
+            saved = step_seconds * (1 - rates[0] / fastest) * steps
             if saved < curve.state[DRAFTER_TOKEN] * load.backlog():
                 self._waited += 1
                 return

@@ -141,7 +141,9 @@ class Probes:
         if not offers:
             return None
         _, index, price, hope = max(offers)
-        if curve.steps[index] < _NEW and hope * _PAYBACK * seconds[best] > price:
+        # What the drafter reads as it wakes is of use only until those requests end.
+        steps = min(_PAYBACK, load.tokens_left()) if wake else _PAYBACK
+        if curve.steps[index] < _NEW and hope * steps * seconds[best] > price:
             price = 0
         tokens = choices[index]
         return _buy(Probe(Choice(tokens), _STEPS, "it may be faster", self._search, price))

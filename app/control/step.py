@@ -14,6 +14,9 @@ class Load(Protocol):
     def backlog(self) -> int:
         """Tokens that a resting drafter must read before it can draft for them all."""
 
+    def tokens_left(self) -> float:
+        """The most that they may still be given, as a mean."""
+
     def audition_backlog(self) -> int | None:
         """The same for one request that can try the drafter out. None if there is none."""
 

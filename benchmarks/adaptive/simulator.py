@@ -1,5 +1,6 @@
 """An engine that is only a model of step time and acceptance, driving the real policy."""
 
+import math
 import random
 import time
 from collections import deque
@@ -59,6 +60,9 @@ class Simulator:
 
     def backlog(self) -> int:
         return self.batch * min(self._rested, self.world.length) if self.world.drafter_token else 0
+
+    def tokens_left(self) -> float:
+        return math.inf  # As where no request has a max_tokens.
 
     def audition_backlog(self) -> int:
         return min(self._rested, self.world.length)

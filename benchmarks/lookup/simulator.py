@@ -1,5 +1,6 @@
 """Known answers go through the real lookup and the real policy, at costs that are made up."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -50,6 +51,9 @@ class _Load:
 
     def backlog(self) -> int:
         return 0
+
+    def tokens_left(self) -> float:
+        return math.inf
 
     def audition_backlog(self) -> int | None:
         return None

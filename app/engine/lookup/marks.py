@@ -11,6 +11,7 @@ from app.exchange import Exchange
 # Else a client could search for a cache_salt that has another key's scope.
 _SECRET = secrets.token_bytes(32)
 _OURS = frozenset({wire.PREDICTION, wire.SCOPE})
+_LEAD_IN = 7
 
 
 def marked(
@@ -21,7 +22,7 @@ def marked(
     if lookup is not None and asking is not None:
         # Beam search asks for one token at a time, and then nothing is drafted.
         if asking.prediction and params.max_tokens != 1:
-            ours[wire.PREDICTION] = asking.prediction
+            ours[wire.PREDICTION] = _end_of(prompt) + asking.prediction
         if lookup.shared:
             ours[wire.SCOPE] = _scope(asking, prompt, adapter)
     given = wire.extra_args(params)
@@ -30,6 +31,12 @@ def marked(
     params = copy.copy(params)
     params.extra_args = {k: v for k, v in given.items() if k not in _OURS} | ours or None
     return params
+
+
+def _end_of(prompt: Any) -> list[int]:
+    """It goes before the prediction, so an answer that begins as predicted is a long match."""
+    tokens = prompt.get("prompt_token_ids") if isinstance(prompt, dict) else None
+    return list(tokens[-_LEAD_IN:]) if tokens else []
 
 
 def _scope(asking: Exchange, prompt: Any, adapter: Any) -> int:

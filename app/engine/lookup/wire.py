@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 # Keys of `SamplingParams.extra_args`. Only the front end may set them.
-# The prediction's token ids, at most `MOST_PREDICTED` and at most the model's length.
+# The prompt's last few token ids, and then the prediction's. Those are at most `MOST_PREDICTED`,
+# and at most the model's length.
 PREDICTION = "draftgate_prediction"
 # From 1 to 2**62. Requests share answers only within one scope, and without one not at all.
 SCOPE = "draftgate_scope"

@@ -65,6 +65,10 @@ class Running:
     def backlog(self) -> int:
         return 0 if self._read is None else sum(map(self._unread, self._scheduler.running))
 
+    def tokens_left(self) -> float:
+        running = self._scheduler.running
+        return float(sum(r.max_tokens - r.num_output_tokens for r in running) / self.batch)
+
     def audition_backlog(self) -> int | None:
         request = self._newest()
         return None if request is None else max(MOST_GUESSES, self._unread(request))
