@@ -61,7 +61,11 @@ class Setup:
             chosen = cpu_environment(environ)
             environ |= {k: v for k, v in chosen.items() if k in _THREADS or not side.threads_only}
             environ |= _version_lookup(folder)
-        return started(command, folder / f"{re.sub('[, ]+', '-', str(side))}.log", environ)
+        return started(command, log_of(side, folder), environ)
+
+
+def log_of(side: Side, folder: Path) -> Path:
+    return folder / f"{re.sub('[, ]+', '-', str(side))}.log"
 
 
 def hardware() -> str:

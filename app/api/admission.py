@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import Request
@@ -9,11 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.body import is_json, read_body
+from app.api.body import Bodies, is_json
 from app.api.gate import Gate
 from app.api.scope import ADMIN, PROBES, exchange_of, route_path
 from app.config.deployment import Server
-from app.exchange import RequestError
+from app.exchange import Exchange, RequestError
 
 _WHOLE = TypeAdapter(int)  # As lenient as vLLM's own reading, which takes "2" and 2.0.
 # The routes that generate, and the fields that may hold several prompts.
@@ -34,7 +35,7 @@ class Admit:
     ) -> None:
         self.app = app
         self._gate = gate
-        self._limits = limits
+        self._bodies = Bodies(limits)
         self._closed = closed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,10 +49,14 @@ class Admit:
         queues = scope["method"] not in ("GET", "HEAD") and route_path(scope) != ADMIN
         self._gate.hold(exchange, int(queues))
         try:
-            if replay := await read_body(Headers(scope=scope), receive, self._limits):
+            if replay := await self._bodies.read(exchange, Headers(scope=scope), receive):
                 await self.app(scope, replay, send)
         finally:
-            self._gate.hold(exchange, 0)
+            exchange.when_done(partial(self._release, exchange))
+
+    def _release(self, exchange: Exchange) -> None:
+        self._gate.hold(exchange, 0)
+        self._bodies.hold(exchange, 0)
 
 
 class CountSequences:

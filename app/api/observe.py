@@ -4,6 +4,7 @@ import re
 import time
 import uuid
 from collections.abc import Awaitable, Sequence
+from functools import partial
 
 from starlette.datastructures import MutableHeaders
 from starlette.routing import BaseRoute, Match
@@ -70,7 +71,7 @@ class ObserveRequests:
             if exchange.error.reason:
                 self._metrics.refused(exchange.error.reason)
         self._metrics.finished(route, status, seconds)
-        self._log.write(scope, exchange, route, status, seconds)
+        exchange.when_done(partial(self._log.write, scope, exchange, route, status, seconds))
 
     def _route(self, scope: Scope) -> str:
         """The route's pattern, never the client's path, which could fill Prometheus."""

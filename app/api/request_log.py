@@ -1,9 +1,7 @@
 """One line for each request. Of the client's own text it holds only a plain request id."""
 
-import contextlib
 import json
 import re
-import sys
 from collections.abc import Collection
 from datetime import UTC, datetime
 from http import HTTPMethod
@@ -44,9 +42,7 @@ class RequestLog:
             line = json.dumps(fields)
         else:
             line = " ".join(f"{k}={v}" for k, v in fields.items() if v is not None)
-        with contextlib.suppress(OSError):  # A full disk or a closed pipe fails no request.
-            sys.stdout.write(line + "\n")
-            sys.stdout.flush()
+        print(line)  # Into `app.log_queue`, so it neither waits nor fails.
 
 
 def _usage(exchange: Exchange) -> dict[str, Any]:

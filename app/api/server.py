@@ -37,8 +37,13 @@ class _HttpServer(uvicorn.Server):
 
 class _Gateway:
     def __init__(
-        self, deployment: Deployment, engine: Engine, keys: Sequence[str], admin_key: str | None
+        self,
+        deployment: Deployment,
+        engine: Engine,
+        file_keys: Sequence[str],
+        admin_key: str | None,
     ) -> None:
+        keys = [*engine.front_end.api_keys, *file_keys]
         settings, drafter = deployment.server, engine.drafter
         self._engine = engine
         self._keyed = bool(keys)
@@ -137,6 +142,12 @@ async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> No
         await asyncio.sleep(0.1)
 
 
+def prepare(deployment: Deployment, file_keys: Sequence[str], admin_key: str | None) -> None:
+    """Refuse what `serve` would before it loads weights. A gateway may be running beside this."""
+    with contextlib.closing(Engine(deployment, admin_key is not None, listens=False)) as engine:
+        _Gateway(deployment, engine, file_keys, admin_key)
+
+
 def serve(
     deployment: Deployment,
     file_keys: Sequence[str],
@@ -145,5 +156,4 @@ def serve(
     signals: Signals,
 ) -> None:
     with contextlib.closing(Engine(deployment, admin=admin_key is not None)) as engine:
-        gateway = _Gateway(deployment, engine, [*engine.front_end.api_keys, *file_keys], admin_key)
-        uvloop.run(gateway.run(children, signals))
+        uvloop.run(_Gateway(deployment, engine, file_keys, admin_key).run(children, signals))

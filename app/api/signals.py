@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable
 from types import FrameType
 
+from app import log_queue
 from app.errors import INTERRUPTED
 
 
@@ -32,6 +34,7 @@ class Signals:
             # Not an exception: imports swallow those, and none would reach the thread that loads.
             try:
                 self.before_exit()
-                os.write(2, b"draftgate serve: stopped before it was ready.\n")
+                print("draftgate serve: stopped before it was ready.", file=sys.stderr)
+                log_queue.drain()
             finally:
                 os._exit(INTERRUPTED if number == signal.SIGINT else 0)

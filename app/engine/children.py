@@ -10,6 +10,7 @@ from multiprocessing import resource_tracker, spawn
 from pathlib import Path
 from typing import Any
 
+from app import log_queue
 from app.engine import reaper
 from app.engine.causes import cause_of, cure_for
 from app.errors import DraftgateError
@@ -91,6 +92,7 @@ def _adopt() -> None:
     except (KeyError, FileNotFoundError):  # The gateway ended while this process was starting.
         os._exit(1)
     spawn.get_preparation_data = _with_adoption
+    log_queue.install()  # Else its next log line would stall the engine.
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_note_cause)
 

@@ -29,6 +29,7 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 from app.config import Deployment
 from app.engine import cpu, privacy, repairs, request_errors, usage, watchdog
 from app.engine.arguments import make_parser, parse_arguments
+from app.engine.background import follow_background_responses
 from app.engine.causes import cause_of, cure_for, explained
 from app.engine.children import Children
 from app.engine.client import Client
@@ -40,6 +41,7 @@ from app.engine.lookup.prediction import take_predictions
 from app.engine.lookup.wire import Settings
 from app.engine.prompt_size import limit_prompt_size
 from app.engine.routes import TASKS, attach_routes
+from app.engine.sampling import allow_with_a_drafter
 from app.engine.speculation import running_drafter
 from app.engine.statistics import StepLogger
 from app.engine.steering.plan import Steered, plan_steering, steered_config
@@ -67,7 +69,7 @@ _KILLED = (
 class Engine:
     """Making one checks the options and takes the port. No weights load before `start`."""
 
-    def __init__(self, deployment: Deployment, admin: bool = False) -> None:
+    def __init__(self, deployment: Deployment, admin: bool = False, listens: bool = True) -> None:
         if warning := untested(vllm.__version__):
             logger.warning("%s", warning)
         cli_env_setup()
@@ -75,6 +77,8 @@ class Engine:
         self._stalled = False
         self._settings = deployment.server
         self._args = args = parse_arguments(deployment, make_parser())
+        if not listens:  # vLLM checks some options only as it takes a port, so it gets a spare one.
+            args.host, args.port, args.uds = "127.0.0.1", 0, None
         with explained():
             configure_logging_from_args(args)
             cli_args.validate_parsed_serve_args(args)
@@ -224,6 +228,10 @@ class Engine:
         with explained():
             await init_app_state(self._client, app.state, self._args, TASKS)
         take_predictions(app.state, self._client)
+        follow_background_responses(app.state.openai_serving_responses)
+        for handler in (app.state.openai_serving_chat, app.state.openai_serving_completion):
+            usage.count_beam_search(handler)
+        allow_with_a_drafter()
         # vLLM's error handler would stop this server when the engine dies. `app.api` does that.
         app.state.server = SimpleNamespace()
         try:

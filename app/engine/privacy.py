@@ -18,16 +18,26 @@ from app.engine.request_errors import explain
 class _PrivateRecord(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         asking = exchange.current.get()
-        if asking is None or record.levelno < logging.WARNING or hasattr(record, "request_id"):
+        # Templates and tokenizers run in pools of threads, where the request is not known.
+        pooled = str(record.threadName).startswith(("ThreadPoolExecutor", "asyncio_"))
+        if not (asking or pooled) or record.levelno < logging.INFO or hasattr(record, "request_id"):
+            return True
+        if not _is_literal(record.msg):
+            record.msg, record.args = f"<withheld: {record.filename}, line {record.lineno}>", ()
+        if record.levelno < logging.WARNING and not record.exc_info:
             return True
         error = record.exc_info[1] if record.exc_info else None
         if error is not None and explain(error).status != 500:
             return False  # The client was told, and the request's own line has the status.
         if isinstance(record.args, tuple):
             record.args = tuple(map(_withheld, record.args))
-        text = f"Request {asking.id}: {record.getMessage()}"
+        elif record.args:
+            record.args = {name: _withheld(value) for name, value in record.args.items()}
+        name = asking.id if asking else "unknown"
+        text = f"Request {name}: {_message(record)}"
         record.msg, record.args, record.exc_info = text + where_raised(error), (), None
-        record.request_id = asking.id  # Also tells the next handler that this is done.
+        record.exc_text = None
+        record.request_id = name  # Also tells the next handler that this is done.
         return True
 
 
@@ -48,6 +58,19 @@ def withhold_predictions() -> None:
         return str(show(params))
 
     SamplingParams.__repr__ = without_prediction
+
+
+def _is_literal(message: object) -> bool:
+    """Whether it stands in a caller's source. An f-string's values are already part of its text."""
+    callers = traceback.walk_stack(None)
+    return isinstance(message, str) and any(message in f.f_code.co_consts for f, _ in callers)
+
+
+def _message(record: logging.LogRecord) -> str:
+    try:
+        return record.getMessage()
+    except (TypeError, ValueError):  # A withheld value stands where the format has a number.
+        return str(record.msg)
 
 
 def _withheld(value: Any) -> Any:

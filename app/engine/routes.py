@@ -2,8 +2,9 @@
 
 import argparse
 import copy
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from vllm.entrypoints.anthropic import api_router as messages
 from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
@@ -21,6 +22,7 @@ from app.engine.chunks import lighten_chunks
 from app.engine.lookup.prediction import document_prediction
 from app.engine.validation import shorten_validation
 from app.errors import UsageError
+from app.exchange import RequestError
 
 TASKS = ("generate",)
 
@@ -29,6 +31,7 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
     app.state.args = args
     for module in (completions, chat, responses, messages, models, tokenize):
         module.attach_router(app)
+    app.get("/v1/models/{model:path}")(_retrieve_model)
     app.include_router(basic.router)
     for module in (lora, profile, offline_docs):  # Each only if its flag or variable is set.
         module.attach_router(app)
@@ -51,3 +54,11 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
             f"--middleware cannot be loaded: {error}. "
             "Name an ASGI class or an async function as module.name."
         ) from error
+
+
+async def _retrieve_model(model: str, request: Request) -> Any:
+    """One entry of `/v1/models`."""
+    for card in (await models.models(request).show_available_models()).data:
+        if card.id == model:
+            return card.model_dump()
+    raise RequestError(404, "That model does not exist. GET /v1/models lists those here.", "model")

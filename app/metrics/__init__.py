@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry
 
 from app.metrics.counts import Counts
+from app.metrics.log import LogMetrics
 from app.metrics.requests import RequestMetrics
 from app.metrics.speculation import SpeculationMetrics
 
@@ -29,3 +30,4 @@ class Metrics:
             labels, tokens, window, ceiling=ceiling, baseline=baseline, widest=widest
         )
         self.registry.register(self.speculation)
+        self.registry.register(LogMetrics(labels))

@@ -1,4 +1,4 @@
-"""`make soak`: overload, stops, generated requests and large bodies, beside `vllm serve`."""
+"""`make soak`: overload, stops, generated requests, large bodies and a log that nobody reads."""
 
 import argparse
 import dataclasses

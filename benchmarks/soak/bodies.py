@@ -46,9 +46,7 @@ class Cost:
 def cost(server: Server, kind: str, size: int) -> Cost:
     route, fields = KINDS[kind]
     body = json.dumps({"model": MODEL, "max_tokens": 1, **fields(size)}, separators=(",", ":"))
-    process = Path("/proc", str(server.process.pid))
-    (process / "clear_refs").write_text("5")  # Resets the peak.
-    before, started = _peak(process), time.perf_counter()
+    rise, started = peak_from_now(server), time.perf_counter()
     response = httpx.post(
         server.url + route,
         content=body,
@@ -57,7 +55,15 @@ def cost(server: Server, kind: str, size: int) -> Cost:
         trust_env=False,
     )
     seconds = round(time.perf_counter() - started, 2)
-    return Cost(kind, len(body), response.status_code, seconds, (_peak(process) - before) // 10**6)
+    return Cost(kind, len(body), response.status_code, seconds, rise())
+
+
+def peak_from_now(server: Server) -> Callable[[], int]:
+    """Gives the rise in the front end's peak memory, in MB."""
+    process = Path("/proc", str(server.process.pid))
+    (process / "clear_refs").write_text("5")  # Resets the peak.
+    before = _peak(process)
+    return lambda: (_peak(process) - before) // 10**6
 
 
 def _peak(process: Path) -> int:

@@ -83,7 +83,7 @@ _SHARED: dict[str, Values] = {
     "temperature": _number(0, 2),
     "top_p": _number(0.01, 1),
     "top_k": _whole(1, 200),
-    "min_p": _number(0, 0),
+    "min_p": _number(0, 1),
     "seed": _whole(0, 9),
     "n": _whole(1, 4),
     "max_tokens": _mostly(_whole(1, 40), [None]),

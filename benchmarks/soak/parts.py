@@ -1,6 +1,8 @@
 """The soak's parts, and the targets that Draftgate is held to. `vllm serve` is only measured."""
 
+import asyncio
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -12,7 +14,8 @@ from typing import Any
 import httpx
 
 from benchmarks.process import Server
-from benchmarks.soak import bodies, generated, overload, stops
+from benchmarks.sides import Side, log_of
+from benchmarks.soak import bodies, generated, overload, stalls, stops
 from benchmarks.soak.answers import SECRET
 from benchmarks.soak.mutations import odd_values
 from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, Servers
@@ -123,10 +126,52 @@ def _bodies(servers: Servers, _: float) -> Iterator[Result]:
                     yield _result(program, asdict(seen), {"no 500": seen.status < 500})
 
 
+def _beside_bodies(servers: Servers, _: float) -> Iterator[Result]:
+    with servers.start(OURS) as server:
+        for kind, count in [*((kind, 4) for kind in stalls.KINDS), ("served, with padding", 20)]:
+            route, body = stalls.body_of(kind)
+            rise = bodies.peak_from_now(server)
+            with stalls.watched(server) as gaps:
+                statuses = stalls.send_at_once(server, route, body, count)
+            figures = {"kind": kind, "statuses": dict(statuses), "peak_mb": rise(), **asdict(gaps)}
+            targets = _flowing(gaps) | {"no 500": 500 not in statuses}
+            yield _result(OURS, figures, targets)
+        rise = bodies.peak_from_now(server)
+        with stalls.stalled_uploads(server, 60) as held, stalls.watched(server) as gaps:
+            time.sleep(1)
+        figures = {"kind": "60 stalled uploads", "held": held, "peak_mb": rise(), **asdict(gaps)}
+        yield _result(OURS, figures, _flowing(gaps) | {"those past the budget go": held <= 8})
+
+
+def _stuck_reader(servers: Servers, scale: float) -> Iterator[Result]:
+    logs = servers.folder / "stuck-reader"
+    logs.mkdir()
+    with (
+        stalls.reader_that_can_stop(log_of(Side(OURS, drafts=False), logs)) as stop_reading,
+        servers.start(OURS, logs=logs) as server,
+    ):
+        stop_reading()
+        with stalls.watched(server, patience=10) as gaps:
+            statuses = asyncio.run(stalls.probe_often(server.url, math.ceil(40_000 * scale)))
+        exported = httpx.get(f"{server.url}/metrics", trust_env=False).text.splitlines()
+        dropped = next(line for line in exported if line.startswith("draftgate_log_dropped"))
+        server.process.terminate()
+        started, code = time.monotonic(), server.process.wait(120)
+        figures = {"statuses": dict(statuses), "dropped_lines": float(dropped.split()[-1])}
+        figures |= asdict(gaps) | {"exit_seconds": round(time.monotonic() - started, 1)}
+        yield _result(OURS, figures, _flowing(gaps) | {"SIGTERM ends it with 0": code == 0})
+
+
+def _flowing(gaps: stalls.Gaps) -> dict[str, bool]:
+    return {"streams and probes wait under 1 s": 0 < max(gaps.stream, gaps.probe) < 1}
+
+
 PARTS: dict[str, Callable[[Servers, float], Iterator[Result]]] = {
     "overload": _overload,
     "sigterm": partial(_stops, stops.terminate),
     "kill": partial(_stops, stops.kill_engine),
     "generated": _generated,
     "bodies": _bodies,
+    "beside-bodies": _beside_bodies,
+    "stuck-reader": _stuck_reader,
 }

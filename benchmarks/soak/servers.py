@@ -26,7 +26,9 @@ class Servers:
         write_tiny_model(self.folder / MODEL)
 
     @contextlib.contextmanager
-    def start(self, program: str, *flags: str, drafter: str = "ngram") -> Iterator[Server]:
+    def start(
+        self, program: str, *flags: str, drafter: str = "ngram", logs: Path | None = None
+    ) -> Iterator[Server]:
         model = str(self.folder / MODEL)
         config: dict[str, object] = {"method": drafter, "num_speculative_tokens": 3}
         config |= {"prompt_lookup_min": 1} if drafter == "ngram" else {"model": model}
@@ -37,6 +39,6 @@ class Servers:
         flags += ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
         # One thread for the engine, so that the front end and the client have the other cores.
         setup = Setup(model, model, 0, flags, {"OMP_NUM_THREADS": "1"})
-        logs = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=self.folder))
+        logs = logs or Path(tempfile.mkdtemp(prefix=f"{program}-", dir=self.folder))
         with setup.start(Side(program, drafts=False), logs) as server:
             yield server

@@ -31,7 +31,14 @@ engine:
   enable_auto_tool_choice: true
   tool_call_parser: hermes
   allowed_media_domains: [localhost]
-server: {max_body_bytes: 4MiB, max_n: 32, max_prompts: 8, client_timeout: 2, log_format: json}
+server:
+  max_body_bytes: 4MiB
+  max_total_body_bytes: 5MiB
+  max_json_numbers: 1200000
+  max_n: 32
+  max_prompts: 8
+  client_timeout: 2
+  log_format: json
 """
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ROUTES = [COMPLETIONS, CHAT, "/v1/responses", "/v1/messages"]
@@ -44,7 +51,8 @@ def gateway(tmp_path_factory):
     paths = f"{write_vision_model(folder / 'tiny')}:{PLUGINS}"
     (folder / "deployment.yaml").write_text(DEPLOYMENT)
     command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}", FAULTS]
-    with serving(command, folder, PYTHONPATH=paths, OMP_NUM_THREADS="1") as gateway:
+    variables = {"OMP_NUM_THREADS": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with serving(command, folder, PYTHONPATH=paths, **variables) as gateway:
         yield gateway
 
 
@@ -118,12 +126,12 @@ def test_a_body_is_served_up_to_the_limit_and_no_further(gateway, chunked):
         (CHAT, {"messages": [{"role": "user", "content": [{"text": [SECRET]}]}]}, 400, ""),
         ("/tokenize", {"prompt": "a" * 1_000_001}, 400, "--max-prompt-chars"),
         ("/detokenize", {"tokens": [5] * 1_000_001}, 400, "--max-prompt-chars"),
+        (COMPLETIONS, {"prompt": [[5] * 150_001] * 8}, 400, "--max-json-numbers"),
         (CHAT, {"chat_template_kwargs": {"tokenize": True}}, 400, "the server's to set"),
         (CHAT, {"model": "b" * 100_000}, 404, "does not exist"),
         ("/invocations", {}, 404, "Not Found"),
         ("/health", {}, 405, "Method Not Allowed"),
-        # vLLM's own faults: the first ends the engine, the others are 500s or break the stream.
-        (COMPLETIONS, {"logprobs": 1, "logprob_token_ids": [5]}, 400, "with a drafter"),
+        # vLLM's own faults, which are 500s or break the stream.
         (COMPLETIONS, {"n": 2, "echo": True, "logprobs": 0, "stream": True}, 400, "n above 1"),
         (COMPLETIONS, {"structured_outputs": {"regex": "é"}}, 400, "No output fits"),
         (COMPLETIONS, {"top_k": 2**64}, 400, ""),
@@ -163,6 +171,44 @@ def test_one_request_over_the_queue_is_refused_while_the_engine_is_busy(gateway)
         assert gateway.total("draftgate_queue_length") == gateway.total("draftgate_queue_limit")
     assert all(list(stream)[-1].choices[0].finish_reason for stream in streams)
     assert gateway.total("draftgate_refusals_total", reason="queue") == before + 1
+
+
+def test_bodies_share_a_budget_that_small_ones_are_spared(gateway):
+    def padded(size):
+        return ask(gateway, stream=True, user="a" * size)
+
+    request = {"model": "tiny", "prompt": "a", "max_tokens": 2, "stream": True}
+    with gateway.fault("pause"):
+        held = gateway.openai.completions.create(**request, user="a" * (3 << 20))
+        assert "--max-total-body-bytes" in refused(padded(3 << 20), 503)
+        # Refused by its length, before any of it is sent.
+        with connect(gateway, raw_post("", length=3 << 20)) as promised:
+            assert promised.recv(12) == b"HTTP/1.1 503"
+        filling = gateway.openai.completions.create(**request, user="a" * ((2 << 20) - 500))
+        small = gateway.openai.completions.create(**request, user="a" * 60_000)
+    assert all(list(stream) for stream in (held, filling, small))
+    eventually(lambda: not gateway.total("draftgate_queue_length"))
+    assert padded(3 << 20).status_code == 200
+    assert gateway.total("draftgate_refusals_total", reason="bodies") == 2
+
+
+@pytest.mark.parametrize("end", ["finishes", "is cancelled"])
+def test_a_background_response_keeps_its_place_until_it(gateway, end):
+    with gateway.fault("pause"):
+        response = ask(gateway, "/v1/responses", background=True, temperature=0)
+        assert response.json()["status"] == "queued"
+        assert gateway.total("draftgate_queue_length") == 1
+        if end == "is cancelled":
+            gateway.http.post(f"/v1/responses/{response.json()['id']}/cancel").raise_for_status()
+    assert logged(gateway, response).get("output_tokens", 0) == (4 if end == "finishes" else 0)
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
+def test_beam_search_is_logged_with_the_tokens_of_its_usage(gateway, route):
+    response = ask(gateway, route, use_beam_search=True, n=3, temperature=0)
+    usage, line = response.json()["usage"], logged(gateway, response)
+    assert line["prompt_tokens"] == usage["prompt_tokens"] < 2 * len(SECRET) + 20
+    assert line["output_tokens"] == usage["completion_tokens"] == 12
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -271,7 +317,7 @@ def test_a_whole_tool_call_in_one_step_is_the_same_streamed(gateway):
 def test_an_error_event_is_a_failure_in_the_metrics_and_the_log(gateway):
     before = gateway.total("draftgate_requests_total", route=COMPLETIONS, status="400")
     response = ask(gateway, stream=True, structured_outputs={"regex": "abé"}, request_id="\nforged")
-    assert " forged" in gateway.log
+    eventually(lambda: " forged" in gateway.log)
     assert "] forged" not in gateway.log
     assert response.status_code == 200
     assert response.text.endswith('"code":400}}\n\ndata: [DONE]\n\n')

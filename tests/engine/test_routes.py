@@ -145,8 +145,9 @@ def test_a_wrong_request_gets_an_openai_error_and_is_counted(ngram, client):
     assert seen.value("draftgate_requests_total", route="/v1/completions", status="400") >= 1
 
 
-@pytest.mark.parametrize("option", [{"min_p": 0.1}, {"logit_bias": {"5": 1}}])
-def test_what_vllm_cannot_do_with_a_drafter_is_refused_not_dropped(ngram, plain, option):
-    with pytest.raises(openai.BadRequestError, match=next(iter(option))):
-        ngram.tokens("Hello", 2, option, temperature=1)
-    assert len(plain.tokens("Hello", 2, option, temperature=1)[0]) == 2
+def test_one_model_is_retrieved_as_it_is_listed(client):
+    (listed,) = client.models.list().data
+    assert "/" in listed.id
+    assert client.models.retrieve(listed.id).root == listed.root
+    with pytest.raises(openai.NotFoundError, match="/v1/models lists"):
+        client.models.retrieve("other")

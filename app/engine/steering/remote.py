@@ -1,7 +1,7 @@
 """The front end's side: start, pin and read the steering of every engine core."""
 
 import asyncio
-import contextlib
+import logging
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +11,8 @@ from app.engine.steering.plan import Steered, Unsteered
 from app.exchange import RequestError
 from app.metrics import SpeculationMetrics
 from app.metrics.sources import Sources
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 
@@ -34,8 +36,15 @@ class Remote:
         """vLLM's statistics have no room for ours, so they are fetched."""
         while isinstance(self._plan, Steered):
             await asyncio.sleep(_POLL_SECONDS)
-            with contextlib.suppress(Exception):  # Only with the engine, which the watchdog tells.
+            try:
                 await self._record()
+            except Exception:
+                if self._client.errored:  # The watchdog reports that.
+                    return
+                assert self._metrics is not None
+                self._metrics.errors += 1
+                if self._metrics.errors == 1:
+                    logger.exception("K's counters could not be read. Later errors are counted.")
 
     async def describe(self) -> dict[str, Any]:
         plan = self._plan

@@ -1,0 +1,139 @@
+"""What holds up streams and probes: large bodies, many of them, and a log that nobody reads."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+
+import httpx
+
+from app.config.deployment import Server as Settings
+from benchmarks.process import Server
+from benchmarks.soak import bodies
+from benchmarks.soak.answers import session
+from benchmarks.soak.servers import MODEL
+
+_NUMBERS, _ITEMS = Settings().max_json_numbers - 100, Settings().max_json_items - 100
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_MESSAGE = {"role": "user", "content": "a"}
+# Beside `bodies.KINDS` at the largest size, each of these just stays inside a limit.
+KINDS: dict[str, tuple[str, Callable[[int], dict[str, object]]]] = bodies.KINDS | {
+    "too many ids to detokenize": ("/detokenize", lambda size: {"tokens": [7] * (size // 2)}),
+    "the most token ids": (_COMPLETIONS, lambda _: {"prompt": [7] * _NUMBERS}),
+    "the most ids, in 1,000 prompts": (
+        _COMPLETIONS,
+        lambda _: {"prompt": [[7] * (_NUMBERS // 1000)] * 1000},
+    ),
+    "the most wrong items": (_CHAT, lambda _: {"messages": [7] * _NUMBERS}),
+    "the most messages": (_CHAT, lambda _: {"messages": [_MESSAGE] * (_ITEMS // 5)}),
+    "the most ids to detokenize": ("/detokenize", lambda _: {"tokens": [7] * 10**6}),
+    "the most text to tokenize": ("/tokenize", lambda _: {"prompt": "a" * 10**6}),
+    "the longest numbers": (_CHAT, lambda size: {"a": [10**4000] * (size // 4010)}),
+}
+_JSON = {"content-type": "application/json"}
+_PATIENCE = 120
+
+
+@dataclass
+class Gaps:
+    """The longest, in seconds."""
+
+    stream: float = 0
+    probe: float = 0
+
+
+@contextlib.contextmanager
+def watched(server: Server, patience: float = _PATIENCE) -> Iterator[Gaps]:
+    """One stream after another runs beside the block, and so does a probe."""
+    gaps, done = Gaps(), Event()
+    request = {"model": MODEL, "prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
+
+    def chunks(client: httpx.Client) -> Iterator[object]:
+        with client.stream("POST", _COMPLETIONS, json=request) as response:
+            yield from response.raise_for_status().iter_raw()
+
+    def probes(client: httpx.Client) -> Iterator[object]:
+        time.sleep(0.02)
+        yield client.get("/health").raise_for_status()
+
+    def watch(name: str, events: Callable[[httpx.Client], Iterator[object]]) -> None:
+        last = time.perf_counter()
+        with httpx.Client(base_url=server.url, timeout=patience, trust_env=False) as client:
+            while not done.is_set():
+                for _ in events(client):
+                    gap, last = time.perf_counter() - last, time.perf_counter()
+                    setattr(gaps, name, max(getattr(gaps, name), round(gap, 2)))
+
+    with ThreadPoolExecutor() as pool:
+        watchers = [pool.submit(watch, "stream", chunks), pool.submit(watch, "probe", probes)]
+        try:
+            yield gaps
+        finally:
+            done.set()
+    for watcher in watchers:
+        watcher.result()
+
+
+def body_of(kind: str) -> tuple[str, bytes]:
+    route, fields = KINDS[kind]
+    whole = {"model": MODEL, "max_tokens": 1, **fields(bodies.SIZES[-1])}
+    return route, json.dumps(whole, separators=(",", ":")).encode()
+
+
+def send_at_once(server: Server, route: str, body: bytes, count: int) -> Counter[int]:
+    def send(_: int) -> int:
+        with httpx.Client(base_url=server.url, timeout=_PATIENCE, trust_env=False) as client:
+            return client.post(route, content=body, headers=_JSON).status_code
+
+    with ThreadPoolExecutor(count) as pool:
+        return Counter(pool.map(send, range(count)))
+
+
+@contextlib.contextmanager
+def stalled_uploads(server: Server, count: int) -> Iterator[int]:
+    """Each sends all but its last byte. Gives how many of them the server still waits for."""
+    route, body = body_of("served, with padding")
+    head = f"POST {route} HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n".encode()
+    with contextlib.ExitStack() as stack:
+        held = 0
+        for _ in range(count):
+            address = ("127.0.0.1", httpx.URL(server.url).port or 0)
+            connection = stack.enter_context(socket.create_connection(address, _PATIENCE))
+            connection.sendall(head + body[:-1])
+            connection.settimeout(0.2)
+            try:
+                connection.recv(1)
+            except TimeoutError:
+                held += 1
+        yield held
+
+
+@contextlib.contextmanager
+def reader_that_can_stop(pipe: Path) -> Iterator[Callable[[], None]]:
+    """`cat` of a named pipe. It is killed to stop it, and the pipe stays open."""
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDWR)), pipe.with_suffix(".read").open("wb") as copy:
+        cat = subprocess.Popen(["cat", pipe], stdout=copy)
+        try:
+            yield cat.kill
+        finally:
+            cat.kill()
+            cat.wait()
+
+
+async def probe_often(url: str, count: int) -> Counter[int]:
+    """Each is a line of the log."""
+    statuses: Counter[int] = Counter()
+    async with session(url, 10) as client:
+        for _ in range(count):
+            async with client.get("/health") as response:
+                statuses[response.status] += 1
+    return statuses
