@@ -6,7 +6,7 @@ export PYTHON MODEL
 SUFFIX_PYTHON ?= $(BIN)/python
 
 .PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image lint benchmark soak \
-	dashboard lock
+	dashboard lock vllm-names
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
@@ -53,6 +53,9 @@ test-image: setup
 
 dashboard: setup
 	$(BIN)/python -m scripts.dashboard
+
+vllm-names: setup
+	$(BIN)/python -m tests.engine.names
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)

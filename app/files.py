@@ -6,18 +6,22 @@ from pathlib import Path
 from app.errors import DraftgateError, UsageError
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
     """The text, whatever its byte-order mark and line ends. `what` names the file in errors."""
-    return decode_text(read_bytes(path, what), path, what)
+    return decode_text(read_bytes(path, what, most_bytes), path, what)
 
 
-def read_bytes(path: Path, what: str) -> bytes:
+def read_bytes(path: Path, what: str, most: int | None = None) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(most and most + 1)
     except OSError as error:
         raise UsageError(
             f"Cannot read the {what} {path}: {error.strerror}. Check the path."
         ) from error
+    if most and len(data) > most:
+        raise UsageError(f"The {what} {path} is over {most >> 20} MiB. Check the path.")
+    return data
 
 
 def decode_text(data: bytes, path: Path, what: str) -> str:

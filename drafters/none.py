@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drafters.base import Method
+from drafters.base import Method, fold
 
 
 class NoDrafter(Method):
+    def answers_to(self, spelling: str) -> bool:
+        return fold(spelling) in ("none", "off", "no", "false")
+
     def speculative_config(
         self, model: str | None, tokens: int | None, options: Mapping[str, Any]
     ) -> None:

@@ -25,6 +25,8 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from app.config import load_deployment
+    from app.config.keys import read_admin_key
+    from app.config.names import refuse_unknown_names
     from app.config.plan import plan_of, refuse_near_misses
 
     deployment = load_deployment(rest, os.environ)
@@ -32,9 +34,17 @@ def run(argv: Sequence[str]) -> int:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     version = args.vllm_version or _likely_version(args.platform)
     release = releases.nearest_release(version)
+    warning = releases.untested(version)
+    if not warning:  # Another release may have other flags.
+        refuse_unknown_names(deployment, os.environ, release)
+    read_admin_key(os.environ)
     report = check(plan_of(deployment, os.environ, args.platform, release))
-    if warning := releases.untested(version):
+    if warning:
         report.findings.append(Finding("warning", "version", warning))
+    if not (report.errors or args.vllm_version) and _is_for_here(args.platform):
+        from app.cli.dry_start import dry_start
+
+        report.findings.append(dry_start(deployment, report.read))
     summary = _summary(report, args.platform, str(release))
     if args.json:
         print(json.dumps(summary, indent=2))
@@ -43,12 +53,14 @@ def run(argv: Sequence[str]) -> int:
     return 1 if report.errors else 0
 
 
+def _is_for_here(platform: str | None) -> bool:
+    return bool(releases.installed_version()) and platform in (None, releases.installed_platform())
+
+
 def _likely_version(platform: str | None) -> str:
     """The vLLM here, unless the deployment is for other hardware. Else the newest."""
     here = releases.installed_version()
-    if here and platform in (None, releases.installed_platform()):
-        return here
-    return str(releases.RELEASES[-1])
+    return here if here and _is_for_here(platform) else str(releases.RELEASES[-1])
 
 
 def _summary(report: Report, platform: str | None, release: str) -> dict[str, Any]:
@@ -106,14 +118,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="draftgate check",
         usage="%(prog)s [the arguments of `draftgate serve`] [options]",
-        description="Check that a drafter fits its target, with no GPU, weights or vLLM.",
+        description="Check that a drafter fits, and that `serve` would take these settings.",
         epilog="example: draftgate check Qwen/Qwen3-8B --spec-model z-lab/Qwen3-8B-DFlash-b16",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("--platform", type=str.lower, choices=PLATFORMS, help="add the rules for this hardware")
     add(
-        "--vllm-version", type=version, metavar="X.Y", help="(default: the one here, or the newest)"
+        "--vllm-version",
+        type=version,
+        metavar="X.Y",
+        help="check for that release, without loading vLLM (default: the one here, or the newest)",
     )
     add("--json", action="store_true", help="print JSON in place of the text")
     return parser

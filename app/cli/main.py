@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from app.errors import INTERRUPTED, DraftgateError
+from app.errors import INTERRUPTED, DraftgateError, UsageError
 
 COMMANDS = {
     "serve": "serve a model, with a drafter, behind an OpenAI-compatible API",
@@ -55,6 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except DraftgateError as error:
         print(f"draftgate {command}: {error}", file=sys.stderr)
         return error.exit_code
+    except RecursionError:  # Python's JSON reader has no other limit, and vLLM's parser uses it.
+        cause = "a file or an option is nested too deeply to be read. Flatten it."
+        print(f"draftgate {command}: {cause}", file=sys.stderr)
+        return UsageError.exit_code
     except KeyboardInterrupt:
         print(f"draftgate {command}: interrupted.", file=sys.stderr)
         return INTERRUPTED

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 import drafters
+from app import log_queue
 from app.engine.installation import require_vllm
 
 logger = logging.getLogger(__name__)
@@ -38,8 +39,10 @@ access, limits and the log:
   --api-key-file FILE        more keys, one to a line
   --close-metrics            /metrics needs a key too
   --max-body-bytes SIZE      default 32MiB
+  --max-total-body-bytes SIZE  of all requests together; default 256MiB
   --max-json-depth N         default 64
   --max-json-items N         strings, objects and arrays in a body; default 250000
+  --max-json-numbers N       token ids and other numbers in a body; default 2500000
   --max-n N                  answers to one prompt; default 256
   --max-prompts N            prompts in one request; default 1024
   --max-prompt-chars N       default 16 for each token of context, and at least 1000000
@@ -69,6 +72,8 @@ def run(argv: Sequence[str]) -> int:
         from app.engine.arguments import make_parser
 
         make_parser().parse_args(topics)  # Prints, and exits.
+
+    log_queue.install()
 
     from app.api.signals import Signals
     from app.cli.preflight import preflight

@@ -109,9 +109,12 @@ class Server(BaseModel):
     api_key_file: Name | None = None
     close_metrics: bool = False
     max_body_bytes: Size = ByteSize(32 << 20)
+    # None is eight of the largest bodies, and at least 256 MiB.
+    max_total_body_bytes: Size | None = None
     # Python and pydantic give up a little beyond the ceiling.
     max_json_depth: Whole = Field(default=64, ge=4, le=200)
     max_json_items: Limit = 250_000
+    max_json_numbers: Limit = 2_500_000
     max_n: Limit = 256
     max_prompts: Limit = 1024
     # None follows the model's context.
@@ -120,6 +123,12 @@ class Server(BaseModel):
     stall_timeout: Limit = 300
     # None follows vLLM's own log.
     log_format: LogFormat | None = None
+
+    @property
+    def body_budget(self) -> int:
+        """One body always fits."""
+        usual = max(256 << 20, 8 * self.max_body_bytes)
+        return max(self.max_total_body_bytes or usual, self.max_body_bytes)
 
 
 class Deployment(BaseModel):

@@ -7,14 +7,16 @@ from typing import Any
 
 import yaml
 
+from app.config.bounded_yaml import Loader
 from app.config.deployment import Deployment, Server
 from app.config.layer import METHOD, Layer, option_name
 from app.errors import UsageError, nearest, suggest
-from app.files import read_text
+from drafters import vllm_names
 
 _SECTIONS = ("drafter", "engine", "server")
 # No vLLM option is named anything like these, so even a misspelt one tells the formats apart.
 _MARKS = ("version", *_SECTIONS)
+_OWN_TEXTS = ("preset", "method", "api_key_file")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class _Document:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.loader = yaml.SafeLoader(read_text(path, "config file"))
+        self.loader = Loader(path)
         self.root = self.loader.get_single_node()
 
     def entries(self, node: yaml.MappingNode) -> Iterator[_Entry]:
@@ -41,12 +43,27 @@ class _Document:
             key, value = pair
             name = option_name(key.value)
             if pair in own or name not in own_names:  # A key beats one merged in with `<<`.
-                yield _Entry(
-                    name,
-                    self.loader.construct_object(value, deep=True),
-                    f"{self.path}, line {key.start_mark.line + 1}",
-                    value,
-                )
+                origin = f"{self.path}, line {key.start_mark.line + 1}"
+                yield _Entry(name, self._value(name, value), origin, value)
+
+    def _value(self, name: str, node: yaml.Node) -> Any:
+        """A text option keeps its text. To YAML, 0123456 is octal, 3.10 is 3.1 and `no` false."""
+        if isinstance(node, yaml.SequenceNode) and _is_text(name):
+            return [self._value(name, item) for item in node.value]
+        if isinstance(node, yaml.ScalarNode) and _is_text(name):
+            kind = node.tag.rpartition(":")[2]
+            # A key that a template left blank is a mistake, where any other blank is not set.
+            blank_key = name.startswith("api_key") and not node.value
+            # vLLM takes `hf_token: true` for the stored token.
+            switch = kind == "bool" and name == "hf_token"
+            if blank_key or (kind in ("int", "float", "bool", "timestamp") and not switch):
+                return node.value
+        return self.loader.construct_object(node, deep=True)
+
+
+def _is_text(name: str) -> bool:
+    spellings = (f"--{name.replace('_', '-')}", f"drafter.{name}")
+    return name in _OWN_TEXTS or any(map(vllm_names.is_text, spellings))
 
 
 def read_file(path: Path) -> Layer:
@@ -68,7 +85,8 @@ def _read(document: _Document) -> Layer:
             f"{document.path} holds no settings. "
             "Write one `key: value` to a line, such as `model: Qwen/Qwen3-8B`."
         )
-    entries = list(document.entries(document.root))
+    # As in Compose, a key that begins with `x-` is only a place for anchors.
+    entries = [one for one in document.entries(document.root) if not one.name.startswith("x_")]
     layer = Layer()
     if not any(nearest(entry.name, _MARKS, cutoff=0.8) for entry in entries):
         # As in vLLM, the last of a repeated key wins.
@@ -93,8 +111,8 @@ def _read(document: _Document) -> Layer:
 
 
 def _set_section(document: _Document, layer: Layer, section: _Entry) -> None:
-    if section.name == "drafter" and isinstance(section.value, str):
-        layer.set(METHOD, section.value, section.origin)
+    if section.name == "drafter" and (isinstance(section.value, str) or section.value is False):
+        layer.set(METHOD, section.node.value, section.origin)  # YAML reads `off` as false.
     elif isinstance(section.node, yaml.MappingNode):
         for entry in document.entries(section.node):
             if section.name == "engine":

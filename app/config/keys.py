@@ -1,18 +1,83 @@
-"""Read a file of API keys, and the admin key. No error here shows a key."""
+"""Read and check keys. A mistake in one never opens the server, and no error shows a key."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from app.config.deployment import Deployment
 from app.config.environment import ADMIN_KEY_VARIABLE
-from app.errors import UsageError
+from app.config.names import read_flags
+from app.errors import UsageError, nearest
 from app.files import read_text
+from drafters.releases import RELEASES
+
+_VARIABLES = ("DRAFTGATE_API_KEY", "DRAFTGATE_API_KEY_FILE", "VLLM_API_KEY")
+# What a shell, Kubernetes, Windows or a template leaves where it did not put a value.
+_UNEXPANDED = re.compile(
+    r".*(?:\$\{[A-Za-z_]\w*(?:[-:?][^}]*)?\}|\$\([A-Z_][A-Z\d_]*\)|\{\{.+\}\}).*"
+    r"|\$[A-Z][A-Z_]+\d*|%[A-Z][A-Z\d_]+%|<no value>|<nil>|None|null|undefined"
+)
+_MOST_FILE_BYTES = 16 << 20
+
+
+def checked_key(given: object, where: str) -> str:
+    if isinstance(given, dict | list):
+        raise UsageError(f"{where}: a key is one line of text. Put it in quotes.")
+    if not (key := "" if given is None else str(given).strip()):
+        raise UsageError(
+            f"{where}: the key is empty, as from a variable that is not set. "
+            "Give a key, or leave this out."
+        )
+    if _UNEXPANDED.fullmatch(key):
+        raise UsageError(
+            f"{where}: this is a placeholder that nothing has filled in, and anyone could guess "
+            "it. Draftgate expands no variables: give the key itself, or set DRAFTGATE_API_KEY."
+        )
+    return key
+
+
+def check_api_keys(deployment: Deployment, environ: Mapping[str, str]) -> None:
+    """Before vLLM loads. `app.engine` checks what its parser makes of them once more."""
+    flags = [f for f in read_flags(deployment.engine_flags, RELEASES[-1]) if f.name == "api_key"]
+    stated = deployment.engine.get("api_key")
+    if flags:
+        where, keys = "--api-key", flags[-1].values
+    elif stated is not None:
+        where = deployment.origin("engine", "api_key")
+        keys = stated if isinstance(stated, list) else [stated]
+    elif key := environ.get("VLLM_API_KEY"):
+        where, keys = "VLLM_API_KEY", [key]
+    else:
+        if deployment.server.api_key_file is None:
+            _refuse_lost_key(environ)
+        return
+    for key in keys or [""]:
+        checked_key(key, where)
+
+
+def _refuse_lost_key(environ: Mapping[str, str]) -> None:
+    """No key is set, so a variable that was meant to be one would leave the server open."""
+    for variable, value in environ.items():
+        if variable in _VARIABLES and value:  # An empty one is how Compose passes one not set.
+            checked_key(value, variable)
+        elif value and (meant := _meant(variable.upper())):
+            raise UsageError(
+                f"{variable} has no effect, so no key is set. Rename it {meant}, or unset it."
+            )
+
+
+def _meant(variable: str) -> str | None:
+    if variable.startswith("DRAFTGATE_") and "KEY" in variable and "ADMIN" not in variable:
+        return nearest(variable, _VARIABLES[:2], cutoff=0)
+    return nearest(variable, _VARIABLES[:2], cutoff=0.9)
 
 
 def read_admin_key(environ: Mapping[str, str]) -> str | None:
-    key = environ.get(ADMIN_KEY_VARIABLE, "").strip()
+    if not (key := environ.get(ADMIN_KEY_VARIABLE, "").strip()):
+        return None  # The route is then not served.
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{ADMIN_KEY_VARIABLE} holds a character that a header cannot. Use ASCII.")
-    return key or None
+    return checked_key(key, ADMIN_KEY_VARIABLE)
 
 
 def read_keys(name: str | None) -> list[str]:
@@ -20,7 +85,7 @@ def read_keys(name: str | None) -> list[str]:
         return []
     path = Path(name).expanduser()
     keys = []
-    for number, line in enumerate(read_text(path, "key file").split("\n"), start=1):
+    for number, line in enumerate(read_text(path, "key file", _MOST_FILE_BYTES).split("\n"), 1):
         key = line.replace("\ufeff", "").strip()  # Files that were joined have a mark in each part.
         if not key or key.startswith("#"):
             continue
@@ -29,7 +94,7 @@ def read_keys(name: str | None) -> list[str]:
                 f"{path}, line {number}: a key has no spaces and only ASCII characters. "
                 "Write one key to a line, and each comment on a line of its own."
             )
-        keys.append(key)
+        keys.append(checked_key(key, f"{path}, line {number}"))
     if not keys:  # Else a secret that failed to mount would open every route.
         raise UsageError(f"The key file {path} holds no key. Write one key to a line.")
     return keys

@@ -12,6 +12,7 @@ from app.config.deployment import Deployment, Drafter, Server
 from app.config.environment import CONFIG_VARIABLE, read_environment
 from app.config.file import read_file
 from app.config.flags import split_flags
+from app.config.keys import check_api_keys
 from app.config.layer import PRESET, Layer, Setting
 from app.config.preset import read_preset
 from app.errors import UsageError, nearest, suggest
@@ -39,6 +40,7 @@ def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployme
     deployment._engine_flags = flags.for_vllm
     deployment._origins = {key: setting.origin for key, setting in merged.settings.items()}
     _check_drafter(deployment)
+    check_api_keys(deployment, environ)
     return deployment
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from app.config.deployment import Deployment
-from app.config.layer import OWN_OPTIONS, option_name
+from app.config.layer import OWN_OPTIONS
+from app.config.names import engine_options
 from app.errors import DraftgateError, UsageError, nearest, printable
 from drafters import releases
 from drafters.fit.check import Report, check
@@ -22,7 +22,7 @@ def plan_of(
     if deployment.model is None:
         raise UsageError("No model was given. Put MODEL first, or use --config or --preset.")
     engine: dict[str, Any] = {}
-    for name, value in [*deployment.engine.items(), *_flags(deployment.engine_flags)]:
+    for name, value in engine_options(deployment, release):
         _set(engine, name, value)
     for name in ("attention_config", "hf_overrides"):
         engine[name] = engine[name] if isinstance(engine.get(name), dict) else {}
@@ -51,8 +51,16 @@ def plan_of(
 
 def check_here(deployment: Deployment) -> Report:
     """The fit check, for the vLLM and the hardware of this machine."""
-    release = releases.nearest_release(releases.installed_version() or "")
-    return check(plan_of(deployment, os.environ, releases.installed_platform(), release))
+    return check(plan_of(deployment, os.environ, releases.installed_platform(), _release_here()))
+
+
+def trusts_remote_code(deployment: Deployment) -> bool:
+    options = dict(engine_options(deployment, _release_here()))
+    return str(options.get("trust_remote_code", False)).lower() != "false"
+
+
+def _release_here() -> Release:
+    return releases.nearest_release(releases.installed_version() or "")
 
 
 def refuse_misfit(report: Report) -> None:
@@ -68,15 +76,6 @@ def refuse_near_misses(flags: Sequence[str], others: Sequence[str] = ()) -> None
     for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
         if meant := nearest(flag.replace("_", "-"), ours, cutoff=0.82):
             raise UsageError(f"There is no flag {flag}. Did you mean {meant!r}?")
-
-
-def _flags(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    for word, following in zip_longest(words, words[1:], fillvalue="-"):
-        if word.startswith("-"):
-            flag, equals, value = word.partition("=")
-            if flag.partition(".")[0] == "-ac":
-                flag = "attention_config" + flag[3:]
-            yield option_name(flag), value if equals else following.startswith("-") or following
 
 
 def _set(options: dict[str, Any], name: str, value: Any) -> None:

@@ -10,7 +10,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from app.config import Deployment
 from app.config.environment import VLLM_LIMITS
-from app.config.layer import OWN_OPTIONS
+from app.config.layer import OWN_OPTIONS, option_name
+from app.config.refused import REFUSED, refuse_option, refuse_variables, successor
 from app.engine import cpu
 from app.engine.compat import cli_args
 from app.engine.media import restrict_media
@@ -18,34 +19,6 @@ from app.engine.speculation import speculative_config
 from app.errors import UsageError, suggest
 
 USUAL_GRACE = 60  # vLLM's default of 0 cuts every running request.
-
-_ONE_PROCESS = "Draftgate runs one HTTP process for each engine. Remove it, or start more gateways."
-_HTTP_ONLY = "Draftgate serves HTTP only. Remove it."
-_NO_ROUTES = "Draftgate does not serve the routes that it is for. Remove it."
-
-# What only vLLM's own launcher, or a route that we leave out, would act on.
-REFUSED = {
-    "headless": "A gateway always has a front end. Run `vllm serve --headless` on that node.",
-    "api_server_count": _ONE_PROCESS,
-    "data_parallel_multi_port_external_lb": _ONE_PROCESS,
-    "data_parallel_supervisor_port": _ONE_PROCESS,
-    "dp_supervisor_probe_interval_s": _ONE_PROCESS,
-    "dp_supervisor_probe_timeout_s": _ONE_PROCESS,
-    "dp_supervisor_probe_failure_threshold": _ONE_PROCESS,
-    "grpc": _HTTP_ONLY,
-    "grpc_port": _HTTP_ONLY,
-    "tokens_only": _NO_ROUTES,
-    "enable_scale_out": _NO_ROUTES,
-    "mm_tensor_refs_config": _NO_ROUTES,
-    "enable_elastic_ep": _NO_ROUTES,
-    "enable_fault_tolerance": _NO_ROUTES,
-    "enable_flash_late_interaction": _NO_ROUTES,
-    "cohere_is_reasoning_model": _NO_ROUTES,
-}
-REFUSED_VARIABLES = {
-    "VLLM_USE_RUST_FRONTEND": "Draftgate is the front end.",
-    "VLLM_SERVER_DEV_MODE": "Draftgate does not serve vLLM's development routes.",
-}
 
 
 class Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -57,7 +30,9 @@ class Parser(FlexibleArgumentParser):  # type: ignore[misc]
         # Name only the flag: the words after it may be a key.
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
             known = [*self.actions, *(f"--{name.replace('_', '-')}" for name in OWN_OPTIONS)]
-            advice = suggest(flags[0], known, "`draftgate serve --help=all` lists the options.")
+            advice = successor(option_name(flags[0])) or suggest(
+                flags[0], known, "`draftgate serve --help=all` lists the options."
+            )
             raise UsageError(f"Neither Draftgate nor vLLM has the flag {flags[0]}. {advice}")
         return namespace, unknown
 
@@ -118,7 +93,8 @@ def _file_options(deployment: Deployment, parser: Parser) -> Iterator[str]:
         flag = "--" + name.replace("_", "-")
         if flag not in actions or name in ("config", "help"):
             names = {known[2:].replace("-", "_") for known in actions if known.startswith("--")}
-            advice = suggest(name, (names | set(OWN_OPTIONS)) - {"config", "help"}, "Remove it.")
+            names = (names | set(OWN_OPTIONS)) - {"config", "help"}
+            advice = successor(name) or suggest(name, names, "Remove it.")
             raise UsageError(f"{where}: vLLM has no option {name!r} for a file. {advice}")
         try:
             if dot:
@@ -153,11 +129,7 @@ def _text(value: Any) -> str:
 
 
 def _refuse_what_we_cannot_honour(args: argparse.Namespace, default: Callable[[str], Any]) -> None:
-    for name, reason in REFUSED.items():
-        value = getattr(args, name, None)
-        if value != default(name) and (name, value) != ("api_server_count", 1):
-            flag = ("--no-" if value is False else "--") + name.replace("_", "-")
-            raise UsageError(f"{flag} cannot be honoured. {reason}")
-    for variable, reason in REFUSED_VARIABLES.items():
-        if os.environ.get(variable, "0") not in ("", "0"):
-            raise UsageError(f"{variable} cannot be honoured. {reason} Unset it.")
+    for name in REFUSED:
+        if (value := getattr(args, name, None)) != default(name):
+            refuse_option(name, value)
+    refuse_variables(os.environ)

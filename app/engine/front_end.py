@@ -4,6 +4,8 @@ import argparse
 from dataclasses import dataclass, field
 from typing import Any
 
+from app.config.keys import checked_key
+
 USUAL_QUEUE = 4096
 
 
@@ -23,12 +25,14 @@ class FrontEnd:
 def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
     from vllm import envs  # `app.api` is tested without vLLM, and needs the class.
 
-    keys = ((key or "").strip() for key in args.api_key or [envs.VLLM_API_KEY])
+    keys = [checked_key(key, "--api-key") for key in args.api_key or ()]
+    if not keys and envs.VLLM_API_KEY:
+        keys = [checked_key(envs.VLLM_API_KEY, "VLLM_API_KEY")]
     at_once = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
     quiet = args.uvicorn_log_level in ("critical", "error", "warning")
     unlogged = (args.disable_access_log_for_endpoints or "").split(",")
     return FrontEnd(
-        api_keys=tuple(filter(None, keys)),
+        api_keys=tuple(keys),
         max_headers=args.h11_max_header_count,
         max_queue=config.scheduler_config.max_num_queued_reqs or max(USUAL_QUEUE, 2 * at_once),
         grace=config.shutdown_timeout,

@@ -1,4 +1,4 @@
-"""Whether vLLM is installed, found out without importing it."""
+"""Whether vLLM is installed, and can run. Importing this module does not import it."""
 
 from importlib.util import find_spec
 
@@ -17,3 +17,12 @@ def require_vllm() -> None:
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:  # No origin: only a folder of that name.
         raise DraftgateError(f"vLLM is not installed. {HOW_TO_GET_VLLM}")
+
+
+def has_device() -> bool:
+    """This does import it. A GPU's build cannot even make its parser on a machine with none."""
+    try:
+        from vllm.platforms import current_platform
+    except (ImportError, OSError):
+        return False
+    return bool(current_platform.device_type)

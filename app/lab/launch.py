@@ -89,23 +89,32 @@ class Launcher:
         command = [sys.executable, "-P", "-m", "app.cli.child", "serve", f"--config={config}"]
         command += ["--host=127.0.0.1", f"--port={port}"]
         environ = {k: v for k, v in self.environ.items() if not k.startswith("DRAFTGATE_")}
+        secret_flags = []
         for name, value in self.secrets.items():
             if name == "hf_token":
                 environ["HF_TOKEN"] = str(value)
             elif name != "api_key":
-                command.append(f"--{name}={value if isinstance(value, str) else json.dumps(value)}")
+                secret_flags.append(
+                    f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+                )
         with log.open("wb") as output:
             # Every process of the engine inherits this lock with its stderr. See `_stop`.
             with contextlib.suppress(OSError):
                 fcntl.flock(output, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 command,
                 env=environ | variables,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                bufsize=0,
             )
+        assert process.stdin is not None
+        # Not on the command line, which every user of the machine can read.
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(secret_flags).encode() + b"\n")
+        return process
 
     async def _until_ready(
         self, endpoint: Endpoint, process: subprocess.Popen[bytes], log: Path

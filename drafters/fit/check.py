@@ -10,7 +10,7 @@ import drafters
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from drafters.checkpoint.source import Broken, Unreadable, open_source
-from drafters.fit import context, lookup, platforms, steering
+from drafters.fit import context, lookup, parallel, platforms, steering
 from drafters.fit.memory import Memory, memory_of
 from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan
 
@@ -152,6 +152,7 @@ def _inspect(pair: Pair, method: Method, report: Report) -> None:
     limits = context.context_of(pair, method.is_head)
     report.context_length = limits.effective
     report.run("attention", platforms.attention(pair, method))
+    report.run("tensor parallelism", parallel.findings(pair, method))
     if method.name == "none":
         if pair.plan.lookup not in (None, "off"):
             report.findings.append(Finding("error", "lookup", lookup.NEEDS_DRAFTER))

@@ -7,6 +7,7 @@ from typing import Any
 from drafters.base import Method
 from drafters.fit import context, steering
 from drafters.fit.pair import Findings, Lengths, Pair
+from drafters.fit.platforms import uses_v1_runner
 
 CPU_WIDTH, GPU_WIDTH = 31, 15
 NEEDS_DRAFTER = (
@@ -142,8 +143,7 @@ def findings(pair: Pair, method: Method, lengths: Lengths) -> Findings:
 
 def _setup(pair: Pair, method: Method, lengths: Lengths) -> Setup:
     plan, engine, target = pair.plan, pair.plan.engine, pair.target
-    cpu, asked = plan.platform == "cpu", plan.environ.get("VLLM_USE_V2_MODEL_RUNNER")
-    v1 = asked == "0" or (cpu and asked != "1" and not method.needs_v2_runner)
+    cpu = plan.platform == "cpu"
     synchronous = engine.get("no_async_scheduling") or engine.get("async_scheduling") is False
     layers = " ".join([target.marks, *map(str, target.items("layer_types"))]).lower()
     limits = [context.length(engine.get(n)) for n in ("max_model_len", "max_num_batched_tokens")]
@@ -154,7 +154,7 @@ def _setup(pair: Pair, method: Method, lengths: Lengths) -> Setup:
         depth=plan.ceiling or plan.tokens or usual,
         stated_width=plan.width,
         cpu=cpu,
-        v1_runner=v1 and plan.release.has_v1_runner,
+        v1_runner=uses_v1_runner(plan, method),
         asynchronous=not (cpu or synchronous or method.checkpoint == "never"),
         watermarked=bool(engine.get("watermark_config")),
         recurrent=any(word in layers for word in _RECURRENT),

@@ -37,6 +37,13 @@ def runner(plan: Plan, method: Method) -> Findings:
         yield "warning", f"{cause}, which on a CPU needs triton-cpu."
 
 
+def uses_v1_runner(plan: Plan, method: Method) -> bool:
+    """As far as that is known without vLLM. A CPU is taken to have no Triton."""
+    asked = plan.environ.get("VLLM_USE_V2_MODEL_RUNNER")
+    by_default = plan.platform == "cpu" and asked != "1" and not method.needs_v2_runner
+    return plan.release.has_v1_runner and (asked == "0" or by_default)
+
+
 def has_cpu_state_fault(kind: str, platform: str | None, release: Release) -> bool:
     affected = any(name in kind for name in ("qwen3_5", "qwen3_next"))
     return platform == "cpu" and release.has_cpu_state_fault and affected

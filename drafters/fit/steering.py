@@ -55,15 +55,15 @@ def refusal(reason: str) -> str:
 def setup_of(pair: Pair, method: Method) -> Setup:
     plan, engine = pair.plan, pair.plan.engine
 
-    def several(*names: str) -> bool:
-        return any(str(engine.get(name, 1)) != "1" for name in names)
+    def several(name: str) -> bool:
+        return str(engine.get(name, 1)) != "1"
 
     has_experts = (pair.target.number(*_EXPERTS) or 0) > 0
     return Setup(
         method,
         plan.options,
-        experts_across_ranks=has_experts and several("data_parallel_size", "dp"),
-        pipelined=several("pipeline_parallel_size", "pp"),
+        experts_across_ranks=has_experts and several("data_parallel_size"),
+        pipelined=several("pipeline_parallel_size"),
         own_scheduler=bool(engine.get("scheduler_cls")),
         cpu_state_fault=has_cpu_state_fault(pair.target.kind, plan.platform, plan.release),
     )

@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.support import ENVIRON, ROOT
 
 # Those that use tiny models: Triton's interpreter is too slow for a real one.
-TESTS = ["test_methods.py", "test_drop_in.py", "test_arguments.py"]
+TESTS = ["test_methods.py", "test_drop_in.py", "test_arguments.py", "test_check.py"]
 
 
 def on_v2(*first):

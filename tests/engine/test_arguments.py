@@ -29,6 +29,7 @@ from app.config import load_deployment
 from app.config.document import as_yaml
 from app.config.flags import split_flags
 from app.config.layer import OWN_OPTIONS, option_name
+from app.config.refused import REFUSED
 from app.engine import arguments, compat
 from app.engine.engine import Engine
 from app.engine.options import flags_as_options
@@ -139,7 +140,9 @@ def test_check_takes_no_flag_of_vllm_for_a_misspelling(draftgate, tiny_model):
     names = (flag for flag in arguments.make_parser().actions if flag.startswith("--"))
     flags = [flag for flag in names if option_name(flag) not in (*OWN_OPTIONS, "config", "help")]
     assert len(flags) > 200
-    assert draftgate("check", tiny_model, *(f"{flag}=" for flag in flags)).code == 0
+    flags = [f"{flag}=1" for flag in flags if option_name(flag).removeprefix("no_") not in REFUSED]
+    outcome = draftgate("check", tiny_model, f"--vllm-version={compat.RELEASE}", *flags)
+    assert (outcome.err, "Target:" in outcome.out) == ("", True)
 
 
 def test_vllm_knows_each_of_our_methods_and_one_of_its_own_gets_a_note(caplog):

@@ -15,6 +15,7 @@ import trustme
 
 from benchmarks.process import leftovers
 from benchmarks.soak.answers import plain_request
+from tests.engine.floors import at_the_floors
 from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually, serving, starting
 from tests.engine.installing import OFFLINE, environment_with_vllm, pip_install, repository, run
 from tests.support import DRAFTGATE, ROOT
@@ -159,6 +160,35 @@ def health_answers_while_loading_and_sigterm_then_leaves_nothing(folder, model):
 @case
 def sigkill_leaves_nothing(folder, model):
     while_loading(folder, model, lambda process: process.kill(), -signal.SIGKILL)
+
+
+@case
+def a_log_that_nobody_reads_and_one_on_a_full_disk_stop_nothing(folder, model):
+    os.mkfifo(folder / "pipe")
+    pipe = os.open(folder / "pipe", os.O_RDWR | os.O_NONBLOCK)
+    os.write(pipe, bytes(1 << 20))  # It takes what fits, and is then full.
+    redirected = ["sh", "-c", 'exec "$@" >pipe 2>/dev/full', "sh", *command(model)]
+    with os.fdopen(pipe), serving(redirected, folder, **VARIABLES) as gateway:
+        assert list(open_stream(gateway))[-1].choices[0].finish_reason == "length"
+        assert gateway.probes() == (200, 200)
+        assert gateway.total("draftgate_log_dropped_lines_total") > 0
+        children = gateway.children()
+        gateway.process.terminate()
+        assert gateway.process.wait(120) == 0
+        eventually(lambda: not leftovers(children))
+
+
+@case
+def it_serves_with_the_oldest_dependencies_that_are_allowed(folder, model):
+    paths = f"{at_the_floors(folder / 'floors', beside_vllm=True)}{os.pathsep}{PLUGINS}"
+    with serving(command(model), folder, **VARIABLES | {"PYTHONPATH": paths}) as gateway:
+        assert list(open_stream(gateway))[-1].choices[0].finish_reason == "length"
+        wrong = gateway.http.post("/v1/chat/completions", json={"messages": [1]})
+        assert (wrong.status_code, wrong.json()["error"]["param"]) == (400, "messages.0")
+        assert gateway.http.post("/v1/completions", content=b"[" * 99).status_code == 400
+        assert gateway.total("draftgate_requests_total", status="400") == 2
+        gateway.process.terminate()
+        assert gateway.process.wait(120) == 0
 
 
 @case

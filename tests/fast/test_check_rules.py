@@ -67,10 +67,10 @@ def test_a_stated_method_that_contradicts_the_checkpoint(check, edited, stated):
 
 def test_what_shows_no_method_is_taken_at_its_word(check, edited):
     unmarked = edited("qwen3", num_hidden_layers=1)
-    for method in ("eagle3", "draft-model", "next-thing"):
+    for method in ("eagle3", "draft-model", "dfly"):
         checked = check("qwen3", "--spec-method", method, "--spec-model", unmarked)
         assert (checked.code, checked.report["method"]) == (0, method)
-        assert checked.said("warning" if method == "next-thing" else "not checked")
+        assert checked.said("warning" if method == "dfly" else "not checked")
     assert_only(check("qwen3", "--spec-tokens=3"), "error", "no method or model")
 
 
@@ -252,3 +252,41 @@ def test_any_config_gets_a_report_in_plain_text(draftgate, edited, method, ours,
     outcome = draftgate("check", edited(target, **theirs), flag, "--platform=rocm")
     assert outcome.code in (0, 1)
     assert outcome.out.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--speculative-model d --num-speculative-tokens 5", "dropped it. Use --spec-model"),
+        ("--num_speculative_tokens=5", "Use --spec-tokens"),
+        ("--ngram-prompt-lookup-max 4", "`prompt_lookup_max` in --speculative-config"),
+        ("--use-v2-block-manager", "nothing takes its place"),
+        ("--max-modle-len 5", "Did you mean '--max-model-len'"),
+        ("--mamba-cache-mode all", "vLLM 0.34 was the last"),
+        ("--max-tokenize-tokens 5 --vllm-version 0.33", "came with vLLM 0.35"),
+        ("--headless", "--headless cannot be honoured"),
+        ("-asc 2", "--api-server-count cannot be honoured"),
+        ("--spec-method medusa --spec-model d", "no drafting method 'medusa'"),
+        ("--spec-method ngram -sc.prompt_lokup_max 3", "Did you mean 'prompt_lookup_max'"),
+    ],
+)
+def test_a_name_that_the_release_lacks_is_refused_without_vllm(draftgate, line, message):
+    outcome = draftgate("check", "qwen3", "--vllm-version=0.35", *line.split())
+    assert outcome.code == 2
+    assert message in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("line", "own", "pattern"),
+    [
+        ("-tp 2 --platform cpu --vllm-version 0.32", 1, "V1 runner needs them equal"),
+        ("--tensor-parallel 2 --platform rocm", 1, None),
+        ("-tp=1", 2, "only 1 or the target's"),
+        ("--tensor_parallel_size 3", 3, "cannot split among 3 ranks"),
+    ],
+)
+def test_the_tensor_parallelism_of_a_draft_model(check, edited, line, own, pattern):
+    model = edited("qwen3", num_attention_heads=4)
+    drafter = json.dumps({"model": str(model), "draft_tensor_parallel_size": own})
+    errors = check(model, f"--speculative-config={drafter}", *line.split()).said("error")
+    assert pattern in errors if pattern else not errors

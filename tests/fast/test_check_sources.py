@@ -59,10 +59,11 @@ def test_what_cannot_be_read_is_not_refused(check, tmp_path):
     assert "does not exist" in check(tmp_path / "missing").said("error")
 
 
-def test_it_imports_no_vllm_and_runs_no_code_of_the_checkpoint(checkpoints, edited, tmp_path):
+def test_for_a_named_release_it_imports_no_vllm_and_runs_no_code(checkpoints, edited, tmp_path):
     drafter = edited("dflash", auto_map={"AutoConfig": "own.Config"})
     (drafter / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     argv = ["check", checkpoints / "qwen3", "--spec-model", drafter, "--trust-remote-code"]
+    argv.append("--vllm-version=0.35")
     command = [sys.executable, "-X", "importtime", DRAFTGATE, *argv]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
@@ -123,7 +124,7 @@ def hub(checkpoints, tmp_path):
         environ["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
 
         def check(*argv, **variables):
-            command = [DRAFTGATE, "check", *argv]
+            command = [DRAFTGATE, "check", "--vllm-version=0.35", *argv]
             result = subprocess.run(
                 command, env=environ | variables, capture_output=True, text=True
             )

@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import pytest
 import yaml
@@ -44,8 +45,10 @@ MEANING = {
         "api_key_file": None,
         "close_metrics": False,
         "max_body_bytes": 33_554_432,
+        "max_total_body_bytes": None,
         "max_json_depth": 64,
         "max_json_items": 250_000,
+        "max_json_numbers": 2_500_000,
         "max_n": 256,
         "max_prompts": 1024,
         "max_prompt_chars": None,
@@ -152,3 +155,68 @@ VALUES = st.recursive(SCALARS, lambda v: st.lists(v, max_size=2) | st.dictionari
 def test_any_yaml_is_a_deployment_or_a_usage_error(write, document):
     with contextlib.suppress(UsageError):
         assert load(write(yaml.safe_dump(document, sort_keys=False))).version == 1
+
+
+def from_text(write, text):
+    return load_deployment(["--config", write(text)], {})
+
+
+@pytest.mark.parametrize("text", ["0123456", "3.10", "1_000", "0x1f", "12:30", "no", "2026-01-02"])
+def test_a_text_option_keeps_its_text(write, text):
+    deployment = from_text(
+        write,
+        f"model: {text}\ndrafter:\n  model: {text}\n  revision: {text}\nengine:\n"
+        f"  api_key: {text}\n  served_model_name: [a, {text}]\n  revision: {text}\n",
+    )
+    assert deployment.model == deployment.drafter.model == text
+    assert deployment.drafter.options == {"revision": text}
+    assert deployment.engine == {
+        "api_key": text,
+        "served_model_name": ["a", text],
+        "revision": text,
+    }
+    assert from_text(write, f"served-model-name: {text}").engine == {"served_model_name": text}
+
+
+def test_other_options_keep_their_type(write):
+    text = "seed: 1_000\nenforce_eager: no\nhf_token: yes\nhf_overrides: {a: 0.50}\nrevision:"
+    expected = {"seed": 1000, "enforce_eager": False, "hf_token": True, "hf_overrides": {"a": 0.5}}
+    assert from_text(write, text).engine == expected
+
+
+@pytest.mark.parametrize("drafter", ["off", "Off", "false", "'off'", "{method: off}"])
+def test_a_drafter_is_turned_off_in_one_word(write, drafter):
+    deployment = from_text(write, f"preset: qwen3-8b-dspark\ndrafter: {drafter}")
+    assert deployment.drafter.speculative_config() is None
+
+
+@pytest.mark.parametrize("use", ["engine: *common", "engine:\n  <<: *common", "<<: *common"])
+def test_an_x_key_holds_anchors(write, use):
+    text = f"x-engine: &common\n  seed: 1\nmodel: m\n{use}"
+    assert from_text(write, text).engine == {"seed": 1}
+
+
+def aliases(first, item, levels):
+    lines = (f"x-{n + 1}: &a{n + 1} {item.replace('*', f'*a{n}')}" for n in range(levels))
+    return "\n".join([f"x-0: &a0 {first}", *lines])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: " + "[" * 5000, "line 1: this is nested more than 32 deep"),
+        ("".join(f"{' ' * n}a:\n" for n in range(600)), "line 32.*32 deep"),
+        (aliases("a", "[*]", 2000), "32 deep"),
+        (aliases("a", "[*, *, *, *, *, *, *, *, *]", 9), "line 6.*20,000 values"),
+        (aliases("{a: 1}", "{<<: [*, *, *, *, *, *, *, *, *]}", 9), "20,000 values"),
+        (aliases("a" * 9999, "[*, *, *, *, *, *, *, *, *]", 3), "1 MiB of text"),
+        ("a: &a [*a]", "contains itself"),
+        ("#" * (2 << 20), "over 1 MiB"),
+        (f"speculative_config: '{'[' * 5000}'", "nested too deeply"),
+    ],
+    ids=range(9),
+)
+def test_a_file_past_a_limit_is_refused(draftgate, write, text, message):
+    outcome = draftgate("tune", "m", "--config", write(text), "--workload=chat", "--out=unused")
+    assert outcome.code == 2
+    assert re.search(message, outcome.err)

@@ -7,7 +7,7 @@ import pytest
 from app.cli.serve import HELP
 from app.config import load_deployment
 from app.config.deployment import Server
-from app.config.keys import read_keys
+from app.config.keys import read_admin_key, read_keys
 from app.errors import UsageError
 from tests.support import ROOT, as_saved
 
@@ -71,3 +71,57 @@ def test_every_server_setting_is_in_the_help_and_the_manual(name):
     flag = rf"--{name.replace('_', '-')}[ `]"
     assert re.search(flag, HELP)
     assert re.search(flag, manual)
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "environ", "message"),
+    [
+        (["--api-key", ""], "", {"DRAFTGATE_API_KEY": "s3cret"}, "--api-key: the key is empty"),
+        (["--api-key="], "", {}, "is empty"),
+        (["--api_key", "s3cret", " "], "", {}, "is empty"),
+        (["--api-k", "", "--seed=1"], "", {}, "is empty"),
+        (["--api-key", "--port=1"], "", {}, "is empty"),
+        (["--api-key", "None"], "", {}, "placeholder"),
+        (["--api-key-file", ""], "", {}, "api_key_file cannot be"),
+        ([], "api_key:", {}, "line 2: the key is empty"),
+        ([], 'api_key: ""', {"VLLM_API_KEY": "s3cret"}, "line 2: the key is empty"),
+        ([], "api_key: []", {}, "is empty"),
+        ([], "api_key: [s3cret, null]", {}, "is empty"),
+        ([], "api_key: s3cret\napi_key:", {}, "line 3: the key is empty"),
+        ([], "api_key: {s3cret}", {}, "one line of text"),
+        ([], "server:\n  api_key_file:", {}, "line 3: server.api_key_file cannot be"),
+        ([], "api_key: ${API_KEY}", {"API_KEY": "s3cret"}, "line 2.*set DRAFTGATE_API_KEY"),
+        ([], "engine:\n  api_key: sk-${KEY:-s3cret}", {}, "line 3.*placeholder"),
+        ([], "api_key: $API_KEY", {}, "placeholder"),
+        ([], "api_key: '{{ key }}'", {}, "placeholder"),
+        ([], "", {"DRAFTGATE_API_KEY": "$(API_KEY)"}, "DRAFTGATE_API_KEY.*placeholder"),
+        ([], "", {"DRAFTGATE_API_KEY": "\n"}, "DRAFTGATE_API_KEY: the key is empty"),
+        ([], "", {"DRAFTGATE_API_KEY_FILE": " "}, "is empty"),
+        ([], "", {"VLLM_API_KEY": " "}, "VLLM_API_KEY: the key is empty"),
+        ([], "", {"DRAFTGATE_KEY": "s3cret"}, "Rename it DRAFTGATE_API_KEY,"),
+        ([], "", {"DRAFTGATE_API_KEYS": "s3cret"}, "Rename it DRAFTGATE_API_KEY,"),
+        ([], "", {"draftgate_api_key": "s3cret"}, "Rename it DRAFTGATE_API_KEY,"),
+        ([], "", {"DRAFGATE_API_KEY": "s3cret"}, "Rename it DRAFTGATE_API_KEY,"),
+    ],
+)
+def test_a_mistake_in_a_key_refuses_the_start(write, flags, file, environ, message):
+    with pytest.raises(UsageError, match=message) as error:
+        load_deployment(["--config", write(f"model: m\n{file}"), *flags], environ)
+    assert "s3cret" not in str(error.value)
+
+
+def test_a_placeholder_is_no_admin_key_and_no_line_of_a_key_file(write):
+    with pytest.raises(UsageError, match=r"DRAFTGATE_ADMIN_KEY.*placeholder"):
+        read_admin_key({"DRAFTGATE_ADMIN_KEY": "${ADMIN}"})
+    with pytest.raises(UsageError, match=r"line 2.*placeholder"):
+        read_keys(write("a\n${KEY}\n"))
+
+
+@pytest.mark.parametrize("key", ["k$ey #1", "$2b$12$abc", "$ecret", "a{b}", "50%", "$A1b2"])
+def test_a_key_may_hold_any_signs(key):
+    assert load_deployment(["m"], {"DRAFTGATE_API_KEY": key}).engine["api_key"] == key
+
+
+def test_no_key_may_still_be_meant(write):
+    unset = {"DRAFTGATE_API_KEY": "", "OPENAI_API_KEY": "a", "DRAFTGATE_ADMIN_KEY": "b"}
+    assert load_deployment(["--config", write("model: m\napi_key: null")], unset).engine == {}

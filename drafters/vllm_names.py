@@ -1,0 +1,46 @@
+"""The flags, drafter keys and methods of each vLLM release, for where vLLM is not at hand.
+
+`make vllm-names` writes the table from the releases' own parsers.
+"""
+
+import csv
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from drafters.releases import Release, nearest_release
+
+TABLE = Path(__file__).with_suffix(".csv")
+
+
+class Name(NamedTuple):
+    # `--flag`, `drafter.key` or `method.name`.
+    name: str
+    short_for: str
+    # `text`, `switch` (which has a `--no-` form too) or `other`.
+    kind: str
+    # The releases that have it. Empty for the oldest and for the newest.
+    first: str
+    last: str
+
+    def is_in(self, release: Release) -> bool:
+        ends = (nearest_release(end) if end else release for end in (self.first, self.last))
+        first, last = (end.number for end in ends)
+        return first <= release.number <= last
+
+
+@cache
+def all_names() -> list[Name]:
+    return [Name(**row) for row in csv.DictReader(TABLE.read_text().splitlines())]
+
+
+@cache
+def names_in(release: Release) -> Mapping[str, Name]:
+    names = {one.name: one for one in all_names() if one.is_in(release)}
+    switches = (one for one in names.values() if one.kind == "switch" and one.name[1] == "-")
+    return names | {f"--no-{one.name[2:]}": one for one in switches}
+
+
+def is_text(name: str) -> bool:
+    return any(one.name == name and one.kind == "text" for one in all_names())

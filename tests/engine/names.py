@@ -1,0 +1,66 @@
+"""`make vllm-names`: write drafters/vllm_names.csv from each supported release's own parser."""
+
+import argparse
+import csv
+import dataclasses
+import json
+import subprocess
+import sys
+import typing
+
+from drafters.releases import RELEASES, installed_version, nearest_release
+from drafters.vllm_names import TABLE
+from tests.engine.releases import on_v2, sources
+from tests.support import ENVIRON, ROOT
+
+
+def _is_text(action):
+    if action.nargs == 0 or action.type is None:
+        return action.nargs != 0
+    try:
+        return action.type("0123") == "0123" and action.type("1.10") == "1.10"
+    except (ValueError, TypeError, argparse.ArgumentTypeError):
+        return False
+
+
+def here():
+    """The rows for the vLLM that this process imports, without their releases."""
+    from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
+
+    from app.engine.arguments import make_parser
+
+    rows = []
+    for flag, action in make_parser().actions.items():
+        option = next(name for name in action.option_strings if name.startswith("--"))
+        kind = "text" if _is_text(action) else "other"
+        if isinstance(action, argparse.BooleanOptionalAction):
+            kind = "switch"
+        if kind != "switch" or not flag.startswith("--no-"):
+            rows.append([flag, option if option != flag else "", kind])
+    for field in dataclasses.fields(SpeculativeConfig):
+        kind = "text" if field.type in (str, str | None) else "other"
+        rows.append([f"drafter.{field.name}", "", kind])
+    return rows + [[f"method.{name}", "", "other"] for name in typing.get_args(SpeculativeMethod)]
+
+
+def main():
+    releases = {}
+    for release in RELEASES:
+        installed = release is nearest_release(installed_version())
+        code = "import json, tests.engine.names as n; print(json.dumps(n.here()))"
+        environ = ENVIRON | ({} if installed else on_v2(sources(f"{release}.0")))
+        printed = subprocess.check_output([sys.executable, "-c", code], env=environ, cwd=ROOT)
+        for row in json.loads(printed.splitlines()[-1]):
+            releases.setdefault(tuple(row), []).append(str(release))
+    with TABLE.open("w") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["name", "short_for", "kind", "first", "last"])
+        for row, have_it in sorted(releases.items()):
+            # Open ends, so that a new release changes only the rows that it changes.
+            first = have_it[0] if have_it[0] != str(RELEASES[0]) else ""
+            last = have_it[-1] if have_it[-1] != str(RELEASES[-1]) else ""
+            writer.writerow([*row, first, last])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""How `tune` and `verify` start `draftgate serve`."""
+
+import psutil
+
+from app.lab.launch import Launcher, _stop
+from tests.support import ENVIRON
+
+
+def test_a_secret_reaches_the_child_but_not_its_command_line(tmp_path):
+    # The child refuses this key as it reads its flags, which shows that they came.
+    secrets = {"hf_token": "s3cret-1", "loader": {"secret": "s3cret-2"}, "api-key": "${s3cret}"}
+    document, log = {"model": "m", "engine": {}, "server": {}}, tmp_path / "log"
+    process = Launcher(secrets, ENVIRON, 1, 1)._start(document, log, 0, {})
+    command = psutil.Process(process.pid).cmdline()
+    assert process.wait(120) == 2
+    _stop(process, log)
+    assert "app.cli.child" in command
+    assert "--api-key: this is a placeholder" in log.read_text()
+    assert "s3cret" not in str(command) + log.read_text() + (tmp_path / "log.yaml").read_text()
