@@ -1,6 +1,7 @@
 """Read bodies within their limits of size, time and shape. Nothing parses one before that."""
 
 import asyncio
+import time
 from collections import deque
 from itertools import accumulate
 
@@ -64,7 +65,7 @@ class Bodies:
     def __init__(self, limits: Server) -> None:
         self._limits = limits
         self._held = 0
-        self._parsing = asyncio.Lock()
+        self._parsing, self._parsed_at = asyncio.Lock(), 0.0
 
     async def read(self, exchange: Exchange, headers: Headers, receive: Receive) -> Receive | None:
         """A `receive` that gives the body again, or None if the client left."""
@@ -91,8 +92,8 @@ class Bodies:
         except TimeoutError:
             text = f"The body did not arrive in {limits.client_timeout} s (--client-timeout)."
             raise RequestError(408, f"{text} Send it again.", reason="timeout") from None
-        if shape is not None and _parsing_seconds(size, shape) > _PAUSE:
-            await self._wait_for_turn()
+        if shape is not None and (seconds := _parsing_seconds(size, shape)) > _PAUSE:
+            await self._wait_for_turn(seconds)
 
         async def replay() -> Message:
             return messages.popleft() if messages else await receive()
@@ -112,17 +113,17 @@ class Bodies:
             message = f"{cause} (--max-total-body-bytes). Send the request again shortly."
             raise RequestError(503, message, reason="bodies")
 
-    async def _wait_for_turn(self) -> None:
+    async def _wait_for_turn(self, seconds: float) -> None:
         """Parsing holds the GIL, so no thread helps. Streams and probes run between two bodies."""
         async with self._parsing:
-            # Twice, because the first may end while the body before is being parsed.
-            for _ in range(2):
-                await asyncio.sleep(_PAUSE / 2)
+            await asyncio.sleep(self._parsed_at - time.monotonic())
+            await asyncio.sleep(_PAUSE)  # Apart, in case the body before took longer than that.
+            self._parsed_at = time.monotonic() + seconds
 
 
 def _parsing_seconds(size: int, shape: JsonShape) -> float:
     """Roughly, with validation."""
-    return 1e-8 * size + 1.5e-7 * shape.numbers + 3e-6 * shape.items
+    return 1e-8 * size + 1.5e-7 * shape.numbers + 4e-6 * shape.items
 
 
 def _check_size(size: int, limits: Server) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -26,6 +27,8 @@ from app.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 _LAST_WORDS = 3  # Seconds for the clients of a failed or cut engine to get their error.
+# Python's lowest limit. The time to parse an integer grows with the square of its length.
+_MOST_DIGITS = 640
 _CUT = "The server shut down before this answer was finished. Send the request again."
 
 
@@ -156,4 +159,5 @@ def serve(
     signals: Signals,
 ) -> None:
     with contextlib.closing(Engine(deployment, admin=admin_key is not None)) as engine:
+        sys.set_int_max_str_digits(_MOST_DIGITS)
         uvloop.run(_Gateway(deployment, engine, file_keys, admin_key).run(children, signals))

@@ -127,12 +127,12 @@ def _bodies(servers: Servers, _: float) -> Iterator[Result]:
 
 
 def _beside_bodies(servers: Servers, _: float) -> Iterator[Result]:
-    with servers.start(OURS) as server:
+    with servers.start(OURS) as server, ProcessPoolExecutor(1) as sender:
+        sender.submit(int).result()  # It forks now, while there is no other thread.
         for kind, count in [*((kind, 4) for kind in stalls.KINDS), ("served, with padding", 20)]:
-            route, body = stalls.body_of(kind)
             rise = bodies.peak_from_now(server)
             with stalls.watched(server) as gaps:
-                statuses = stalls.send_at_once(server, route, body, count)
+                statuses = sender.submit(stalls.send_at_once, server.url, kind, count).result()
             figures = {"kind": kind, "statuses": dict(statuses), "peak_mb": rise(), **asdict(gaps)}
             targets = _flowing(gaps) | {"no 500": 500 not in statuses}
             yield _result(OURS, figures, targets)

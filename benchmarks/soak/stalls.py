@@ -36,7 +36,7 @@ KINDS: dict[str, tuple[str, Callable[[int], dict[str, object]]]] = bodies.KINDS 
     "the most messages": (_CHAT, lambda _: {"messages": [_MESSAGE] * (_ITEMS // 5)}),
     "the most ids to detokenize": ("/detokenize", lambda _: {"tokens": [7] * 10**6}),
     "the most text to tokenize": ("/tokenize", lambda _: {"prompt": "a" * 10**6}),
-    "the longest numbers": (_CHAT, lambda size: {"a": [10**4000] * (size // 4010)}),
+    "the longest numbers": (_CHAT, lambda size: {"a": [10**639] * (size // 650)}),
 }
 _JSON = {"content-type": "application/json"}
 _PATIENCE = 120
@@ -48,6 +48,8 @@ class Gaps:
 
     stream: float = 0
     probe: float = 0
+    # A new request also waits for vLLM's one thread that applies templates and tokenizes.
+    first_token: float = 0
 
 
 @contextlib.contextmanager
@@ -65,12 +67,13 @@ def watched(server: Server, patience: float = _PATIENCE) -> Iterator[Gaps]:
         yield client.get("/health").raise_for_status()
 
     def watch(name: str, events: Callable[[httpx.Client], Iterator[object]]) -> None:
-        last = time.perf_counter()
         with httpx.Client(base_url=server.url, timeout=patience, trust_env=False) as client:
             while not done.is_set():
-                for _ in events(client):
+                last = time.perf_counter()
+                for number, _ in enumerate(events(client)):
+                    field = "first_token" if name == "stream" and not number else name
                     gap, last = time.perf_counter() - last, time.perf_counter()
-                    setattr(gaps, name, max(getattr(gaps, name), round(gap, 2)))
+                    setattr(gaps, field, max(getattr(gaps, field), round(gap, 2)))
 
     with ThreadPoolExecutor() as pool:
         watchers = [pool.submit(watch, "stream", chunks), pool.submit(watch, "probe", probes)]
@@ -88,9 +91,12 @@ def body_of(kind: str) -> tuple[str, bytes]:
     return route, json.dumps(whole, separators=(",", ":")).encode()
 
 
-def send_at_once(server: Server, route: str, body: bytes, count: int) -> Counter[int]:
+def send_at_once(url: str, kind: str, count: int) -> Counter[int]:
+    """Run it in another process than `watched`, or they would share the GIL."""
+    route, body = body_of(kind)
+
     def send(_: int) -> int:
-        with httpx.Client(base_url=server.url, timeout=_PATIENCE, trust_env=False) as client:
+        with httpx.Client(base_url=url, timeout=_PATIENCE, trust_env=False) as client:
             return client.post(route, content=body, headers=_JSON).status_code
 
     with ThreadPoolExecutor(count) as pool:

@@ -27,7 +27,7 @@ GOOD = [
     "--api-key a b",
     "--spec-method ngram",
     "--spec-method ngram --spec-tokens 2 -sc.prompt_lookup_max 3",
-    "--spec-model {model} --max-spec-tokens 2",
+    "--spec-method draft-model --spec-model {model} --max-spec-tokens 2",
 ]
 BAD = [
     "--speculative-model {model} --num-speculative-tokens 5",

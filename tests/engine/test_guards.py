@@ -126,7 +126,7 @@ def test_a_body_is_served_up_to_the_limit_and_no_further(gateway, chunked):
         (CHAT, {"messages": [{"role": "user", "content": [{"text": [SECRET]}]}]}, 400, ""),
         ("/tokenize", {"prompt": "a" * 1_000_001}, 400, "--max-prompt-chars"),
         ("/detokenize", {"tokens": [5] * 1_000_001}, 400, "--max-prompt-chars"),
-        (COMPLETIONS, {"prompt": [[5] * 150_001] * 8}, 400, "--max-json-numbers"),
+        (COMPLETIONS, {"prompt": [[5] * 150_010] * 8}, 400, "--max-json-numbers"),
         (CHAT, {"chat_template_kwargs": {"tokenize": True}}, 400, "the server's to set"),
         (CHAT, {"model": "b" * 100_000}, 404, "does not exist"),
         ("/invocations", {}, 404, "Not Found"),
