@@ -23,7 +23,7 @@ def read_environment(environ: Mapping[str, str]) -> Layer:
         if not variable.startswith(PREFIX) or variable in _READ_ELSEWHERE:
             continue
         # Compose passes a variable that is not set as an empty one.
-        if not value.strip() or _from_kubernetes(variable, value):
+        if not value.strip() or from_kubernetes(variable, value):
             continue
         if variable in VARIABLES:
             layer.set_option(VARIABLES[variable], value.strip(), variable)
@@ -36,6 +36,6 @@ def read_environment(environ: Mapping[str, str]) -> Layer:
     return layer
 
 
-def _from_kubernetes(variable: str, value: str) -> bool:
+def from_kubernetes(variable: str, value: str) -> bool:
     """A Service named draftgate gives every pod `DRAFTGATE_PORT=tcp://...` and its like."""
     return value.startswith("tcp://") or "_SERVICE_" in variable or "_PORT_" in variable

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from app.config.deployment import Deployment
-from app.config.environment import ADMIN_KEY_VARIABLE
+from app.config.environment import ADMIN_KEY_VARIABLE, from_kubernetes
 from app.config.names import read_flags
 from app.errors import UsageError, nearest
 from app.files import read_text
@@ -60,7 +60,7 @@ def _refuse_lost_key(environ: Mapping[str, str]) -> None:
     for variable, value in environ.items():
         if variable in _VARIABLES and value:  # An empty one is how Compose passes one not set.
             checked_key(value, variable)
-        elif value and (meant := _meant(variable.upper())):
+        elif value and not from_kubernetes(variable, value) and (meant := _meant(variable.upper())):
             raise UsageError(
                 f"{variable} has no effect, so no key is set. Rename it {meant}, or unset it."
             )

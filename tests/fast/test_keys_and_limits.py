@@ -124,4 +124,5 @@ def test_a_key_may_hold_any_signs(key):
 
 def test_no_key_may_still_be_meant(write):
     unset = {"DRAFTGATE_API_KEY": "", "OPENAI_API_KEY": "a", "DRAFTGATE_ADMIN_KEY": "b"}
+    unset["DRAFTGATE_KEYS_SERVICE_HOST"] = "127.0.0.1"
     assert load_deployment(["--config", write("model: m\napi_key: null")], unset).engine == {}
