@@ -29,7 +29,7 @@ from app.config import load_deployment
 from app.config.document import as_yaml
 from app.config.flags import split_flags
 from app.config.layer import OWN_OPTIONS, option_name
-from app.config.refused import REFUSED
+from app.config.refused import REFUSED, REFUSED_VARIABLES
 from app.engine import arguments, compat
 from app.engine.engine import Engine
 from app.engine.options import flags_as_options
@@ -109,7 +109,7 @@ def test_a_flag_that_we_cannot_honour_is_refused_by_name(parse, flags):
 
 def test_every_refusal_is_in_the_manual():
     manual = (ROOT / "docs/configuration.md").read_text()
-    names = [name.replace("_", "-") for name in arguments.REFUSED] + [*arguments.REFUSED_VARIABLES]
+    names = [name.replace("_", "-") for name in REFUSED] + [*REFUSED_VARIABLES]
     assert [name for name in names if name not in manual] == []
 
 

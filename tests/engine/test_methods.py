@@ -173,7 +173,9 @@ def test_k_moved_between_zero_and_the_ceiling(ours):
 
 def test_at_k_0_a_drafter_runs_only_if_it_has_a_cache_to_fill(ours, method):
     at_zero, at_one = ours.layers_by_k
-    assert (at_zero < at_one) == (method == "gemma4-mtp")
+    # From 0.34, a block drafter fills its cache without running its layers.
+    skips = method in ("dflash", "dspark") and RELEASE.number >= (0, 34)
+    assert (at_zero < at_one) == (method == "gemma4-mtp" or skips)
 
 
 def test_the_gauges_agree_with_the_counters_of_vllm(ours, method):
