@@ -18,7 +18,7 @@ class Name(NamedTuple):
     # `--flag`, `drafter.key` or `method.name`.
     name: str
     short_for: str
-    # `text`, `switch` (which has a `--no-` form too) or `other`.
+    # `text`, `switch` (whose full name has a `--no-` form too) or `other`.
     kind: str
     # The releases that have it. Empty for the oldest and for the newest.
     first: str
@@ -38,7 +38,7 @@ def all_names() -> list[Name]:
 @cache
 def names_in(release: Release) -> Mapping[str, Name]:
     names = {one.name: one for one in all_names() if one.is_in(release)}
-    switches = (one for one in names.values() if one.kind == "switch" and one.name[1] == "-")
+    switches = (one for one in names.values() if one.kind == "switch" and not one.short_for)
     return names | {f"--no-{one.name[2:]}": one for one in switches}
 
 

@@ -47,7 +47,7 @@ def _option(spelling: str, release: Release) -> str | None:
     option = option_name(known.short_for or known.name)
     # `--no-x` is the opposite of `--x`, and so is `--disable-x` of `--enable-x`.
     opposite = known.kind == "switch" and fitting[0].startswith("--") and bool(known.short_for)
-    return "no_" * (opposite != (fitting[0] != known.name)) + option + dot + key
+    return "no_" * (opposite or fitting[0] != known.name) + option + dot + key
 
 
 def refuse_unknown_names(

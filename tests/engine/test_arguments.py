@@ -137,10 +137,11 @@ def test_a_misspelt_flag_names_the_nearest_and_not_its_value(parse):
 
 
 def test_check_takes_no_flag_of_vllm_for_a_misspelling(draftgate, tiny_model):
-    names = (flag for flag in arguments.make_parser().actions if flag.startswith("--"))
+    actions = arguments.make_parser().actions
+    names = (flag for flag in actions if flag.startswith("--"))
     flags = [flag for flag in names if option_name(flag) not in (*OWN_OPTIONS, "config", "help")]
     assert len(flags) > 200
-    flags = [f"{flag}=1" for flag in flags if option_name(flag).removeprefix("no_") not in REFUSED]
+    flags = [f"{flag}=1" for flag in flags if actions[flag].dest not in REFUSED]
     outcome = draftgate("check", tiny_model, f"--vllm-version={compat.RELEASE}", *flags)
     assert (outcome.err, "Target:" in outcome.out) == ("", True)
 
