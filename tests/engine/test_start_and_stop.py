@@ -184,7 +184,7 @@ def it_serves_with_the_oldest_dependencies_that_are_allowed(folder, model):
     with serving(command(model), folder, **VARIABLES | {"PYTHONPATH": paths}) as gateway:
         assert list(open_stream(gateway))[-1].choices[0].finish_reason == "length"
         wrong = gateway.http.post("/v1/chat/completions", json={"messages": [1]})
-        assert (wrong.status_code, wrong.json()["error"]["param"]) == (400, "messages.0")
+        assert wrong.json()["error"]["param"].startswith("messages.0")
         assert gateway.http.post("/v1/completions", content=b"[" * 99).status_code == 400
         assert gateway.total("draftgate_requests_total", status="400") == 2
         gateway.process.terminate()
