@@ -42,5 +42,6 @@ def names_in(release: Release) -> Mapping[str, Name]:
     return names | {f"--no-{one.name[2:]}": one for one in switches}
 
 
+@cache
 def is_text(name: str) -> bool:
     return any(one.name == name and one.kind == "text" for one in all_names())
