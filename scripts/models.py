@@ -5,6 +5,7 @@ from pathlib import Path
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, model_info, snapshot_download
 
 from app.errors import DraftgateError
+from drafters.checkpoint.hub_errors import hub_refusal
 
 # Hub repositories also hold ONNX copies, several times the size.
 FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
@@ -49,12 +50,10 @@ def download(model: str) -> None:
 
 
 def _explained(model: str, error: Exception) -> DraftgateError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-        return DraftgateError(
-            f"{model} is neither a folder nor a model that Hugging Face will send, "
-            "so check the name, and set HF_TOKEN if it is gated."
-        )
+    if refusal := hub_refusal(model, error):
+        return DraftgateError(refusal)
+    if isinstance(error, errors.HFValidationError):
+        return DraftgateError(f"{model} is neither a folder nor a hub name, so check the name.")
     if (isinstance(error, OSError) and error.filename) or "No space left" in str(error):
         return DraftgateError(
             f"Cannot store {model} ({error}), so free some space or point HF_HOME elsewhere."

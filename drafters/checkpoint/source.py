@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from drafters.checkpoint.hub_errors import hub_refusal
+
 _LARGEST_HEADER = 100_000_000  # The safetensors format's own limit.
 
 
@@ -139,18 +141,13 @@ class Hub:
         try:
             yield
         except errors.GatedRepoError as error:
-            raise Unreadable(
-                f"{self.name} is gated. Accept its terms on Hugging Face, and set HF_TOKEN."
-            ) from error
+            raise Unreadable(hub_refusal(self.name, error)) from error
         except errors.RevisionNotFoundError as error:
             raise Broken(
                 f"{self.name} has no revision {self.revision!r}. Name a branch, tag or commit."
             ) from error
         except errors.RepositoryNotFoundError as error:
-            raise Broken(
-                f"There is no folder or Hugging Face repository called {self.name}. "
-                "Check the name, and set HF_TOKEN if it is private."
-            ) from error
+            raise Broken(hub_refusal(self.name, error)) from error
         except errors.HFValidationError as error:
             raise Unreadable(f"{self.name} is neither a folder nor a hub name.") from error
         except Exception as error:  # Which one depends on the hub client's HTTP library.
@@ -159,7 +156,8 @@ class Hub:
                     f"{self.name} is not all in the cache, and HF_HUB_OFFLINE is set."
                 ) from error
             raise Unreadable(
-                f"Cannot reach {self.name} on Hugging Face ({type(error).__name__}). "
+                hub_refusal(self.name, error)
+                or f"Cannot reach {self.name} on Hugging Face ({type(error).__name__}). "
                 "Check the network and any proxy."
             ) from error
 

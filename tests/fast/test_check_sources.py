@@ -3,13 +3,14 @@
 import hashlib
 import http.server
 import json
+import re
 import subprocess
 import sys
 import threading
 
 import pytest
 
-from tests.support import DRAFTGATE, ENVIRON, as_saved
+from tests.support import DRAFTGATE, ENVIRON, ROOT, as_saved
 
 COMMIT = "1" * 40
 
@@ -77,6 +78,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, api = self.path.partition("?")[0], self.path.startswith("/api/")
+        if asked := re.search(r"/status/(\d+)", path):
+            return self.refuse(int(asked[1]))
         owner, name, _, revision, *file = path.removeprefix("/api/models").strip("/").split("/")
         folder = self.server.root / name
         if not folder.is_dir():
@@ -101,6 +104,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return self.answer(200, data, tag)
 
     do_HEAD = do_GET
+
+    def refuse(self, status):
+        """The hub's client tells a bad token from a private repository by these words."""
+        words = {"X-Error-Message": "Invalid credentials in Authorization header"}
+        self.answer(status, b"", words if status == 401 else {})
 
     def answer(self, status, body, headers=None):
         self.send_response(status)
@@ -131,7 +139,7 @@ def hub(checkpoints, tmp_path):
             assert "Traceback" not in result.stderr
             return result.returncode, result.stdout
 
-        server.check = check
+        server.check, server.environ = check, environ
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -167,3 +175,42 @@ def test_an_unreachable_hub_is_not_checked(hub):
     hub.server_close()
     code, text = hub.check("open/qwen3")
     assert (code, "Cannot reach open/qwen3" in text) == (0, True)
+
+
+# Each of the other ways to the hub. The client's waits between its attempts are left out.
+FETCH = """
+import sys, time
+from app.errors import DraftgateError
+from app.lab.workloads import hub
+from scripts import models
+
+time.sleep = lambda _: None
+hub.DATA_SETS["gsm8k"] = (sys.argv[1], "test.jsonl")
+for fetch in (models.weight_bytes, models.download, lambda _: hub.download("gsm8k")):
+    try:
+        fetch(sys.argv[1])
+    except DraftgateError as error:
+        print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("status", "cause", "cure"),
+    [
+        (401, "does not accept the token", "a valid one"),
+        (403, "denies access", "a token that may read it"),
+        (404, "does not have", "Check the name"),
+        (429, "limits the rate", "Wait a few minutes"),
+        (503, "a fault of its own", "Try again later"),
+        (451, "refused the request", "Check HF_ENDPOINT"),
+    ],
+)
+def test_an_answer_of_the_hub_is_not_called_a_network_fault(hub, status, cause, cure):
+    code, checked = hub.check(f"status/{status}")
+    assert code == 0
+    command = [sys.executable, "-c", FETCH, f"status/{status}"]
+    fetched = subprocess.check_output(command, env=hub.environ, cwd=ROOT, text=True).splitlines()
+    assert len(fetched) == 3
+    for text in (" ".join(checked.split()), *fetched):
+        assert re.search(f"{cause}.*HTTP {status}.*{cure}", text), text
+        assert "network" not in text

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from app.errors import DraftgateError
+from drafters.checkpoint.hub_errors import hub_refusal
 
 # The repository of each, and the file of its test split.
 DATA_SETS = {
@@ -20,7 +21,9 @@ def download(name: str) -> Path:
     try:
         return Path(hf_hub_download(repository, file, repo_type="dataset"))
     except Exception as error:  # The kinds differ with the hub client's version.
-        raise DraftgateError(
-            f"Cannot download {name} from the hub ({type(error).__name__}). Check the network and "
-            f"HF_HUB_OFFLINE, or copy {file} from the data set {repository} and name that file."
-        ) from error
+        reason = hub_refusal(repository, error) or (
+            f"Cannot download {name} from the hub ({type(error).__name__}). "
+            "Check the network and HF_HUB_OFFLINE."
+        )
+        by_hand = f"copy {file} from the data set {repository} and name that file"
+        raise DraftgateError(f"{reason.removesuffix('.')}; or {by_hand}.") from error
