@@ -52,6 +52,10 @@ class Method:
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return heads.RULES if self.is_head and not pair.built_in else ()
 
+    def takes_target_backend(self, drafter: Checkpoint) -> bool:
+        """`inherits_backend`, for a method where that depends on the checkpoint."""
+        return self.inherits_backend
+
     def lengths(self, drafter: Checkpoint) -> Lengths:
         return Lengths(self.default_tokens)
 

@@ -27,6 +27,10 @@ class DSpark(Method):
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return [built_in_drafter] if pair.built_in else super().rules(pair)
 
+    def takes_target_backend(self, drafter: Checkpoint) -> bool:
+        # Only DeepSeek-V4's and V4.1's do, because they share the layout of the target's cache.
+        return self.inherits_backend and "deepseek_v4" in drafter.kind
+
     def lengths(self, drafter: Checkpoint) -> Lengths:
         return block_lengths(drafter, from_anchor=not drafter.is_speculators, usual=None)
 

@@ -85,17 +85,21 @@ def _rocm_target(pair: Pair, backend: str) -> Findings:
         yield "warning", f"Gemma 4 is known to run on TRITON_ATTN, not on {backend}. {cure}"
 
 
+def _inherits_backend(pair: Pair, method: Method) -> bool:
+    # V2 loads EAGLE-3 with the target's attention config, and V1 chooses again.
+    as_eagle = method.vllm_name == "eagle3" and not uses_v1_runner(pair.plan, method)
+    return as_eagle or method.takes_target_backend(pair.drafter)
+
+
 def _rocm_drafter(pair: Pair, method: Method, target: str, own: str) -> Findings:
-    backend = own or (target if method.inherits_backend else "")
+    backend = own or (target if _inherits_backend(pair, method) else "")
     if method.drafts_a_block and not _is_causal(pair.drafter) and (own or target) == _UNIFIED:
-        cause = f"{_UNIFIED} cannot run the non-causal attention of {method.name}."
+        cause = f"{_UNIFIED} cannot run the non-causal attention of {method.name}"
         if backend:
-            yield "error", f"{cause} {_USE_TRITON}"
+            yield "error", f"{cause}. {_USE_TRITON}"
         else:
-            yield (
-                "warning",
-                f"{cause} The target uses it, and the drafter names none. {_USE_TRITON}",
-            )
+            effect = "so vLLM chooses another backend for the drafter, which names none"
+            yield "warning", f"{cause}, {effect}. {_USE_TRITON}"
     elif (
         backend in ("", "ROCM_ATTN")
         and method.on_rocm_attn

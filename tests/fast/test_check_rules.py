@@ -189,7 +189,8 @@ def test_memory_comes_from_the_headers_where_they_are(check, checkpoints):
         ("dflash", "--platform=rocm", "warning", "collapse in a batch"),
         ("dflash", f"--platform=rocm -sc.attention_backend={UNIFIED}", "error", "non-causal"),
         ("dflash", f"--platform=rocm --attention-backend={UNIFIED}", "warning", "names none"),
-        ("dspark", f"--platform=rocm --attention-backend={UNIFIED}", "error", "non-causal"),
+        ("dspark", f"--platform=rocm --attention-backend={UNIFIED}", "warning", "names none"),
+        ("dspark", f"--platform=rocm -sc.attention_backend={UNIFIED}", "error", "non-causal"),
         (
             "dspark",
             f"--platform=rocm --attention-backend={UNIFIED} -sc.attention_backend=triton_attn",
@@ -210,6 +211,20 @@ def test_memory_comes_from_the_headers_where_they_are(check, checkpoints):
 )
 def test_settings_and_platforms(check, method, line, level, pattern):
     assert_only(check(*flags(method), *line.split()), level, pattern)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "deepseek_v41"])
+def test_deepseeks_own_dspark_drafter_takes_the_targets_backend(check, edited, kind):
+    target = edited("qwen3", model_type=kind, dspark_block_size=3)
+    line = [target, "--spec-method=dspark", "--platform=rocm", f"--attention-backend={UNIFIED}"]
+    assert_only(check(*line), "error", "non-causal")
+
+
+def test_eagle3_takes_the_targets_backend_on_v2_only(check, monkeypatch):
+    line = [*flags("eagle3"), "--platform=rocm", "--attention-backend=ROCM_AITER_FA"]
+    assert_only(check(*line, "--vllm-version=0.33"), None, "")
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    assert_only(check(*line, "--vllm-version=0.33"), "warning", "ROCM_ATTN, the default")
 
 
 @pytest.mark.parametrize(
