@@ -1,12 +1,14 @@
-"""Install Draftgate into a vLLM image. Usage: install.py SOURCE USER
+"""Install Draftgate into a vLLM image. Usage: install.py SOURCE USER CACHE
 
 It fails if that changed vLLM or torch: PyPI's are CUDA builds, and would end up under ROCm.
 """
 
+import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import shutil
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -45,16 +47,34 @@ def install(source: str) -> str | None:
     return None
 
 
-def let_aiter_compile(user: str) -> None:
-    """AMD's AITER builds kernels inside its own package. Only folders change: no file is copied."""
+def aiter_folder(jit: Path) -> str:
+    """A name for this AITER's builds. They suit one torch, and the links to `jit` one path."""
+    aiter, torch = (
+        [one for name in names for one in importlib.metadata.distributions(name=name)]
+        for names in (("amd-aiter", "aiter"), ("torch",))
+    )
+    files = [jit, *((one.version, one.read_text("RECORD")) for one in aiter + torch)]
+    digest = hashlib.sha256(repr(files).encode()).hexdigest()[:8]
+    return f"aiter-{aiter[0].version if aiter else 'unknown'}-{digest}"
+
+
+def let_aiter_compile(user: str, cache: str) -> None:
+    """AMD's AITER compiles inside its own package, and leaves the finished modules in `cache`."""
     spec = importlib.util.find_spec("aiter")
-    for package in (spec and spec.submodule_search_locations) or ():
-        for folder, _, _ in os.walk(Path(package, "jit")):
-            shutil.chown(folder, user, 0)
-            os.chmod(folder, 0o775)
+    if not (spec and spec.origin):
+        return
+    jit = Path(spec.origin).with_name("jit")
+    (jit / "build").mkdir(parents=True, exist_ok=True)
+    for folder, _, _ in os.walk(jit):  # Only folders change, so the layer copies no file.
+        shutil.chown(folder, user, 0)
+        os.chmod(folder, 0o775)
+    packages, kept = site.getsitepackages()[0], f"{cache}/{aiter_folder(jit)}"
+    shutil.copy(Path(__file__).with_name("draftgate_aiter.py"), packages)
+    call = f"import draftgate_aiter; draftgate_aiter.use({str(jit)!r}, {kept!r})\n"
+    Path(packages, "draftgate_aiter.pth").write_text(call)
 
 
 if __name__ == "__main__":
     if failure := install(sys.argv[1]):
         sys.exit(failure)
-    let_aiter_compile(sys.argv[2])
+    let_aiter_compile(*sys.argv[2:])

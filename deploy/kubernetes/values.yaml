@@ -29,6 +29,8 @@ environment: {}  # Such as VLLM_ROCM_USE_AITER: "1".
 
 # A PersistentVolumeClaim that every replica can write. With none, each pod downloads for itself.
 modelsClaim: ""
+# The same for compiled kernels. With none, each pod compiles for itself.
+cacheClaim: ""
 
 startSeconds: 3600  # For a download, a load and the warm-up.
 # A stopping pod serves on until the proxies have dropped it, and then drains.

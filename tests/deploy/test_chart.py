@@ -13,6 +13,7 @@ EVERYTHING = {
     "adminKeySecret": "admin",
     "hubTokenSecret": "hub",
     "modelsClaim": "models",
+    "cacheClaim": "kernels",
     "environment": {"DRAFTGATE_MAX_BODY_BYTES": 100_000_000, "DRAFTGATE_SPEC_TOKENS": 2},
     "drainSeconds": 600,
     "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "25%"},
@@ -103,3 +104,13 @@ def test_the_alerts_arrive_whole():
     rules = render(EVERYTHING)["PrometheusRule"]
     assert rules["spec"] == yaml.safe_load(ALERTS.read_text())
     assert rules["metadata"]["labels"]["release"] == "prometheus"
+
+
+@pytest.mark.parametrize(
+    ("values", "source"),
+    [({}, {"emptyDir": {}}), (EVERYTHING, {"persistentVolumeClaim": {"claimName": "kernels"}})],
+)
+def test_compiled_kernels_outlive_a_pod_in_a_claim(values, source):
+    pod, container = pod_of(render(values))
+    assert {"name": "cache", "mountPath": "/cache"} in container["volumeMounts"]
+    assert {"name": "cache", **source} in pod["volumes"]

@@ -1,5 +1,6 @@
 """The scripts that run inside the containers."""
 
+import json
 import os
 import stat
 import subprocess
@@ -48,7 +49,7 @@ def test_the_build_fails_if_the_install_changes_vllm_or_torch(tmp_path, present,
         wheel(tmp_path, name, "2")
     ours = wheel(tmp_path, "ours", "1", needs)
     result = subprocess.run(
-        [tmp_path / "base/bin/python", ROOT / "deploy/image/install.py", ours, "nobody"],
+        [tmp_path / "base/bin/python", ROOT / "deploy/image/install.py", ours, "nobody", "/c"],
         env={"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_CONFIG_FILE": os.devnull},
         capture_output=True,
         text=True,
@@ -56,6 +57,113 @@ def test_the_build_fails_if_the_install_changes_vllm_or_torch(tmp_path, present,
     assert result.returncode == bool(complaint), result.stderr
     assert complaint in result.stderr
     assert (packages / "ours-1.dist-info").exists() == bool(needs)
+
+
+# Only root may give a folder away.
+INSTALL = """
+import shutil, sys
+sys.path.insert(0, sys.argv[1])
+shutil.chown = lambda *_: None
+import install
+install.let_aiter_compile("nobody", sys.argv[2])
+"""
+# Has the seeding's last step come after something else. Python runs this file before ours.
+BEFORE_RENAME = "import os, sys; sys.addaudithook(lambda event, a: event == 'os.rename' and {})\n"
+
+
+class Image:
+    """A Python with a stand-in for AITER, as the image's build leaves it."""
+
+    def __init__(self, folder, cache, version="0.1", torch="2"):
+        venv.create(folder, clear=True)
+        self.python = folder / "bin/python"
+        (self.packages,) = folder.glob("lib/*/site-packages")
+        self.jit = self.packages / "aiter/jit"
+        (self.jit / "flydsl_cache/gemm").mkdir(parents=True)
+        kernels = ("module_a.so", "flydsl_cache/gemm/a.pkl", "flydsl_cache/gemm/a.lock")
+        for name in ("../__init__.py", "core.py", *kernels):
+            (self.jit / name).write_text(f"# {version}")
+        for name, number in (("amd_aiter", version), ("torch", torch)):
+            zipfile.ZipFile(wheel(folder, name, number)).extractall(self.packages)
+        subprocess.run([self.python, "-Bc", INSTALL, ROOT / "deploy/image", cache], check=True)
+
+    def start(self, **variables):
+        command = [self.python, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+    def variables(self, **given):
+        result = self.start(**given)
+        assert result.stderr == ""
+        return json.loads(result.stdout)
+
+    def kernels(self):
+        return Path(self.variables()["AITER_JIT_DIR"])
+
+
+@pytest.fixture
+def cache(tmp_path):
+    (tmp_path / "cache").mkdir()
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def image(tmp_path, cache):
+    return Image(tmp_path / "image", cache)
+
+
+def test_any_python_in_the_image_finds_aiters_prebuilt_kernels_in_the_volume(image, cache):
+    kernels = image.kernels()
+    assert list(cache.iterdir()) == [kernels]
+    # AITER puts the folder first on sys.path, where its core.py would hide other modules.
+    assert {path.name for path in kernels.iterdir()} == {"module_a.so", "flydsl_cache", "build"}
+    assert (kernels / "module_a.so").read_text() == "# 0.1"
+    flydsl = Path(image.variables()["FLYDSL_RUNTIME_CACHE_DIR"])
+    assert list(flydsl.glob("*/*")) == [kernels / "flydsl_cache/gemm/a.pkl"]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (kernels, flydsl / "gemm")} == {0o775}
+
+
+def test_a_new_container_keeps_aiters_builds_but_not_its_locks(image, tmp_path, cache):
+    kernels = image.kernels()
+    (kernels / "module_b.so").touch()
+    (kernels / "build/lock_module_c").touch()
+    assert Image(tmp_path / "image", cache).kernels() == kernels
+    assert (kernels / "module_b.so").exists()
+    assert list((kernels / "build").iterdir()) == []
+
+
+@pytest.mark.parametrize("other", [{"version": "0.2"}, {"torch": "3"}])
+def test_another_aiter_or_torch_gets_a_folder_of_its_own(image, tmp_path, cache, other):
+    first = image.kernels()
+    assert first.name.startswith("aiter-0.1-")
+    assert Image(tmp_path / "image", cache, **other).kernels() != first
+
+
+def test_a_seeding_that_is_cut_off_is_never_used(image, cache):
+    (image.packages / "a.pth").write_text(BEFORE_RENAME.format("os._exit(9)"))
+    assert image.start().returncode == 9
+    assert list(cache.glob("aiter-*")) == []
+    (image.packages / "a.pth").unlink()
+    assert (image.kernels() / "module_a.so").exists()
+
+
+def test_the_slower_of_two_seedings_uses_the_other(image, cache):
+    rival = "os.makedirs(f'{a[1]}/from-the-other', exist_ok=True)"
+    (image.packages / "a.pth").write_text(BEFORE_RENAME.format(rival))
+    kernels = image.kernels()
+    assert list(cache.iterdir()) == [kernels]
+    assert [path.name for path in kernels.iterdir()] == ["from-the-other"]
+
+
+def test_a_stated_aiter_folder_is_kept(image, cache):
+    assert image.variables(AITER_JIT_DIR="/mine")["AITER_JIT_DIR"] == "/mine"
+    assert list(cache.iterdir()) == []
+
+
+def test_with_no_volume_to_write_to_aiter_is_left_its_own_folder(image, cache):
+    cache.rmdir()
+    result = image.start(AITER_JIT_DIR="")
+    assert "AITER_JIT_DIR" not in json.loads(result.stdout)
+    assert result.stderr.startswith(f"Cannot write to {cache}")
 
 
 def test_the_health_check_fails_quietly_where_nothing_listens():

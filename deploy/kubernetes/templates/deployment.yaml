@@ -108,7 +108,11 @@ spec:
           emptyDir: {}
           {{- end }}
         - name: cache
+          {{- with .Values.cacheClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
           emptyDir: {}
+          {{- end }}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.sharedMemory }}}
         {{- with .Values.apiKeySecret }}
