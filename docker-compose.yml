@@ -7,7 +7,7 @@ services:
       context: .
       dockerfile: Dockerfile.rocm
       args:
-        BASE_IMAGE: ${BASE_IMAGE:-docker.io/vllm/vllm-openai-rocm:v0.34.0}
+        BASE_IMAGE: ${BASE_IMAGE:-}
     pull_policy: build
     command: ["--disable-access-log-for-endpoints=/health,/ready,/metrics"]
     env_file:

@@ -16,12 +16,13 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {platform: rocm, base: "docker.io/vllm/vllm-openai-rocm:v0.34.0"}
-          - {platform: cuda, base: "docker.io/vllm/vllm-openai:v0.34.0"}
-          - {platform: cpu, base: "docker.io/vllm/vllm-openai-cpu:v0.34.0-x86_64"}
+          - {platform: rocm, image: vllm-openai-rocm, suffix: ""}
+          - {platform: cuda, image: vllm-openai, suffix: ""}
+          - {platform: cpu, image: vllm-openai-cpu, suffix: "-x86_64"}
     env:
       PLATFORM: ${{ matrix.platform }}
-      BASE_IMAGE: ${{ matrix.base }}
+      VLLM_IMAGE: ${{ matrix.image }}
+      TAG_SUFFIX: ${{ matrix.suffix }}
     steps:
       - uses: actions/checkout@v4
       - name: Make room for a base of tens of gigabytes
@@ -33,7 +34,7 @@ jobs:
           TOKEN: ${{ secrets.GITHUB_TOKEN }}
         run: |
           image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}-$PLATFORM"
-          docker build --file Dockerfile.rocm --build-arg BASE_IMAGE --tag "$image" \
+          docker build --file Dockerfile.rocm --build-arg VLLM_IMAGE --build-arg TAG_SUFFIX --tag "$image" \
             --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
           docker run --rm --entrypoint draftgate "$image" --version | grep -Fx "draftgate ${GITHUB_REF_NAME#v}"
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"

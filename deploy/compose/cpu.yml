@@ -3,7 +3,8 @@ services:
   gateway:
     build: &build
       args:
-        BASE_IMAGE: ${BASE_IMAGE:-docker.io/vllm/vllm-openai-cpu:v0.34.0-x86_64}
+        VLLM_IMAGE: vllm-openai-cpu
+        TAG_SUFFIX: -x86_64
     environment: &environment
       DRAFTGATE_CONFIG: ${DRAFTGATE_CONFIG:-deploy/cpu-draft-model.yaml}
     devices: !reset []

@@ -4,7 +4,7 @@ services:
   gateway:
     build: &build
       args:
-        BASE_IMAGE: ${BASE_IMAGE:-docker.io/vllm/vllm-openai:v0.34.0}
+        VLLM_IMAGE: vllm-openai
     deploy: &gpus
       resources:
         reservations:

@@ -1,4 +1,5 @@
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,14 @@ from tests.deploy.tools import compose, tool
 from tests.support import ROOT
 
 BASES = {
-    (): "docker.io/vllm/vllm-openai-rocm",
-    ("nvidia",): "docker.io/vllm/vllm-openai",
-    ("cpu",): "docker.io/vllm/vllm-openai-cpu",
+    (): "docker.io/vllm/vllm-openai-rocm:v{}",
+    ("nvidia",): "docker.io/vllm/vllm-openai:v{}",
+    ("cpu",): "docker.io/vllm/vllm-openai-cpu:v{}-x86_64",
 }
 COMBINATIONS = [(*hardware, *router) for hardware in BASES for router in ((), ("router",))]
 EXAMPLE = (ROOT / ".env.example").read_text()
+DOCKERFILE = (ROOT / "Dockerfile.rocm").read_text()
+(VERSION,) = re.findall(r"^ARG VLLM_VERSION=(.+)$", DOCKERFILE, re.MULTILINE)
 
 
 @pytest.fixture(params=COMBINATIONS, ids=lambda names: "+".join(names) or "rocm")
@@ -32,6 +35,16 @@ def gateways(services):
 
 def started_by(accepted, gateway, folder):
     return accepted(gateway["command"], gateway["environment"], folder)
+
+
+def base_image(arguments):
+    """What FROM comes to. A shell expands variables as Docker does."""
+    defaults = dict(re.findall(r"^ARG (\w+)=(.*)$", DOCKERFILE, re.MULTILINE))
+    assert arguments.keys() <= defaults.keys()
+    (base,) = re.findall(r"^FROM (.+)$", DOCKERFILE, re.MULTILINE)
+    lines = [f"{name}={value}" for name, value in (defaults | arguments).items()]
+    script = "\n".join([*lines, f"printf %s {base}"])
+    return subprocess.check_output(["sh", "-uc", script], env={}, text=True)
 
 
 def seconds(duration):
@@ -58,16 +71,39 @@ def test_the_gateways_start_and_have_time_to_drain(services, overrides, accepted
 
 def test_each_gateway_gets_its_hardware_and_no_other(services, overrides):
     hardware = tuple(name for name in overrides if name != "router")
-    workflow = (ROOT / ".github/workflows/images.yml").read_text()
+    workflow = yaml.safe_load((ROOT / ".github/workflows/images.yml").read_text())
+    published = [
+        base_image({"VLLM_IMAGE": row["image"], "TAG_SUFFIX": row["suffix"]})
+        for row in workflow["jobs"]["publish"]["strategy"]["matrix"]["include"]
+    ]
     for gateway in gateways(services).values():
-        base = gateway["build"]["args"]["BASE_IMAGE"]
-        assert base.partition(":")[0] == BASES[hardware]
-        assert base in workflow
-        assert base in (ROOT / gateway["build"]["dockerfile"]).read_text()
+        base = base_image(gateway["build"]["args"])
+        assert base == BASES[hardware].format(VERSION)
+        assert base in published
         devices = [device["source"] for device in gateway.get("devices", [])]
         assert devices == ([] if hardware else ["/dev/kfd", "/dev/dri"])
         assert ({"video", "render"} <= set(gateway.get("group_add", []))) == (not hardware)
         assert ("nvidia" in str(gateway.get("deploy"))) == ("nvidia" in hardware)
+
+
+@pytest.mark.parametrize("hardware", BASES)
+@pytest.mark.parametrize("stated", ["example.com/mine:1", ""])
+def test_a_base_image_in_dotenv_wins_unless_it_is_empty(tmp_path, hardware, stated):
+    services = compose(tmp_path, *hardware, "router", dotenv=f"BASE_IMAGE={stated}")
+    bases = [base_image(gateway["build"]["args"]) for gateway in gateways(services).values()]
+    assert bases == [stated or BASES[hardware].format(VERSION)] * 2
+
+
+def test_the_images_vllm_is_stated_once():
+    names = ["Dockerfile.rocm", "docker-compose.yml", ".github/workflows/images.yml"]
+    paths = [ROOT / name for name in (*names, "docs/deployment.md")]
+    stated = [
+        line
+        for path in (*paths, *(ROOT / "deploy/compose").iterdir())
+        for line in path.read_text().splitlines()
+        if VERSION in line or re.search(r"vllm-openai[\w-]*:v?\d|VLLM_VERSION[=:] ?.?\d", line)
+    ]
+    assert stated == [f"ARG VLLM_VERSION={VERSION}"]
 
 
 def test_services_are_pinned_restarted_and_on_loopback(services):
