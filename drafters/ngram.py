@@ -14,5 +14,7 @@ METHOD = Ngram(
     summary="Drafts what followed the last few tokens earlier in the same request.",
     checkpoint="never",
     default_tokens=4,
-    default_ceiling=12,  # A long draft costs nothing to make.
+    # A long draft costs nothing to make. V2 verifies all K tokens even where nothing matched, but
+    # `auto` counts those as rejected, so it goes this high only on text that repeats.
+    default_ceiling=12,
 )

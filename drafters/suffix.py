@@ -23,5 +23,6 @@ METHOD = Suffix(
     vllm_name="suffix",
     summary="Drafts the most frequent continuation seen in the prompt and in earlier answers.",
     checkpoint="never",
-    default_tokens=None,  # The depth of the suffix tree: each draft is cut to what looks likely.
+    # vLLM's own: on V1 the tree's depth, as it cuts each draft, and 8 on V2, which pads each to K.
+    default_tokens=None,
 )

@@ -99,7 +99,8 @@ def _paying() -> list[stat.Panel]:
         _now(
             "Acceptance rate",
             "percentunit",
-            "The share of draft tokens that the target kept. It falls as K rises.",
+            "The share of draft tokens that the target kept. It falls as K rises. "
+            "On the V2 runner, a few percent is normal for n-gram and suffix.",
             _share("accepted_tokens", "verified_tokens"),
         ),
         _now(

@@ -16,14 +16,22 @@ groups:
         expr: |
           sum by (job, instance, model, method) (rate(draftgate_baseline_seconds_total[5m]))
             / (sum by (job, instance, model, method) (rate(draftgate_estimated_seconds_total[5m])) > 0.1)
+      # Absent unless over 80% of the steps carry a draft.
+      - record: draftgate:tokens_per_drafting_step:rate5m
+        expr: |
+          sum by (job, instance, model, method) (rate(draftgate_decode_tokens_total[5m]))
+            / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m]))
+          and sum by (job, instance, model, method) (rate(draftgate_drafts_total[5m]))
+            / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) > 0.8
       - record: draftgate:requests:rate5m
         expr: |
           sum by (job, instance, model, method) (rate(draftgate_requests_total{route!~"/health|/ready|/metrics"}[5m]))
 
       - alert: DraftgateAcceptanceCollapsed
         # The lookup's hits can hide a drafter that is always wrong, so that is looked at apart.
+        # On V2, n-gram and suffix draft filler where nothing matches, so their rate is no sign.
         expr: |
-          draftgate:first_token_acceptance:rate5m < 0.1 or (
+          draftgate:first_token_acceptance:rate5m{method!~"ngram|suffix"} < 0.1 or (
             sum by (job, instance, model, method) (rate(draftgate_source_accepted_tokens_total{source="model",method!~"ngram|suffix"}[5m]))
               / (sum by (job, instance, model, method) (rate(draftgate_source_draft_tokens_total{source="model"}[5m])) > 1) < 0.02
             and on (job, instance) draftgate_lookup_active == 1
@@ -36,12 +44,11 @@ groups:
       - alert: DraftgateSpeculationLosing
         expr: |
           draftgate:speedup:rate5m < 0.95 or ((
-            sum by (job, instance, model, method) (rate(draftgate_decode_tokens_total[5m]))
-              / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) < 1.25
-          ) and (
-            sum by (job, instance, model, method) (rate(draftgate_drafts_total[5m]))
-              / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) > 0.8
-          ) and draftgate:first_token_acceptance:rate5m >= 0.1 unless draftgate:speedup:rate5m)
+            draftgate:tokens_per_drafting_step:rate5m{method!~"ngram|suffix"} < 1.25
+              and draftgate:first_token_acceptance:rate5m >= 0.1
+            or draftgate:tokens_per_drafting_step:rate5m{method=~"ngram|suffix"} < 1.03
+              and draftgate:first_token_acceptance:rate5m
+          ) unless draftgate:speedup:rate5m)
         for: 10m
         labels: {severity: warning}
         annotations:

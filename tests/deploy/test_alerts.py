@@ -55,12 +55,21 @@ NO_DRAFTER = {
     if not name.startswith("position")
 }
 # What grows, the values of `up` and of `draftgate_ready`, and what then fires.
+# The method is eagle3, unless the name begins with another.
 CASES = {
     "healthy": (counters(), UP, UP, []),
     "idle": (counters(0, 0, 0, 0), UP, UP, []),
     "no drafter": (NO_DRAFTER, UP, UP, []),
     "K is 0": (counters(drafts=0, first=0, tokens=6000), UP, UP, []),
-    "n-gram that seldom drafts": (counters(drafts=600, first=200, tokens=6300), UP, UP, []),
+    "ngram: seldom drafts, on V1": (counters(drafts=600, first=200, tokens=6100), UP, UP, []),
+    # V2 verifies a draft in every step, with filler where nothing matched.
+    "ngram: chat": (counters(first=170, tokens=6420), UP, UP, []),
+    "suffix: chat": (counters(first=400, tokens=6700), UP, UP, []),
+    "ngram: some quoting": (counters(first=700, tokens=7300), UP, UP, []),
+    "ngram: no match": (counters(first=30, tokens=6060), UP, UP, ["SpeculationLosing"]),
+    "suffix: no match": (counters(first=30, tokens=6060), UP, UP, ["SpeculationLosing"]),
+    "ngram: no match, at no cost": (estimated(1, first=30, tokens=6060), UP, UP, []),
+    "ngram: a loss": (estimated(0.8, first=170, tokens=6420), UP, UP, ["SpeculationLosing"]),
     "a trickle of bad drafts": (counters(6, 6, 0, 6), UP, UP, []),
     "collapsed": (counters(first=60, tokens=6060), UP, UP, ["AcceptanceCollapsed"]),
     "losing": (counters(first=900, tokens=7000), UP, UP, ["SpeculationLosing"]),
@@ -91,9 +100,9 @@ CASES = {
 }
 
 
-def series(name, values):
+def series(name, values, method):
     name, _, labels = name.removesuffix("}").partition("{")
-    own = "" if name == "up" else 'model="m",method="eagle3",'
+    own = "" if name == "up" else f'model="m",method="{method}",'
     return {"series": f'{name}{{job="draftgate",instance="a",{own}{labels}}}', "values": values}
 
 
@@ -102,7 +111,9 @@ def test_what_fires(tmp_path, case):
     growth, up, ready, firing = CASES[case]
     minutes = LONG if case.startswith("hours") else MINUTES
     steps = {name: n if isinstance(n, str) else f"0+{n}" for name, n in growth.items()}
-    given = [series(f"draftgate_{name}", f"{step}x{minutes}") for name, step in steps.items()]
+    given = {f"draftgate_{name}": f"{step}x{minutes}" for name, step in steps.items()}
+    given |= {"up": up, "draftgate_ready": ready.strip()}
+    method = case.rpartition(":")[0] or "eagle3"
     expected = {
         "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
         "eval_time": f"{minutes}m",
@@ -110,7 +121,7 @@ def test_what_fires(tmp_path, case):
     }
     test = {
         "interval": "1m",
-        "input_series": [*given, series("up", up), series("draftgate_ready", ready.strip())],
+        "input_series": [series(name, values, method) for name, values in given.items()],
         "promql_expr_test": [expected],
     }
     file = {"rule_files": [str(RULES)], "evaluation_interval": "15s", "tests": [test]}
