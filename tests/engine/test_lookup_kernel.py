@@ -13,7 +13,7 @@ from tests.support import ENVIRON, ROOT
 
 def run(module, *arguments, **variables):
     environ = {name: value for name, value in ENVIRON.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", f"tests.engine.{module}", *arguments]
+    command = [sys.executable, "-m", module, *arguments]
     done = subprocess.run(
         command, cwd=ROOT, env=environ | variables, capture_output=True, text=True
     )
@@ -22,7 +22,7 @@ def run(module, *arguments, **variables):
 
 
 def test_the_kernel_drafts_what_the_host_does():
-    covered = run("kernel_parity", "1", "80", TRITON_INTERPRET="1")
+    covered = run("app.engine.lookup.selftest", "parity", "80", TRITON_INTERPRET="1")
     ways = [f"text {text} {way}" for text in range(3) for way in ("continues", "overrules")]
     events = ["skipped step", "prefill", "place reused", "ring wrapped", "placeholder"]
     assert {name for name, count in covered.items() if count} == {*ways, *events}
@@ -30,7 +30,7 @@ def test_the_kernel_drafts_what_the_host_does():
 
 @pytest.mark.parametrize("gpu", ["gfx942", "sm90"])
 def test_the_kernels_compile(gpu):
-    sizes = run("kernel_compilation", gpu)
+    sizes = run("tests.engine.kernel_compilation", gpu)
     assert sizes.keys() == {"index_requests", "share_answer", "merge_drafts"}
     assert all(sizes.values())
 

@@ -1,17 +1,13 @@
-"""Play seeded traffic through the kernels and through `Search`, and print what it covered.
+"""Play seeded traffic through the kernels and through `Search`, which is their reference."""
 
-Triton reads TRITON_INTERPRET as it is imported, so this runs in a process of its own. With a GPU
-and without that variable, it runs the compiled kernels.
-"""
-
-import json
 import random
-import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from app.control.lookup.draft import Draft
 from app.control.lookup.search import Search
 from app.control.lookup.texts import Answers, SharedText
 from app.engine.lookup.report import Report
@@ -25,39 +21,48 @@ RING = Ring(256, 128)
 SCOPES = [0, 7, 7, 2**62, 2**62, 2**31 + 7]
 
 
+class Mismatch(Exception):
+    pass
+
+
 @dataclass
 class Request:
-    prompt: list
-    prediction: list
-    answer: list
+    prompt: list[int]
+    prediction: list[int]
+    answer: list[int]
     scope: int
-    emitted: int = 0
+    search: Search
+    emitted: int
     # Tokens of the answer that `search` has taken in.
     seen: int = 0
-    search: Search | None = None
 
 
 class Traffic:
-    def __init__(self, seed, device):
-        self.random, self.device, self.covered = random.Random(seed), device, Counter()
+    def __init__(self, seed: int, device: str) -> None:
+        self.random = random.Random(seed)
+        self.covered: Counter[str] = Counter()
         self.histories = torch.zeros(PLACES, LENGTH, dtype=torch.int32, device=device)
         self.lengths = torch.zeros(PLACES, dtype=torch.int32, device=device)
+        # The inputs and the output of a step keep their addresses, as a graph needs.
+        self.rows = torch.zeros(PLACES, dtype=torch.int64, device=device)
+        self.models = torch.zeros(PLACES, WIDTH + 1, dtype=torch.int64, device=device)
+        self.drafts = torch.zeros(PLACES, WIDTH, dtype=torch.int64, device=device)
         self.tables = Tables(self.histories, self.lengths, VOCABULARY, WIDTH, RING)
         self.tables.warm_up()
         self.answers, self.stock = Answers(*RING), self.noise(28)
-        self.running = {}
+        self.running: dict[int, Request] = {}
 
-    def noise(self, count):
+    def noise(self, count: int) -> list[int]:
         return self.random.choices(range(self.random.choice([4, VOCABULARY])), k=count)
 
-    def edited(self, tokens):
+    def edited(self, tokens: Sequence[int]) -> list[int]:
         tokens = list(tokens)
         for _ in range(self.random.randint(1, 3)):
             at = self.random.randrange(len(tokens) + 1)
             tokens[at : at + self.random.randint(0, 5)] = self.noise(self.random.randint(0, 3))
         return tokens
 
-    def request(self):
+    def request(self) -> Request:
         kind = self.random.choice(["edit", "prediction", "long", "cycle", "stock", "stock"])
         prompt, prediction = self.noise(self.random.choice([1, 5, 60, 300])), []
         if kind == "edit":
@@ -71,20 +76,19 @@ class Traffic:
             answer = self.noise(50 if kind == "prediction" else 330)
             prediction = answer[:-50] + self.edited(answer[-50:])
         scope = self.random.choice(SCOPES)
+        search = Search(prompt, prediction, SharedText(self.answers, scope) if scope else None)
         # A long one has been preempted, and comes back with more than a block of output.
-        return Request(prompt, prediction, answer, scope, 280 * (kind == "long"))
+        return Request(prompt, prediction, answer, scope, search, 280 * (kind == "long"))
 
-    def write(self, place, request):
+    def write(self, place: int, request: Request) -> None:
         tokens = request.prompt + request.answer[: request.emitted]
         self.histories[place, : len(tokens)] = torch.tensor(tokens)
         self.lengths[place] = len(tokens)
 
-    def admit(self):
+    def admit(self) -> list[int]:
         arrivals = []
         for place in sorted(set(range(PLACES)) - set(self.running)):
             new = self.running[place] = self.request()
-            shared = SharedText(self.answers, new.scope) if new.scope else None
-            new.search = Search(new.prompt, new.prediction, shared)
             self.write(place, new)
             prompt = len(new.prompt)
             lengths = prompt, prompt + new.emitted, prompt + len(new.answer)
@@ -93,7 +97,7 @@ class Traffic:
             self.tables.add(arrivals)
         return [new.place for new in arrivals]
 
-    def step(self):
+    def step(self) -> None:
         prefilling = [place for place in self.admit() if self.random.random() < 0.3]
         places = self.random.sample(range(PLACES), PLACES)
         for place in places:
@@ -114,47 +118,57 @@ class Traffic:
                     self.answers.add(request.answer, request.scope)
         self.covered["ring wrapped"] = self.answers.written // RING.size
 
-    def guess(self, request, depth):
+    def guess(self, request: Request, depth: int) -> list[int]:
         right = request.answer[request.emitted :][: self.random.randint(0, depth + 2)]
         return (right + self.noise(depth))[:depth]
 
-    def compare(self, places, prefilling):
+    def overrules(self, depth: int) -> list[int]:
+        return [self.random.choice([1, 4, 8, 99]) for _ in range(3)]
+
+    def merge(self, depth: int, overrules: Sequence[int]) -> torch.Tensor:
+        return self.tables.merge(self.rows, self.models[:, :depth], overrules, self.drafts)
+
+    def compare(self, places: list[int], prefilling: list[int]) -> None:
         depth = self.random.choice([0, 1, 3, 3, 9, WIDTH])
-        overrules = [self.random.choice([1, 4, 8, 99]) for _ in range(3)]
+        overrules = self.overrules(depth)
         models = [self.guess(self.running[place], depth) for place in places]
-        drafts = torch.full((PLACES, WIDTH), -1, device=self.device)
-        padded = torch.tensor([[*model, -1] for model in models], device=self.device)
-        rows = torch.tensor(places, device=self.device)
-        records = self.tables.merge(rows, padded[:, :depth], overrules, drafts)
-        merged = drafts.tolist()
-        reported = Report(places, records.numpy().tobytes(), depth, WIDTH).drafts()
-        for place, model, tokens in zip(places, models, merged, strict=True):
+        self.rows.copy_(torch.tensor(places))
+        self.models.copy_(torch.tensor([model + [-1] * (WIDTH + 1 - depth) for model in models]))
+        self.drafts.fill_(-1)
+        records = self.merge(depth, overrules)
+        merged = self.drafts.tolist()  # This waits for the device, so the records have arrived.
+        reported = read_drafts(records, depth, WIDTH, len(places))
+        for place, model, tokens, draft in zip(places, models, merged, reported, strict=True):
             request = self.running[place]
             if place in prefilling or not request.answer:
                 self.covered["prefill"] += 1
-                assert place not in reported
-                assert tokens == (model + [0] * WIDTH)[:WIDTH]
+                require_same((draft, tokens), (None, (model + [0] * WIDTH)[:WIDTH]))
                 continue
             request.search.extend(request.answer[request.seen : request.emitted])
             request.seen = request.emitted
             expected = request.search.draft(model, WIDTH, overrules)
-            assert plain(reported[place]) == plain(expected), (reported[place], expected)
+            require_same(plain(draft), plain(expected))
             real = [token * (token != PLACEHOLDER) for token in expected.tokens]
-            assert tokens == (real + [0] * WIDTH)[:WIDTH]
+            require_same(tokens, (real + [0] * WIDTH)[:WIDTH])
             self.covered["placeholder"] += real != expected.tokens
             if expected.tail.length:
                 way = "overrules" if expected.own < depth else "continues"
                 self.covered[f"text {expected.tail.text} {way}"] += 1
 
 
-def plain(draft):
-    matches = [(match.text, match.length, list(match.tokens)) for match in draft[1::2]]
+def read_drafts(records: torch.Tensor, depth: int, width: int, rows: int) -> list[Draft | None]:
+    names = [str(row) for row in range(rows)]
+    drafts = Report(names, records.numpy().tobytes(), depth, width).drafts()
+    return [drafts.get(name) for name in names]
+
+
+def plain(draft: Draft | None) -> object:
+    if draft is None:
+        return None
+    matches = [(one.text, one.length, list(one.tokens)) for one in (draft.found, draft.tail)]
     return list(draft.model), draft.own, matches
 
 
-if __name__ == "__main__":
-    seed, steps = map(int, sys.argv[1:])
-    traffic = Traffic(seed, "cuda" if torch.cuda.is_available() else "cpu")
-    for _ in range(steps):
-        traffic.step()
-    print(json.dumps(traffic.covered))
+def require_same(kernel: object, reference: object) -> None:
+    if kernel != reference:
+        raise Mismatch(f"The kernel gave {kernel}, and its reference {reference}.")
