@@ -6,7 +6,7 @@ export PYTHON MODEL
 SUFFIX_PYTHON ?= $(BIN)/python
 
 .PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image lint benchmark soak \
-	dashboard lock vllm-names
+	dashboard lock vllm-names gpu-test gpu-test-compose
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
@@ -15,6 +15,31 @@ run: setup
 smoke:
 	docker compose exec -T gateway draftgate smoke \
 		--prometheus http://prometheus:9090 --grafana http://grafana:3000 $(ARGS)
+
+# With the vLLM of $(PYTHON), or with that of .venv if there is no other. What Draftgate needs
+# besides goes into an environment that reads the user's packages, and so cannot change them.
+BESIDE := build/beside-vllm
+gpu-test:
+	@if $(PYTHON) -c 'import importlib.util as u; exit(not u.find_spec("vllm").origin)' 2>/dev/null; then \
+		echo "Installing Draftgate in $(BESIDE), beside the vLLM of $(PYTHON)." >&2; \
+		{ $(PYTHON) -m venv --clear $(BESIDE) || $(PYTHON) -m venv --clear --without-pip $(BESIDE); } >/dev/null && \
+		$(PYTHON) -c 'import sys; [print(f"import site; site.addsitedir({p!r})") for p in sys.path if p.endswith("-packages")]' \
+			>"$$(echo $(BESIDE)/lib/python*/site-packages)/vllm.pth" && \
+		$(BESIDE)/bin/python -m pip install --quiet --disable-pip-version-check . && \
+		exec $(BESIDE)/bin/draftgate gpu-test $(ARGS); \
+	elif command -v vllm >/dev/null; then \
+		echo "There is a vllm command, but $(PYTHON) cannot import vLLM. Name its Python, as in \`make gpu-test PYTHON=/opt/venv/bin/python\`." >&2; \
+		exit 2; \
+	else \
+		echo "$(PYTHON) has no vLLM, so this uses the CPU build in .venv." >&2; \
+		$(MAKE) --no-print-directory setup && exec $(BIN)/draftgate gpu-test $(ARGS); \
+	fi
+
+# The container's user is not the host's, so anyone may write in the folder.
+gpu-test-compose:
+	install -d -m 777 build/gpu-test
+	docker compose run --rm --volume "$(CURDIR)/build/gpu-test:/etc/draftgate/build/gpu-test" \
+		--entrypoint draftgate gateway gpu-test --out build/gpu-test/gpu-test.json $(ARGS)
 
 setup: .venv/installed
 

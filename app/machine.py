@@ -53,6 +53,15 @@ def describe(root: Path = ROOT) -> dict[str, Any]:
     }
 
 
+def gpu_driver(root: Path = ROOT) -> str | None:
+    if nvidia := _read(root, "proc/driver/nvidia/version"):
+        return nvidia.splitlines()[0]
+    if (root / "sys/module/amdgpu").exists():
+        # Only AMD's own package has a version. The driver that comes with Linux has none.
+        return f"amdgpu {_read(root, 'sys/module/amdgpu/version') or 'of the kernel'}"
+    return None
+
+
 def closed_gpu_group(root: Path = ROOT) -> int | None:
     """The group that owns AMD's GPU driver, if this process is not allowed to open it."""
     driver = root / "dev/kfd"

@@ -22,6 +22,7 @@ COMMANDS = {
     "tune": "find the fastest drafter and K for your prompts and hardware",
     "verify": "check that a drafter leaves the output alone",
     "smoke": "wait for a new gateway, and try it once",
+    "gpu-test": "try a new machine, and write one file for a bug report",
 }
 
 
@@ -50,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model's name may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code: int = importlib.import_module(f"app.cli.{command}").run(argv[1:])
+        module = importlib.import_module(f"app.cli.{command.replace('-', '_')}")
+        code: int = module.run(argv[1:])
         sys.stdout.flush()
     except DraftgateError as error:
         print(f"draftgate {command}: {error}", file=sys.stderr)

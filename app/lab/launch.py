@@ -1,9 +1,11 @@
-"""Start a gateway of our own, on loopback and behind a key, and see it gone afterwards."""
+"""Start a server of our own, on loopback and behind a key, and see it gone afterwards."""
 
 import asyncio
 import contextlib
 import fcntl
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from typing import Any
 
 import httpx
 
+from app.config.deployment import Drafter
 from app.config.document import Document, as_yaml
 from app.errors import DraftgateError, printable
 from app.files import write_text
@@ -51,6 +54,9 @@ class Gateway:
             raise self.failed(f"The admin route failed: {describe_refusal(response)}.")
         return dict(response.json())
 
+    async def is_ready(self) -> bool:
+        return await _answers(self.endpoint, "/ready")
+
     def failed(self, symptom: str) -> EngineFailed:
         return _failure(self.log, symptom)
 
@@ -71,10 +77,29 @@ class Launcher:
         process = self._start(document, log, port, variables)
         try:
             endpoint = Endpoint(f"http://127.0.0.1:{port}", key, self.timeout, direct=True)
-            await self._until_ready(endpoint, process, log)
+            await self._until_ready(endpoint, "/ready", process, log)
             yield Gateway(endpoint, await endpoint.find_model(None), admin_key, log)
         finally:
             _stop(process, log)
+
+    @contextlib.asynccontextmanager
+    async def serving_vllm(
+        self, document: Document, log: Path, variables: Mapping[str, str]
+    ) -> AsyncIterator[Gateway]:
+        """`vllm serve` with the same model, engine options and drafter. K must be a number."""
+        key, port = token_hex(16), free_port()
+        drafter = Drafter.model_validate(document["drafter"]).speculative_config()
+        arguments = ["app.lab.gpu_test.stock_vllm", "serve", document["model"]]
+        for name, value in (document["engine"] | {"speculative_config": drafter}).items():
+            if value is not None and not name.startswith(_ACCESS):
+                arguments += _flag(name, value)
+        process = self._spawn(arguments, log, port, {**variables, "VLLM_API_KEY": key})
+        try:
+            endpoint = Endpoint(f"http://127.0.0.1:{port}", key, self.timeout, direct=True)
+            await self._until_ready(endpoint, "/health", process, log)
+            yield Gateway(endpoint, await endpoint.find_model(None), "", log)
+        finally:
+            _stop(process, log, group=True)
 
     def _start(
         self, document: Document, log: Path, port: int, variables: dict[str, str]
@@ -85,9 +110,13 @@ class Launcher:
             for section in ("engine", "server")
         }
         write_text(config, as_yaml(document | reachable))
+        return self._spawn(["app.cli.child", "serve", f"--config={config}"], log, port, variables)
+
+    def _spawn(
+        self, arguments: list[str], log: Path, port: int, variables: dict[str, str]
+    ) -> subprocess.Popen[bytes]:
         # -P, or a folder named `app` where the operator stands would be taken for ours.
-        command = [sys.executable, "-P", "-m", "app.cli.child", "serve", f"--config={config}"]
-        command += ["--host=127.0.0.1", f"--port={port}"]
+        command = [sys.executable, "-P", "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
         environ = {k: v for k, v in self.environ.items() if not k.startswith("DRAFTGATE_")}
         secret_flags = []
         for name, value in self.secrets.items():
@@ -117,17 +146,15 @@ class Launcher:
         return process
 
     async def _until_ready(
-        self, endpoint: Endpoint, process: subprocess.Popen[bytes], log: Path
+        self, endpoint: Endpoint, probe: str, process: subprocess.Popen[bytes], log: Path
     ) -> None:
         deadline = time.monotonic() + self.start_timeout
-        async with endpoint.client() as client:
-            while process.poll() is None:
-                with contextlib.suppress(httpx.TransportError):
-                    if (await client.get(f"{endpoint.root}/ready", timeout=5)).is_success:
-                        return
-                if time.monotonic() > deadline:
-                    raise _failure(log, "The engine was not ready within --start-timeout.")
-                await asyncio.sleep(0.25)
+        while process.poll() is None:
+            if await _answers(endpoint, probe):
+                return
+            if time.monotonic() > deadline:
+                raise _failure(log, "The engine was not ready within --start-timeout.")
+            await asyncio.sleep(0.25)
         raise _failure(log, f"The engine ended as it started (exit status {process.returncode}).")
 
 
@@ -136,12 +163,28 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+async def _answers(endpoint: Endpoint, probe: str) -> bool:
+    try:
+        async with endpoint.client() as client:
+            return (await client.get(endpoint.root + probe, timeout=5)).is_success
+    except httpx.TransportError:
+        return False
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    values = value if isinstance(value, list) else [value]
+    return [f"--{name}", *(one if isinstance(one, str) else json.dumps(one) for one in values)]
+
+
 def _failure(log: Path, symptom: str) -> EngineFailed:
     _, found, cause = log.read_text(errors="replace").rpartition(_LAST_WORDS)
     return EngineFailed(printable(f"{cause.strip()[:600] if found else symptom} Its log is {log}."))
 
 
-def _stop(process: subprocess.Popen[bytes], log: Path) -> None:
+def _stop(process: subprocess.Popen[bytes], log: Path, group: bool = False) -> None:
     """It blocks, so no cancellation cuts it short: the next engine needs this one's memory."""
     assert process.stdin is not None
     with process.stdin:
@@ -149,6 +192,9 @@ def _stop(process: subprocess.Popen[bytes], log: Path) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_STOP_SECONDS)
         process.kill()
+        if group:  # `vllm serve` has no reaper to end its engine.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     deadline = time.monotonic() + _STOP_SECONDS
     with contextlib.suppress(OSError), log.open("ab") as file:

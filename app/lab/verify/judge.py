@@ -1,7 +1,7 @@
 """Compare the two records, and give a verdict."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.lab.counters import Counters
 from app.lab.verify import sampled
@@ -60,10 +60,22 @@ class Judge:
             *([self._greedy(ON_AUTO, BATCHED)] if ON_AUTO in self.ours else []),
             *map(self._sampled, SETTINGS),
         ]
-        looked_up = None
-        if self.options.lookup:
-            looked_up = _looked_up(_total(list(self.ours.values())))
-            checks += self._of_lookup()
+        return self._summed(checks + (self._of_lookup() if self.options.lookup else []))
+
+    def of_auto(self) -> Verification:
+        """The greedy trials alone. `auto` may rightly draft nothing in one, but not in both."""
+        lenient = replace(self, options=replace(self.options, assume_drafting=True, lookup=False))
+        checks = [lenient._greedy(ALONE, ALONE), lenient._greedy(BATCHED, BATCHED)]
+        if not any(check.accepted_tokens for check in checks):
+            checks.append(_check("drafts", "inconclusive", "No draft token was accepted.", []))
+        return lenient._summed(checks)
+
+    def of_lookup(self) -> Verification:
+        """The lookup's trials alone."""
+        return self._summed(self._of_lookup())
+
+    def _summed(self, checks: list[Check]) -> Verification:
+        looked_up = _looked_up(_total(list(self.ours.values()))) if self.options.lookup else None
         worst_first: Sequence[Verdict] = ("fails", "inconclusive", "passes")
         return Verification(
             verdict=min((check.verdict for check in checks), key=worst_first.index),

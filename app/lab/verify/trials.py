@@ -10,6 +10,7 @@ ALONE, BATCHED, ON_AUTO = "greedy, alone", "greedy, batched", "greedy, K on auto
 REPEATING, SAMPLED_REPEATING = "greedy, repeating the prompt", "sampled, repeating the prompt"
 PREDICTED, SAMPLED_PREDICTED = "greedy, with predictions", "sampled, with predictions"
 PREDICTED_ON_AUTO = "greedy, with predictions, K on auto"
+OF_LOOKUP = (REPEATING, SAMPLED_REPEATING, PREDICTED, SAMPLED_PREDICTED)
 SETTINGS: dict[str, dict[str, float]] = {
     "temperature": {"temperature": 0.5},
     "top_p": {"temperature": 1, "top_p": 0.4},

@@ -1,0 +1,130 @@
+"""`draftgate gpu-test`"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from app.cli.numbers import at_least, duration
+from app.errors import DraftgateError, UsageError
+from app.lab.workloads import Prompt, read_workload
+
+if TYPE_CHECKING:
+    from app.lab.gpu_test.report import Report
+    from app.lab.gpu_test.servers import Subject
+
+_OF_SERVERS = ("auto", "lookup", "fixed-k", "race")
+_STAGES = ("kernels", "graph", "timing", *_OF_SERVERS)
+_GPU_TARGET, _CPU_TARGET, _DRAFTER = (
+    f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "360M", "135M")
+)
+
+
+def run(argv: Sequence[str]) -> int:
+    args, rest = _parser().parse_known_args(argv)
+    prompts = read_workload(args.workload)
+
+    from app.lab.gpu_test.redaction import Redactor
+    from app.lab.gpu_test.report import Report
+
+    stages = ["device", *(name for name in _STAGES if name in (args.only or _STAGES))]
+    report = Report(args.out.absolute(), stages, os.environ, Redactor(os.environ))
+    # Compose names its own, large deployment in these.
+    for name in [name for name in os.environ if name.startswith("DRAFTGATE_")]:
+        del os.environ[name]
+    report.write()  # A path that cannot be written is refused now.
+    logs = Path(tempfile.mkdtemp(prefix="draftgate-gpu-test-"))
+    try:
+        _test(report, logs, args, rest, prompts)
+    except KeyboardInterrupt:
+        _finish(report, args.out)
+        raise
+    _finish(report, args.out)
+    if report.passes:
+        shutil.rmtree(logs)
+    return int(not report.passes)
+
+
+def _finish(report: "Report", shown: Path) -> None:
+    report.write()
+    print(*report.lines(), f"The file to attach to a bug report is {shown}.", sep="\n")
+
+
+def _test(
+    report: "Report", logs: Path, args: argparse.Namespace, rest: list[str], prompts: list[Prompt]
+) -> None:
+    from app.cli.subject import run_to_end
+    from app.lab.gpu_test import stages
+    from app.lab.gpu_test.report import Result
+
+    environ, subject = dict(os.environ), None
+    run_to_end(stages.find_device(report, logs, environ))
+    if wanted := [name for name in _OF_SERVERS if name in report.stages]:
+        try:
+            subject = _subject(rest, args, report.has_gpu)
+            report.redactor.hide(subject.launcher.secrets)
+        except DraftgateError as error:
+            if rest and isinstance(error, UsageError):
+                raise
+            report.stages |= dict.fromkeys(wanted, Result("fails", str(error)))
+    run_to_end(stages.try_kernels(report, logs, environ))
+    if subject:
+        size = stages.ON_GPU if report.has_gpu else stages.ON_CPU
+        size = replace(size, course=replace(size.course, turns=args.turns or size.course.turns))
+        run_to_end(stages.try_servers(report, logs, subject, prompts, size))
+
+
+def _subject(rest: list[str], args: argparse.Namespace, gpu: bool) -> "Subject":
+    from app.cli.subject import read_subject, require_fit
+    from app.config import load_deployment
+    from app.engine.cpu_environment import cpu_environment
+    from app.lab.gpu_test.servers import Subject
+
+    given = load_deployment(rest, {})
+    small = not (given.model or given.drafter.model)
+    if small:
+        drafter = ["--spec-method=draft-model", f"--spec-model={_DRAFTER}"]
+        rest = [_GPU_TARGET if gpu else _CPU_TARGET, *drafter * (not given.drafter.method), *rest]
+    document, launcher = read_subject(rest, args)
+    if document["drafter"].get("method") == "none":
+        raise UsageError("This deployment has no drafter. Give one, or name no model at all.")
+    if small:
+        document["engine"].setdefault("max_model_len", 2048)
+    require_fit(document, launcher)
+    preset = {k: v for k, v in given.environment.items() if k not in launcher.environ}
+    return Subject(document, launcher, preset | ({} if gpu else cpu_environment(launcher.environ)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="draftgate gpu-test",
+        usage="%(prog)s [the arguments of `draftgate serve`] [options]",
+        description="Try the kernels, verify the output and race `vllm serve` on this machine, "
+        "and write one file for a bug report. With no model named, it serves a small pair. "
+        "It exits 0 only if it passes.",
+        epilog="example: draftgate gpu-test --preset qwen3-8b-dspark",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--out", type=Path, default="gpu-test.json", metavar="FILE", help="(default %(default)s)")
+    add("--only", choices=_STAGES, action="append", help="a stage; it may be repeated")
+    add("--workload", default="code", metavar="NAME|FILE", help="as for `bench` (default code)")
+    add(
+        "--turns",
+        type=at_least(2, int),
+        metavar="N",
+        help="of the race (default 16, or 6 on a CPU)",
+    )
+    add(
+        "--start-timeout",
+        type=duration,
+        default=1800,
+        metavar="TIME",
+        help="for an engine to become ready (default 30m)",
+    )
+    parser.set_defaults(timeout=600)
+    return parser

@@ -1,0 +1,1 @@
+"""Try Draftgate on a new machine, and keep all that a bug report needs in one file."""

@@ -1,0 +1,112 @@
+"""The servers of a run. One gateway serves every stage, unless a stage ends it."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from app import machine
+from app.config.document import Document, without_drafter
+from app.errors import DraftgateError
+from app.lab.gpu_test.report import Process, Report
+from app.lab.launch import Gateway, Launcher
+
+logger = logging.getLogger(__name__)
+
+REFERENCE, ON_AUTO, FIXED, RIVAL = "no-drafter", "auto", "fixed-k", "vllm-serve"
+_USUAL_TOKENS = 3
+# Two servers are up in the race, and graphs take memory beyond their shares.
+_GPU_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Subject:
+    document: Document
+    launcher: Launcher
+    # The variables that the gateway sets for itself, and `vllm serve` must be given.
+    rival_variables: Mapping[str, str]
+
+
+class Servers:
+    def __init__(self, subject: Subject, report: Report, logs: Path) -> None:
+        self._subject, self._report, self._logs = subject, report, logs
+        self._document = _sharing_memory(subject.document, report.has_gpu)
+        drafter = self._document["drafter"]
+        stated = drafter.get("num_speculative_tokens")
+        usual = min(_USUAL_TOKENS, drafter.get("max_speculative_tokens", _USUAL_TOKENS))
+        self.tokens: int = stated if isinstance(stated, int) else usual
+        self._stack = contextlib.AsyncExitStack()
+        self._running: Gateway | None = None
+        self._auto_failure: DraftgateError | None = None
+
+    def reference(self) -> AbstractAsyncContextManager[Gateway]:
+        return self._serving(REFERENCE, without_drafter(self._document))
+
+    def rival(self) -> AbstractAsyncContextManager[Gateway]:
+        return self._serving(RIVAL, self._with_tokens(self.tokens))
+
+    async def on_auto(self) -> Gateway:
+        if self._auto_failure:
+            raise self._auto_failure
+        try:
+            gateway = await self._kept(ON_AUTO, "auto")
+        except DraftgateError as failure:
+            self._auto_failure = failure  # A second start would only fail as slowly.
+            raise
+        await gateway.speculation(pin="auto")
+        return gateway
+
+    async def with_fixed_k(self) -> tuple[Gateway, str]:
+        """With how K is held. Where `auto` cannot start, vLLM's own scheduler still may."""
+        try:
+            gateway = await self.on_auto()
+        except DraftgateError:
+            return await self._kept(FIXED, self.tokens), f"K={self.tokens}"
+        tokens = min(self.tokens, (await gateway.speculation())["max_speculative_tokens"])
+        await gateway.speculation(pin=tokens)
+        return gateway, f"K pinned at {tokens}"
+
+    async def close(self) -> None:
+        self._running = None
+        await self._stack.aclose()
+
+    async def _kept(self, name: str, tokens: int | str) -> Gateway:
+        if self._running is None or not await self._running.is_ready():
+            await self.close()
+            serving = self._serving(name, self._with_tokens(tokens))
+            self._running = await self._stack.enter_async_context(serving)
+        return self._running
+
+    def _with_tokens(self, tokens: int | str) -> Document:
+        # A lookup that is not stated is on with `auto`, and off while K is a number.
+        drafter = {k: v for k, v in self._document["drafter"].items() if k != "lookup"}
+        return self._document | {"drafter": drafter | {"num_speculative_tokens": tokens}}
+
+    @contextlib.asynccontextmanager
+    async def _serving(self, kind: str, document: Document) -> AsyncIterator[Gateway]:
+        name, launcher = kind, self._subject.launcher
+        while name in self._report.processes:
+            name += "-again"
+        process = self._report.processes[name] = Process(self._logs / f"{name}.log", document)
+        logger.info("Starting the server %s. Its log is %s.", name, process.log)
+        if kind == RIVAL:
+            serving = launcher.serving_vllm(document, process.log, self._subject.rival_variables)
+        else:
+            serving = launcher.serving(document, process.log, admin=kind == ON_AUTO)
+        started = time.monotonic()
+        async with serving as gateway:
+            process.seconds_to_ready = round(time.monotonic() - started, 1)
+            yield gateway
+
+
+def _sharing_memory(document: Document, gpu: bool) -> Document:
+    engine = dict(document["engine"])
+    if gpu:
+        stated = float(engine.get("gpu_memory_utilization", _GPU_SHARE))
+        engine["gpu_memory_utilization"] = min(stated, _GPU_SHARE)
+    else:
+        engine = {"kv_cache_memory_bytes": machine.GIB, "enforce_eager": True} | engine
+    return document | {"engine": engine}
