@@ -21,10 +21,17 @@ class Steering:
     """Call `choose` as each step is scheduled, and `observe` as each ends, in the same order.
 
     Several steps may be in flight. `choices` rise from 0, and `fixed` is both the first K and
-    the one to fall back on.
+    the one to fall back on. With `drafts_late`, a step is observed before its drafts are made.
     """
 
-    def __init__(self, choices: Sequence[int], fixed: int, drafter_rests: bool = False) -> None:
+    def __init__(
+        self,
+        choices: Sequence[int],
+        fixed: int,
+        drafter_rests: bool = False,
+        drafts_late: bool = False,
+    ) -> None:
+        self._drafts_late = drafts_late
         self.choices, self._fixed, self._drafter_rests = choices, fixed, drafter_rests
         self._pinned: int | None = None
         self._failure: str | None = None
@@ -96,6 +103,8 @@ class Steering:
         if not self._in_flight:
             return 0
         verified, drafted, scheduled = self._in_flight.popleft()
+        if self._drafts_late:  # The interval holds the making of the drafts that it verifies.
+            drafted = verified
         # Steps overlap, so each is timed from the end of the last. With no request decoding, the
         # engine may have stood idle since.
         seconds = now - (self._ended if step.requests else max(self._ended, scheduled))

@@ -22,6 +22,8 @@ class World:
     noise: float = 0.1
     # Steps in flight besides the one that runs: 1 under asynchronous scheduling.
     lag: int = 1
+    # Whether a step's output comes before its drafts are made, as on a GPU.
+    drafts_late: bool = False
     # Seconds and prompt tokens that a step has besides its decoding.
     disturbance: Callable[[random.Random], tuple[float, int]] = lambda _: (0, 0)
     # For a drafter that rests at K=0: its seconds for each token, and each request's length.
@@ -49,7 +51,7 @@ class Outcome:
 class Simulator:
     def __init__(self, world: World, choices: Sequence[int], start: int, seed: int = 0) -> None:
         self.world = world
-        self.steering = Steering(choices, start, drafter_rests=world.drafter_token > 0)
+        self.steering = Steering(choices, start, world.drafter_token > 0, world.drafts_late)
         self._random = random.Random(seed)
         self._in_flight: deque[Choice] = deque()
         self._drafted, self._now, self._rested = start, 0.0, 0
@@ -89,6 +91,8 @@ class Simulator:
         step = Step(world.batch, [world.batch] * verified, accepted)
         # Half of a step's cost goes with the K that it verifies, and half with the K it drafts.
         seconds = sum(world.seconds(world.batch, k) for k in (verified, choice.tokens)) / 2
+        if world.drafts_late:
+            seconds = world.seconds(world.batch, verified)
         if choice.audition:
             seconds += world.drafter_token * self.audition_backlog()
             step.guesses = [chance.random() < world.survival(1)[0] for _ in range(32)]

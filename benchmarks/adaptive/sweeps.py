@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean
 
+from app.control import choices_up_to
 from app.errors import UsageError
 from app.files import read_text
 from benchmarks.adaptive.simulator import Simulator, World
@@ -64,11 +65,13 @@ def read_sweeps(path: Path) -> list[Sweep]:
 
 
 def replay(sweep: Sweep, batch: int, seed: int) -> Replay:
-    choices = sorted(sweep.costs)
+    """With those of a GPU's values of K that the sweep has, against the best of all its values."""
+    choices = [k for k in choices_up_to(max(sweep.costs), graphs=True) if k in sweep.costs]
     world = World(lambda _, tokens: sweep.costs[tokens] / 100, sweep.survival.__getitem__, batch)
+    world.drafts_late = True
     # It starts at the smallest K above 0, which is seldom the best.
     outcome = Simulator(world, choices, choices[1], seed).run(STEPS)
-    best = max(map(world.rate, choices))
+    best = max(map(world.rate, sweep.costs))
     return Replay(sweep.name, batch, outcome.rate / best, 1e6 * outcome.policy_seconds / STEPS)
 
 

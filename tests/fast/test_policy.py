@@ -193,11 +193,23 @@ def test_a_k_between_the_choices_can_be_pinned():
     assert simulator.steering.counters()["steps"][4] == 51
 
 
-@given(st.integers(1, 128))
-def test_the_choices_rise_from_zero_to_the_ceiling(ceiling):
-    choices = choices_up_to(ceiling)
+@given(st.integers(1, 128), st.booleans())
+def test_the_choices_rise_from_zero_to_the_ceiling(ceiling, graphs):
+    choices, most = choices_up_to(ceiling, graphs), 6 if graphs else 8
     assert choices == sorted(set(choices))
-    assert (choices[0], choices[-1], len(choices)) == (0, ceiling, min(8, ceiling + 1))
+    assert (choices[0], choices[-1], len(choices)) == (0, ceiling, min(most, ceiling + 1))
+
+
+def test_where_drafts_come_after_the_output_a_step_that_changes_k_is_timed():
+    world = World(seconds, text(0.8), noise=0.01, drafts_late=True)
+    simulator = Simulator(world, CHOICES, 2)
+    for tokens in [2] * 5 + [0, 4] * 20:
+        simulator.steering.pin(tokens)
+        simulator.run(1)
+    rows = {row["num_speculative_tokens"]: row for row in simulator.steering.report()["table"]}
+    for tokens in (0, 4):
+        assert rows[tokens]["timed_steps"] > 10
+        assert rows[tokens]["step_ms"] == pytest.approx(1000 * seconds(1, tokens), rel=0.05)
 
 
 STEPS = st.tuples(

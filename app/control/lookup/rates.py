@@ -23,6 +23,7 @@ _FIRST_ODDS = (0.2, 0.5, 1.1)
 # In tokens: what that guess is worth, and the most that old evidence is.
 _FIRST_WEIGHT, _MOST_WEIGHT = 12, 400
 _FIRST_OVERRULING, NEVER = 8, 1 << 16
+FIRST_OVERRULES = (_FIRST_OVERRULING,) * len(TEXTS)
 CONFIDENCES = 10
 
 
@@ -60,7 +61,7 @@ class Rates:
             Means([0.1 if length >= _FIRST_OVERRULING else -0.1 for length in _LENGTHS])
             for _ in TEXTS
         ]
-        self.overrules = [_FIRST_OVERRULING for _ in TEXTS]
+        self.overrules = list(FIRST_OVERRULES)
         # By the drafter's own probability for a token, in tenths.
         self.confident = Means([(tenth + 1) / (CONFIDENCES + 0.5) for tenth in range(CONFIDENCES)])
 
