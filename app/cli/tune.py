@@ -9,6 +9,7 @@ import logging
 import platform
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -96,12 +97,14 @@ def _plan(
     from app.control import choices_up_to
     from app.lab.tune.candidates import Planner
     from app.lab.tune.results import Results
+    from drafters.releases import installed_platform
 
     if max(args.k or [0]) > MOST_STEERED_TOKENS:
         raise UsageError(f"K is at most {MOST_STEERED_TOKENS}. Lower --k.")
     base, launcher = read_subject(rest, args)
     require_fit(without_drafter(base), launcher)
-    planner = Planner(base, launcher.secrets, args.k, choices_up_to)
+    gpu = installed_platform() in ("rocm", "cuda")
+    planner = Planner(base, launcher.secrets, args.k, partial(choices_up_to, graphs=gpu), gpu)
     candidates = planner.candidates(args.candidate)
     if not candidates:
         raise UsageError("No drafter is always measured. Give a --candidate to compare it with.")

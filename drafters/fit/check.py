@@ -10,7 +10,7 @@ import drafters
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from drafters.checkpoint.source import Broken, Unreadable, open_source
-from drafters.fit import context, lookup, parallel, platforms, steering
+from drafters.fit import adaptive_verification, context, lookup, parallel, platforms, steering
 from drafters.fit.memory import Memory, memory_of
 from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan
 
@@ -74,6 +74,7 @@ def check(plan: Plan) -> Report:
         return report
     report.method = method.name
     report.run("runner", platforms.runner(plan, method))
+    report.run("adaptive verification", adaptive_verification.findings(plan, method))
     report.run("requirements", method.requirements(plan))
     report.run("path", _path(plan, method))
     if pair is not None:

@@ -11,7 +11,9 @@ from drafters.fit.platforms import has_cpu_state_fault
 
 _OPTIONS = {
     "num_speculative_tokens_per_batch_size": "already sets K for each batch size",
-    "enable_adaptive_verification": "is vLLM's own way to shorten drafts",
+    "enable_adaptive_verification": (
+        "trims drafts on the GPU, so neither a step's time nor its acceptance follows from K"
+    ),
     "parallel_drafting": "lays its inputs out for one K",
 }
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

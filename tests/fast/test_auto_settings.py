@@ -7,6 +7,8 @@ from app.config import load_deployment
 from app.errors import UsageError
 from drafters.fit.pair import Lengths
 
+ADAPTIVE = ["-sc.enable_adaptive_verification", "true"]
+
 
 def test_auto_and_its_ceiling_come_from_a_file_a_variable_or_a_flag(write):
     text = "drafter: {method: ngram, num_speculative_tokens: Auto, max-speculative-tokens: 5}"
@@ -62,7 +64,7 @@ def test_the_usual_ceiling_is_one_that_the_checkpoint_can_draft(method, lengths,
     [
         ({"num_experts": 8}, ["-dp", "2"], "deadlock"),
         ({}, ["--pipeline-parallel-size=2"], "pipeline"),
-        ({}, ["-sc.enable_adaptive_verification", "true"], "enable_adaptive_verification"),
+        ({}, [*ADAPTIVE, "--platform=rocm"], "trims drafts on the GPU"),
         ({}, ["-sc.parallel_drafting", "true"], "parallel_drafting"),
         ({"model_type": "qwen3_next"}, ["--platform=cpu", "--vllm-version=0.32"], "corrupts"),
     ],
@@ -75,6 +77,34 @@ def test_check_refuses_an_unsafe_auto_and_lets_the_default_fall_back(
     assert (refused.code, default.code) == (1, 0)
     assert reason in refused.said("error")
     assert "K will be fixed" in default.said("ok")
+
+
+@pytest.mark.parametrize(
+    ("flags", "level", "words"),
+    [
+        ([], "ok", "how much of each request's draft"),
+        (["--attention-backend=TRITON_ATTN", "--no-enable-lora"], "ok", "how much of each"),
+        (["--platform=cpu"], "error", "the platform is a CPU"),
+        (["--enforce-eager"], "error", "--enforce-eager turns off"),
+        (["-cc.cudagraph_mode=PIECEWISE"], "error", "cudagraph_mode PIECEWISE"),
+        (["-O1"], "error", "-O1 turns off"),
+        (["--enable-lora"], "error", "LoRA"),
+        (["-pp", "2"], "error", "pipeline parallelism"),
+        (["--attention-backend=ROCM_AITER_FA"], "error", "ROCM_AITER_FA does not have"),
+        (["-sc.use_local_argmax_reduction", "true"], "error", "the drafter's logits"),
+        (["--spec-lookup=request"], "error", "The lookup cannot run here"),
+    ],
+)
+def test_check_knows_where_adaptive_verification_runs(check, checkpoints, flags, level, words):
+    pair = [checkpoints / "qwen3", "--spec-model", checkpoints / "eagle3", "--spec-tokens=3"]
+    checked = check(*pair, "--platform=rocm", *ADAPTIVE, *flags)
+    assert words in checked.said(level)
+    assert checked.code == (level == "error")
+
+
+def test_adaptive_verification_does_nothing_for_ngram(check, checkpoints):
+    checked = check(checkpoints / "qwen3", "--spec-method=ngram", "--platform=rocm", *ADAPTIVE)
+    assert "n-gram has no confidences" in checked.said("warning")
 
 
 def test_replicas_of_a_dense_model_may_be_auto(check, checkpoints):

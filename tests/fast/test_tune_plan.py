@@ -1,5 +1,6 @@
 """Which candidates `draftgate tune` tries, and which of their points it prunes."""
 
+from functools import partial
 from statistics import median
 
 import pytest
@@ -17,10 +18,10 @@ from drafters.fit.check import Report
 from tests.support import shared_data
 
 
-def plan(*argv, given=(), tokens=None):
+def plan(*argv, given=(), tokens=None, gpu=False):
     base = document_of(load_deployment(list(map(str, argv)), {}))
     base["drafter"].setdefault("method", "none")
-    return Planner(base, {}, tokens, choices_up_to).candidates(given)
+    return Planner(base, {}, tokens, partial(choices_up_to, graphs=gpu), gpu).candidates(given)
 
 
 @pytest.fixture
@@ -69,6 +70,26 @@ def test_where_k_cannot_move_each_value_gets_an_engine(checkpoints):
     found = plan(checkpoints / "qwen3", given=given, tokens=[4, 2])
     assert [one.tokens for one in found] == [[2], [4]]
     assert [one.deployment["drafter"]["num_speculative_tokens"] for one in found] == [2, 4]
+
+
+def test_on_a_gpu_a_k_without_graphs_gets_an_engine(checkpoints):
+    found = plan(checkpoints / "qwen3", given=["ngram"], tokens=range(1, 8), gpu=True)
+    assert [one.tokens for one in found] == [[1, 2, 3, 5, 7, "auto"], [4], [6]]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "tried"),
+    [(True, [], [("waiting", [3])]), (True, ["--enable-lora"], [("unfit", [])]), (False, [], [])],
+)
+def test_adaptive_verification_is_tried_on_a_gpu(checkpoints, monkeypatch, gpu, flags, tried):
+    monkeypatch.setattr("drafters.releases.installed_platform", lambda: "rocm" if gpu else "cpu")
+    base = document_of(load_deployment([str(checkpoints / "qwen3")], {}))
+    base["drafter"] = {"method": "eagle3", "model": str(checkpoints / "eagle3")}
+    base["engine"] = {"enable_lora": True} if flags else {}
+    found = Planner(base, {}, None, partial(choices_up_to, graphs=gpu), gpu).candidates([])
+    adaptive = [one for one in found if "enable_adaptive_verification" in one.deployment["drafter"]]
+    assert [(one.status, one.tokens) for one in adaptive] == tried
+    assert all("adaptive verification" in one.name and not one.lookup_to_try for one in adaptive)
 
 
 def test_suffix_may_not_remember_earlier_runs(checkpoints):

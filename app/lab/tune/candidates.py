@@ -16,13 +16,14 @@ from app.errors import UsageError, nearest, printable
 from app.lab.fit import check_document, lookup_obstacle
 from app.lab.tune.results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, Tokens
 from drafters.base import fold
+from drafters.fit.adaptive_verification import OPTION as _ADAPTIVE
 from drafters.fit.check import Report
 from drafters.presets import Preset, presets, presets_for
 
 _K, _CEILING = "num_speculative_tokens", "max_speculative_tokens"
 _LOOKUP = ("lookup", "max_lookup_tokens")
 # No engine option begins like these, so they need no `drafter.` in front.
-_DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_", *_LOOKUP)
+_DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_", _ADAPTIVE, *_LOOKUP)
 _USUAL_CEILING = 8
 
 
@@ -44,6 +45,7 @@ class Planner:
     tokens: Sequence[int] | None
     # The values that an engine with this ceiling captures graphs for.
     choices: Callable[[int], Sequence[int]]
+    gpu: bool = False
 
     def candidates(self, given: Sequence[str]) -> list[Candidate]:
         found: list[Candidate] = []
@@ -64,10 +66,16 @@ class Planner:
 
     def _usual(self) -> Iterator[Wish]:
         own = _without_lookup(self.base["drafter"])
-        yield Wish(own)
+        wishes = [Wish(own)]
         for preset in presets_for(self.base["model"]):
             if not _is_same(preset.drafter, own):
-                yield self._from_preset(preset)
+                wishes.append(self._from_preset(preset))
+        yield from wishes
+        for wish in wishes if self.gpu else ():
+            method = drafters.find(wish.drafter.get("method") or "unknown")
+            if method.checkpoint != "never" and _ADAPTIVE not in wish.drafter:
+                details = [*wish.details, "adaptive verification"]
+                yield Wish({**wish.drafter, _ADAPTIVE: True}, wish.engine, details)
         yield Wish({"method": "ngram"})
 
     def _from_preset(self, preset: Preset) -> Wish:
@@ -135,7 +143,11 @@ class Planner:
         elif method.name == "none":
             yield plain
         else:
-            for one in self._with_tokens(plain, self._values(report, stated, ceiling), report):
+            values = self._values(report, stated, ceiling)
+            if drafter.get(_ADAPTIVE) and not self.tokens:  # It shortens drafts itself.
+                start = report.lengths.start if report.lengths else None
+                values = [stated if isinstance(stated, int) else start or values[-1]]
+            for one in self._with_tokens(plain, values, report):
                 yield one if lookup["lookup"] == "off" else self._trying(one, lookup)
 
     def _trying(self, candidate: Candidate, lookup: dict[str, Any]) -> Candidate:
@@ -159,11 +171,13 @@ class Planner:
         steerable = drafters.is_known(drafters.find(report.method or "unknown")) and not any(
             finding.check == "auto" for finding in report.findings
         )
+        shared = []
         if steerable:
+            # On a GPU, any other K would be measured without its graphs.
+            shared = [k for k in values if not self.gpu or k in self.choices(values[-1])]
             document = with_tokens(plain.deployment, "auto", values[-1])
-            yield plain.model_copy(update={"deployment": document, "tokens": [*values, "auto"]})
-            return
-        for k in values:  # Each needs an engine of its own.
+            yield plain.model_copy(update={"deployment": document, "tokens": [*shared, "auto"]})
+        for k in (k for k in values if k not in shared):  # Each needs an engine of its own.
             name, document = f"{plain.name}, fixed {k}", with_tokens(plain.deployment, k)
             yield plain.model_copy(update={"name": name, "deployment": document, "tokens": [k]})
 
