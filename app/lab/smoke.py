@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ async def smoke(stack: Stack) -> AsyncIterator[Finding]:
         batch = await run_load(gateway, text, _AT_ONCE, _AT_ONCE)
         yield _answers("chat", chat)
         yield _answers("batch", batch)
-        yield _drafts(batch)
+        yield _drafts(batch, await _metrics(stranger, gateway))
         wait = min(stack.wait, _MONITORING_SECONDS)
         if stack.prometheus:
             yield await _prometheus(stranger, stack.prometheus.rstrip("/"), model, wait)
@@ -90,11 +91,20 @@ def _answers(name: str, run: Run) -> Finding:
     return Finding(name, "ok", f"{run.tokens} tokens were streamed in {run.seconds:.1f} s.")
 
 
-def _drafts(run: Run) -> Finding:
+async def _metrics(client: httpx.AsyncClient, gateway: Endpoint) -> str:
+    with contextlib.suppress(httpx.HTTPError):
+        return (await client.get(f"{gateway.root}/metrics")).text
+    return ""
+
+
+def _drafts(run: Run, metrics: str) -> Finding:
     counters = run.counters
     if not counters.accepted and (counters.verified or 0) < _ENOUGH_DRAFT_TOKENS:
         why = "That is right if no drafter is set, or if K is 0 at this load."
         return Finding("drafts", "note", f"Too few were verified to tell. {why}")
+    if not counters.accepted and re.search(r'[{,]method="(ngram|suffix)"', metrics):
+        why = "That is right for n-gram and suffix where an answer repeats nothing."
+        return Finding("drafts", "note", f"No draft token was accepted. {why}")
     if not counters.accepted:
         cure = "Check that the drafter was made for this model, or try another attention backend."
         return Finding("drafts", "failed", f"No draft token was accepted. {cure}")

@@ -37,7 +37,8 @@ def smoke(serve, draftgate):
         async def metrics():
             each = {"draft": stack["verified"], "accepted": stack["accepted"]}
             line = "vllm:spec_decode_num_{}_tokens_total {}\n"
-            return Response("".join(line.format(k, n * len(answered)) for k, n in each.items()))
+            counts = "".join(line.format(k, n * len(answered)) for k, n in each.items())
+            return Response(counts + f'draftgate_ready{{method="{stack.get("method")}"}} 1\n')
 
         app.get("/ready")(lambda: Response(status_code=stack["ready"]))
         app.get("/api/v1/query")(lambda: stack["query"])
@@ -56,6 +57,7 @@ def smoke(serve, draftgate):
         ({"key": None}, {"access": "note"}, "No key is needed"),
         ({"answer": 500}, {"chat": "failed", "batch": "failed"}, "500"),
         ({"accepted": 0}, {"drafts": "failed"}, "No draft token was accepted"),
+        ({"accepted": 0, "method": "ngram"}, {"drafts": "note"}, "repeats nothing"),
         ({"accepted": 0, "verified": 0}, {"drafts": "note"}, "no drafter"),
         ({"accepted": 0, "verified": 1}, {"drafts": "note"}, "K is 0 at this load"),
         ({"query": {"data": {"result": []}}}, {"prometheus": "failed"}, "/targets"),
