@@ -20,7 +20,9 @@ def exposure_warning(listener: socket.socket, *, keyed: bool) -> str | None:
     )
 
 
-def banner(listener: socket.socket, *, tls: bool, keyed: bool, model: str, drafter: str) -> str:
+def banner(
+    listener: socket.socket, *, tls: bool, keyed: bool, model: str, drafter: str, graphs: str
+) -> str:
     scheme = "https" if tls else "http"
     curl = ["curl"]
     if listener.family == socket.AF_UNIX:
@@ -45,6 +47,7 @@ def banner(listener: socket.socket, *, tls: bool, keyed: bool, model: str, draft
         f"\nDraftgate is ready at {place}\n"
         f"  Model:   {model}\n"
         f"  Drafter: {drafter}\n"
+        f"  Graphs:  {graphs}\n"
         f"  Gauges:  {url}/metrics\n"
         f"  Try:     {command}\n"
     )

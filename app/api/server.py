@@ -130,6 +130,7 @@ class _Gateway:
             keyed=self._keyed,
             model=self._engine.model,
             drafter=str(self._engine.drafter),
+            graphs=str(self._engine.graphs),
         )
         print(text, flush=True)
         self._warn_if_exposed()  # Again, because the first is far up the log by now.

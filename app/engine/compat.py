@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 import vllm
+from vllm.platforms import current_platform
 
 from app.engine.installation import HOW_TO_GET_VLLM
 from app.errors import DraftgateError
@@ -32,6 +33,11 @@ cli_env_setup = _startup.cli_env_setup
 def uses_v1_runner(config: Any) -> bool:
     """vLLM is asked, because neither the device nor the version decides it."""
     return not getattr(config, "use_v2_model_runner", True)
+
+
+def drafts_late(config: Any) -> bool:
+    """Whether a step's output arrives before its drafts are made: V2 copies it out first."""
+    return not (uses_v1_runner(config) or current_platform.is_cpu())
 
 
 def has_cpu_sampler_faults(release: Release, *, cpu: bool, triton: bool, v1: bool) -> bool:

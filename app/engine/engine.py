@@ -27,7 +27,7 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from app.config import Deployment
-from app.engine import cpu, privacy, repairs, request_errors, usage, watchdog
+from app.engine import cpu, graphs, privacy, repairs, request_errors, usage, watchdog
 from app.engine.arguments import make_parser, parse_arguments
 from app.engine.background import follow_background_responses
 from app.engine.causes import cause_of, cure_for, explained
@@ -44,7 +44,8 @@ from app.engine.routes import TASKS, attach_routes
 from app.engine.sampling import allow_with_a_drafter
 from app.engine.speculation import running_drafter
 from app.engine.statistics import StepLogger
-from app.engine.steering.plan import Steered, plan_steering, steered_config
+from app.engine.steering.config import steered_config
+from app.engine.steering.plan import Steered, plan_steering
 from app.engine.steering.remote import Remote
 from app.engine.steering.resting import rests
 from app.engine.warm_up import warm_up
@@ -73,6 +74,7 @@ class Engine:
         if warning := untested(vllm.__version__):
             logger.warning("%s", warning)
         cli_env_setup()
+        watchdog.extend_step_timeout(deployment.server.stall_timeout)
         self._client: Any = None
         self._stalled = False
         self._settings = deployment.server
@@ -95,9 +97,9 @@ class Engine:
         lookup = plan_lookup(deployment, self._config, self.drafter, plan)
         self.baseline = "unmeasured"
         if isinstance(plan, Steered):
-            widths = lookup.widths if isinstance(lookup, Settings) else ()
+            widths = lookup.widths if isinstance(lookup, Settings) else plan.choices
             with explained():
-                self._config = steered_config(plan, self._config, untouched, _create_config, widths)
+                self._config = steered_config(untouched, _create_config, widths, plan.choices[-1])
             self.drafter = replace(
                 self.drafter, tokens=plan.fixed, ceiling=plan.choices[-1], auto=plan.auto
             )
@@ -106,6 +108,8 @@ class Engine:
             lookup.store(self._config)
             mode = "shared" if lookup.shared else "request"
             self.drafter = replace(self.drafter, lookup=mode, widest=lookup.widths[-1])
+        self.graphs = graphs.count_graphs(self._config, self.drafter.ceiling)
+        graphs.announce(self._config, self.graphs)
         self.speculation = Remote(plan, self.drafter.tokens, lookup)
         self.model: str = (args.served_model_name or [args.model])[0]
         self.front_end = read_front_end(args, self._config)
@@ -154,8 +158,7 @@ class Engine:
     async def start(self, app: FastAPI, metrics: SpeculationMetrics, children: Children) -> None:
         """Load the weights, give the handlers their state, and warm up."""
         await self._load(metrics, children)
-        # The first steps may compile kernels, so they get as long as a load does.
-        patience = max(self._settings.stall_timeout, envs.VLLM_ENGINE_READY_TIMEOUT_S)
+        patience = watchdog.warm_up_timeout(self._settings.stall_timeout)
         watching = asyncio.create_task(self.failure(children, patience))
         preparing = asyncio.create_task(self._prepare(app, metrics))
         await asyncio.wait([watching, preparing], return_when=asyncio.FIRST_COMPLETED)
@@ -235,7 +238,7 @@ class Engine:
         # vLLM's error handler would stop this server when the engine dies. `app.api` does that.
         app.state.server = SimpleNamespace()
         try:
-            await warm_up(self._client)
+            await warm_up(self._client, self.speculation.widths)
             await self.speculation.start(self._client, metrics)
         except Exception as error:
             if not self.failed:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm import SamplingParams
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _TEXTS = ("one, two, three, four, ", "The cat sat on the mat. ", "x = x + 1\n")
 _PROMPT_TOKENS = 24
 _OUTPUT_TOKENS = 8
+_SHORT_PROMPT_TOKENS, _SHORT_OUTPUT_TOKENS = 2, 2
 
 
 class _Tally:
@@ -32,7 +33,8 @@ class _Tally:
         self.counts.add(step_counts(scheduler_stats, iteration_stats))
 
 
-async def warm_up(client: Any) -> None:
+async def warm_up(client: Any, widths: Sequence[int]) -> None:
+    """`widths` are those that a steered engine may verify."""
     drafts = client.vllm_config.speculative_config is not None
     length = max(1, min(_PROMPT_TOKENS, client.model_config.max_model_len // 2))
     tokenizer = client.renderer.tokenizer
@@ -46,6 +48,8 @@ async def warm_up(client: Any) -> None:
         if drafts and not verified:  # n-gram drafts only if the output repeats, so make it.
             token = prompts[0][-1]
             await _generate(client, [[token] * length] * 2, allowed_token_ids=[token])
+    with _unobserved(client):
+        await _run_widths(client, widths, prompts[0][:_SHORT_PROMPT_TOKENS])
     if not drafts:
         return
     if not counts.verified_tokens:
@@ -54,7 +58,8 @@ async def warm_up(client: Any) -> None:
             "Check its settings, and watch draftgate_tokens_per_step.",
             length,
         )
-    elif not accepted:
+    # On the V2 runner these two always draft, and are right only where the output repeats.
+    elif not accepted and client.vllm_config.speculative_config.method not in ("ngram", "suffix"):
         logger.warning(
             "Warm-up: no draft token was accepted on text that only repeats itself. "
             "Check that the drafter was made for this model, and watch draftgate_acceptance_rate."
@@ -63,13 +68,34 @@ async def warm_up(client: Any) -> None:
         logger.info("Warm-up: %d of %d draft tokens were accepted.", accepted, verified)
 
 
-async def _generate(client: Any, prompts: list[list[int]], **options: Any) -> None:
+async def _run_widths(client: Any, widths: Sequence[int], prompt: list[int]) -> None:
+    """Each width has graphs and kernels of its own, which could else fail first on a client."""
+    order = client.engine_core.call_utility_all_async
+    # vLLM gives each data-parallel engine the next request while it has fewer than the others.
+    prompts = [prompt] * client.vllm_config.parallel_config.data_parallel_size
+    ran: list[int] = []
+    for width in widths:
+        await order("draftgate_warm_up", width)
+        try:
+            await _generate(client, prompts, _SHORT_OUTPUT_TOKENS)
+        except Exception:
+            logger.error("Warm-up: a step with %d draft tokens failed.", width)
+            raise
+        if any(width in verified for verified in await order("draftgate_warm_up", width)):
+            ran.append(width)
+    if widths:
+        logger.info("Warm-up: steps ran with %s draft tokens.", ", ".join(map(str, ran)) or "no")
+
+
+async def _generate(
+    client: Any, prompts: list[list[int]], length: int = _OUTPUT_TOKENS, **options: Any
+) -> None:
     async def finish(number: int, tokens: list[int]) -> None:
         room = client.model_config.max_model_len - len(tokens)
         # The last is sampled, and each is longer than the one before, so the batch shrinks to one.
         parameters = SamplingParams(
             temperature=0.5 if number == len(prompts) - 1 else 0,
-            max_tokens=min(_OUTPUT_TOKENS + 2 * number, room),
+            max_tokens=min(length + 2 * number, room),
             ignore_eos=True,
             **options,
         )

@@ -1,9 +1,34 @@
 """Notice an engine that is dead, or that has work and finishes no step."""
 
 import asyncio
+import logging
+import os
 from typing import Any, Literal
 
+from vllm import envs
+
+logger = logging.getLogger(__name__)
+
 _TICK = 0.25
+_STEP_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+
+
+def warm_up_timeout(stall_timeout: int) -> int:
+    """The first steps may compile kernels, so they get as long as a load does."""
+    return max(stall_timeout, int(envs.VLLM_ENGINE_READY_TIMEOUT_S))
+
+
+def extend_step_timeout(stall_timeout: int) -> None:
+    """With worker processes, vLLM ends a step after 300 s, before `watch` would."""
+    # The margin lets `watch` come first, as its message names the flag to raise.
+    os.environ.setdefault(_STEP_TIMEOUT, str(warm_up_timeout(stall_timeout) + 60))
+    if (stated := os.environ[_STEP_TIMEOUT]).isdecimal() and int(stated) < stall_timeout:
+        logger.warning(
+            "%s=%s can end a step before --stall-timeout %d does. Unset it.",
+            _STEP_TIMEOUT,
+            stated,
+            stall_timeout,
+        )
 
 
 async def ping(client: Any) -> None:

@@ -1,6 +1,6 @@
 """The five trained methods, through the gateway, with K moving in every step, beside no drafter.
 
-The lookup drafts beside each. `make test-vllm VERSION=0.34.0` runs all five on the V2 runner.
+The lookup drafts beside each. `make test-vllm VERSION=...` runs all five on the V2 runner.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ from tests.checkpoints import PAIRS, write_checkpoints
 from tests.engine import lookups, options
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import assert_gauges_agree_with_vllm, moving, serving
-from tests.engine.releases import on_v2, sources
+from tests.engine.releases import IMAGE_VERSION, on_v2, sources
 from tests.support import DRAFTGATE, ENVIRON, ROOT, Scrape
 
 RELEASE = nearest_release(installed_version())
@@ -23,21 +23,28 @@ PROMPTS = ["abcd", "Hello there", "dcba dcba dcba", "x", "The quick brown fox", 
 # Triton's interpreter cannot run vLLM's top-k and top-p kernel. Those are tested on real models.
 SAMPLING = {"prompt": PROMPTS[:4], "max_tokens": 4, "n": 24}
 NEWEST = f"eagle3 on {RELEASES[-1]}"
+# As a GPU runs them: the image's vLLM, on the V2 runner, scheduled asynchronously.
+IN_IMAGE = [f"{method} on {nearest_release(IMAGE_VERSION)}" for method in ("eagle3", "dspark")]
+VERSIONS = {NEWEST: f"{RELEASES[-1]}.0", **dict.fromkeys(IN_IMAGE, IMAGE_VERSION)}
 # It has a repair for each runner.
 GEMMA_ON_V2 = "gemma4-mtp on V2"
-CASES = [*PAIRS] if RELEASE is RELEASES[-1] else [*PAIRS, GEMMA_ON_V2, NEWEST]
 FIRST_K = {"mtp": 2, "gemma4-mtp": 4}
 ALL_ON_V2 = "TRITON_INTERPRET" in ENVIRON
+CASES = [*PAIRS] if ALL_ON_V2 else [*PAIRS, GEMMA_ON_V2, *VERSIONS]
 ON_V2 = [case for case in CASES if ALL_ON_V2 or case == "dspark" or case not in PAIRS]
 AS_ON_GPU = ROOT / "tests/engine/as_on_gpu"
 # The one that also meets preemption, a grammar, shared answers and an error in the lookup.
-THOROUGH = "eagle3" if "eagle3" in ON_V2 else NEWEST
+THOROUGH = "eagle3" if ALL_ON_V2 else IN_IMAGE[0]
 # On V2, the oldest and the newest release differ in what they need repaired.
-WITH_OPTIONS = [THOROUGH, "dspark"]
+WITH_OPTIONS = ["eagle3" if ALL_ON_V2 else NEWEST, "dspark"]
 # GPUs schedule asynchronously unless told not to.
-SYNCHRONOUS = [GEMMA_ON_V2] if ALL_ON_V2 else ["dspark"]
+SYNCHRONOUS = ["gemma4-mtp"] if ALL_ON_V2 else ["dspark"]
 # Starting an engine keeps one core busy.
 AT_ONCE = 2
+
+
+def release_of(case):
+    return nearest_release(VERSIONS[case]) if case in VERSIONS else RELEASE
 
 
 @dataclass
@@ -55,6 +62,7 @@ class Seen:
     shared: lookups.Shared | None
     failed: lookups.Failed | None
     options: dict
+    widths: list
 
 
 def observe(folder, case, target, drafter, variables):
@@ -95,7 +103,9 @@ def observe(folder, case, target, drafter, variables):
         layers = [] if baseline else [set(gateway.passes(tokens)) for tokens in (0, 1)]
         log, failed = gateway.log, lookups.fail(gateway, PROMPTS[0]) if thorough else None
         looked_up = predicted, constrained, shared, failed
-        return Seen(greedy, sampled, hotter, *scrapes, version, log, layers, *looked_up, asked)
+        widths = [] if baseline else gateway.pin("auto")["lookup"]["widths"]
+        outputs = greedy, sampled, hotter
+        return Seen(*outputs, *scrapes, version, log, layers, *looked_up, asked, widths)
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +129,8 @@ def runs(request, tmp_path_factory):
             # Without a method or K where there is a checkpoint to tell them from.
             drafter = {"model": str(root / model)} if model else {"method": method}
             variables = on_v2(AS_ON_GPU) if case in ON_V2 else {}
-            if case == NEWEST:
-                variables = on_v2(sources(f"{RELEASES[-1]}.0"), AS_ON_GPU)
+            if case in VERSIONS:
+                variables = on_v2(sources(VERSIONS[case]), AS_ON_GPU)
             submit(target, target, "none", on_v2(AS_ON_GPU) if ALL_ON_V2 else {})
             submit(case, target, drafter, variables)
         yield futures
@@ -171,10 +181,15 @@ def test_k_moved_between_zero_and_the_ceiling(ours):
     assert ours.after_sampling.value("draftgate_policy_errors_total") == 0
 
 
-def test_at_k_0_a_drafter_runs_only_if_it_has_a_cache_to_fill(ours, method):
+def test_the_warm_up_ran_every_width(ours):
+    assert len(ours.widths) > 3
+    assert f"steps ran with {', '.join(map(str, ours.widths))} draft tokens" in ours.log
+
+
+def test_at_k_0_a_drafter_runs_only_if_it_has_a_cache_to_fill(ours, case, method):
     at_zero, at_one = ours.layers_by_k
     # From 0.34, a block drafter fills its cache without running its layers.
-    skips = method in ("dflash", "dspark") and RELEASE.number >= (0, 34)
+    skips = method in ("dflash", "dspark") and release_of(case).number >= (0, 34)
     assert (at_zero < at_one) == (method == "gemma4-mtp" or skips)
 
 
@@ -185,7 +200,7 @@ def test_the_gauges_agree_with_the_counters_of_vllm(ours, method):
 def test_the_checkpoint_gave_the_method_and_k_on_the_intended_vllm(ours, case, method):
     tokens = FIRST_K.get(method, 3)
     assert ours.after_greedy.value("draftgate_speculative_tokens", method=method) == tokens
-    assert ours.version.startswith(str(RELEASES[-1] if case == NEWEST else RELEASE))
+    assert ours.version.startswith(str(release_of(case)))
     assert "draftgate: warning" not in ours.log or method == "dspark" or case == THOROUGH
 
 

@@ -6,6 +6,7 @@ A CPU never schedules asynchronously, so here a stand-in for the model answers, 
 import asyncio
 import contextlib
 import json
+import os
 import random
 from collections import deque
 from types import SimpleNamespace
@@ -17,17 +18,14 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
-from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 from vllm.v1.structured_output import StructuredOutputManager
 
 from app.cli.preflight import preflight
 from app.config import load_deployment
-from app.control import choices_up_to
 from app.engine import engine as engine_module
 from app.engine.engine import Engine
 from app.engine.lookup.wire import Settings
 from app.engine.steering import scheduler as scheduler_module
-from app.engine.steering.plan import declared_table
 from app.errors import UsageError
 from tests.checkpoints import write_checkpoints
 
@@ -92,6 +90,15 @@ def test_where_it_is_unsafe_auto_is_refused_and_the_default_is_fixed(make, caplo
     assert "K stays at 4, because" in caplog.text
 
 
+@pytest.mark.parametrize(("stated", "used"), [(None, "7260"), ("9000", "9000"), ("300", "300")])
+def test_vllm_ends_no_step_before_the_stall_timeout(make, monkeypatch, caplog, stated, used):
+    if stated:
+        monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", stated)
+    make("--stall-timeout=7200")
+    assert os.environ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] == used
+    assert ("can end a step before --stall-timeout" in caplog.text) == (stated == "300")
+
+
 UP_TO_6 = list(range(7))
 
 
@@ -118,12 +125,6 @@ def test_vllm_is_built_for_the_lookups_widths(make, root, flags, settings):
         assert speculative.num_speculative_tokens == settings.widths[-1]
         table = speculative.num_speculative_tokens_per_batch_size
         assert sorted(row[2] for row in table) == settings.widths
-
-
-def test_with_few_places_the_widest_width_and_the_depth_are_declared(make, root):
-    config = make(f"--spec-model={root / 'eagle3'}", "--max-num-seqs=3")._config
-    table = config.speculative_config.num_speculative_tokens_per_batch_size
-    assert {row[2] for row in table} == {0, 6, 31}
 
 
 def test_a_block_drafter_keeps_its_width_on_the_v1_runner(make, root):
@@ -158,18 +159,6 @@ def test_the_admin_route_says_why_there_is_no_lookup(make):
 def test_a_lookup_without_a_drafter_is_refused(make):
     with pytest.raises(UsageError, match=r"--spec-lookup: .*--spec-method ngram"):
         make("--spec-lookup=request", "--skip-check")
-
-
-@pytest.mark.parametrize("most", [1, 2, 7, 8, 256])
-@pytest.mark.parametrize("ceiling", [1, 6, 15])
-def test_each_k_is_declared_up_to_nearly_the_largest_batch(ceiling, most):
-    choices = choices_up_to(ceiling)
-    lookup = build_dynamic_sd_schedule_lookup(declared_table(choices, most), most, ceiling)
-    largest = {tokens: batch for batch, tokens in enumerate(lookup) if batch}
-    assert len(largest) == min(most, len(choices))
-    assert ceiling in largest
-    assert set(largest) <= set(choices)
-    assert min(largest.values()) > most - len(choices)
 
 
 class Accelerator:

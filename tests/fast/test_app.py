@@ -181,7 +181,7 @@ def test_listening_beyond_loopback_with_no_key_gets_a_warning(host, keyed, warne
 def test_a_model_name_stays_text_in_the_curl_line():
     model = 'it\'s $(a) `model`; "x"'
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        text = banner(listener, tls=False, keyed=False, model=model, drafter="none")
+        text = banner(listener, tls=False, keyed=False, model=model, drafter="none", graphs="none")
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     words = shlex.split(text.partition("Try:")[2])
     assert words[:2] == ["curl", f"{url}/v1/chat/completions"]

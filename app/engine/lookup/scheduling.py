@@ -9,12 +9,10 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vllm.platforms import current_platform
-
 from app.control import Load, Steering, Step
 from app.control.lookup.planner import Outcome, Planner, Review, Runner
 from app.control.lookup.searches import Limits, Searches
-from app.engine.compat import uses_v1_runner
+from app.engine.compat import drafts_late, uses_v1_runner
 from app.engine.lookup import wire
 from app.engine.privacy import withhold_predictions
 from app.engine.steering import resting
@@ -175,7 +173,7 @@ class HostLookup(Lookup):
 class DeviceLookup(Lookup):
     def __init__(self, scheduler: Any, steering: Steering, settings: wire.Settings) -> None:
         lag = 2 if scheduler.scheduler_config.async_scheduling else 1
-        runner = Runner(False, lag, drafts_late=not current_platform.is_cpu())
+        runner = Runner(False, lag, drafts_late(scheduler.vllm_config))
         super().__init__(scheduler, steering, settings, runner)
         self._depth = 0
 

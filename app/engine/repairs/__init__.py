@@ -17,7 +17,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from app.engine.compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
 from app.engine.lookup.wire import Settings
-from app.engine.repairs import matmul, quick_draft
+from app.engine.repairs import graph_widths, matmul, quick_draft
 from app.engine.steering import resting
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,8 @@ def needed(config: VllmConfig, steered: bool = False) -> list[str]:
     if steered:
         if resting.rests(config):
             names.append("rest" if v1 else "rest_assistant")
+        if graph_widths.is_needed(config):
+            names.append("graph_widths")
         if quick_draft.is_needed(config):
             names.append("quick_draft")
         if (

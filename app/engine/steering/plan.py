@@ -1,9 +1,6 @@
-"""Decide whether K is steered, and make vLLM's config ready for that."""
+"""Decide whether K is steered, and between which values."""
 
-import argparse
-import copy
 import logging
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from vllm.config import VllmConfig
@@ -13,14 +10,13 @@ import drafters
 from app.config import Deployment
 from app.control import choices_up_to
 from app.engine.compat import RELEASE, uses_v1_runner
+from app.engine.graphs import has_decode_graphs
 from app.engine.speculation import RunningDrafter
 from app.errors import UsageError
 from drafters.fit.platforms import has_cpu_state_fault
 from drafters.fit.steering import Setup, obstacle, refusal
 
 logger = logging.getLogger(__name__)
-
-_TABLE = "num_speculative_tokens_per_batch_size"
 
 
 @dataclass(frozen=True)
@@ -61,53 +57,10 @@ def plan_steering(
         usual = method.ceiling(deployment.lengths) if auto else None
         ceiling = max(usual or 0, running.tokens)
     fixed = min(running.tokens, ceiling)
-    return Steered(sorted({*choices_up_to(ceiling), *([] if auto else [fixed])}), fixed, auto)
-
-
-def steered_config(
-    plan: Steered,
-    first: VllmConfig,
-    args: argparse.Namespace,
-    create: Callable[[argparse.Namespace], VllmConfig],
-    widths: Sequence[int] = (),
-) -> VllmConfig:
-    """The config again. vLLM sizes buffers and graphs as it makes one, from K and the table."""
-    places = first.scheduler_config.max_num_seqs
-    listed = _most_useful(widths, plan.choices[-1], places) if widths else plan.choices
-    table = declared_table(listed, places)
-    # vLLM would drop the table with a warning that is meant for MoE models.
-    replicated = first.parallel_config.data_parallel_size > 1
-    args = copy.deepcopy(args)
-    args.speculative_config = (args.speculative_config or {}) | {
-        "num_speculative_tokens": listed[-1],
-        _TABLE: None if replicated else table,
-    }
-    config = create(args)
-    if replicated:
-        setattr(config.speculative_config, _TABLE, table)
-        if uses_v1_runner(config):
-            config._maybe_override_dynamic_sd_cudagraph_mode()
-    scheduler = config.scheduler_config
-    name = "SteeredAsyncScheduler" if scheduler.async_scheduling else "SteeredScheduler"
-    scheduler.scheduler_cls = f"{__package__}.scheduler.{name}"
-    return config
-
-
-def declared_table(choices: Sequence[int], most_requests: int) -> list[tuple[int, int, int]]:
-    """A table by batch size that is never followed. It has vLLM capture graphs for each K.
-
-    vLLM 0.35 captures a K only up to its largest listed batch, so all are listed at the top. There
-    is room for no more values than the engine has places for requests.
-    """
-    others = choices[:-1][: most_requests - 1]
-    rows = [(most_requests - place, most_requests - place, k) for place, k in enumerate(others)]
-    return [(1, most_requests - len(others), choices[-1]), *reversed(rows)]
-
-
-def _most_useful(widths: Sequence[int], depth: int, count: int) -> list[int]:
-    """A small batch mostly runs at the widest width or at the depth, and a full one at 0."""
-    ranked = dict.fromkeys([widths[-1], depth, 0, *reversed(widths)])
-    return sorted(list(ranked)[:count])
+    # The V1 runner has only piecewise graphs when K moves, and those take any width.
+    choices = choices_up_to(ceiling, has_decode_graphs(config) and not uses_v1_runner(config))
+    # K stays at its starting value after an error in the policy, so that value needs graphs too.
+    return Steered(sorted({*choices, fixed}), fixed, auto)
 
 
 def _setup(method: drafters.Method, config: VllmConfig) -> Setup:

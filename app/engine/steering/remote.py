@@ -26,6 +26,13 @@ class Remote:
         # Else two orders could reach two engine cores in different orders.
         self._turn = asyncio.Lock()
 
+    @property
+    def widths(self) -> list[int]:
+        """The widths that the engine is built for. Empty if vLLM's own scheduler runs."""
+        if isinstance(self._lookup, Settings):
+            return self._lookup.widths
+        return self._plan.choices if isinstance(self._plan, Steered) else []
+
     async def start(self, client: Any, metrics: SpeculationMetrics) -> None:
         self._client, self._metrics = client, metrics
         if isinstance(plan := self._plan, Steered):

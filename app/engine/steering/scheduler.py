@@ -9,9 +9,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
 from app.control import Steering
-from app.engine.compat import uses_v1_runner
+from app.control.lookup.rates import FIRST_OVERRULES
+from app.engine.compat import drafts_late, uses_v1_runner
 from app.engine.lookup.scheduling import Lookup, lookup_for
-from app.engine.lookup.wire import Settings
+from app.engine.lookup.wire import ORDER, Order, Settings
 from app.engine.steering import resting
 from app.engine.steering.steps import Running, read_outcomes, read_step
 
@@ -22,7 +23,7 @@ _MOST_FOLLOWED = 64
 
 
 class SteeredScheduler(Scheduler):  # type: ignore[misc]
-    """K is at its ceiling until `start`, so the warm-up has the widest steps, unobserved."""
+    """Until the first `steer`, the warm-up sets the width, and no step is observed."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -31,7 +32,10 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         self._running = Running(self, resting.catches_up(config))
         self._lookup: Lookup | None = None
         settings = Settings.of(config)
-        self._tokens: int = settings.depth if settings else self.num_spec_tokens
+        self._depth: int = settings.depth if settings else self.num_spec_tokens
+        self._tokens = self._depth
+        self._warm_up_width: int | None = None
+        self._verified_widths: set[int] = set()
         # Drafts of several lengths would cost a step its graph, and under asynchronous scheduling
         # the next step is laid out before this one's outcome is known.
         graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
@@ -42,10 +46,22 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
             config
         )
 
+    def warm_up(self, width: int) -> list[int]:
+        """Verify drafts of this width from now on. Gives the widths since the last call."""
+        self._tokens = self._warm_up_width = width
+        verified, self._verified_widths = self._verified_widths, set()
+        return sorted(verified)
+
     def steer(self, order: dict[str, Any]) -> dict[str, Any]:
         """Take an order from `app.engine.steering.remote`."""
         if self.steering is None:
-            self.steering = Steering(order["choices"], order["fixed"], self._running.catches_up)
+            self._warm_up_width = None
+            self.steering = Steering(
+                order["choices"],
+                order["fixed"],
+                self._running.catches_up,
+                drafts_late(self.vllm_config),
+            )
             self._lookup = lookup_for(self, self.steering)
         if "pin" in order:
             self.steering.pin(order["pin"])
@@ -66,7 +82,11 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
                 self._tokens = self.steering.tokens
             if self._lookup is not None:
                 self._tokens = self._lookup.order(scheduler_output, self._tokens)
-        asked = self.num_spec_tokens if self._drafts_in_full else self._tokens
+        asked = self._tokens
+        if self._warm_up_width is not None:
+            asked = self._order_warm_up(scheduler_output, self._warm_up_width)
+        if self._drafts_in_full:
+            asked = self.num_spec_tokens
         scheduler_output.num_spec_tokens_to_schedule = asked
         super()._update_after_schedule(scheduler_output)
 
@@ -84,6 +104,9 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
         """Cut drafts to K. Suffix's are longer, and so are V1's zeros past a drafter's context."""
         names, drafts = draft_token_ids.req_ids, draft_token_ids.draft_token_ids
+        if self._warm_up_width is not None and uses_v1_runner(self.vllm_config):
+            # Padded, because n-gram may find nothing and the lookup has not started.
+            drafts = [[*draft, *[0] * self._tokens] for draft in drafts]
         if self._laggards or max(map(len, drafts), default=0) > self._tokens:
             draft_token_ids.draft_token_ids = [
                 [] if name in self._laggards else draft[: self._tokens]
@@ -97,6 +120,18 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         if self._lookup is not None:
             self._lookup.finish(request)
         return super()._free_request(request, *args, **kwargs)
+
+    def _order_warm_up(self, scheduled: Any, width: int) -> int:
+        """Gives the tokens to ask the worker for."""
+        drafts = scheduled.scheduled_spec_decode_tokens
+        for name, tokens in scheduled.num_scheduled_tokens.items():
+            if tokens == 1 or name in drafts:
+                self._verified_widths.add(tokens - 1)
+        if uses_v1_runner(self.vllm_config):
+            return min(width, self._depth)
+        if width and Settings.of(self.vllm_config):
+            setattr(scheduled, ORDER, Order(min(width, self._depth), FIRST_OVERRULES))
+        return width
 
     def _choose(self, steering: Steering, scheduled: Any) -> None:
         self._running.update(scheduled)
@@ -137,5 +172,11 @@ def _steer(core: Any, order: dict[str, Any]) -> dict[str, Any]:
     return answer
 
 
+def _warm_up(core: Any, width: int) -> list[int]:
+    verified: list[int] = core.scheduler.warm_up(width)
+    return verified
+
+
 # The front end can call any method of the engine core by name. It runs between two steps.
 EngineCore.draftgate_steer = _steer
+EngineCore.draftgate_warm_up = _warm_up
