@@ -18,11 +18,12 @@ smoke:
 
 # With the vLLM of $(PYTHON), or with that of .venv if there is no other. What Draftgate needs
 # besides goes into an environment that reads the user's packages, and so cannot change them.
+# It uses the user's pip if there is one, since a new pip brings a setuptools that hides theirs.
 BESIDE := build/beside-vllm
 gpu-test:
 	@if $(PYTHON) -c 'import importlib.util as u; exit(not u.find_spec("vllm").origin)' 2>/dev/null; then \
 		echo "Installing Draftgate in $(BESIDE), beside the vLLM of $(PYTHON)." >&2; \
-		{ $(PYTHON) -m venv --clear $(BESIDE) || $(PYTHON) -m venv --clear --without-pip $(BESIDE); } >/dev/null && \
+		$(PYTHON) -m venv --clear $$($(PYTHON) -m pip -V >/dev/null 2>&1 && echo --without-pip) $(BESIDE) && \
 		$(PYTHON) -c 'import sys; [print(f"import site; site.addsitedir({p!r})") for p in sys.path if p.endswith("-packages")]' \
 			>"$$(echo $(BESIDE)/lib/python*/site-packages)/vllm.pth" && \
 		$(BESIDE)/bin/python -m pip install --quiet --disable-pip-version-check . && \

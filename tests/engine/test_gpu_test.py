@@ -12,6 +12,7 @@ def test_every_stage_runs_on_three_starts(tiny_model, tmp_path, write):
     command += ["--config", write(deployment), "--workload", write("Why?\nHow so?\n", "w.txt")]
     # As Compose sets it. It is not the deployment to test.
     environ = ENVIRON | {"DRAFTGATE_PRESET": "qwen3-8b-dspark", "HF_TOKEN": "s3cret"}
+    environ["OMP_NUM_THREADS"] = "1"  # A second thread only spins beside so small a model.
     done = subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True)
 
     text = (tmp_path / "gpu-test.json").read_text()
@@ -28,5 +29,7 @@ def test_every_stage_runs_on_three_starts(tiny_model, tmp_path, write):
     started = [name for name, one in processes.items() if "seconds_to_ready" in one]
     assert started == ["no-drafter", "auto", "vllm-serve"]
     assert processes["auto"]["banner"][0].startswith("Draftgate is ready")
-    assert "SpeculativeConfig(method='draft_model'" in str(processes["vllm-serve"]["log_tail"])
+    rival = str(processes["vllm-serve"]["log_tail"])
+    assert "SpeculativeConfig(method='draft_model'" in rival
+    assert "EngineDeadError" not in rival
     assert "s3cret" not in text + done.stdout + done.stderr

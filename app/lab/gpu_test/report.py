@@ -40,6 +40,8 @@ class Process:
     # A server's.
     deployment: Mapping[str, Any] | None = None
     seconds_to_ready: float | None = None
+    # Where the log stops being of use.
+    log_bytes: int | None = None
 
 
 class Report:
@@ -91,10 +93,10 @@ class Report:
 
     def _describe(self, process: Process) -> dict[str, Any]:
         try:
-            # Before the lines are cut, which could leave half of a key.
-            log = self.redactor.text(process.log.read_text(errors="replace"))
+            log = process.log.read_bytes()[: process.log_bytes].decode(errors="replace")
         except OSError:
             log = ""
+        log = self.redactor.text(log)  # Before the lines are cut, which could leave half of a key.
         banner = _BANNER.search(log)
         lines = [line[:_LINE_LENGTH] for line in log.splitlines() if not _ROUTINE.search(line)]
         described = {

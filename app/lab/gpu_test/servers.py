@@ -100,6 +100,8 @@ class Servers:
         async with serving as gateway:
             process.seconds_to_ready = round(time.monotonic() - started, 1)
             yield gateway
+            if kind == RIVAL:  # It answers SIGTERM with an EngineDeadError, which would mislead.
+                process.log_bytes = process.log.stat().st_size
 
 
 def _sharing_memory(document: Document, gpu: bool) -> Document:
