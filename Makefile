@@ -84,7 +84,7 @@ vllm-names: setup
 	$(BIN)/python -m tests.engine.names
 
 benchmark: setup
-	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -1,13 +1,17 @@
-"""Errors meant for the user. `app.cli.main` is the one place that shows them."""
+"""Errors for the operator, which `cli.main` shows, and for the client, which `api` sends."""
 
-import difflib
-from collections.abc import Iterable
+from typing import Literal
 
 INTERRUPTED = 130  # The exit code after Ctrl-C.
 
 
+Reason = Literal[
+    "key", "not_ready", "queue", "headers", "body", "bodies", "json", "n", "prompts", "timeout"
+]
+
+
 class DraftgateError(Exception):
-    """The run failed. The message is one sentence of cause and one of cure."""
+    """The run failed. The message is one sentence of cause and one of fix."""
 
     exit_code = 1
 
@@ -18,16 +22,14 @@ class UsageError(DraftgateError):
     exit_code = 2
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
-    return matches[0] if matches else None
+class RequestError(Exception):
+    """An error for the client. A `reason` marks a refusal of our own, and labels its metric."""
 
-
-def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
-    match = nearest(word, choices)
-    return f"Did you mean {match!r}?" if match else otherwise
-
-
-def printable(text: str) -> str:
-    """Someone else's words on one line, with nothing in them that a terminal would obey."""
-    return "".join(c if c.isprintable() else " " for c in text)
+    def __init__(
+        self, status: int, message: str, param: str | None = None, reason: Reason | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.reason = reason

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import drafters
-from app import machine
 from app.config import load_deployment
 from app.errors import DraftgateError
+from app.utils import hardware
 from scripts import models
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
@@ -25,12 +25,12 @@ def serve_arguments(model: str, flags: Sequence[str]) -> list[str]:
 
 def check_memory(model: str, weights: int, available: int) -> None:
     # Beside the weights: a KV cache for one full context, and two Python processes with torch.
-    needed = 1.65 * weights + 2 * machine.GIB
+    needed = 1.65 * weights + 2 * hardware.GIB
     if available < needed:
-        smaller = f" or run `make run MODEL={SMALLER}`" if weights > machine.GIB else ""
+        smaller = f" or run `make run MODEL={SMALLER}`" if weights > hardware.GIB else ""
         raise DraftgateError(
-            f"{model} needs about {needed / machine.GIB:.1f} GiB of memory and "
-            f"{available / machine.GIB:.1f} GiB is available, so free some{smaller}."
+            f"{model} needs about {needed / hardware.GIB:.1f} GiB of memory and "
+            f"{available / hardware.GIB:.1f} GiB is available, so free some{smaller}."
         )
 
 
@@ -41,7 +41,7 @@ def prepare(arguments: Sequence[str]) -> None:
     if drafter and (method is None or drafters.find(method).checkpoint != "never"):
         names.append(drafter)
     sizes = {name: models.weight_bytes(name) for name in names}
-    check_memory(names[0], sum(sizes.values()), machine.available_memory())
+    check_memory(names[0], sum(sizes.values()), hardware.available_memory())
     for name, size in sizes.items():
         if models.local_copy(name) is None:
             print(f"Downloading {name} ({size / 1e9:.1f} GB).", file=sys.stderr)

@@ -9,7 +9,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.tiny_model import VOCABULARY, write_tokenizer
+from testkit.tiny_model import VOCABULARY, write_tokenizer
 
 WIDTH, HEAD, DEPTH, RANK = 128, 64, 4, 16
 TOKENS = 128

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from fastapi import FastAPI, Request
 
 from app.api.scope import ADMIN
-from app.exchange import RequestError
+from app.errors import RequestError
 
 logger = logging.getLogger(__name__)
 

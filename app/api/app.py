@@ -8,18 +8,17 @@ from fastapi import Depends, FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
 from app.api.admin import Speculation, attach_admin
-from app.api.admission import Admit, CountSequences
-from app.api.errors import Explainer, ShapeErrors
-from app.api.gate import Gate
-from app.api.headers import LimitHeaders
-from app.api.keys import RequireKey
-from app.api.observe import ObserveRequests
+from app.api.admission_queue import Gate
+from app.api.middleware.admission import Admit, CountSequences
+from app.api.middleware.auth import RequireKey
+from app.api.middleware.errors import Explainer, ShapeErrors
+from app.api.middleware.headers import LimitHeaders
+from app.api.middleware.observe import ObserveRequests
 from app.api.request_log import RequestLog
 from app.api.scope import ADMIN, PROBES
 from app.config.deployment import Server
-from app.engine.front_end import FrontEnd
-from app.errors import UsageError
-from app.exchange import RequestError
+from app.engine.config.http import FrontEnd
+from app.errors import RequestError, UsageError
 from app.metrics import Metrics
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"

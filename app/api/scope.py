@@ -2,7 +2,7 @@
 
 from starlette.types import Scope
 
-from app.exchange import Exchange
+from app.request_context import Exchange
 
 # They answer at any time, and by default with no key.
 PROBES = frozenset({"/health", "/ready", "/metrics"})

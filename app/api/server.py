@@ -13,14 +13,14 @@ from typing import Any
 import uvicorn
 import uvloop
 
+from app.api.admission_queue import Gate
 from app.api.app import create_app
 from app.api.banner import banner, exposure_warning
-from app.api.connection import Connection
-from app.api.gate import Gate
+from app.api.protocol import Connection
 from app.api.signals import Signals
 from app.config import Deployment
-from app.engine.children import Children
 from app.engine.engine import Engine
+from app.engine.lifecycle.subprocesses import Children
 from app.errors import DraftgateError, UsageError
 from app.metrics import Metrics
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from app.cli.load_options import add_load, add_workload, read_prompts, requests_of
-from app.errors import printable
+from app.utils.text import printable
 
 
 def run(argv: Sequence[str]) -> int:
@@ -15,8 +15,8 @@ def run(argv: Sequence[str]) -> int:
 
     import asyncio
 
-    from app.lab.lengths import describe_too_long
-    from app.lab.results import table
+    from app.lab.bench.results import table
+    from app.lab.client.context_filter import describe_too_long
 
     report = asyncio.run(_measure(args))
     if args.json:
@@ -30,10 +30,10 @@ def run(argv: Sequence[str]) -> int:
 
 
 async def _measure(args: argparse.Namespace) -> dict[str, Any]:
-    from app.lab.bench import bench
-    from app.lab.endpoint import Endpoint
-    from app.lab.lengths import fitting
-    from app.lab.load import Load
+    from app.lab.bench.run import bench
+    from app.lab.client.context_filter import fitting
+    from app.lab.client.endpoint import Endpoint
+    from app.lab.client.load import Load
 
     requests = requests_of(args)
     prompts = read_prompts(args)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from app.errors import printable
+from app.utils.text import printable
 from drafters import releases
 from drafters.fit.check import Finding, Report, check
 from drafters.fit.platforms import PLATFORMS
@@ -25,9 +25,9 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from app.config import load_deployment
+    from app.config.fit import plan_of, refuse_near_misses
     from app.config.keys import read_admin_key
     from app.config.names import refuse_unknown_names
-    from app.config.plan import plan_of, refuse_near_misses
 
     deployment = load_deployment(rest, os.environ)
     refuse_near_misses(deployment.engine_flags, list(vars(args)))

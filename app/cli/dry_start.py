@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 from app.cli.preflight import preflight
 from app.config import Deployment
+from app.config.fit import trusts_remote_code
 from app.config.keys import read_admin_key, read_keys
-from app.config.plan import trusts_remote_code
 from app.engine.installation import has_device
-from app.errors import DraftgateError, printable
+from app.errors import DraftgateError
+from app.utils.text import printable
 from drafters.fit.check import Finding
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def dry_start(deployment: Deployment, readable: bool) -> Finding:
             if not has_device():
                 return Finding("not checked", _NAME, "The vLLM here finds no device to run on.")
             from app.api.server import prepare
-            from app.engine.arguments import make_parser, parse_arguments
+            from app.engine.config.arguments import make_parser, parse_arguments
 
             keys, admin_key = read_keys(deployment.server.api_key_file), read_admin_key(os.environ)
             deployment = preflight(deployment)

@@ -57,7 +57,7 @@ def _finish(report: "Report", shown: Path) -> None:
 def _test(
     report: "Report", logs: Path, args: argparse.Namespace, rest: list[str], prompts: list[Prompt]
 ) -> None:
-    from app.cli.subject import run_to_end
+    from app.cli.under_test import run_to_end
     from app.lab.gpu_test import stages
     from app.lab.gpu_test.report import Result
 
@@ -79,9 +79,9 @@ def _test(
 
 
 def _subject(rest: list[str], args: argparse.Namespace, gpu: bool) -> "Subject":
-    from app.cli.subject import read_subject, require_fit
+    from app.cli.under_test import read_subject, require_fit
     from app.config import load_deployment
-    from app.engine.cpu_environment import cpu_environment
+    from app.engine.config.cpu_environment import cpu_environment
     from app.lab.gpu_test.servers import Subject
 
     given = load_deployment(rest, {})

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from app.cli.numbers import at_least, duration, several
 from app.errors import UsageError
-from app.lab.verify.trials import Options
+from app.lab.verify.cases import Options
 from app.lab.workloads import Prompt, names, read_workload
 
 COUNT = at_least(1, int)

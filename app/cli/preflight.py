@@ -3,10 +3,11 @@
 import logging
 import os
 
-from app import machine
 from app.config import Deployment
-from app.config.plan import check_here, refuse_misfit
-from app.errors import DraftgateError, printable
+from app.config.fit import check_here, refuse_misfit
+from app.errors import DraftgateError
+from app.utils import hardware
+from app.utils.text import printable
 from drafters import releases
 from drafters.presets import OPT_INS
 
@@ -23,14 +24,14 @@ def preflight(deployment: Deployment) -> Deployment:
         return deployment
     if (
         releases.installed_platform() == "rocm"
-        and (group := machine.closed_gpu_group()) is not None
+        and (group := hardware.closed_gpu_group()) is not None
     ):
         raise DraftgateError(
             f"This user may not open /dev/kfd, which belongs to group {group}. Join that group: "
             f"with Compose, put RENDER_GID={group} in .env; with Helm, add it to gpus.groups."
         )
     if deployment.model_may_be_among_flags:
-        from app.engine.arguments import find_model
+        from app.engine.config.arguments import find_model
 
         deployment = deployment.model_copy(update={"model": find_model(deployment)})
 

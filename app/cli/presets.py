@@ -5,7 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 
-from app.errors import printable
+from app.utils.text import printable
 from drafters.presets import CREDIT, OPT_INS, Preset, presets_for
 
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 
 import drafters
-from app import log_queue
 from app.engine.installation import require_vllm
+from app.utils import log_queue
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def run(argv: Sequence[str]) -> int:
         return 0
     if topics := [word for word in argv if word.startswith("--help=")]:
         require_vllm()
-        from app.engine.arguments import make_parser
+        from app.engine.config.arguments import make_parser
 
         make_parser().parse_args(topics)  # Prints, and exits.
 
@@ -79,7 +79,7 @@ def run(argv: Sequence[str]) -> int:
     from app.cli.preflight import preflight
     from app.config import load_deployment
     from app.config.keys import read_admin_key, read_keys
-    from app.engine.children import Children
+    from app.engine.lifecycle.subprocesses import Children
 
     with contextlib.closing(Signals()) as signals:
         deployment = load_deployment(argv, os.environ)

@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 
 from app.cli.numbers import at_least
-from app.errors import DraftgateError, printable
+from app.errors import DraftgateError
+from app.utils.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +23,9 @@ def run(argv: Sequence[str]) -> int:
 async def _report(args: argparse.Namespace) -> int:
     import httpx
 
-    from app.lab.endpoint import Endpoint
+    from app.lab.client.endpoint import Endpoint
+    from app.lab.client.stream import describe_error
     from app.lab.smoke import Stack, smoke
-    from app.lab.stream import describe_error
 
     stack = Stack(Endpoint(args.url, _key(args.api_key)), args.prometheus, args.grafana, args.wait)
     logger.info("Waiting for %s to be ready.", stack.gateway.root)

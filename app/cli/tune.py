@@ -14,7 +14,6 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app import machine
 from app.cli.load_options import (
     COUNT,
     add_load,
@@ -24,11 +23,13 @@ from app.cli.load_options import (
     requests_of,
 )
 from app.cli.numbers import at_least, duration, several
-from app.errors import DraftgateError, UsageError, printable
+from app.errors import DraftgateError, UsageError
 from app.lab.workloads import Prompt
+from app.utils import hardware
+from app.utils.text import printable
 
 if TYPE_CHECKING:
-    from app.lab.launch import Launcher
+    from app.lab.launch.launcher import Launcher
     from app.lab.tune.folder import Folder
     from app.lab.tune.results import Results, Settings
 
@@ -40,8 +41,8 @@ _RESUME = "Run the same command, without --overwrite, to resume."
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
+    from app.lab.tune.conclude import conclude
     from app.lab.tune.folder import Folder
-    from app.lab.tune.outcome import conclude
 
     workload = read_prompts(args)
     planned, launcher = _plan(args, rest, _settings(args, workload))
@@ -91,9 +92,9 @@ def _settings(args: argparse.Namespace, workload: Sequence[Prompt]) -> "Settings
 def _plan(
     args: argparse.Namespace, rest: Sequence[str], settings: "Settings"
 ) -> tuple["Results", "Launcher"]:
-    from app.cli.subject import read_subject, require_fit
+    from app.cli.under_test import read_subject, require_fit
     from app.config.deployment import MOST_STEERED_TOKENS
-    from app.config.document import without_drafter
+    from app.config.export import without_drafter
     from app.control import choices_up_to
     from app.lab.tune.candidates import Planner
     from app.lab.tune.results import Results
@@ -113,7 +114,7 @@ def _plan(
         raise DraftgateError(f"No candidate fits.\n{causes}\nIf that is wrong, pass --skip-check.")
     results = Results(
         began=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        hardware=machine.describe(),
+        hardware=hardware.describe(),
         versions=_versions(),
         settings=settings,
         baseline=without_drafter(base),
@@ -141,7 +142,7 @@ def _tune(
 ) -> None:
     import asyncio
 
-    from app.cli.subject import run_to_end
+    from app.cli.under_test import run_to_end
     from app.lab.tune.tuner import Tuner
 
     try:
@@ -157,8 +158,8 @@ def _tune(
 
 def _deliver(results: "Results", folder: "Folder", as_json: bool) -> None:
     from app.lab.tune import folder as names
-    from app.lab.tune.outputs import deployment_file, summary, table_file
-    from app.lab.tune.report import report_file
+    from app.lab.tune.report.outputs import deployment_file, summary, table_file
+    from app.lab.tune.report.page import report_file
 
     lines = [*summary(results), f"Report: {folder.path / names.REPORT}"]
     if deployment := deployment_file(results):

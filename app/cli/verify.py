@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from app.cli.load_options import COUNT, add_verification, add_workload, read_prompts
-from app.errors import UsageError, printable
-from app.lab.verify.trials import Options
+from app.errors import UsageError
+from app.lab.verify.cases import Options
 from app.lab.workloads import Prompt
+from app.utils.text import printable
 
 if TYPE_CHECKING:
-    from app.lab.verify.sides import Outcome
+    from app.lab.verify.run import Outcome
 
 _TOKENS_FOR_AN_ANSWER = 256
 
@@ -37,8 +38,8 @@ def run(argv: Sequence[str]) -> int:
     compare = _servers if args.url or args.reference_url else _deployment
     verification, too_long = compare(args, rest, prompts, options)
 
-    from app.lab.lengths import describe_too_long
-    from app.lab.verify.text import lines
+    from app.lab.client.context_filter import describe_too_long
+    from app.lab.verify.render import lines
 
     if args.json:
         about = {"version": 1, "workload": args.workload, "too_long": too_long}
@@ -52,8 +53,8 @@ def run(argv: Sequence[str]) -> int:
 def _deployment(
     args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: Options
 ) -> "Outcome":
-    from app.cli.subject import read_subject, require_fit, run_to_end
-    from app.lab.verify.sides import verify_deployment
+    from app.cli.under_test import read_subject, require_fit, run_to_end
+    from app.lab.verify.run import verify_deployment
 
     document, launcher = read_subject(rest, args)
     if document["drafter"].get("method") == "none":
@@ -74,8 +75,8 @@ def _servers(
 ) -> "Outcome":
     import asyncio
 
-    from app.lab.endpoint import Endpoint
-    from app.lab.verify.sides import verify_servers
+    from app.lab.client.endpoint import Endpoint
+    from app.lab.verify.run import verify_servers
 
     # With a deployment, these two are flags of `serve`.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

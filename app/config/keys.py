@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from app.config.deployment import Deployment
-from app.config.environment import ADMIN_KEY_VARIABLE, from_kubernetes
 from app.config.names import read_flags
-from app.errors import UsageError, nearest
-from app.files import read_text
+from app.config.sources.environment import ADMIN_KEY_VARIABLE, from_kubernetes
+from app.errors import UsageError
+from app.utils.files import read_text
+from app.utils.text import nearest
 from drafters.releases import RELEASES
 
 _VARIABLES = ("DRAFTGATE_API_KEY", "DRAFTGATE_API_KEY_FILE", "VLLM_API_KEY")

@@ -9,13 +9,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from app.config.deployment import Deployment, Drafter, Server
-from app.config.environment import CONFIG_VARIABLE, read_environment
-from app.config.file import read_file
-from app.config.flags import split_flags
 from app.config.keys import check_api_keys
-from app.config.layer import PRESET, Layer, Setting
-from app.config.preset import read_preset
-from app.errors import UsageError, nearest, suggest
+from app.config.sources.environment import CONFIG_VARIABLE, read_environment
+from app.config.sources.file import read_file
+from app.config.sources.flags import split_flags
+from app.config.sources.layer import PRESET, Layer, Setting
+from app.config.sources.preset import read_preset
+from app.errors import UsageError
+from app.utils.text import nearest, suggest
 from drafters import DrafterError, find
 from drafters.fit.lookup import NEEDS_DRAFTER
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import drafters
 from app.config.deployment import Deployment
-from app.config.layer import OWN_OPTIONS, option_name
 from app.config.refused import refuse_option, refuse_variables, successor
-from app.errors import UsageError, suggest
+from app.config.sources.layer import OWN_OPTIONS, option_name
+from app.errors import UsageError
+from app.utils.text import suggest
 from drafters.releases import Release
 from drafters.vllm_names import all_names, names_in
 

@@ -27,31 +27,35 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from app.config import Deployment
-from app.engine import cpu, graphs, privacy, repairs, request_errors, usage, watchdog
-from app.engine.arguments import make_parser, parse_arguments
-from app.engine.background import follow_background_responses
-from app.engine.causes import cause_of, cure_for, explained
-from app.engine.children import Children
-from app.engine.client import Client
 from app.engine.compat import cli_args, cli_env_setup
-from app.engine.front_end import read_front_end
-from app.engine.listener import listen
-from app.engine.lookup.plan import plan_lookup
-from app.engine.lookup.prediction import take_predictions
-from app.engine.lookup.wire import Settings
-from app.engine.prompt_size import limit_prompt_size
-from app.engine.routes import TASKS, attach_routes
-from app.engine.sampling import allow_with_a_drafter
-from app.engine.speculation import running_drafter
-from app.engine.statistics import StepLogger
-from app.engine.steering.config import steered_config
-from app.engine.steering.plan import Steered, plan_steering
-from app.engine.steering.remote import Remote
-from app.engine.steering.resting import rests
-from app.engine.warm_up import warm_up
-from app.errors import DraftgateError, UsageError
-from app.exchange import Exchange, RequestError
+from app.engine.config import cpu, graphs
+from app.engine.config.arguments import make_parser, parse_arguments
+from app.engine.config.http import read_front_end
+from app.engine.config.lookup import plan_lookup
+from app.engine.config.speculative import running_drafter
+from app.engine.config.steered import steered_config
+from app.engine.config.steering import Steered, plan_steering
+from app.engine.frontend import request_errors
+from app.engine.frontend.client import Client
+from app.engine.frontend.routes import TASKS, attach_routes
+from app.engine.frontend.scheduler_rpc import Remote
+from app.engine.frontend.stats import StepLogger
+from app.engine.lifecycle import watchdog
+from app.engine.lifecycle.socket_bind import listen
+from app.engine.lifecycle.startup_errors import cause_of, cure_for, explained
+from app.engine.lifecycle.subprocesses import Children
+from app.engine.lifecycle.warm_up import warm_up
+from app.engine.messages.skip_drafter import rests
+from app.engine.messages.wire import Settings
+from app.engine.patches import selection
+from app.engine.patches.frontend import log_redaction, usage
+from app.engine.patches.frontend.background_responses import follow_background_responses
+from app.engine.patches.frontend.prediction import take_predictions
+from app.engine.patches.frontend.prompt_limit import limit_prompt_size
+from app.engine.patches.frontend.sampling_checks import allow_with_a_drafter
+from app.errors import DraftgateError, RequestError, UsageError
 from app.metrics import SpeculationMetrics
+from app.request_context import Exchange
 from drafters.releases import untested
 
 logger = logging.getLogger(__name__)
@@ -117,7 +121,7 @@ class Engine:
         self._config.scheduler_config.max_num_queued_reqs = None
         if args.choose_cache_size:
             cpu.choose_cache_size(self._config)
-        repairs.install(self._config, steered=isinstance(plan, Steered))
+        selection.install(self._config, steered=isinstance(plan, Steered))
 
     @property
     def registry(self) -> CollectorRegistry:
@@ -224,7 +228,7 @@ class Engine:
         limit_prompt_size(self._client, self._settings.max_prompt_chars)
         usage.count_usage(self._client.output_processor, hide_acceptance=hide_acceptance)
         if not (self._args.enable_log_requests or self._args.log_error_stack):
-            privacy.withhold_request_text()
+            log_redaction.withhold_request_text()
 
     async def _prepare(self, app: FastAPI, metrics: SpeculationMetrics) -> None:
         await self._client.reset_mm_cache()

@@ -11,9 +11,9 @@ from typing import Literal
 import httpx
 
 from app.errors import DraftgateError
-from app.lab.endpoint import Endpoint
-from app.lab.load import Load, run_load
-from app.lab.results import Run
+from app.lab.bench.results import Run
+from app.lab.client.endpoint import Endpoint
+from app.lab.client.load import Load, run_load
 
 # Any model can go on with this, and any drafter that fits can guess it.
 _WORDS = "red, green, blue, " * 8

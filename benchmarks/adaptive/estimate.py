@@ -10,14 +10,14 @@ from statistics import mean
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.lab.load import Load
-from app.lab.stream import Sample
+from app.lab.client.load import Load
+from app.lab.client.stream import Sample
 from app.lab.workloads import load_workload
-from benchmarks.measure import in_turn
-from benchmarks.paired.meeting import gateway_setup, run
-from benchmarks.process import Server
-from benchmarks.report import table
-from benchmarks.sides import GATEWAY_DRAFTING
+from benchmarks.paired.run import gateway_setup, run
+from benchmarks.serving.measure import in_turn
+from benchmarks.serving.report import table
+from testkit.process import Server
+from testkit.servers import GATEWAY_DRAFTING
 
 _AUTO, _TOLERANCE = "auto", 0.1
 _ADMIN_KEY = "benchmark-admin-key"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.adaptive import sweeps
 from benchmarks.adaptive.estimate import estimates, report
-from benchmarks.sides import hardware
+from testkit.servers import describe_hardware
 
 
 def simulated(args: argparse.Namespace, folder: Path) -> bool:
@@ -21,5 +21,5 @@ def simulated(args: argparse.Namespace, folder: Path) -> bool:
 
 def estimate(args: argparse.Namespace, folder: Path) -> bool:
     text, met = report(list(estimates(folder, args.max_tokens, args.waves)))
-    print(f"{hardware()}\n\n{text}\n")
+    print(f"{describe_hardware()}\n\n{text}\n")
     return met

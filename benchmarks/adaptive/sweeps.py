@@ -10,8 +10,8 @@ from statistics import mean
 
 from app.control import choices_up_to
 from app.errors import UsageError
-from app.files import read_text
-from benchmarks.adaptive.simulator import Simulator, World
+from app.utils.files import read_text
+from testkit.simulator import Simulator, World
 
 STEPS = 2000
 # The sweeps state no concurrency. A single request gives the least evidence of acceptance.

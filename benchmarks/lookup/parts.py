@@ -14,8 +14,8 @@ from app.control.lookup.search import Search
 from app.control.lookup.texts import Answers, SharedText, Text
 from benchmarks.lookup.recorded import recorded
 from benchmarks.lookup.simulator import V1, V2_ASYNC, Request, Simulator, Totals, gpu_like
-from benchmarks.report import table
-from benchmarks.sides import hardware
+from benchmarks.serving.report import table
+from testkit.servers import describe_hardware
 
 # The least ratio to the best single source, by the scope of the requests.
 _MODES = {"request": (0, 1.12), "shared": (1, 1.2)}
@@ -60,7 +60,7 @@ def own_time(args: argparse.Namespace, folder: Path) -> bool:
             (str(length), f"{1000 * times[-1]:.2f}", f"{1000 * indexing / len(waves):.2f}")
         )
     head = ("Tokens of context", "ms a step", "ms once, to index the prompt")
-    print(f"{hardware()}\n\n{table(head, lines)}\n")
+    print(f"{describe_hardware()}\n\n{table(head, lines)}\n")
     return max(times) < 1.25 * min(times)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.lookup.simulator import Request
-from benchmarks.measure import pair_setup
+from benchmarks.serving.measure import pair_setup
 from scripts import models
 
 _CONVERSATIONS = 6

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from benchmarks.paired import predictions
-from benchmarks.paired.meeting import RIVALS, Pair, meet
 from benchmarks.paired.ratios import MIX, ratios, report
-from benchmarks.paired.works import CHAT, EDITS, WORKS
-from benchmarks.sides import hardware, has_avx512
+from benchmarks.paired.run import RIVALS, Pair, meet
+from benchmarks.paired.workloads import CHAT, EDITS, WORKS
+from testkit.servers import describe_hardware, has_avx512
 
 # The least ratio to the best rival, by work.
 _TARGETS = {**dict.fromkeys(WORKS, 1.0), MIX: 1.35, "chat-16": 0.97, "chat-64": 0.97}
@@ -44,7 +44,7 @@ def _keep(new: Iterable[Pair], record: Path, targets: Mapping[str, float]) -> bo
                     print(json.dumps(dataclasses.asdict(pair)), file=stream, flush=True)
     finally:
         pairs = [Pair(**json.loads(line)) for line in record.read_text().splitlines()]
-        print(f"{hardware()}\n\n{report(pairs)}\n")
+        print(f"{describe_hardware()}\n\n{report(pairs)}\n")
     missed = [
         f"{work} ({targets[work]})"
         for work, by_rival in ratios(pairs).items()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import httpx
 
-from app.lab.load import Load
-from benchmarks.measure import in_turn
-from benchmarks.paired.meeting import Pair, gateway_setup, run, speed
-from benchmarks.paired.works import CHAT, prompts_of
-from benchmarks.sides import GATEWAY_DRAFTING
+from app.lab.client.load import Load
+from benchmarks.paired.run import Pair, gateway_setup, run, speed
+from benchmarks.paired.workloads import CHAT, prompts_of
+from benchmarks.serving.measure import in_turn
+from testkit.servers import GATEWAY_DRAFTING
 
 WITHOUT = "no prediction"
 NEARLY_RIGHT, UNRELATED, SHUFFLED = "nearly right", "another answer", "its words shuffled"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from benchmarks.paired.meeting import Pair
-from benchmarks.paired.works import CHAT, EDITS
-from benchmarks.report import table
+from benchmarks.paired.run import Pair
+from benchmarks.paired.workloads import CHAT, EDITS
+from benchmarks.serving.report import table
 
 MIX = "half edits, half chat"
 

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from app.errors import INTERRUPTED, DraftgateError
-from benchmarks.sides import hardware
 from benchmarks.soak.parts import PARTS
 from benchmarks.soak.servers import Servers
+from testkit.servers import describe_hardware
 
 
 def main() -> int:
@@ -28,7 +28,7 @@ def main() -> int:
     folder = Path("build", time.strftime("soak-%Y%m%d-%H%M%S")).absolute()
     print(f"The results, and the servers' logs, go to {folder}.", file=sys.stderr)
     servers, missed = Servers(folder), 0
-    print(hardware())
+    print(describe_hardware())
     try:
         with (folder / "results.jsonl").open("w") as record:
             for name in args.only:

@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 
 from app.config.deployment import Server as Settings
-from benchmarks.process import Server
 from benchmarks.soak.servers import MODEL
+from testkit.process import Server
 
 LIMIT = int(Settings().max_body_bytes)
 SIZES = (LIMIT // 10, LIMIT - 1024)

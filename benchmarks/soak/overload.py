@@ -11,9 +11,9 @@ from typing import Any
 import aiohttp
 import psutil
 
-from benchmarks.process import Server
-from benchmarks.soak.answers import SECRET, Answer, plain_request, post, read, session
 from benchmarks.soak.servers import MODEL
+from testkit.fuzz.answers import SECRET, Answer, plain_request, post, read, session
+from testkit.process import Server
 
 QUEUE = 32
 CLIENTS = 10 * QUEUE

@@ -13,12 +13,13 @@ from typing import Any
 
 import httpx
 
-from benchmarks.process import Server
-from benchmarks.sides import Side, log_of
-from benchmarks.soak import bodies, generated, overload, stalls, stops
-from benchmarks.soak.answers import SECRET
-from benchmarks.soak.mutations import odd_values
+from benchmarks.soak import bodies, overload, stalls, stops
 from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, Servers
+from testkit.fuzz import generated
+from testkit.fuzz.answers import SECRET
+from testkit.fuzz.mutations import odd_values
+from testkit.process import Server
+from testkit.servers import Side, log_of
 
 OURS, PEER = PROGRAMS
 _STOPS = {OURS: 20, PEER: 2}

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from app import machine
-from benchmarks.process import Server
-from benchmarks.sides import Setup, Side
-from benchmarks.tiny_model import write_tiny_model
+from app.utils import hardware
+from testkit.process import Server
+from testkit.servers import Setup, Side
+from testkit.tiny_model import write_tiny_model
 
 MODEL = "tiny"
 PROGRAMS = ("draftgate", "vllm")
@@ -34,7 +34,7 @@ class Servers:
         config |= {"prompt_lookup_min": 1} if drafter == "ngram" else {"model": model}
         config |= {"prompt_lookup_max": 3} if drafter == "ngram" else {}
         flags += ("--dtype=float32", "--enforce-eager", f"--served-model-name={MODEL}")
-        flags += (f"--kv-cache-memory-bytes={machine.GIB // 8}",)
+        flags += (f"--kv-cache-memory-bytes={hardware.GIB // 8}",)
         flags += (f"--speculative-config={json.dumps(config)}",)
         flags += ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
         # One thread for the engine, so that the front end and the client have the other cores.

@@ -16,10 +16,10 @@ from threading import Event
 import httpx
 
 from app.config.deployment import Server as Settings
-from benchmarks.process import Server
 from benchmarks.soak import bodies
-from benchmarks.soak.answers import session
 from benchmarks.soak.servers import MODEL
+from testkit.fuzz.answers import session
+from testkit.process import Server
 
 _NUMBERS, _ITEMS = Settings().max_json_numbers - 100, Settings().max_json_items - 100
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"

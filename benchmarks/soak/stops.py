@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import aiohttp
 import psutil
 
-from benchmarks.process import Server, leftovers
-from benchmarks.soak.answers import plain_request, read, session
 from benchmarks.soak.servers import MODEL
+from testkit.fuzz.answers import plain_request, read, session
+from testkit.process import Server, leftovers
 
 STREAMS = 16
 PATIENCE = 30

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from app.config import load_deployment
-from benchmarks.tiny_model import write_tiny_model
+from testkit.tiny_model import write_tiny_model
 from tests.support import ENVIRON
 
 
@@ -17,7 +17,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def accepted(monkeypatch):
     """What `draftgate serve` and then vLLM's parser make of a container's command."""
-    from app.engine.arguments import make_parser, parse_arguments
+    from app.engine.config.arguments import make_parser, parse_arguments
 
     def accepted(command, environment, folder):
         monkeypatch.chdir(folder)

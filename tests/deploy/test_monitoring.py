@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from benchmarks.process import started
 from scripts import dashboard
+from testkit.process import started
 from tests.deploy.tools import BIN
 from tests.engine.gateway import KEY, assert_gauges_agree_with_vllm, eventually, starting
 from tests.support import DRAFTGATE, ENVIRON, ROOT

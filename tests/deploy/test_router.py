@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from app.lab.launch import free_port
-from benchmarks.process import started
-from benchmarks.soak.answers import Answer, plain_request
+from app.lab.launch.launcher import free_port
+from testkit.fuzz.answers import Answer, plain_request
+from testkit.process import started
 from tests.deploy.tools import BIN, compose
 from tests.engine.gateway import KEY, Gateway, eventually, starting
 from tests.support import DRAFTGATE, ENVIRON

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from benchmarks.tiny_model import write_tiny_model
 from scripts import models
+from testkit.tiny_model import write_tiny_model
 from tests.engine.gateway import OTHER_MODEL, REASONING, TARGET, starting
 from tests.support import DRAFTGATE
 

@@ -11,7 +11,7 @@ import httpx
 import openai
 import psutil
 
-from benchmarks.process import started
+from testkit.process import started
 from tests.support import ENVIRON, ROOT, Scrape
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -27,7 +27,7 @@ def here():
     """The rows for the vLLM that this process imports, without their releases."""
     from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 
-    from app.engine.arguments import make_parser
+    from app.engine.config.arguments import make_parser
 
     rows = []
     for flag, action in make_parser().actions.items():

@@ -26,16 +26,17 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import drafters
 from app.config import load_deployment
-from app.config.document import as_yaml
-from app.config.flags import split_flags
-from app.config.layer import OWN_OPTIONS, option_name
+from app.config.export import as_yaml
 from app.config.refused import REFUSED, REFUSED_VARIABLES
-from app.engine import arguments, compat
+from app.config.sources.flags import split_flags
+from app.config.sources.layer import OWN_OPTIONS, option_name
+from app.engine import compat
+from app.engine.config import arguments
+from app.engine.config.speculative import speculative_config
+from app.engine.config.to_file import flags_as_options
 from app.engine.engine import Engine
-from app.engine.options import flags_as_options
-from app.engine.speculation import speculative_config
 from app.errors import DraftgateError, UsageError
-from app.lab.launch import free_port
+from app.lab.launch.launcher import free_port
 from drafters.presets import presets
 from tests.checkpoints import write_checkpoints
 from tests.support import ROOT

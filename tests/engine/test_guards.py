@@ -13,9 +13,9 @@ import httpx
 import pytest
 from PIL import Image
 
-from benchmarks.soak import generated
-from benchmarks.soak.answers import SECRET, Answer, plain_request
-from benchmarks.soak.mutations import odd_values
+from testkit.fuzz import generated
+from testkit.fuzz.answers import SECRET, Answer, plain_request
+from testkit.fuzz.mutations import odd_values
 from tests.engine.gateway import FAULTS, PLUGINS, eventually, serving
 from tests.engine.vision import write_vision_model
 from tests.support import DRAFTGATE

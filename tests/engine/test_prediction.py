@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from vllm import SamplingParams
 
-from app import exchange
-from app.engine import privacy
-from app.engine.lookup import wire
-from app.engine.usage import count_usage
+from app import request_context
+from app.engine.messages import wire
+from app.engine.patches.frontend import log_redaction
+from app.engine.patches.frontend.usage import count_usage
 
 MESSAGES = [{"role": "user", "content": "Count to ten."}]
 BODIES = {"/v1/chat/completions": {"messages": MESSAGES}, "/v1/completions": {"prompt": "one, two"}}
@@ -100,7 +100,7 @@ def test_counts_are_summed_up_to_what_was_delivered_and_hidden_from_vllm():
             request_id="a", new_token_ids=[7] * 6, trace_headers=headers, **fields
         )
 
-    seen, usage = [], exchange.Usage()
+    seen, usage = [], request_context.Usage()
     state = SimpleNamespace(draftgate_usage=usage, is_prefilling=False)
     processor = SimpleNamespace(
         add_request=None, process_outputs=process_outputs, request_states={"a": state}
@@ -115,7 +115,7 @@ def test_counts_are_summed_up_to_what_was_delivered_and_hidden_from_vllm():
 
 def test_a_dying_engine_does_not_log_a_prediction(monkeypatch):
     monkeypatch.setattr(SamplingParams, "__repr__", SamplingParams.__repr__)
-    privacy.withhold_predictions()
+    log_redaction.withhold_predictions()
     parameters = SamplingParams(extra_args={wire.PREDICTION: [424242]})
     assert "424242" not in f"{parameters}"
     assert parameters.extra_args == {wire.PREDICTION: [424242]}

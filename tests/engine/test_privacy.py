@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app import exchange
-from app.engine.privacy import _PrivateRecord
+from app import request_context
+from app.engine.patches.frontend.log_redaction import _PrivateRecord
 
 TEXT = "".join(["s3", "cret"])
 WAYS = {
@@ -30,9 +30,9 @@ def log(caplog):
 
 
 def in_a_request(write, log):
-    token = exchange.current.set(exchange.Exchange("id-1"))
+    token = request_context.current.set(request_context.Exchange("id-1"))
     write(log)
-    exchange.current.reset(token)
+    request_context.current.reset(token)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -11,7 +11,7 @@ from vllm.v1.sample import rejection_sampler
 
 from app.engine import chunks
 from app.engine.compat import has_cpu_sampler_faults
-from app.engine.repairs import matmul, sampler
+from app.engine.patches.worker import cpu_gemm, cpu_sampler
 from drafters.releases import RELEASES
 
 
@@ -26,7 +26,7 @@ def test_each_draft_token_gets_the_temperature_of_its_request():
     expected = torch.tensor([0.71, 0.71, 1, 1, 1])
     # The faulty one first: it returns whatever was last in that memory.
     assert not rejection_sampler.expand_batch_to_tokens(*given).equal(expected)
-    assert sampler.expand_batch_to_tokens(*given).equal(expected)
+    assert cpu_sampler.expand_batch_to_tokens(*given).equal(expected)
 
 
 def test_top_k_on_a_step_with_no_draft():
@@ -36,7 +36,7 @@ def test_top_k_on_a_step_with_no_draft():
     given = (torch.empty(0, 100), torch.tensor([0], dtype=torch.int32), request)
     with pytest.raises(RuntimeError, match="max"):
         rejection_sampler.apply_sampling_constraints(*given)
-    assert sampler.apply_sampling_constraints(*given).shape == (0, 100)
+    assert cpu_sampler.apply_sampling_constraints(*given).shape == (0, 100)
 
 
 def test_the_sampler_is_repaired_only_where_it_is_faulty():
@@ -50,7 +50,7 @@ def test_the_sampler_is_repaired_only_where_it_is_faulty():
 @pytest.fixture
 def dispatch(monkeypatch):
     monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", lambda layer, _: None)
-    matmul.apply()
+    cpu_gemm.apply()
     return utils.dispatch_cpu_unquantized_gemm
 
 

@@ -23,9 +23,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 from app.cli.preflight import preflight
 from app.config import load_deployment
 from app.engine import engine as engine_module
+from app.engine.core import scheduler as scheduler_module
 from app.engine.engine import Engine
-from app.engine.lookup.wire import Settings
-from app.engine.steering import scheduler as scheduler_module
+from app.engine.messages.wire import Settings
 from app.errors import UsageError
 from tests.checkpoints import write_checkpoints
 

@@ -13,8 +13,8 @@ import openai
 import pytest
 import trustme
 
-from benchmarks.process import leftovers
-from benchmarks.soak.answers import plain_request
+from testkit.fuzz.answers import plain_request
+from testkit.process import leftovers
 from tests.engine.floors import at_the_floors
 from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually, serving, starting
 from tests.engine.installing import OFFLINE, environment_with_vllm, pip_install, repository, run

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import yaml
 
-from benchmarks.process import leftovers
-from benchmarks.sides import PEER, Setup
+from testkit.process import leftovers
+from testkit.servers import PEER, Setup
 from tests.engine.conftest import DEPLOYMENT, DRAFTERS
 from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually, serving
 from tests.support import DRAFTGATE, ENVIRON

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import uvicorn
 
-from app.lab.launch import Launcher
+from app.lab.launch.launcher import Launcher
 from tests.checkpoints import write_checkpoints
 from tests.fast.world import World
 
@@ -71,14 +71,14 @@ def edited(checkpoints, tmp_path_factory):
 @pytest.fixture
 def prompt_counters(monkeypatch):
     """A toy's counters are never behind."""
-    monkeypatch.setattr("app.lab.verify.record._SOURCES_LAG_SECONDS", 0)
+    monkeypatch.setattr("app.lab.verify.collect._SOURCES_LAG_SECONDS", 0)
 
 
 @pytest.fixture
 def world(serve, monkeypatch, prompt_counters):
     world = World(serve)
     monkeypatch.setattr(Launcher, "serving", world.serving)
-    monkeypatch.setattr("app.lab.tune.meter.run_load", world.run_load)
+    monkeypatch.setattr("app.lab.tune.measure.run_load", world.run_load)
     clock = SimpleNamespace(monotonic=lambda: world.now)
     for module in ("tuner", "schedule"):
         monkeypatch.setattr(f"app.lab.tune.{module}.time", clock)

@@ -9,13 +9,13 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CollectorRegistry
 from starlette.testclient import TestClient
 
+from app.api.admission_queue import Gate
 from app.api.app import create_app
 from app.api.banner import banner, exposure_warning
-from app.api.gate import Gate
-from app.api.refusal import error_body
+from app.api.error_response import error_body
 from app.config.deployment import Server
-from app.engine.front_end import FrontEnd
-from app.exchange import RequestError
+from app.engine.config.http import FrontEnd
+from app.errors import RequestError
 from app.metrics import Metrics
 from tests.support import Scrape
 

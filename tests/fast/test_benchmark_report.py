@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from app.lab.stream import Sample
+from app.lab.client.stream import Sample
 from benchmarks.adaptive import estimate as adaptive
 from benchmarks.adaptive.estimate import Estimate, decode_time
-from benchmarks.measure import STREAMS, WORKLOADS, Row
 from benchmarks.paired import ratios as paired
-from benchmarks.paired.meeting import Pair
-from benchmarks.report import COMPARISONS, report
-from benchmarks.sides import GATEWAY_DRAFTING, PEER, PEER_DRAFTING
+from benchmarks.paired.run import Pair
+from benchmarks.serving.measure import STREAMS, WORKLOADS, Row
+from benchmarks.serving.report import COMPARISONS, report
+from testkit.servers import GATEWAY_DRAFTING, PEER, PEER_DRAFTING
 
 ROW = Row("", "", 0, 1, 100, 10, None, None, 1000, 1)
 

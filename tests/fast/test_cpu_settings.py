@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from app import machine
-from app.engine.cpu_environment import cpu_environment
+from app.engine.config.cpu_environment import cpu_environment
+from app.utils import hardware
 
 TOPOLOGY = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 MEMINFO = {"proc/meminfo": "MemTotal: 900 kB\nMemAvailable: 500 kB\n"}
@@ -30,7 +30,7 @@ def tree(root, files):
 )
 def test_cores_are_physical_and_within_the_quota(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    assert machine.cores(tree(tmp_path, files)) == cores
+    assert hardware.cores(tree(tmp_path, files)) == cores
 
 
 @pytest.mark.parametrize(
@@ -42,14 +42,14 @@ def test_cores_are_physical_and_within_the_quota(tmp_path, monkeypatch, files, c
     ],
 )
 def test_memory_is_within_the_container_limit(tmp_path, files, available):
-    assert machine.available_memory(tree(tmp_path, MEMINFO | files)) == available
+    assert hardware.available_memory(tree(tmp_path, MEMINFO | files)) == available
 
 
 @pytest.fixture
 def openmp(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(tree(tmp_path, {"lib/libiomp5.so": ""})))
-    monkeypatch.setattr(machine, "cores", lambda: 8)
-    monkeypatch.setattr(machine, "numa_nodes", lambda: 1)
+    monkeypatch.setattr(hardware, "cores", lambda: 8)
+    monkeypatch.setattr(hardware, "numa_nodes", lambda: 1)
     return str(tmp_path / "lib/libiomp5.so")
 
 
@@ -70,5 +70,5 @@ def test_what_the_user_set_is_left_alone(openmp):
 
 
 def test_vllm_binds_the_threads_where_there_are_several_numa_nodes(openmp, monkeypatch):
-    monkeypatch.setattr(machine, "numa_nodes", lambda: 2)
+    monkeypatch.setattr(hardware, "numa_nodes", lambda: 2)
     assert set(cpu_environment({})) == {"LD_PRELOAD", "GLIBC_TUNABLES"}

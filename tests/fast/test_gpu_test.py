@@ -11,13 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from app import machine
-from app.lab.endpoint import Endpoint
+from app.lab.client.endpoint import Endpoint
 from app.lab.gpu_test import stages
 from app.lab.gpu_test.kernels import Kernels
 from app.lab.gpu_test.race import Heat, judge
 from app.lab.gpu_test.redaction import HIDDEN, Redactor
-from app.lab.launch import EngineFailed, Gateway, Launcher
+from app.lab.launch.launcher import EngineFailed, Gateway, Launcher
+from app.utils import hardware
 from tests.fast.toy import Toy
 from tests.support import ENVIRON
 
@@ -179,7 +179,7 @@ def test_each_kernel_stage_can_fail_alone(gpu_test, here):
 
 
 def test_a_cpu_says_what_it_skipped_and_skipping_all_is_no_pass(gpu_test, here, monkeypatch):
-    monkeypatch.setattr(machine, "describe", lambda: {"gpus": []})
+    monkeypatch.setattr(hardware, "describe", lambda: {"gpus": []})
     here.parts["device"] = CPU
     outcome = gpu_test(only=["kernels", "graph", "timing"])
     assert outcome.others == dict.fromkeys(["device", "graph", "timing"], "skipped")
@@ -189,7 +189,7 @@ def test_a_cpu_says_what_it_skipped_and_skipping_all_is_no_pass(gpu_test, here, 
 
 @pytest.mark.parametrize(("build", "cards"), [({"rocm": "7.0"}, []), ({}, ["MI300X"])])
 def test_a_gpu_that_torch_does_not_see_fails(gpu_test, here, monkeypatch, build, cards):
-    monkeypatch.setattr(machine, "describe", lambda: {"gpus": cards})
+    monkeypatch.setattr(hardware, "describe", lambda: {"gpus": cards})
     here.parts["device"] = CPU | build
     assert gpu_test(only=["kernels"]).others == {"device": "fails"}
 
@@ -247,13 +247,13 @@ def test_bad_input_is_one_line(draftgate, here, checkpoints, tmp_path, monkeypat
 
 
 def test_the_kernel_stages_import_no_vllm():
-    script = "import sys, app.engine.lookup.selftest, app.engine.lookup.replay; print(*sys.modules)"
+    script = "import sys, app.engine.worker.lookup.selftest, app.engine.worker.lookup.replay; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], env=ENVIRON).split()
     assert (b"triton" in imported, b"vllm" in imported) == (True, False)
 
 
 def test_the_driver_is_read_from_the_kernel(tmp_path):
-    assert machine.gpu_driver(tmp_path) is None
+    assert hardware.gpu_driver(tmp_path) is None
     (tmp_path / "sys/module/amdgpu").mkdir(parents=True)
     (tmp_path / "sys/module/amdgpu/version").write_text("6.14.14\n")
-    assert machine.gpu_driver(tmp_path) == "amdgpu 6.14.14"
+    assert hardware.gpu_driver(tmp_path) == "amdgpu 6.14.14"

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from app import machine
 from app.cli import preflight
 from app.config import load_deployment
 from app.errors import DraftgateError
-from app.lab.launch import free_port
+from app.lab.launch.launcher import free_port
+from app.utils import hardware
 from tests.support import ENVIRON, ROOT
 
 
@@ -202,15 +202,15 @@ def test_grafana_needs_a_login_beyond_loopback(tmp_path, bind, role):
 
 
 def test_a_gpu_that_this_user_may_not_open_is_named_with_its_group(tmp_path, monkeypatch):
-    assert machine.closed_gpu_group(tmp_path) is None
+    assert hardware.closed_gpu_group(tmp_path) is None
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/kfd").touch()
-    assert machine.closed_gpu_group(tmp_path) is None
+    assert hardware.closed_gpu_group(tmp_path) is None
     monkeypatch.setattr(os, "access", lambda *_: False)  # Root may open anything.
-    group = machine.closed_gpu_group(tmp_path)
+    group = hardware.closed_gpu_group(tmp_path)
     assert group == (tmp_path / "dev/kfd").stat().st_gid
 
-    monkeypatch.setattr(machine, "closed_gpu_group", lambda: group)
+    monkeypatch.setattr(hardware, "closed_gpu_group", lambda: group)
     monkeypatch.setattr(preflight.releases, "installed_platform", lambda: "rocm")
     with pytest.raises(DraftgateError, match=f"RENDER_GID={group} "):
         preflight.preflight(load_deployment(["some/model"], {}))

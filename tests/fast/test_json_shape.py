@@ -3,7 +3,7 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from app.api.body import JsonShape
+from app.api.middleware.body import JsonShape
 
 TEXT = st.text('"\\[]{}aé\x01')
 VALUES = st.recursive(

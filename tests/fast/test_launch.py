@@ -2,7 +2,7 @@
 
 import psutil
 
-from app.lab.launch import Launcher, _stop
+from app.lab.launch.launcher import Launcher, _stop
 from tests.support import ENVIRON
 
 

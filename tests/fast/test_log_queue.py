@@ -1,7 +1,7 @@
 import os
 import time
 
-from app.log_queue import Writer
+from app.utils.log_queue import Writer
 
 
 def test_a_reader_that_stops_loses_whole_lines_and_is_told_how_many():

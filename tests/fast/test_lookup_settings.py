@@ -3,7 +3,7 @@
 import pytest
 
 from app.config import load_deployment
-from app.config.document import as_yaml, document_of
+from app.config.export import as_yaml, document_of
 from app.errors import UsageError
 
 

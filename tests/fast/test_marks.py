@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from app import exchange
-from app.engine.lookup.marks import marked
-from app.engine.lookup.wire import PREDICTION, SCOPE, Settings
-from app.exchange import Exchange
+from app import request_context
+from app.engine.frontend.lookup_args import marked
+from app.engine.messages.wire import PREDICTION, SCOPE, Settings
+from app.request_context import Exchange
 from tests.fast.test_app import Backend, connect
 
 REQUEST, SHARED = (Settings(shared, 2, [0, 1, 2, 15], False) for shared in (False, True))
@@ -56,7 +56,7 @@ def test_the_scope_follows_the_key_that_was_accepted_and_the_bodys_salt():
         def attach(self, app):
             @app.post("/v1/messages")
             async def answer():
-                return scope(exchange.current.get())
+                return scope(request_context.current.get())
 
     client = connect(Scoping(), keys=["one", "two"])
 

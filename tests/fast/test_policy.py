@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from app.control import Steering, Step, choices_up_to
 from app.errors import UsageError
 from benchmarks.adaptive import sweeps
-from benchmarks.adaptive.simulator import Simulator, World
+from testkit.simulator import Simulator, World
 from tests.support import as_saved, shared_data
 
 CHOICES = choices_up_to(6)

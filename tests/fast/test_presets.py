@@ -10,7 +10,7 @@ import pytest
 
 from app.cli.preflight import preflight
 from app.config import load_deployment
-from app.config.layer import option_name
+from app.config.sources.layer import option_name
 from app.errors import UsageError
 from drafters import find
 from drafters.presets import presets

@@ -8,7 +8,7 @@ import pytest
 
 from app.config import load_deployment
 from app.errors import DraftgateError
-from app.machine import GIB
+from app.utils.hardware import GIB
 from scripts import trial
 from tests.support import ENVIRON, ROOT
 

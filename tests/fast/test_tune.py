@@ -10,8 +10,8 @@ import yaml
 
 from app.config import load_deployment
 from app.lab.tune.folder import Folder, read_results
-from app.lab.tune.outputs import deployment_file, table_file
-from app.lab.tune.report import report_file
+from app.lab.tune.report.outputs import deployment_file, table_file
+from app.lab.tune.report.page import report_file
 from tests.fast.world import Drafting
 from tests.support import ROOT
 

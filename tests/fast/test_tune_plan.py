@@ -5,14 +5,14 @@ from statistics import median
 
 import pytest
 
-from app import machine
 from app.config import load_deployment
-from app.config.document import document_of
+from app.config.export import document_of
 from app.control import choices_up_to
 from app.lab.tune import sweep as sweeping
 from app.lab.tune.candidates import Planner
 from app.lab.tune.predict import Line
 from app.lab.tune.results import Figures
+from app.utils import hardware
 from benchmarks.adaptive.sweeps import read_sweeps
 from drafters.fit.check import Report
 from tests.support import shared_data
@@ -142,6 +142,6 @@ def test_the_hardware_names_each_gpu(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = machine.describe(tmp_path)
+    found = hardware.describe(tmp_path)
     assert found["cpu"] == "EPYC 9654"
     assert found["gpus"] == ["AMD Instinct MI300X", "AMD GPU 0x74a1", "NVIDIA H100"]

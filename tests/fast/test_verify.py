@@ -7,10 +7,10 @@ from difflib import SequenceMatcher
 import pytest
 
 from app.lab.verify import sampled
+from app.lab.verify.cases import PREDICTED, Options, trials_for
+from app.lab.verify.collect import Answer, Token
 from app.lab.verify.greedy import difference
 from app.lab.verify.predictions import with_predictions
-from app.lab.verify.record import Answer, Token
-from app.lab.verify.trials import PREDICTED, Options, trials_for
 from app.lab.workloads import Prompt
 from tests.fast.toy import CONTEXT, Toy
 from tests.fast.world import Drafting

@@ -6,11 +6,11 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from app.lab.counters import Counters
-from app.lab.endpoint import Endpoint
-from app.lab.launch import EngineFailed, Gateway
-from app.lab.results import Run
-from app.lab.stream import Sample
+from app.lab.bench.results import Run
+from app.lab.client.counters import Counters
+from app.lab.client.endpoint import Endpoint
+from app.lab.client.stream import Sample
+from app.lab.launch.launcher import EngineFailed, Gateway
 from tests.fast.toy import Toy
 
 

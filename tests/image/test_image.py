@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.tiny_model import write_tiny_model
+from testkit.tiny_model import write_tiny_model
 from tests.engine.gateway import starting
 from tests.support import ROOT
 

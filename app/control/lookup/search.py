@@ -1,4 +1,4 @@
-"""One request's lookup, on the host. `app.engine.lookup.kernel` must give the same drafts."""
+"""One request's lookup, on the host. `app.engine.worker.lookup.kernel` must give the same drafts."""
 
 from collections.abc import Iterator, Sequence
 

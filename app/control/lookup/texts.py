@@ -2,7 +2,7 @@
 
 An index maps an n-gram to the latest position that follows it. It has a fixed size, and an entry
 may be another n-gram's, so every candidate is compared with the context before it is used.
-`app.engine.lookup.kernel` keeps the same index on the device.
+`app.engine.worker.lookup.kernel` keeps the same index on the device.
 """
 
 from collections.abc import Iterator, Sequence

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from app import machine
 from app.errors import DraftgateError
 from app.lab.gpu_test.report import Process, Report, Result
+from app.utils import hardware
 
 REQUESTS, TOKENS, MOST_MICROSECONDS = 256, 32_000, 100
 _GPU_STEPS, _INTERPRETED_STEPS = 2000, 30
@@ -28,13 +28,13 @@ class Kernels:
         self.report.device = await self._run("device")
         if self.report.has_gpu:
             return Result("passes", f"torch sees {len(self.report.device['gpus'])} GPU(s).")
-        if (group := machine.closed_gpu_group()) is not None:
+        if (group := hardware.closed_gpu_group()) is not None:
             cure = f"Join group {group}, or set RENDER_GID={group} for Compose."
             return Result("fails", f"This user may not open /dev/kfd. {cure}")
         if self.report.device["rocm"] or self.report.device["cuda"]:
             cure = "Check the driver, and that the container is given the device."
             return Result("fails", f"torch is built for a GPU, but sees none. {cure}")
-        if cards := machine.describe()["gpus"]:
+        if cards := hardware.describe()["gpus"]:
             cure = "Run this in the environment of a vLLM that is built for the GPU."
             return Result("fails", f"This machine has {cards[0]}, but torch is for a CPU. {cure}")
         return Result("skipped", "There is no GPU, so the other stages run on the CPU.")
@@ -64,7 +64,14 @@ class Kernels:
     async def _run(self, part: str, *sizes: int) -> dict[str, Any]:
         log = self.logs / f"{part}.log"
         self.report.processes[part] = Process(log)
-        command = [sys.executable, "-P", "-m", "app.engine.lookup.selftest", part, *map(str, sizes)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "app.engine.worker.lookup.selftest",
+            part,
+            *map(str, sizes),
+        ]
         environ = {**self.environ, "TRITON_INTERPRET": "0" if self.report.has_gpu else "1"}
         with log.open("wb") as errors:
             process = await asyncio.create_subprocess_exec(

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from app.errors import DraftgateError
+from app.lab.client.context_filter import fitting
 from app.lab.gpu_test.report import Result
 from app.lab.gpu_test.servers import Servers
-from app.lab.launch import Gateway
-from app.lab.lengths import fitting
+from app.lab.launch.launcher import Gateway
+from app.lab.verify.cases import ALONE, BATCHED, OF_LOOKUP, Options, Trial, trials_for
+from app.lab.verify.collect import Record, Recording, Unanswered, record, record_reference
+from app.lab.verify.compare import Judge
 from app.lab.verify.findings import Verification
-from app.lab.verify.judge import Judge
-from app.lab.verify.record import Record, Recording, Unanswered, record, record_reference
-from app.lab.verify.text import describe_check, describe_lookup
-from app.lab.verify.trials import ALONE, BATCHED, OF_LOOKUP, Options, Trial, trials_for
+from app.lab.verify.render import describe_check, describe_lookup
 from app.lab.workloads import Prompt
 
 

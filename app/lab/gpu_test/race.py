@@ -9,11 +9,11 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
+from app.lab.client.context_filter import fitting
+from app.lab.client.load import Load, run_load
 from app.lab.gpu_test.report import Result, Verdict
 from app.lab.gpu_test.servers import Servers
-from app.lab.launch import Gateway
-from app.lab.lengths import fitting
-from app.lab.load import Load, run_load
+from app.lab.launch.launcher import Gateway
 from app.lab.workloads import Prompt
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from app import machine
-from app.errors import printable
-from app.files import write_text
 from app.lab.gpu_test.redaction import Redactor
+from app.utils import hardware
+from app.utils.files import write_text
+from app.utils.text import printable
 
 # "skipped" is for what needs a GPU where there is none. "not run" is for a run that was cut short.
 Verdict = Literal["passes", "fails", "inconclusive", "skipped", "not run"]
@@ -56,7 +56,7 @@ class Report:
         self._about = {
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "versions": _versions(),
-            "hardware": machine.describe(),
+            "hardware": hardware.describe(),
             "environment": {k: v for k, v in sorted(environ.items()) if k.startswith(_SETTINGS)},
         }
 
@@ -114,5 +114,5 @@ def _versions() -> dict[str, str | None]:
         **{name: metadata.version(name) for name in sorted(filter(_PACKAGES.fullmatch, names))},
         "python": platform.python_version(),
         "system": platform.platform(),
-        "driver": machine.gpu_driver(),
+        "driver": hardware.gpu_driver(),
     }

@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from app import machine
-from app.config.document import Document, without_drafter
+from app.config.export import Document, without_drafter
 from app.errors import DraftgateError
 from app.lab.gpu_test.report import Process, Report
-from app.lab.launch import Gateway, Launcher
+from app.lab.launch.launcher import Gateway, Launcher
+from app.utils import hardware
 
 logger = logging.getLogger(__name__)
 
@@ -110,5 +110,5 @@ def _sharing_memory(document: Document, gpu: bool) -> Document:
         stated = float(engine.get("gpu_memory_utilization", _GPU_SHARE))
         engine["gpu_memory_utilization"] = min(stated, _GPU_SHARE)
     else:
-        engine = {"kv_cache_memory_bytes": machine.GIB, "enforce_eager": True} | engine
+        engine = {"kv_cache_memory_bytes": hardware.GIB, "enforce_eager": True} | engine
     return document | {"engine": engine}

@@ -13,7 +13,7 @@ from app.lab.gpu_test.outputs import Outputs
 from app.lab.gpu_test.race import Course, race
 from app.lab.gpu_test.report import Report, Result
 from app.lab.gpu_test.servers import Servers, Subject
-from app.lab.verify.trials import Options
+from app.lab.verify.cases import Options
 from app.lab.workloads import Prompt
 
 logger = logging.getLogger(__name__)

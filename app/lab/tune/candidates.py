@@ -10,11 +10,12 @@ from pydantic import ValidationError
 
 import drafters
 from app.config.deployment import MOST_LOOKUP_TOKENS, Drafter
-from app.config.document import Document, secrets_among, without_drafter
-from app.config.layer import OWN_OPTIONS, json_or_text, option_name
-from app.errors import UsageError, nearest, printable
-from app.lab.fit import check_document, lookup_obstacle
+from app.config.export import Document, secrets_among, without_drafter
+from app.config.sources.layer import OWN_OPTIONS, json_or_text, option_name
+from app.errors import UsageError
+from app.lab.launch.fit import check_document, lookup_obstacle
 from app.lab.tune.results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, Tokens
+from app.utils.text import nearest, printable
 from drafters.base import fold
 from drafters.fit.adaptive_verification import OPTION as _ADAPTIVE
 from drafters.fit.check import Report

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.errors import UsageError
-from app.files import read_text, write_text
 from app.lab.tune.candidates import with_stated_lookup
 from app.lab.tune.results import VERSION, Results
+from app.utils.files import read_text, write_text
 
 RESULTS, DEPLOYMENT, TABLE, REPORT = "results.json", "deployment.yaml", "results.csv", "report.html"
 _LOGS = "logs"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from app.lab.tune.conclude import describe_gain
 from app.lab.tune.objective import Objective
-from app.lab.tune.outcome import describe_gain
+from app.lab.tune.ranking import Standings
 from app.lab.tune.results import Candidate, Results, Tokens
-from app.lab.tune.standings import Standings
 from app.lab.tune.sweep import counters_of
 
 

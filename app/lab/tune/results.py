@@ -62,7 +62,7 @@ class Run(BaseModel):
     seconds: float
     output_tokens: int
     figures: Figures
-    # The fields of `app.lab.counters.Counters`.
+    # The fields of `app.lab.client.counters.Counters`.
     counters: dict[str, float | tuple[float, ...]]
 
 

@@ -7,7 +7,7 @@ from statistics import mean
 
 from app.lab.tune.results import BASELINE, Candidate, Results
 from app.lab.tune.sweep import CONTENDERS
-from app.lab.verify.trials import Options, rough_tokens
+from app.lab.verify.cases import Options, rough_tokens
 
 
 class Schedule:

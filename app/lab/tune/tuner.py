@@ -6,21 +6,21 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from app.config.document import Document
-from app.lab.launch import EngineFailed, Gateway, Launcher
-from app.lab.lengths import describe_too_long
+from app.config.export import Document
+from app.lab.client.context_filter import describe_too_long
+from app.lab.launch.launcher import EngineFailed, Gateway, Launcher
 from app.lab.tune.candidates import with_stated_lookup, with_tokens
 from app.lab.tune.folder import Folder
 from app.lab.tune.lookup import next_with_lookup
-from app.lab.tune.meter import Meter, figures_of, used_prompts
+from app.lab.tune.measure import Meter, figures_of, used_prompts
 from app.lab.tune.objective import Objective
+from app.lab.tune.ranking import Standings
 from app.lab.tune.results import BASELINE, Candidate, Results, Run, Stage, Start, Tokens, label
 from app.lab.tune.schedule import Schedule
-from app.lab.tune.standings import Standings
 from app.lab.tune.sweep import Sweep
-from app.lab.verify.judge import Judge
-from app.lab.verify.record import record_drafting, record_reference
-from app.lab.verify.trials import Options, trials_for
+from app.lab.verify.cases import Options, trials_for
+from app.lab.verify.collect import record_drafting, record_reference
+from app.lab.verify.compare import Judge
 from app.lab.workloads import Prompt
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from app.lab.verify.cases import Options
+from app.lab.verify.collect import Answer, Token
 from app.lab.verify.findings import Difference
-from app.lab.verify.record import Answer, Token
-from app.lab.verify.trials import Options
 from app.lab.workloads import Prompt
 
 

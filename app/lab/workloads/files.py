@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from app.errors import UsageError
-from app.files import decode_text, read_bytes
 from app.lab.workloads.prompt import PROMPT_KEYS, SHAPES
+from app.utils.files import decode_text, read_bytes
 
 Records = Iterator[tuple[str, Any]]
 Rows = list[tuple[int, list[str]]]

@@ -11,7 +11,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-from app.engine.lookup.tables import Tables
+from app.engine.worker.lookup.tables import Tables
 
 ALLOCATIONS = itertools.count(1)
 

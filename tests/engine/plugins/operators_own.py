@@ -3,9 +3,9 @@
 from starlette.responses import JSONResponse
 
 import app
-from app.engine import statistics
+from app.engine.frontend import stats
 
-STEP_COUNTS = statistics.step_counts
+STEP_COUNTS = stats.step_counts
 
 
 class Extension:
@@ -30,7 +30,7 @@ class Middleware:
             case "/own/package":
                 answer = JSONResponse(app.__file__)
             case "/own/break-statistics":
-                statistics.step_counts = lambda *_: 1 / 0
+                stats.step_counts = lambda *_: 1 / 0
             case "/own/mend-statistics":
-                statistics.step_counts = STEP_COUNTS
+                stats.step_counts = STEP_COUNTS
         await answer(scope, receive, send)

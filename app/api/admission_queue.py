@@ -1,0 +1,43 @@
+"""Whether the gateway takes work now, and how much it holds."""
+
+from typing import Literal
+
+from app.errors import RequestError
+from app.request_context import Exchange
+
+Phase = Literal["starting", "ready", "stopping"]
+_NOT_READY = {
+    "starting": "The model is still loading. Send the request again shortly.",
+    "stopping": "The server is shutting down. Send the request again, or to another server.",
+}
+
+
+class Gate:
+    def __init__(self, limit: int) -> None:
+        self.phase: Phase = "starting"
+        self.limit = limit
+        self.length = 0
+
+    @property
+    def closed(self) -> RequestError | None:
+        if self.phase == "ready":
+            return None
+        return RequestError(503, _NOT_READY[self.phase], reason="not_ready")
+
+    def hold(self, exchange: Exchange, sequences: int) -> None:
+        """Have the exchange hold this many places in all. 0 gives them back."""
+        length = self.length + sequences - exchange.sequences
+        if sequences > self.limit:
+            raise RequestError(
+                400,
+                f"The request asks for {sequences} answers, and the queue holds {self.limit}. "
+                "Split it into smaller requests.",
+                reason="n",
+            )
+        if length > self.limit:
+            raise RequestError(
+                503,
+                f"The queue is full, at its limit of {self.limit}. Send the request again shortly.",
+                reason="queue",
+            )
+        self.length, exchange.sequences = length, sequences

@@ -1,0 +1,93 @@
+"""Give every request an id, and count, time and log it."""
+
+import re
+import time
+import uuid
+from collections.abc import Awaitable, Sequence
+from functools import partial
+
+from starlette.datastructures import MutableHeaders
+from starlette.routing import BaseRoute, Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.api.request_log import RequestLog
+from app.api.scope import EXCHANGE
+from app.metrics import RequestMetrics
+from app.request_context import Exchange, current
+
+CLIENT_LEFT = 499  # nginx's number for it.
+_ID_HEADER = "x-request-id"
+# What is safe in any log, and as a cell of a spreadsheet.
+_PLAIN_ID = re.compile(r"[A-Za-z0-9][\w.:/+=-]{0,255}", re.ASCII)
+
+
+class ObserveRequests:
+    def __init__(
+        self, app: ASGIApp, metrics: RequestMetrics, log: RequestLog, routes: Sequence[BaseRoute]
+    ) -> None:
+        self.app = app
+        self._metrics = metrics
+        self._log = log
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        exchange = scope[EXCHANGE] = Exchange(_request_id(scope))
+        status, ended = 500, False
+
+        async def watch_receive() -> Message:
+            nonlocal status, ended
+            message = await receive()
+            if message["type"] == "http.disconnect" and not ended:
+                status, ended = CLIENT_LEFT, True
+            return message
+
+        def watch_send(message: Message) -> Awaitable[None]:
+            nonlocal status, ended
+            if not ended:
+                if message["type"] == "http.response.start":
+                    status = message["status"]
+                    MutableHeaders(scope=message)[_ID_HEADER] = exchange.id
+                else:
+                    ended = not message.get("more_body", False)
+            return send(message)
+
+        token = current.set(exchange)
+        self._metrics.started()
+        try:
+            await self.app(scope, watch_receive, watch_send)
+        finally:
+            current.reset(token)
+            self._finish(scope, exchange, status if ended else 500)
+
+    def _finish(self, scope: Scope, exchange: Exchange, status: int) -> None:
+        seconds = time.perf_counter() - exchange.started_at
+        route = self._route(scope)
+        if exchange.error is not None:
+            if status == 200:  # A stream that ended in an error event.
+                status = exchange.error.status
+            if exchange.error.reason:
+                self._metrics.refused(exchange.error.reason)
+        self._metrics.finished(route, status, seconds)
+        exchange.when_done(partial(self._log.write, scope, exchange, route, status, seconds))
+
+    def _route(self, scope: Scope) -> str:
+        """The route's pattern, never the client's path, which could fill Prometheus."""
+        route = scope.get("route")
+        if route is None:  # Refused before it was routed, or not found.
+            route = next((r for r in self._routes if r.matches(scope)[0] != Match.NONE), None)
+        return getattr(route, "path", "other")
+
+
+def _request_id(scope: Scope) -> str:
+    """The client's own, if it is plain. vLLM reads the header too, so any other is replaced."""
+    headers = MutableHeaders(scope=scope)
+    given = headers.get(_ID_HEADER)
+    if given is not None and _PLAIN_ID.fullmatch(given):
+        return given
+    made = uuid.uuid4().hex
+    if given is not None:
+        headers[_ID_HEADER] = made
+    return made

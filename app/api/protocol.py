@@ -1,0 +1,79 @@
+"""uvicorn's HTTP connection, with the limits that no middleware can see.
+
+uvicorn waits for ever for a request's headers, keeps any amount of them, and holds an answer for a
+client that has stopped reading.
+"""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from app.api.error_response import error_body
+from app.api.writes import JoinedWrites
+from app.errors import RequestError
+
+_TICK = 1
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, *args: Any, timeout: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._timeout = timeout
+        self._head_bytes: int | None = None
+        self._unsent = self._unread_for = self._idle_for = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(cast("asyncio.Transport", JoinedWrites(transport, self.loop)))
+        self._timer = self.loop.call_later(_TICK, self._tick)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > (most := self.config.h11_max_incomplete_event_size or 1 << 22):
+                self._refuse(431, f"The headers are over {most} bytes. Send fewer.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes, self._idle_for = None, 0
+        super().on_headers_complete()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._unread_for = 0
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "The request is not valid HTTP/1.1. Check the client, and the scheme.")
+
+    def _tick(self) -> None:
+        self._timer = self.loop.call_later(_TICK, self._tick)
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        self._unread_for = self._unread_for + _TICK if self._unsent >= before > 0 else 0
+        answering = self._unsent or (self.cycle is not None and not self.cycle.response_complete)
+        self._idle_for = 0 if answering else self._idle_for + _TICK
+        if self._unread_for >= self._timeout:
+            self.transport.abort()  # The handler sees a disconnect, and ends the request.
+        elif self._idle_for > self._timeout and self._head_bytes is not None:
+            self._refuse(408, f"The headers did not arrive in {self._timeout} s. Send them again.")
+        elif self._idle_for > max(self._timeout, self.timeout_keep_alive):
+            self.transport.close()  # It says nothing, or is still sending a body that was refused.
+
+    def _refuse(self, status: int, message: str) -> None:
+        if self.transport.is_closing():
+            return
+        body = error_body(RequestError(status, message))
+        head = (
+            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
+        )
+        self.transport.write(head.encode() + body)
+        self.transport.close()

@@ -1,0 +1,1 @@
+"""Where settings come from: a preset, a file, the environment and flags."""

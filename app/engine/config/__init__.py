@@ -1,0 +1,1 @@
+"""From a `Deployment` to vLLM's config. This runs in the API process."""

@@ -1,0 +1,76 @@
+"""Decide whether K is steered, and between which values."""
+
+import logging
+from dataclasses import dataclass
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+import drafters
+from app.config import Deployment
+from app.control import choices_up_to
+from app.engine.compat import RELEASE, uses_v1_runner
+from app.engine.config.graphs import has_decode_graphs
+from app.engine.config.speculative import RunningDrafter
+from app.errors import UsageError
+from drafters.fit.platforms import has_cpu_state_fault
+from drafters.fit.steering import Setup, obstacle, refusal
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Steered:
+    choices: list[int]
+    # Where K starts, and stays unless it is `auto`.
+    fixed: int
+    auto: bool
+
+
+@dataclass(frozen=True)
+class Unsteered:
+    """vLLM's own scheduler runs."""
+
+    # A clause.
+    reason: str
+
+
+def plan_steering(
+    deployment: Deployment, config: VllmConfig, running: RunningDrafter, admin: bool
+) -> Steered | Unsteered:
+    stated = deployment.drafter.num_speculative_tokens
+    if config.speculative_config is None:
+        return Unsteered("there is no drafter")
+    auto = not isinstance(stated, int)
+    if not (auto or admin or deployment.drafter.asks_for_lookup):
+        return Unsteered("a number was given")
+    method = drafters.find(running.method)
+    if reason := obstacle(_setup(method, config)):
+        if stated == "auto":
+            where = deployment.origin("drafter", "num_speculative_tokens")
+            raise UsageError(f"{where}: {refusal(reason)}")
+        if auto or admin:
+            logger.warning("K stays at %d, because %s.", running.tokens, reason)
+        return Unsteered(reason)
+    ceiling = deployment.drafter.max_speculative_tokens
+    if ceiling is None:
+        usual = method.ceiling(deployment.lengths) if auto else None
+        ceiling = max(usual or 0, running.tokens)
+    fixed = min(running.tokens, ceiling)
+    # The V1 runner has only piecewise graphs when K moves, and those take any width.
+    choices = choices_up_to(ceiling, has_decode_graphs(config) and not uses_v1_runner(config))
+    # K stays at its starting value after an error in the policy, so that value needs graphs too.
+    return Steered(sorted({*choices, fixed}), fixed, auto)
+
+
+def _setup(method: drafters.Method, config: VllmConfig) -> Setup:
+    parallel, model = config.parallel_config, config.model_config
+    platform = "cpu" if current_platform.is_cpu() else None
+    return Setup(
+        method,
+        vars(config.speculative_config),
+        experts_across_ranks=parallel.data_parallel_size > 1 and model.is_moe,
+        pipelined=parallel.pipeline_parallel_size > 1,
+        own_scheduler=config.scheduler_config.scheduler_cls is not None,
+        cpu_state_fault=has_cpu_state_fault(model.hf_config.model_type, platform, RELEASE),
+    )

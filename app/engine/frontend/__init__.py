@@ -1,0 +1,1 @@
+"""vLLM's engine client and HTTP handlers. This runs in the API process."""

@@ -1,0 +1,58 @@
+"""vLLM's engine client, which also tells each exchange what became of its prompts."""
+
+from functools import cached_property
+from typing import Any
+
+from vllm import AsyncLLMEngine
+
+from app import request_context
+from app.engine.frontend.lookup_args import marked
+from app.engine.frontend.request_errors import explain, rejected
+from app.engine.messages.wire import Settings
+from app.engine.patches.frontend.sampling_checks import refuse_what_would_fail
+from app.utils.text import printable
+
+
+class Client(AsyncLLMEngine):  # type: ignore[misc]
+    refusal: Exception | None = None
+
+    @cached_property
+    def _lookup(self) -> Settings | None:
+        return Settings.of(self.vllm_config)
+
+    async def add_request(self, name: str, prompt: Any, params: Any, **options: Any) -> Any:
+        asking = request_context.current.get()
+        try:
+            if self.refusal is not None:
+                raise self.refusal
+            refuse_what_would_fail(params)
+            params = marked(params, prompt, options.get("lora_request"), asking, self._lookup)
+            # The name is in the engine's log, and the client chooses part of it.
+            queue = await super().add_request(printable(name[:512]), prompt, params, **options)
+        except Exception as error:
+            failure = rejected(error)
+            if asking is not None:
+                asking.error = explain(failure)
+            raise failure from (error.__cause__ if failure is error else error)
+        if asking is not None:
+            asking.prompts_left -= 1
+            if asking.prompts_left == 0 and asking.on_taken is not None:
+                try:
+                    await asking.on_taken()
+                except BaseException:  # `generate` can abort only what we have returned to it.
+                    await self.abort(queue.request_id, internal=True)
+                    raise
+        return queue
+
+    async def _add_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        """vLLM 0.32 to 0.35 count a request as running for ever if it cannot be sent."""
+        try:
+            await super()._add_request(request, *args, **kwargs)
+        except BaseException:
+            self.output_processor.abort_requests([request.request_id], internal=True)
+            raise
+
+    def refuse_all(self, error: Exception) -> None:
+        """Both the running requests and those that are still being tokenized."""
+        self.refusal = error
+        self.output_processor.propagate_error(error)

@@ -1,0 +1,63 @@
+"""vLLM's own handlers and middleware, put on our app."""
+
+import argparse
+import copy
+from typing import Any
+
+from fastapi import FastAPI, Request
+from vllm.entrypoints.anthropic import api_router as messages
+from vllm.entrypoints.openai.chat_completion import api_router as chat
+from vllm.entrypoints.openai.completion import api_router as completions
+from vllm.entrypoints.openai.models import api_router as models
+from vllm.entrypoints.openai.responses import api_router as responses
+from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
+from vllm.entrypoints.serve.instrumentator import basic, offline_docs
+from vllm.entrypoints.serve.lora import api_router as lora
+from vllm.entrypoints.serve.middleware.register import init_entrypoints_middleware
+from vllm.entrypoints.serve.profile import api_router as profile
+from vllm.entrypoints.serve.tokenize import api_router as tokenize
+from vllm.plugins.endpoint_plugins.interface import attach_endpoint_plugins
+
+from app.engine.chunks import lighten_chunks
+from app.engine.patches.frontend.prediction import document_prediction
+from app.engine.patches.frontend.request_validation import shorten_validation
+from app.errors import RequestError, UsageError
+
+TASKS = ("generate",)
+
+
+def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
+    app.state.args = args
+    for module in (completions, chat, responses, messages, models, tokenize):
+        module.attach_router(app)
+    app.get("/v1/models/{model:path}")(_retrieve_model)
+    app.include_router(basic.router)
+    for module in (lora, profile, offline_docs):  # Each only if its flag or variable is set.
+        module.attach_router(app)
+    attach_endpoint_plugins(app, TASKS)
+    init_exception_handler(app)
+    # This one would run outside all the middleware. `app.api` answers what is left over.
+    del app.exception_handlers[Exception]
+    shorten_validation(app)
+    lighten_chunks()
+    document_prediction(app)
+
+    # `app.api` checks keys on every route. An empty key turns off vLLM's check of only some.
+    keyless = copy.copy(args)
+    keyless.api_key = [""]
+    keyless.enable_request_id_headers = False  # `app.api` always sends one.
+    try:
+        init_entrypoints_middleware(keyless, app, TASKS)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(
+            f"--middleware cannot be loaded: {error}. "
+            "Name an ASGI class or an async function as module.name."
+        ) from error
+
+
+async def _retrieve_model(model: str, request: Request) -> Any:
+    """One entry of `/v1/models`."""
+    for card in (await models.models(request).show_available_models()).data:
+        if card.id == model:
+            return card.model_dump()
+    raise RequestError(404, "That model does not exist. GET /v1/models lists those here.", "model")

@@ -1,0 +1,118 @@
+"""The front end's side: start, pin and read the steering of every engine core."""
+
+import asyncio
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from app.engine.config.lookup import NoLookup
+from app.engine.config.steering import Steered, Unsteered
+from app.engine.messages.wire import Settings
+from app.errors import RequestError
+from app.metrics import SpeculationMetrics
+from app.metrics.sources import Sources
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+
+
+class Remote:
+    def __init__(self, plan: Steered | Unsteered, tokens: int, lookup: Settings | NoLookup) -> None:
+        self._plan, self._tokens, self._lookup = plan, tokens, lookup
+        self._client: Any = None
+        self._metrics: SpeculationMetrics | None = None
+        self._setting: int | str = "auto" if isinstance(plan, Steered) and plan.auto else tokens
+        # Else two orders could reach two engine cores in different orders.
+        self._turn = asyncio.Lock()
+
+    @property
+    def widths(self) -> list[int]:
+        """The widths that the engine is built for. Empty if vLLM's own scheduler runs."""
+        if isinstance(self._lookup, Settings):
+            return self._lookup.widths
+        return self._plan.choices if isinstance(self._plan, Steered) else []
+
+    async def start(self, client: Any, metrics: SpeculationMetrics) -> None:
+        self._client, self._metrics = client, metrics
+        if isinstance(plan := self._plan, Steered):
+            pin = None if plan.auto else plan.fixed
+            await self._record(choices=plan.choices, fixed=plan.fixed, pin=pin)
+
+    async def keep_metrics(self) -> None:
+        """vLLM's statistics have no room for ours, so they are fetched."""
+        while isinstance(self._plan, Steered):
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                await self._record()
+            except Exception:
+                if self._client.errored:  # The watchdog reports that.
+                    return
+                assert self._metrics is not None
+                self._metrics.errors += 1
+                if self._metrics.errors == 1:
+                    logger.exception("K's counters could not be read. Later errors are counted.")
+
+    async def describe(self) -> dict[str, Any]:
+        plan = self._plan
+        if isinstance(plan, Steered):
+            ceiling, choices, engines = plan.choices[-1], plan.choices, await self._ask(report=True)
+        else:
+            ceiling, choices = self._tokens, []
+            engine = {"mode": "fixed", "num_speculative_tokens": self._tokens}
+            engine["reason"] = f"K cannot change, because {plan.reason}."
+            engines = [engine | {"acceptance_by_position": [], "table": []}]
+        estimate = self._metrics.recent().speedup if self._metrics else float("nan")
+        return {
+            "version": 1,
+            "num_speculative_tokens": self._setting,
+            "max_speculative_tokens": ceiling,
+            "choices": choices,
+            "speedup_estimate": round(estimate, 3) if estimate > 0 else None,
+            "baseline": self._metrics and self._metrics.baseline,
+            "lookup": self._describe_lookup(engines),
+            "engines": engines,
+        }
+
+    async def pin(self, tokens: int | None) -> None:
+        """None is `auto`."""
+        if isinstance(plan := self._plan, Unsteered):
+            cure = "Change the deployment, and restart the gateway."
+            raise RequestError(409, f"K cannot change, because {plan.reason}. {cure}")
+        if tokens is not None and tokens > plan.choices[-1]:
+            raise RequestError(
+                400,
+                f"K is at most {plan.choices[-1]} on this server. "
+                "For more, restart it with a higher --max-spec-tokens.",
+                "num_speculative_tokens",
+            )
+        async with self._turn:
+            await self._record(pin=tokens)
+            self._setting = "auto" if tokens is None else tokens
+
+    def _describe_lookup(self, engines: list[dict[str, Any]]) -> dict[str, Any]:
+        lookup, sources = self._lookup, self._metrics.sources if self._metrics else Sources()
+        if isinstance(lookup, NoLookup):
+            mode, widths, reason = "off", [], f"The lookup is off, because {lookup.reason}."
+        else:
+            mode, widths, reason = "shared" if lookup.shared else "request", lookup.widths, ""
+            if reports := [engine["lookup"] for engine in engines if "lookup" in engine]:
+                sources = Sources.summed(reports)
+                reason = min(reports, key=lambda report: report["active"])["reason"]
+        return {
+            "mode": mode,
+            "max_lookup_tokens": max(widths, default=0),
+            "widths": widths,
+            "reason": reason,
+            **asdict(sources),
+        }
+
+    async def _record(self, **order: Any) -> None:
+        engines = await self._ask(**order)
+        if self._metrics is not None:
+            self._metrics.record_steering(engines)
+
+    async def _ask(self, **order: Any) -> list[dict[str, Any]]:
+        core = self._client.engine_core
+        answers: list[dict[str, Any]] = await core.call_utility_all_async("draftgate_steer", order)
+        return answers

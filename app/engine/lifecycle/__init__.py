@@ -1,0 +1,1 @@
+"""Start, warm up, watch and end the engine's processes, from the API process."""

@@ -1,0 +1,57 @@
+"""Turn vLLM's exceptions at start-up into one sentence of cause and one of cure."""
+
+import contextlib
+from collections.abc import Iterator
+
+from app.errors import DraftgateError, UsageError
+from app.utils.text import printable
+
+_LESS_MEMORY = "Free some memory, or lower --max-model-len or --gpu-memory-utilization."
+_CURES = {
+    "model runner v1 does not support": "That needs the V2 runner: use a GPU, or on a CPU install "
+    "triton-cpu, and leave VLLM_USE_V2_MODEL_RUNNER unset. Else choose another drafter.",
+    "kv cache is needed": "Lower --max-model-len, or give the cache more memory.",
+    "no available memory for the cache": "Raise --gpu-memory-utilization, or use more GPUs.",
+    "out of memory": _LESS_MEMORY,
+    "allocate memory": _LESS_MEMORY,
+    "less than desired": _LESS_MEMORY,
+    "less than requested memory": "Free some memory, or lower --kv-cache-memory-bytes.",
+    "cannot find any model weights": "Download the whole checkpoint, or check --load-format.",
+    "error while deserializing header": "A weight file is damaged. Download it again.",
+    # safetensors says this of a file that it may not read, and writes its own for the owner alone.
+    "no such file or directory: /": "If it is there, let this user read it: chmod a+r.",
+}
+_LONGEST = 600
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """vLLM refuses a setting with whatever exception is at hand."""
+    try:
+        yield
+    except DraftgateError:
+        raise
+    except OSError as error:
+        raise DraftgateError(f"vLLM cannot read the model: {cause_of(error)}") from error
+    except Exception as error:
+        cause = cause_of(error)
+        message = f"vLLM refuses these settings: {cause} {cure_for(cause) or ''}"
+        raise UsageError(message.rstrip()) from error
+
+
+def cure_for(cause: str) -> str | None:
+    return next((cure for sign, cure in _CURES.items() if sign in cause.lower()), None)
+
+
+def cause_of(error: BaseException) -> str:
+    from pydantic import ValidationError  # Each of the engine's processes imports this module.
+
+    if isinstance(error, ValidationError):  # Its text repeats the input, hub token included.
+        text = "; ".join(
+            f"{'.'.join(map(str, item['loc']))}: {item['msg']}".removeprefix(": ")
+            for item in error.errors()
+        )
+    else:
+        text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+    text = " ".join(printable(text).replace("Value error, ", "").removeprefix("Error: ").split())
+    return (text[:_LONGEST] or type(error).__name__).rstrip(".") + "."

@@ -1,0 +1,120 @@
+"""Run real speculative steps on concurrent requests, before any client depends on them."""
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+
+from app.engine.frontend.stats import step_counts
+from app.engine.lifecycle.watchdog import ping
+from app.metrics import Counts
+
+logger = logging.getLogger(__name__)
+
+# Any model goes on repeating these, so any drafter that fits it has tokens accepted.
+_TEXTS = ("one, two, three, four, ", "The cat sat on the mat. ", "x = x + 1\n")
+_PROMPT_TOKENS = 24
+_OUTPUT_TOKENS = 8
+_SHORT_PROMPT_TOKENS, _SHORT_OUTPUT_TOKENS = 2, 2
+
+
+class _Tally:
+    """Stands in for vLLM's statistics loggers and ours."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        self.counts.add(step_counts(scheduler_stats, iteration_stats))
+
+
+async def warm_up(client: Any, widths: Sequence[int]) -> None:
+    """`widths` are those that a steered engine may verify."""
+    drafts = client.vllm_config.speculative_config is not None
+    length = max(1, min(_PROMPT_TOKENS, client.model_config.max_model_len // 2))
+    tokenizer = client.renderer.tokenizer
+    prompts = [
+        tokenizer.encode(text * length)[:length] if tokenizer else [number] * length
+        for number, text in enumerate(_TEXTS)
+    ]
+    with _unobserved(client) as counts:
+        await _generate(client, prompts)
+        verified, accepted = counts.verified_tokens, counts.accepted_tokens
+        if drafts and not verified:  # n-gram drafts only if the output repeats, so make it.
+            token = prompts[0][-1]
+            await _generate(client, [[token] * length] * 2, allowed_token_ids=[token])
+    with _unobserved(client):
+        await _run_widths(client, widths, prompts[0][:_SHORT_PROMPT_TOKENS])
+    if not drafts:
+        return
+    if not counts.verified_tokens:
+        logger.warning(
+            "Warm-up: the drafter proposed nothing, even for a token repeated %d times. "
+            "Check its settings, and watch draftgate_tokens_per_step.",
+            length,
+        )
+    # On the V2 runner these two always draft, and are right only where the output repeats.
+    elif not accepted and client.vllm_config.speculative_config.method not in ("ngram", "suffix"):
+        logger.warning(
+            "Warm-up: no draft token was accepted on text that only repeats itself. "
+            "Check that the drafter was made for this model, and watch draftgate_acceptance_rate."
+        )
+    else:
+        logger.info("Warm-up: %d of %d draft tokens were accepted.", accepted, verified)
+
+
+async def _run_widths(client: Any, widths: Sequence[int], prompt: list[int]) -> None:
+    """Each width has graphs and kernels of its own, which could else fail first on a client."""
+    order = client.engine_core.call_utility_all_async
+    # vLLM gives each data-parallel engine the next request while it has fewer than the others.
+    prompts = [prompt] * client.vllm_config.parallel_config.data_parallel_size
+    ran: list[int] = []
+    for width in widths:
+        await order("draftgate_warm_up", width)
+        try:
+            await _generate(client, prompts, _SHORT_OUTPUT_TOKENS)
+        except Exception:
+            logger.error("Warm-up: a step with %d draft tokens failed.", width)
+            raise
+        if any(width in verified for verified in await order("draftgate_warm_up", width)):
+            ran.append(width)
+    if widths:
+        logger.info("Warm-up: steps ran with %s draft tokens.", ", ".join(map(str, ran)) or "no")
+
+
+async def _generate(
+    client: Any, prompts: list[list[int]], length: int = _OUTPUT_TOKENS, **options: Any
+) -> None:
+    async def finish(number: int, tokens: list[int]) -> None:
+        room = client.model_config.max_model_len - len(tokens)
+        # The last is sampled, and each is longer than the one before, so the batch shrinks to one.
+        parameters = SamplingParams(
+            temperature=0.5 if number == len(prompts) - 1 else 0,
+            max_tokens=min(length + 2 * number, room),
+            ignore_eos=True,
+            **options,
+        )
+        name = f"warm-up-{uuid.uuid4().hex}"
+        prompt = tokens_input(tokens, cache_salt=name)  # No client gets a hit.
+        async for _ in client.generate(prompt, parameters, name):
+            pass
+
+    await asyncio.gather(*(finish(number, tokens) for number, tokens in enumerate(prompts)))
+    await ping(client)  # The last step's statistics come before the answer.
+
+
+@contextlib.contextmanager
+def _unobserved(client: Any) -> Iterator[Counts]:
+    """Out of the exported figures, and free of the operator's limit on queued tokens."""
+    manager, scheduler, tally = client.logger_manager, client.scheduler_config, _Tally()
+    kept = manager.stat_loggers, scheduler.max_num_queued_tokens
+    manager.stat_loggers, scheduler.max_num_queued_tokens = [tally], None
+    try:
+        yield tally.counts
+    finally:
+        manager.stat_loggers, scheduler.max_num_queued_tokens = kept

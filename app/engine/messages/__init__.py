@@ -1,0 +1,1 @@
+"""What the API process, the engine core and the workers send each other."""

@@ -1,0 +1,1 @@
+"""Patches in the API process."""

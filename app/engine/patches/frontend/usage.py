@@ -1,0 +1,99 @@
+"""Count each request's tokens and steps, whatever its route and whether or not it is streamed."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from vllm.v1.engine import FinishReason
+
+from app import request_context
+from app.engine.messages import wire
+from app.request_context import Usage
+
+
+def ask_for_acceptance(config: Any) -> bool:
+    """Have the engine core report each request's drafts. True if that is for us alone."""
+    observability = config.observability_config
+    if config.speculative_config is None or observability.per_request_spec_decode_metrics != "none":
+        return False
+    observability.per_request_spec_decode_metrics = "summary"
+    return True
+
+
+def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
+    """Wrap vLLM's output processor, the one place that sees every step of every request."""
+    add_request, process_outputs = processor.add_request, processor.process_outputs
+    states = processor.request_states
+
+    def add_and_mark(request: Any, *args: Any, **kwargs: Any) -> None:
+        add_request(request, *args, **kwargs)
+        if (asking := request_context.current.get()) is not None:
+            state = states[request.request_id]
+            usage = asking.usage = asking.usage or Usage()
+            state.draftgate_usage = usage
+            if state.request_index == 0 and not usage.searches_beams:
+                usage.prompt_tokens += state.prompt_len
+            usage.structured |= request.sampling_params.structured_outputs is not None
+
+    def process_and_count(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        statistics = args[1] if len(args) > 1 else kwargs.get("iteration_stats")
+        steps = []
+        for output in outputs:
+            state = states.get(output.request_id)
+            predicted = _take_prediction_counts(output) if output.trace_headers else None
+            if (usage := getattr(state, "draftgate_usage", None)) is not None:
+                made = len(output.new_token_ids)
+                steps.append((usage, state.is_prefilling, output, made, predicted))
+            if (drafts := output.spec_decode_metrics) is not None:
+                if usage is not None:
+                    usage.verified_tokens += drafts.num_draft_tokens
+                    usage.accepted_tokens += sum(n * m for n, m in enumerate(drafts.histogram))
+                if hide_acceptance:  # vLLM would put it in the response.
+                    output.spec_decode_metrics = None
+        result = process_outputs(outputs, *args, **kwargs)
+        # Only now, because vLLM drops the tokens that follow a stop string.
+        for usage, prefill, output, made, predicted in steps:
+            tokens = len(output.new_token_ids)
+            if statistics is not None:  # It has counted them, for its counters and for ours.
+                statistics.num_generation_tokens -= made - tokens
+            if not usage.searches_beams:
+                usage.output_tokens += tokens
+            usage.failed |= output.finish_reason == FinishReason.ERROR
+            if predicted is not None:
+                usage.accepted_prediction_tokens += min(predicted[0], tokens)
+                usage.rejected_prediction_tokens += predicted[1]
+            if not prefill:
+                usage.decode_steps += 1
+                usage.decode_tokens += tokens
+            elif usage.first_token_at is None:
+                usage.first_token_at = time.perf_counter()
+        return result
+
+    processor.add_request, processor.process_outputs = add_and_mark, process_and_count
+
+
+def count_beam_search(handler: Any) -> None:
+    """Its every step is a request for each beam, so only its result is counted, as `usage` does."""
+    search = handler.beam_search
+
+    async def beam_search(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        usage = Usage()
+        if (asking := request_context.current.get()) is not None:
+            usage = asking.usage = asking.usage or usage
+        usage.searches_beams = True
+        async for result in search(*args, **kwargs):
+            usage.prompt_tokens += len(result.prompt_token_ids)
+            usage.output_tokens += sum(len(beam.token_ids) for beam in result.outputs)
+            yield result
+
+    handler.beam_search = beam_search
+
+
+def _take_prediction_counts(output: Any) -> tuple[int, int] | None:
+    """Accepted and rejected. The other headers stay, for vLLM's tracing."""
+    headers = dict(output.trace_headers)
+    if (counts := headers.pop(wire.COUNTS, None)) is None:
+        return None
+    output.trace_headers = headers or None
+    accepted, rejected = counts.split(",")
+    return int(accepted), int(rejected)

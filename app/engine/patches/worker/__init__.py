@@ -1,0 +1,1 @@
+"""Patches in each worker process."""

@@ -1,1 +1,0 @@
-"""Moves K while the engine runs, as `app.control` or the operator says."""

@@ -1,0 +1,104 @@
+"""Triton kernels that fill the indexes of `app.control.lookup.texts` on the device."""
+
+import triton
+import triton.language as tl
+
+from app.engine.worker.lookup.layout import (
+    BLOCK,
+    FOLD,
+    HASH_MASK,
+    LIMIT,
+    LONG_ORDER,
+    MIDDLE_ORDER,
+    MULTIPLIER,
+    PREDICTED,
+    PREDICTION,
+    PREFILL,
+    PROMPT,
+    SCOPE,
+    SEPARATOR,
+    SHORT_ORDER,
+    SLOTS,
+    STATE_SIZE,
+)
+
+
+@triton.jit
+def enter(
+    index: tl.tensor,
+    tokens: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    offset: tl.tensor,
+    seed: tl.tensor,
+    slots: tl.constexpr,
+) -> None:
+    """Index one block of positions from `first` on, each as its number plus `offset`."""
+    positions = first + tl.arange(0, BLOCK)
+    entries = (positions + offset).to(index.dtype.element_ty)
+    value = (tl.full([BLOCK], 0, tl.int64) + seed) & HASH_MASK
+    for back in tl.static_range(1, LONG_ORDER + 1):
+        live = (positions >= back) & (positions < end)
+        token = tl.load(tokens + positions - back, live, 0)
+        value = ((value + token + 1) * MULTIPLIER) & HASH_MASK
+        if (back == SHORT_ORDER) | (back == MIDDLE_ORDER) | (back == LONG_ORDER):
+            # The latest position wins in any order of threads, so all ranks hold the same index.
+            slot = (value ^ (value >> FOLD)) & (slots - 1)
+            tl.atomic_max(index + slot, entries, live, sem="relaxed")
+
+
+@triton.jit
+def index_requests(
+    places: tl.tensor,
+    states: tl.tensor,
+    histories: tl.tensor,
+    predictions: tl.tensor,
+    indexes: tl.tensor,
+    history_size: tl.constexpr,
+    prediction_size: tl.constexpr,
+) -> None:
+    """One program for each block of each new request's prefill and prediction."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    place = tl.load(places + tl.program_id(1))
+    state, index = states + place * STATE_SIZE, indexes + place * 2 * SLOTS
+    prefill, predicted = tl.load(state + PREFILL), tl.load(state + PREDICTED)
+    if first < prefill:
+        enter(index, histories + place * history_size, first, prefill, 0, 0, SLOTS)
+    if first < predicted:
+        prediction = predictions + place * prediction_size
+        enter(index + PREDICTION * SLOTS, prediction, first, predicted, 0, 0, SLOTS)
+
+
+@triton.jit(do_not_specialize=["place"])
+def share_answer(
+    place: tl.tensor,
+    states: tl.tensor,
+    histories: tl.tensor,
+    lengths: tl.tensor,
+    ring: tl.tensor,
+    ring_scopes: tl.tensor,
+    ring_index: tl.tensor,
+    ring_written: tl.tensor,
+    history_size: tl.constexpr,
+    ring_size: tl.constexpr,
+    ring_slots: tl.constexpr,
+) -> None:
+    """`Answers.add`, in one program."""
+    state = states + place * STATE_SIZE
+    prompt, scope, written = tl.load(state + PROMPT), tl.load(state + SCOPE), tl.load(ring_written)
+    answer = histories + place.to(tl.int64) * history_size + prompt
+    # The last step may have accepted tokens past `max_tokens`.
+    count = tl.minimum(tl.load(lengths + place), tl.load(state + LIMIT)) - prompt
+    count = tl.minimum(count, ring_size // 8)
+    tl.debug_barrier()  # Every thread has read `ring_written` before one changes it.
+    if count > 0:
+        first = count * 0
+        while first <= count:
+            positions = first + tl.arange(0, BLOCK)
+            tokens = tl.load(answer + positions, positions < count, SEPARATOR)
+            cells = (written + positions) & (ring_size - 1)
+            tl.store(ring + cells, tokens, positions <= count)
+            tl.store(ring_scopes + cells, scope, positions <= count)
+            enter(ring_index, answer, first, count, written, scope, ring_slots)
+            first += BLOCK
+        tl.store(ring_written, written + count + 1)

@@ -1,0 +1,283 @@
+"""`Search.extend` and `Search.draft` as one Triton kernel, with one program for each request.
+
+`texts` is the request's context and its length, its prediction and its length, and then the ring
+of answers: its tokens, its scopes, its size, how much was written to it, and the scope to read.
+"""
+
+import triton
+import triton.language as tl
+
+from app.engine.worker.lookup.indexing import enter
+from app.engine.worker.lookup.layout import (
+    ANCHORING,
+    BLOCK,
+    CONTEXT,
+    CONTEXT_ANCHOR,
+    CURSOR_LENGTH,
+    CURSOR_POSITION,
+    CURSOR_TEXT,
+    FOLD,
+    FOUND_COUNT,
+    FOUND_LENGTH,
+    FOUND_TEXT,
+    HASH_MASK,
+    LONG_ORDER,
+    LONGEST_MATCH,
+    MADE,
+    MIDDLE_ORDER,
+    MULTIPLIER,
+    NO_TEXT,
+    OWN,
+    PREDICTED,
+    PREDICTION,
+    PREDICTION_ANCHOR,
+    PREFILL,
+    SCOPE,
+    SEEN,
+    SEPARATOR,
+    SHARED,
+    SHORT_ORDER,
+    SLOTS,
+    STATE_SIZE,
+    TAIL_COUNT,
+    TAIL_LENGTH,
+    TAIL_TEXT,
+    TOKENS,
+    WINDOW,
+)
+
+# The candidates are compared all at once, in the order of `Search._candidates`: the cursor, a
+# window at each anchor, and three entries from the index of each text.
+_INDEXED = tl.constexpr(1 + 2 * WINDOW.value)
+_CANDIDATES = tl.constexpr(triton.next_power_of_2(_INDEXED.value + 9))
+
+
+@triton.jit
+def _read(texts: tl.tuple, text: tl.tensor, positions: tl.tensor, check: tl.constexpr) -> tl.tensor:
+    """`SEPARATOR` outside the text. With `check`, also in an answer that may not be read."""
+    context, total, prediction, predicted, ring, ring_scopes, ring_size, written, scope = texts
+    # Triton's interpreter cannot make a mask from a comparison of scalars.
+    text, inside = tl.broadcast_to(text, positions.shape), positions >= 0
+    tokens = tl.load(
+        context + positions, (text == CONTEXT) & inside & (positions < total), SEPARATOR
+    )
+    tokens = tl.load(
+        prediction + positions, (text == PREDICTION) & inside & (positions < predicted), tokens
+    )
+    cells, shared = positions & (ring_size - 1), (text == SHARED) & inside
+    if check:
+        shared &= (written - ring_size + LONGEST_MATCH <= positions) & (positions < written)
+        shared &= tl.load(ring_scopes + cells, shared, 0) == scope
+    return tl.load(ring + cells, shared, tokens)
+
+
+@triton.jit
+def _followed(texts: tl.tuple, text: tl.tensor, position: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    """How many tokens from `seen` on are those that the cursor expected."""
+    context, total = texts[0], texts[1]
+    lanes = tl.arange(0, BLOCK)
+    followed, going = seen * 0, text != NO_TEXT
+    while going:
+        offsets = followed + lanes
+        live = seen + offsets < total
+        tokens = tl.load(context + seen + offsets, live, 0)
+        same = live & (tokens == _read(texts, text, position + offsets, True))
+        count = tl.min(tl.where(same, BLOCK, lanes))
+        followed += count
+        going = count == BLOCK
+    return followed
+
+
+@triton.jit
+def _best(
+    texts: tl.tuple,
+    tables: tl.tuple,
+    model: tl.tensor,
+    depth: tl.tensor,
+    cursor_text: tl.tensor,
+    cursor_position: tl.tensor,
+) -> tl.tuple:
+    """`Search._best`, for the context followed by `depth` tokens of the model's draft."""
+    context, total, scope = texts[0], texts[1], texts[8]
+    index, ring_index, ring_slots, context_anchor, prediction_anchor = tables
+    lanes = tl.arange(0, _CANDIDATES)
+
+    entry = lanes - _INDEXED
+    text = tl.where(entry < 3, PREDICTION, tl.where(entry < 6, CONTEXT, SHARED))
+    order = tl.where(
+        entry % 3 == 0, LONG_ORDER, tl.where(entry % 3 == 1, MIDDLE_ORDER, SHORT_ORDER)
+    )
+    value = tl.where(text == SHARED, scope & HASH_MASK, 0)
+    for back in tl.static_range(1, LONG_ORDER + 1):
+        at = total + depth - back
+        token = tl.load(context + at, (at >= 0) & (at < total), 0).to(tl.int64)
+        token = tl.load(model + at - total, at >= total, token)
+        value = tl.where(order >= back, ((value + token + 1) * MULTIPLIER) & HASH_MASK, value)
+    value ^= value >> FOLD
+    live = (entry >= 0) & (entry < 9) & (order <= total + depth)
+    # Volatile, since this program has just changed the index.
+    own = tl.load(
+        index + text * SLOTS + (value & (SLOTS - 1)), live & (text != SHARED), 0, volatile=True
+    )
+    shared = live & (tl.where(text == SHARED, scope, 0) != 0)
+    positions = tl.load(ring_index + (value & (ring_slots - 1)), shared, own.to(tl.int64))
+
+    windowed, predicting = entry < 0, lanes <= WINDOW
+    anchor = tl.where(predicting, prediction_anchor, context_anchor)
+    window = tl.where(anchor > 0, anchor + (lanes - 1) % WINDOW, 0)
+    text = tl.where(windowed, tl.where(predicting, PREDICTION, CONTEXT), text)
+    text = tl.where(lanes == 0, cursor_text, text).to(tl.int32)
+    positions = tl.where(lanes == 0, cursor_position, tl.where(windowed, window, positions))
+    # A match is of use only if the text goes on from there.
+    text = tl.where(positions > 0, text, NO_TEXT)
+    text = tl.where(_read(texts, text, positions, True) >= 0, text, NO_TEXT)
+
+    backs = tl.arange(0, LONGEST_MATCH)
+    ats = total + depth - 1 - backs
+    end = tl.load(context + ats, (ats >= 0) & (ats < total), SEPARATOR).to(tl.int64)
+    end = tl.load(model + ats - total, ats >= total, end).to(tl.int32)
+    before = _read(texts, text[:, None], positions[:, None] - 1 - backs[None, :], False)
+    same = (before == end[None, :]) & (before >= 0)
+    lengths = tl.min(tl.where(same, LONGEST_MATCH, backs[None, :]), 1)
+
+    scores = tl.where((text == PREDICTION) & (lengths >= ANCHORING), 2 * lengths, lengths)
+    ranks = scores * _CANDIDATES + (_CANDIDATES - 1 - lanes)
+    won = (ranks == tl.max(ranks)) & (lengths > 0)
+    length = tl.max(tl.where(won, lengths, 0))
+    return tl.max(tl.where(won, text, NO_TEXT)), tl.max(tl.where(won, positions, 0)), length
+
+
+@triton.jit
+def _match(
+    texts: tl.tuple, text: tl.tensor, position: tl.tensor, offsets: tl.tensor, most: tl.tensor
+) -> tl.tuple:
+    """`Search._match`: the tokens at `offsets` from the position, and how many there are."""
+    steps = tl.maximum(offsets, 0).to(tl.int64)
+    steps = tl.where(text == CONTEXT, steps % tl.maximum(texts[1] - position, 1), steps)
+    tokens = _read(texts, text, position + steps, True)
+    return tokens, tl.min(tl.where((offsets >= 0) & (tokens < 0), tl.minimum(offsets, most), most))
+
+
+@triton.jit(
+    do_not_specialize=[
+        "model_stride",
+        "depth",
+        "context_overrules",
+        "prediction_overrules",
+        "shared_overrules",
+    ],
+    do_not_specialize_on_alignment=["places", "models"],
+)
+def merge_drafts(
+    places: tl.tensor,
+    models: tl.tensor,
+    model_stride: tl.tensor,
+    depth: tl.tensor,
+    context_overrules: tl.tensor,
+    prediction_overrules: tl.tensor,
+    shared_overrules: tl.tensor,
+    drafts: tl.tensor,
+    records: tl.tensor,
+    states: tl.tensor,
+    histories: tl.tensor,
+    lengths: tl.tensor,
+    predictions: tl.tensor,
+    indexes: tl.tensor,
+    ring: tl.tensor,
+    ring_scopes: tl.tensor,
+    ring_index: tl.tensor,
+    ring_written: tl.tensor,
+    history_size: tl.constexpr,
+    prediction_size: tl.constexpr,
+    ring_size: tl.constexpr,
+    ring_slots: tl.constexpr,
+    vocabulary: tl.constexpr,
+    width: tl.constexpr,
+    padded_width: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    place = tl.load(places + row)
+    state, index = states + place * STATE_SIZE, indexes + place * 2 * SLOTS
+    context, model = histories + place * history_size, models + row * model_stride
+    record = records + row * (TOKENS + 2 * width + depth)
+    total = tl.minimum(tl.load(lengths + place), history_size).to(tl.int64)
+    prefill = tl.load(state + PREFILL)
+    columns = tl.arange(0, padded_width)
+    guesses = tl.load(model + columns, columns < depth, 0).to(tl.int32)
+    merged = guesses
+
+    made = total > prefill
+    if made:
+        seen, cursor_text = tl.load(state + SEEN), tl.load(state + CURSOR_TEXT).to(tl.int32)
+        cursor_position = tl.load(state + CURSOR_POSITION)
+        cursor_length = tl.load(state + CURSOR_LENGTH)
+        context_anchor = tl.load(state + CONTEXT_ANCHOR)
+        prediction_anchor = tl.load(state + PREDICTION_ANCHOR)
+        # This includes the output of steps that did not look up.
+        first = tl.maximum(seen, prefill)
+        while first < total:
+            enter(index, context, first, total, 0, 0, SLOTS)
+            first += BLOCK
+        # From here on the index is read and the state is written, each by other threads.
+        tl.debug_barrier()
+
+        texts = (
+            context,
+            total,
+            predictions + place * prediction_size,
+            tl.load(state + PREDICTED),
+            ring,
+            ring_scopes,
+            ring_size,
+            tl.load(ring_written),
+            tl.load(state + SCOPE),
+        )
+        followed = _followed(texts, cursor_text, cursor_position, seen)
+        reached, copied = cursor_position + followed, cursor_length + followed >= ANCHORING
+        context_anchor = tl.where(copied & (cursor_text == CONTEXT), reached, context_anchor)
+        prediction_anchor = tl.where(
+            copied & (cursor_text == PREDICTION), reached, prediction_anchor
+        )
+        cursor_text = tl.where(seen + followed == total, cursor_text, NO_TEXT)
+
+        tables = (index, ring_index, ring_slots, context_anchor, prediction_anchor)
+        text, position, length = _best(texts, tables, model, 0, cursor_text, reached)
+        found, count = _match(texts, text, position, columns, width)
+        agreed = tl.min(tl.where((columns < count) & (found == guesses), depth, columns))
+        agreed = tl.minimum(agreed, depth)
+        overrules = tl.where(text == PREDICTION, prediction_overrules, shared_overrules)
+        overrules = tl.where(text == CONTEXT, context_overrules, overrules)
+        wins = (length > 0) & (
+            (agreed == depth) | ((agreed < count) & (length + agreed >= overrules))
+        )
+
+        own, tail = tl.where(wins, agreed, depth), found
+        tail_text, tail_count = tl.where(wins, text, NO_TEXT), tl.where(wins, count - agreed, 0)
+        tail_length = tl.where(wins, tl.minimum(length + agreed, LONGEST_MATCH), 0)
+        if (wins == 0) & (depth > 0) & (depth < width):
+            tail_text, tail_position, tail_length = _best(texts, tables, model, depth, NO_TEXT, 0)
+            tail, tail_count = _match(
+                texts, tail_text, tail_position, columns - depth, width - depth
+            )
+        merged = tl.where(columns < own, guesses, tl.where(columns < own + tail_count, tail, 0))
+
+        tl.store(state + SEEN, total)
+        tl.store(state + CURSOR_TEXT, text)
+        tl.store(state + CURSOR_POSITION, position)
+        tl.store(state + CURSOR_LENGTH, length)
+        tl.store(state + CONTEXT_ANCHOR, context_anchor)
+        tl.store(state + PREDICTION_ANCHOR, prediction_anchor)
+        tl.store(record + OWN, own)
+        tl.store(record + FOUND_TEXT, tl.where(length > 0, text, CONTEXT))
+        tl.store(record + FOUND_LENGTH, length)
+        tl.store(record + FOUND_COUNT, count)
+        tl.store(record + TAIL_TEXT, tl.where(tail_length > 0, tail_text, CONTEXT))
+        tl.store(record + TAIL_LENGTH, tail_length)
+        tl.store(record + TAIL_COUNT, tail_count)
+        tl.store(record + TOKENS + columns, merged, columns < width)
+        tl.store(record + TOKENS + width + columns, found, columns < width)
+        tl.store(record + TOKENS + 2 * width + columns, guesses, columns < depth)
+    tl.store(record + MADE, made.to(tl.int32))
+    # The target embeds every column, and a prompt's image placeholder may have no embedding.
+    merged = tl.where((merged >= 0) & (merged < vocabulary), merged, 0)
+    tl.store(drafts + row * width + columns, merged, columns < width)

@@ -1,0 +1,160 @@
+"""The lookup's buffers on the device, and the launches of its kernels. Nothing here waits."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from app.control.lookup.draft import PREDICTION
+from app.control.lookup.texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
+from app.engine.messages.lookup_report import TOKENS
+from app.engine.messages.wire import MOST_PREDICTED
+from app.engine.worker.lookup import layout
+from app.engine.worker.lookup.indexing import index_requests, share_answer
+from app.engine.worker.lookup.kernel import merge_drafts
+
+# Enough threads to hold the comparison of all candidates in registers.
+MERGE_WARPS = 8
+
+
+class Arrival(NamedTuple):
+    """A request that has just been given a place: its row in the runner's request states."""
+
+    place: int
+    prompt: int
+    # More than the prompt where a preempted request comes back with its output.
+    prefill: int
+    limit: int
+    prediction: Sequence[int] = ()
+    scope: int = 0
+
+
+class Ring(NamedTuple):
+    """How many tokens of shared answers are kept, and their index's entries. Powers of two."""
+
+    size: int = SHARED_TOKENS
+    slots: int = SHARED_SLOTS
+
+
+NO_RING = Ring(1, 1)
+
+
+class Tables:
+    def __init__(
+        self,
+        histories: torch.Tensor,
+        lengths: torch.Tensor,
+        vocabulary: int,
+        width: int,
+        ring: Ring,
+    ) -> None:
+        """`histories` and `lengths` are the runner's. It keeps them up to date."""
+        self._histories, self._lengths = histories, lengths
+        self._vocabulary, self._width, self._ring_shape = vocabulary, width, ring
+        self._device = lengths.device
+        places, self._history_size = histories.shape
+        self._prediction_size = min(MOST_PREDICTED, self._history_size)
+        self._states = self._filled(0, torch.int64, places, layout.STATE_SIZE.value)
+        self._predictions = self._filled(0, torch.int32, places, self._prediction_size)
+        self._indexes = self._filled(0, torch.int32, places, 2, SLOTS)
+        self._records = self._filled(0, torch.int32, places * (TOKENS + 3 * width))
+        self._ring = (
+            self._filled(SEPARATOR, torch.int32, ring.size),
+            self._filled(0, torch.int64, ring.size),
+            self._filled(0, torch.int64, ring.slots),
+            self._filled(1, torch.int64, 1),
+        )
+
+    def warm_up(self) -> None:
+        """Compile every kernel, on an empty request. Call it before the first real one."""
+        self.add([Arrival(0, 0, 0, 0)])
+        self.share(0)
+        drafts = self._filled(0, torch.int64, 1, self._width)
+        self.merge(self._filled(0, torch.int64, 1), drafts[:, :0], (0, 0, 0), drafts)
+
+    def add(self, arrivals: Sequence[Arrival]) -> None:
+        states, longest = [], 1
+        for new in arrivals:
+            prediction = new.prediction[: self._prediction_size]
+            if prediction:
+                row = self._predictions[new.place, : len(prediction)]
+                row.copy_(self._pinned(prediction, torch.int32), non_blocking=True)
+            limit = min(new.limit, self._history_size)
+            fixed = [new.prompt, new.prefill, len(prediction), limit, new.scope]
+            cursor = [PREDICTION if prediction else layout.NO_TEXT.value, 0, 0]
+            states.append([*fixed, new.prompt, *cursor, 0, 0])
+            longest = max(longest, new.prefill, len(prediction))
+        places = self._uploaded([new.place for new in arrivals])
+        self._states.index_copy_(0, places, self._uploaded(states))
+        self._indexes.index_fill_(0, places, 0)
+        index_requests[triton.cdiv(longest, layout.BLOCK.value), len(arrivals)](
+            places,
+            self._states,
+            self._histories,
+            self._predictions,
+            self._indexes,
+            self._history_size,
+            self._prediction_size,
+        )
+
+    def share(self, place: int) -> None:
+        """Put a finished request's answer in the ring."""
+        share_answer[(1,)](
+            place,
+            self._states,
+            self._histories,
+            self._lengths,
+            *self._ring,
+            self._history_size,
+            *self._ring_shape,
+        )
+
+    def merge(
+        self,
+        places: torch.Tensor,
+        models: torch.Tensor,
+        overrules: Sequence[int],
+        drafts: torch.Tensor,
+    ) -> torch.Tensor:
+        """Fill `drafts`, and start to copy the records of `lookup_report` to the host.
+
+        They have arrived once any later event on this stream has passed.
+        """
+        rows, depth = models.shape
+        models = models.to(torch.int64)
+        merge_drafts[(rows,)](
+            places.to(torch.int64),
+            models,
+            models.stride(0),
+            depth,
+            *overrules,
+            drafts,
+            self._records,
+            self._states,
+            self._histories,
+            self._lengths,
+            self._predictions,
+            self._indexes,
+            *self._ring,
+            self._history_size,
+            self._prediction_size,
+            *self._ring_shape,
+            self._vocabulary,
+            self._width,
+            triton.next_power_of_2(self._width),
+            num_warps=MERGE_WARPS,
+        )
+        records = self._records[: rows * (TOKENS + 2 * self._width + depth)]
+        return records.to("cpu", non_blocking=True, copy=True)
+
+    def _filled(self, value: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.full(shape, value, dtype=dtype, device=self._device)
+
+    def _pinned(self, values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+        """A copy from pageable memory would wait for the device."""
+        pin = self._device.type != "cpu"
+        return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pin)
+
+    def _uploaded(self, values: Sequence[Any]) -> torch.Tensor:
+        return self._pinned(values, torch.int64).to(self._device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""A Llama draft model's short passes on a CPU, in compiled loops."""

@@ -1,0 +1,1 @@
+"""`draftgate bench`: measure a server at each concurrency."""

@@ -1,0 +1,1 @@
+"""Send load to an OpenAI-compatible server, and read its counters."""

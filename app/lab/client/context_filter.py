@@ -1,0 +1,65 @@
+"""Leave out the prompts that a server has no room for, and say which."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import httpx
+
+from app.errors import UsageError
+from app.lab.client.endpoint import Endpoint
+from app.lab.client.load import Load
+from app.lab.workloads import Prompt
+
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Fitted:
+    prompts: list[Prompt]
+    # The places of those that were passed over on the way.
+    too_long: list[str]
+
+
+async def fitting(
+    endpoint: Endpoint, model: str, prompts: Sequence[Prompt], count: int, tokens: int, chat: bool
+) -> Fitted:
+    """The first `count` that leave room for an answer of `tokens`.
+
+    A server with no /tokenize is sent them all, and its refusals count as failed requests.
+    """
+    fitted = Fitted([], [])
+    async with endpoint.client() as client:
+        for prompt in prompts:
+            if len(fitted.prompts) == count:
+                break
+            (body,) = Load.of(model, [prompt], tokens, chat=chat).bodies(1)
+            fits = await _fits(client, f"{endpoint.root}/tokenize", json.dumps(body), tokens)
+            if fits:
+                fitted.prompts.append(prompt)
+            else:
+                fitted.too_long.append(prompt.where)
+    if not fitted.prompts:
+        raise UsageError(
+            f"No prompt leaves room for {tokens} tokens in the server's context. "
+            "Lower --max-tokens, or raise the server's --max-model-len."
+        )
+    return fitted
+
+
+def describe_too_long(places: Sequence[str]) -> str:
+    named = "; ".join([*places[:_NAMED], *["and more"] * (len(places) > _NAMED)])
+    return f"Prompts too long for the context, left out and not cut: {len(places)} ({named})."
+
+
+async def _fits(client: httpx.AsyncClient, url: str, body: str, tokens: int) -> bool:
+    try:
+        response = await client.post(
+            url, content=body, headers={"Content-Type": "application/json"}
+        )
+        answer = response.json()
+        if response.is_error:  # Draftgate does not tokenize what is far too long.
+            return response.status_code != 413 and "--max-prompt-chars" not in response.text
+        return bool(answer["count"] + tokens <= answer["max_model_len"])
+    except (httpx.HTTPError, ValueError, LookupError, TypeError):
+        return True

@@ -1,0 +1,96 @@
+"""Keep a fixed number of requests in flight until all are answered."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from app.lab.bench.results import Run
+from app.lab.client.counters import Counters
+from app.lab.client.endpoint import Endpoint
+from app.lab.client.stream import RequestFailed, Sample, timed_request
+from app.lab.workloads import Conversation, Prompt
+
+
+@dataclass(frozen=True)
+class Load:
+    model: str
+    prompts: Sequence[Conversation]
+    max_tokens: int
+    temperature: float = 0
+    chat: bool = True
+    ignore_eos: bool = False
+    # More fields for each prompt's request.
+    extras: Sequence[Mapping[str, Any]] = ()
+    # With a salt that is new, vLLM's prefix cache holds nothing from an earlier run.
+    salt: str | None = None
+
+    @classmethod
+    def of(cls, model: str, prompts: Sequence[Prompt], max_tokens: int, **more: Any) -> "Load":
+        extras = [prompt.extra for prompt in prompts]
+        return cls(
+            model, [prompt.messages for prompt in prompts], max_tokens, extras=extras, **more
+        )
+
+    @property
+    def route(self) -> str:
+        return "/chat/completions" if self.chat else "/completions"
+
+    def bodies(self, count: int) -> list[dict[str, Any]]:
+        """The first `count` requests. The prompts come round again if there are fewer."""
+        common: dict[str, Any] = {
+            "model": self.model,
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+        }
+        if self.ignore_eos:  # Not OpenAI's, so only when asked for.
+            common["ignore_eos"] = True
+        bodies = []
+        for number in range(count):
+            lap, place = divmod(number, len(self.prompts))
+            body = common | self._input(self.prompts[place])
+            if self.extras:
+                body |= self.extras[place]
+            if self.salt:
+                body["cache_salt"] = f"{self.salt}-{lap}"
+            bodies.append(body)
+        return bodies
+
+    def _input(self, prompt: Conversation) -> dict[str, Any]:
+        return {"messages": prompt} if self.chat else {"prompt": prompt[0]["content"]}
+
+
+async def run_load(
+    endpoint: Endpoint,
+    load: Load,
+    requests: int,
+    concurrency: int,
+    on_done: Callable[[], object] = lambda: None,
+) -> Run:
+    url = endpoint.url + load.route
+    waiting = enumerate(load.bodies(requests))
+    answered: dict[int, Sample] = {}
+    failures: list[str] = []
+
+    async def work(client: httpx.AsyncClient) -> None:
+        for number, body in waiting:
+            try:
+                answered[number] = await timed_request(client, url, body)
+            except RequestFailed as failure:
+                failures.append(str(failure))
+            on_done()
+
+    before = await endpoint.counters()
+    async with contextlib.AsyncExitStack() as stack:
+        # A client each: one shared pool scans all its connections on every request.
+        clients = [await stack.enter_async_context(endpoint.client()) for _ in range(concurrency)]
+        started = time.perf_counter()
+        await asyncio.gather(*map(work, clients))
+        seconds = time.perf_counter() - started
+    after = await endpoint.counters()
+    samples = [answered[number] for number in sorted(answered)]
+    return Run(seconds, samples, failures, after - before if before and after else Counters())

@@ -1,0 +1,112 @@
+"""Send one streamed request, and time it."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from app.utils.text import printable
+
+_OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: int
+    first_token_seconds: float
+    decode_seconds: float
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        """By token, not by chunk: with a drafter, one chunk carries several."""
+        return self.decode_seconds / (self.tokens - 1) if self.tokens > 1 else None
+
+
+class RequestFailed(Exception):
+    pass
+
+
+async def timed_request(
+    client: httpx.AsyncClient,
+    url: str,
+    body: dict[str, Any],
+    clock: Callable[[], float] = time.perf_counter,
+) -> Sample:
+    content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+    headers = {"Content-Type": "application/json"}
+    started = clock()
+    first = last = tokens = None
+    finished = False
+    try:
+        async with client.stream("POST", url, content=content, headers=headers) as response:
+            if response.status_code != httpx.codes.OK:
+                await response.aread()
+                raise RequestFailed(describe_refusal(response))
+            async for event in _events(response):
+                if event.get("error") or event.get("object") == "error":
+                    raise RequestFailed(f"an error in the stream: {_message(event)}")
+                for choice in event.get("choices") or ():
+                    finished = finished or bool(choice.get("finish_reason"))
+                    if choice.get("finish_reason") in ("abort", "error"):
+                        raise RequestFailed(f"the finish reason was {choice['finish_reason']}")
+                    if _has_output(choice):
+                        last = clock()
+                        first = last if first is None else first
+                if usage := event.get("usage"):
+                    tokens = int(usage["completion_tokens"])
+    except httpx.HTTPError as error:
+        raise RequestFailed(describe_error(error)) from error
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise RequestFailed("the stream is not in OpenAI's format") from error
+
+    if not finished or first is None or last is None:
+        raise RequestFailed("the stream ended before the answer did")
+    if tokens is None:
+        raise RequestFailed("the server sent no usage, so its tokens cannot be counted")
+    return Sample(tokens, first - started, last - first)
+
+
+async def _events(response: httpx.Response) -> AsyncIterator[Any]:
+    # Not aiter_lines(), which also splits at U+2028 and others that a model may write.
+    pending = b""
+    async for chunk in response.aiter_bytes():
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"[DONE]", b""):
+                yield json.loads(data)
+
+
+def _has_output(choice: dict[str, Any]) -> bool:
+    """A chat stream opens with a chunk that holds only the role."""
+    delta = choice.get("delta") or {}
+    return bool(
+        choice.get("text")
+        or choice.get("finish_reason")
+        or any(delta.get(field) for field in _OUTPUT_FIELDS)
+    )
+
+
+def describe_error(error: Exception) -> str:
+    if isinstance(error, httpx.TimeoutException):
+        return "no answer within --timeout"
+    return _short(str(error) or type(error).__name__)
+
+
+def describe_refusal(response: httpx.Response) -> str:
+    try:
+        detail = _message(response.json())
+    except (ValueError, AttributeError):
+        detail = _short(response.reason_phrase)
+    return f"HTTP {response.status_code}: {detail}"
+
+
+def _message(body: dict[str, Any]) -> str:
+    error = body.get("error") or body
+    return _short(str(error.get("message", error) if isinstance(error, dict) else error))
+
+
+def _short(text: str) -> str:
+    return printable(text[:300]).rstrip(". ")

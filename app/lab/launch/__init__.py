@@ -1,0 +1,1 @@
+"""Check and start a deployment as a child process."""

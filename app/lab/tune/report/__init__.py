@@ -1,0 +1,1 @@
+"""What a finished tuning run writes and prints."""

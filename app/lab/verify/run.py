@@ -1,0 +1,65 @@
+"""The two ways to verify: servers that are running, or a deployment that we start twice."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from app.config.export import Document, without_drafter
+from app.lab.client.context_filter import fitting
+from app.lab.client.endpoint import Endpoint
+from app.lab.launch.fit import runs_lookup
+from app.lab.launch.launcher import Launcher
+from app.lab.verify.cases import Options, trials_for
+from app.lab.verify.collect import record, record_drafting, record_reference
+from app.lab.verify.compare import Judge
+from app.lab.verify.findings import Verification
+from app.lab.workloads import Prompt
+
+logger = logging.getLogger(__name__)
+
+Server = tuple[Endpoint, str]
+# With the places of the prompts that were too long.
+Outcome = tuple[Verification, list[str]]
+
+
+async def verify_servers(
+    ours: Server, theirs: Server, prompts: Sequence[Prompt], options: Options
+) -> Outcome:
+    fitted = await fitting(*theirs, prompts, options.requests, options.max_tokens, options.chat)
+    if (counters := await ours[0].counters()) and (
+        counters.lookup_active or counters.lookup_errors
+    ):
+        options = replace(options, lookup=True)
+    trials = trials_for(fitted.prompts, options)
+    reference = await record_reference(*theirs, trials)
+    drafting = await record(*ours, trials, "with the drafter")
+    return Judge(trials, drafting, reference, options).verification(), fitted.too_long
+
+
+async def verify_deployment(
+    document: Document, launcher: Launcher, logs: Path, prompts: Sequence[Prompt], options: Options
+) -> Outcome:
+    """The drafter goes first, since it is the likelier not to start."""
+    auto = is_auto(document)
+    if runs_lookup(document, launcher.secrets):
+        # Stated, it is the same on `auto`, and stays on when K is pinned.
+        document = document | {"drafter": {"lookup": "request"} | document["drafter"]}
+        options = replace(options, lookup=True)
+    logger.info("Starting the deployment. The engines' logs go to %s.", logs)
+    async with launcher.serving(document, logs / "deployment.log", admin=auto) as gateway:
+        server = gateway.endpoint, gateway.model
+        fitted = await fitting(*server, prompts, options.requests, options.max_tokens, options.chat)
+        trials = trials_for(fitted.prompts, options)
+        drafting = await record_drafting(gateway, trials, auto)
+    logger.info("Starting it again, without its drafter.")
+    plain = without_drafter(document)
+    async with launcher.serving(plain, logs / "reference.log", admin=False) as gateway:
+        reference = await record_reference(gateway.endpoint, gateway.model, trials)
+    return Judge(trials, drafting, reference, options).verification(), fitted.too_long
+
+
+def is_auto(document: Document) -> bool:
+    drafter = document["drafter"]
+    fixed = isinstance(drafter.get("num_speculative_tokens"), int)
+    return not fixed and drafter.get("method") != "none"

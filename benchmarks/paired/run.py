@@ -1,0 +1,98 @@
+"""Two servers are up, and take each request or wave in turn.
+
+Only two fit in memory, so each rival meets a gateway of its own, which starts with nothing learnt.
+Both have the same matrix product.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from app.errors import DraftgateError
+from app.lab.bench.results import Run
+from app.lab.client.endpoint import Endpoint
+from app.lab.client.load import Load, run_load
+from app.utils import hardware
+from benchmarks.paired.workloads import Work
+from benchmarks.serving.measure import in_turn, pair_setup
+from scripts import models
+from testkit.process import Server
+from testkit.servers import GATEWAY_DRAFTING, PEER, Setup, same_product
+
+_DRAFT_MODEL = {"method": "draft_model", "model": pair_setup().drafter}
+_NGRAM = {"method": "ngram", "prompt_lookup_max": 5}
+# Their --speculative-config.
+RIVALS: dict[str, dict[str, object] | None] = {
+    "none": None,
+    **{f"K={k}": _DRAFT_MODEL | {"num_speculative_tokens": k} for k in (2, 3, 6)},
+    "ngram-8": _NGRAM | {"num_speculative_tokens": 8, "prompt_lookup_min": 2},
+    "ngram-24": _NGRAM | {"num_speculative_tokens": 24, "prompt_lookup_min": 3},
+    "suffix": {"method": "suffix"},
+    "table": _DRAFT_MODEL
+    | {
+        "num_speculative_tokens": 3,
+        "num_speculative_tokens_per_batch_size": [(1, 2, 3), (3, 8, 1), (9, 256, 0)],
+    },
+}
+_WARM_UP = [[{"role": "user", "content": "Tell me a story."}]]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Tokens a second in one turn."""
+
+    rival: str
+    work: str
+    theirs: float
+    ours: float
+
+
+def gateway_setup() -> Setup:
+    """What `make run` serves, with room for 64 requests, so that none is preempted."""
+    cache = f"--kv-cache-memory-bytes={4 * hardware.GIB}"
+    setup = replace(
+        pair_setup(), tokens="auto", flags=["--dtype=bfloat16", "--enforce-eager", cache]
+    )
+    for name in (setup.model, setup.drafter):
+        models.download(name)
+    return setup
+
+
+def meet(rival: str, works: Iterable[Work], times: int, data: Path, folder: Path) -> Iterator[Pair]:
+    waves = {work: work.waves(data, times) for work in works}
+    setup, folder = gateway_setup(), folder / rival
+    flags = [*setup.flags, *same_product()]
+    if (drafter := RIVALS[rival]) is not None:
+        flags.append(f"--speculative-config={json.dumps(drafter)}")
+    folder.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        theirs = stack.enter_context(replace(setup, flags=flags).launch(PEER, folder))
+        ours = stack.enter_context(setup.launch(GATEWAY_DRAFTING, folder))
+        for server in (theirs, ours):
+            server.wait_for("/ready")
+        run(theirs, Load(setup.model, _WARM_UP, 8))  # The gateway warms itself up.
+        for work, turns in waves.items():
+            for number, wave in enumerate(turns):
+                load = Load(setup.model, wave, work.max_tokens)
+                speeds = {s.url: speed(run(s, load)) for s in in_turn([theirs, ours], number)}
+                yield Pair(rival, str(work), speeds[theirs.url], speeds[ours.url])
+
+
+def run(server: Server, load: Load) -> Run:
+    """All its prompts at once."""
+    count = len(load.prompts)
+    result = asyncio.run(run_load(Endpoint(server.url), load, count, count))
+    if result.failures:
+        raise DraftgateError(f"A request failed: {result.failures[0]}. See {server.log}.")
+    return result
+
+
+def speed(result: Run) -> float:
+    """One request's is from its first token on. A wave's prefill cannot be told apart."""
+    samples = result.samples
+    if len(samples) > 1 or not samples[0].seconds_per_token:
+        return result.tokens_per_second
+    return 1 / samples[0].seconds_per_token

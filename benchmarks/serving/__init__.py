@@ -1,0 +1,1 @@
+"""The gateway beside `vllm serve` with the same settings: throughput, latency and memory."""

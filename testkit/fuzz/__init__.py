@@ -1,0 +1,1 @@
+"""Generated requests, and a judge of their answers."""

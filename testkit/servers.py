@@ -1,0 +1,100 @@
+"""The servers that are compared. Both get the same flags and the same CPU settings."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from app.engine.config.cpu_environment import cpu_environment
+from app.utils import hardware
+from testkit.process import Server, started
+
+_THREADS = ("VLLM_CPU_OMP_THREADS_BIND", "OMP_NUM_THREADS", "LD_PRELOAD")
+
+
+@dataclass(frozen=True)
+class Side:
+    program: str
+    drafts: bool
+    # Without the gateway's other CPU settings: slower, and with one more process.
+    threads_only: bool = False
+
+    def __str__(self) -> str:
+        name = f"{self.program} serve, {'with the drafter' if self.drafts else 'no drafter'}"
+        return f"{name}, same threads and dtype only" if self.threads_only else name
+
+
+PEER = Side("vllm", drafts=False)
+PEER_DRAFTING = Side("vllm", drafts=True)
+PEER_THREADS_ONLY = Side("vllm", drafts=True, threads_only=True)
+GATEWAY = Side("draftgate", drafts=False)
+GATEWAY_DRAFTING = Side("draftgate", drafts=True)
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    drafter: str
+    tokens: int | str
+    flags: Sequence[str]
+    variables: Mapping[str, str]
+
+    @contextlib.contextmanager
+    def start(self, side: Side, folder: Path) -> Iterator[Server]:
+        with self.launch(side, folder) as server:
+            server.wait_for("/ready")
+            yield server
+
+    def launch(self, side: Side, folder: Path) -> contextlib.AbstractContextManager[Server]:
+        command = [str(Path(sys.executable).with_name(side.program)), "serve", self.model]
+        command += ["--host=127.0.0.1", "--port={port}", *self.flags]
+        if side.drafts:
+            command += ["--spec-method=draft_model", f"--spec-model={self.drafter}"]
+            command += [f"--spec-tokens={self.tokens}"]
+        environ = {k: v for k, v in os.environ.items() if not k.startswith("DRAFTGATE_")}
+        environ |= self.variables
+        if side.program == "vllm":  # The gateway chooses these itself.
+            chosen = cpu_environment(environ)
+            environ |= {k: v for k, v in chosen.items() if k in _THREADS or not side.threads_only}
+            environ |= _version_lookup(folder)
+        return started(command, log_of(side, folder), environ)
+
+
+def log_of(side: Side, folder: Path) -> Path:
+    return folder / f"{re.sub('[, ]+', '-', str(side))}.log"
+
+
+def describe_hardware() -> str:
+    facts = hardware.describe()
+    vectors = "AVX-512" if has_avx512() else "AVX2"
+    return f"{facts['cpu']}, {facts['cores']} cores, {vectors}, vLLM {version('vllm-cpu')}"
+
+
+def same_product() -> list[str]:
+    """The flag that gives `vllm serve` the gateway's matrix product, where that has one."""
+    return (
+        []
+        if has_avx512()
+        else ["--worker-extension-cls=draftgate.engine.patches.selection.cpu_gemm@"]
+    )
+
+
+def has_avx512() -> bool:
+    return "avx512f" in Path("/proc/cpuinfo").read_text().split()
+
+
+def _version_lookup(folder: Path) -> dict[str, str]:
+    """The `vllm` command looks up a distribution named vllm, and the CPU build has another name."""
+    with contextlib.suppress(PackageNotFoundError):
+        version("vllm")
+        return {}
+    release = version("vllm-cpu")
+    record = folder / "path" / f"vllm-{release}+cpu.dist-info"
+    record.mkdir(parents=True, exist_ok=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {release}+cpu\n")
+    paths = filter(None, [str(record.parent.resolve()), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths)}
