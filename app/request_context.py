@@ -30,7 +30,7 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Exchange:
+class RequestContext:
     id: str
     started_at: float = field(default_factory=time.perf_counter)
     # Places held in the queue.
@@ -39,7 +39,7 @@ class Exchange:
     body_bytes: int = 0
     # Prompts that the engine has yet to take, and what to do when it has taken the last.
     prompts_left: int = 0
-    on_taken: Callable[[], Awaitable[None]] | None = None
+    on_admitted: Callable[[], Awaitable[None]] | None = None
     error: RequestError | None = None
     usage: Usage | None = None
     # The token ids of `prediction`.
@@ -59,4 +59,4 @@ class Exchange:
 
 
 # vLLM's handlers stand between the two sides, and pass nothing along.
-current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
+current: ContextVar[RequestContext | None] = ContextVar("exchange", default=None)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from app.errors import RequestError
-from app.request_context import Exchange
+from app.request_context import RequestContext
 
 Phase = Literal["starting", "ready", "stopping"]
 _NOT_READY = {
@@ -12,7 +12,7 @@ _NOT_READY = {
 }
 
 
-class Gate:
+class AdmissionQueue:
     def __init__(self, limit: int) -> None:
         self.phase: Phase = "starting"
         self.limit = limit
@@ -24,9 +24,9 @@ class Gate:
             return None
         return RequestError(503, _NOT_READY[self.phase], reason="not_ready")
 
-    def hold(self, exchange: Exchange, sequences: int) -> None:
+    def hold(self, ctx: RequestContext, sequences: int) -> None:
         """Have the exchange hold this many places in all. 0 gives them back."""
-        length = self.length + sequences - exchange.sequences
+        length = self.length + sequences - ctx.sequences
         if sequences > self.limit:
             raise RequestError(
                 400,
@@ -40,4 +40,4 @@ class Gate:
                 f"The queue is full, at its limit of {self.limit}. Send the request again shortly.",
                 reason="queue",
             )
-        self.length, exchange.sequences = length, sequences
+        self.length, ctx.sequences = length, sequences

@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
 from app.api.admin import Speculation, attach_admin
-from app.api.admission_queue import Gate
+from app.api.admission_queue import AdmissionQueue
 from app.api.middleware.admission import Admit, CountSequences
 from app.api.middleware.auth import RequireKey
 from app.api.middleware.errors import Explainer, ShapeErrors
@@ -41,7 +41,7 @@ class Backend(Explainer, Protocol):
 
 def create_app(
     backend: Backend,
-    gate: Gate,
+    gate: AdmissionQueue,
     metrics: Metrics,
     settings: Server,
     keys: Sequence[str],

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.types import Scope
 
-from app.request_context import Exchange
+from app.request_context import RequestContext
 
 # Behind a local proxy uvicorn takes the address from a header, as it stands.
 _ADDRESS = re.compile(r"[0-9a-fA-F.:]{2,45}")
@@ -22,21 +22,21 @@ class RequestLog:
         self._unlogged = unlogged_routes
 
     def write(
-        self, scope: Scope, exchange: Exchange, route: str, status: int, seconds: float
+        self, scope: Scope, ctx: RequestContext, route: str, status: int, seconds: float
     ) -> None:
         if self._format is None or route in self._unlogged:
             return
         address = (scope.get("client") or [""])[0]
         fields = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": exchange.id,
+            "request_id": ctx.id,
             "client": address if _ADDRESS.fullmatch(address) else None,
             "method": scope["method"] if scope["method"] in HTTPMethod.__members__ else "other",
             "route": route,
             "status": status,
-            "refusal": exchange.error and exchange.error.reason,
+            "refusal": ctx.error and ctx.error.reason,
             "duration_ms": round(1000 * seconds, 1),
-            **_usage(exchange),
+            **_usage(ctx),
         }
         if self._format == "json":
             line = json.dumps(fields)
@@ -45,12 +45,12 @@ class RequestLog:
         print(line)  # Into `app.utils.log_queue`, so it neither waits nor fails.
 
 
-def _usage(exchange: Exchange) -> dict[str, Any]:
-    if (usage := exchange.usage) is None:
+def _usage(ctx: RequestContext) -> dict[str, Any]:
+    if (usage := ctx.usage) is None:
         return {}
     first = usage.first_token_at
     return {
-        "first_token_ms": first and round(1000 * (first - exchange.started_at), 1),
+        "first_token_ms": first and round(1000 * (first - ctx.started_at), 1),
         "prompt_tokens": usage.prompt_tokens,
         "output_tokens": usage.output_tokens,
         "tokens_per_step": _share(usage.decode_tokens, usage.decode_steps),

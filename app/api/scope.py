@@ -2,12 +2,12 @@
 
 from starlette.types import Scope
 
-from app.request_context import Exchange
+from app.request_context import RequestContext
 
 # They answer at any time, and by default with no key.
 PROBES = frozenset({"/health", "/ready", "/metrics"})
 ADMIN = "/admin/speculation"
-EXCHANGE = "draftgate.exchange"
+EXCHANGE = "draftgate.ctx"
 
 
 def route_path(scope: Scope) -> str:
@@ -17,6 +17,6 @@ def route_path(scope: Scope) -> str:
     return path[len(root) :] if path.startswith(f"{root}/") else path
 
 
-def exchange_of(scope: Scope) -> Exchange:
-    exchange: Exchange = scope[EXCHANGE]
-    return exchange
+def exchange_of(scope: Scope) -> RequestContext:
+    ctx: RequestContext = scope[EXCHANGE]
+    return ctx

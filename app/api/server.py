@@ -13,14 +13,14 @@ from typing import Any
 import uvicorn
 import uvloop
 
-from app.api.admission_queue import Gate
+from app.api.admission_queue import AdmissionQueue
 from app.api.app import create_app
 from app.api.banner import banner, exposure_warning
 from app.api.protocol import Connection
 from app.api.signals import Signals
 from app.config import Deployment
 from app.engine.engine import Engine
-from app.engine.lifecycle.subprocesses import Children
+from app.engine.lifecycle.subprocesses import EngineProcesses
 from app.errors import DraftgateError, UsageError
 from app.metrics import Metrics
 
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _LAST_WORDS = 3  # Seconds for the clients of a failed or cut engine to get their error.
 # Python's lowest limit. The time to parse an integer grows with the square of its length.
-_MOST_DIGITS = 640
+_MAX_DIGITS = 640
 _CUT = "The server shut down before this answer was finished. Send the request again."
 
 
@@ -50,7 +50,7 @@ class _Gateway:
         settings, drafter = deployment.server, engine.drafter
         self._engine = engine
         self._keyed = bool(keys)
-        self._gate = Gate(engine.front_end.max_queue)
+        self._gate = AdmissionQueue(engine.front_end.max_queue)
         self._metrics = Metrics(
             engine.model,
             drafter.method,
@@ -79,23 +79,23 @@ class _Gateway:
             ) from error
         self._http = _HttpServer(config)
 
-    async def run(self, children: Children, signals: Signals) -> None:
+    async def run(self, processes: EngineProcesses, signals: Signals) -> None:
         self._warn_if_exposed()
         listening = asyncio.create_task(self._http.serve([self._engine.socket]))
         try:
-            await self._engine.start(self._app, self._metrics.speculation, children)
+            await self._engine.start(self._app, self._metrics.speculation, processes)
             async with self._engine.housekeeping(self._http.config.ssl):
-                await self._serve(children, signals)
+                await self._serve(processes, signals)
         finally:
             self._http.should_exit = True
             await listening
 
-    async def _serve(self, children: Children, signals: Signals) -> None:
+    async def _serve(self, processes: EngineProcesses, signals: Signals) -> None:
         engine, gate = self._engine, self._gate
         gate.phase = "ready"
         signals.on_stop = partial(setattr, gate, "phase", "stopping")
         self._announce()
-        failure = asyncio.create_task(engine.failure(children))
+        failure = asyncio.create_task(engine.failure(processes))
         await _until(lambda: signals.stopped or failure.done())
         if not failure.done():
             await self._drain(lambda: signals.hurried or failure.done())
@@ -156,9 +156,9 @@ def serve(
     deployment: Deployment,
     file_keys: Sequence[str],
     admin_key: str | None,
-    children: Children,
+    processes: EngineProcesses,
     signals: Signals,
 ) -> None:
     with contextlib.closing(Engine(deployment, admin=admin_key is not None)) as engine:
-        sys.set_int_max_str_digits(_MOST_DIGITS)
-        uvloop.run(_Gateway(deployment, engine, file_keys, admin_key).run(children, signals))
+        sys.set_int_max_str_digits(_MAX_DIGITS)
+        uvloop.run(_Gateway(deployment, engine, file_keys, admin_key).run(processes, signals))

@@ -79,18 +79,18 @@ def run(argv: Sequence[str]) -> int:
     from app.cli.preflight import preflight
     from app.config import load_deployment
     from app.config.keys import read_admin_key, read_keys
-    from app.engine.lifecycle.subprocesses import Children
+    from app.engine.lifecycle.subprocesses import EngineProcesses
 
     with contextlib.closing(Signals()) as signals:
         deployment = load_deployment(argv, os.environ)
         keys = read_keys(deployment.server.api_key_file)
         admin_key = read_admin_key(os.environ)
         require_vllm()
-        with contextlib.closing(Children()) as children:
-            signals.before_exit = children.close
+        with contextlib.closing(EngineProcesses()) as processes:
+            signals.before_exit = processes.close
             deployment = preflight(deployment)
             logger.info("Loading vLLM.")
             from app.api.server import serve
 
-            serve(deployment, keys, admin_key, children, signals)
+            serve(deployment, keys, admin_key, processes, signals)
     return 0

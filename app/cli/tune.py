@@ -93,15 +93,15 @@ def _plan(
     args: argparse.Namespace, rest: Sequence[str], settings: "Settings"
 ) -> tuple["Results", "Launcher"]:
     from app.cli.under_test import read_subject, require_fit
-    from app.config.deployment import MOST_STEERED_TOKENS
+    from app.config.deployment import MAX_STEERED_TOKENS
     from app.config.export import without_drafter
     from app.control import choices_up_to
     from app.lab.tune.candidates import Planner
     from app.lab.tune.results import Results
     from drafters.releases import installed_platform
 
-    if max(args.k or [0]) > MOST_STEERED_TOKENS:
-        raise UsageError(f"K is at most {MOST_STEERED_TOKENS}. Lower --k.")
+    if max(args.k or [0]) > MAX_STEERED_TOKENS:
+        raise UsageError(f"K is at most {MAX_STEERED_TOKENS}. Lower --k.")
     base, launcher = read_subject(rest, args)
     require_fit(without_drafter(base), launcher)
     gpu = installed_platform() in ("rocm", "cuda")

@@ -35,8 +35,8 @@ Limit = Annotated[Whole, Field(ge=1, le=2**40)]
 Size = Annotated[ByteSize, BeforeValidator(_not_boolean), Field(ge=1)]
 LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda name: fold(str(name)))]
 
-MOST_STEERED_TOKENS = 128
-MOST_LOOKUP_TOKENS = 127
+MAX_STEERED_TOKENS = 128
+MAX_LOOKUP_TOKENS = 127
 _LOOKUPS = ("request", "shared", "off")
 _LIMIT: TypeAdapter[int] = TypeAdapter(Limit)
 
@@ -49,10 +49,10 @@ class Drafter(BaseModel):
     model: Name | None = None
     # None is `auto` too, but gives way to a fixed K where that is unsafe.
     num_speculative_tokens: int | Literal["auto"] | None = None
-    max_speculative_tokens: Annotated[Whole, Field(ge=1, le=MOST_STEERED_TOKENS)] | None = None
+    max_speculative_tokens: Annotated[Whole, Field(ge=1, le=MAX_STEERED_TOKENS)] | None = None
     # None is `request` with `auto` and `off` with a fixed K, and gives way where that is unsafe.
     lookup: Literal["request", "shared", "off"] | None = None
-    max_lookup_tokens: Annotated[Whole, Field(ge=1, le=MOST_LOOKUP_TOKENS)] | None = None
+    max_lookup_tokens: Annotated[Whole, Field(ge=1, le=MAX_LOOKUP_TOKENS)] | None = None
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod

@@ -18,7 +18,7 @@ _UNEXPANDED = re.compile(
     r".*(?:\$\{[A-Za-z_]\w*(?:[-:?][^}]*)?\}|\$\([A-Z_][A-Z\d_]*\)|\{\{.+\}\}).*"
     r"|\$[A-Z][A-Z_]+\d*|%[A-Z][A-Z\d_]+%|<no value>|<nil>|None|null|undefined"
 )
-_MOST_FILE_BYTES = 16 << 20
+_MAX_FILE_BYTES = 16 << 20
 
 
 def checked_key(given: object, where: str) -> str:
@@ -86,7 +86,7 @@ def read_keys(name: str | None) -> list[str]:
         return []
     path = Path(name).expanduser()
     keys = []
-    for number, line in enumerate(read_text(path, "key file", _MOST_FILE_BYTES).split("\n"), 1):
+    for number, line in enumerate(read_text(path, "key file", _MAX_FILE_BYTES).split("\n"), 1):
         key = line.replace("\ufeff", "").strip()  # Files that were joined have a mark in each part.
         if not key or key.startswith("#"):
             continue

@@ -8,7 +8,7 @@ from itertools import chain, repeat, zip_longest
 _FADE = 1e-4
 _FADE_UNSEEN = 1e-2
 # In drafts: what old evidence is still worth, and what a position borrows from the one before.
-_LEAST_WEIGHT = 3
+_MIN_WEIGHT = 3
 _BORROWED = 4
 _CHANGE_SIGMAS = 3.5
 _TOGETHER = 6
@@ -23,7 +23,7 @@ class Acceptance:
     def __init__(self, positions: int) -> None:
         self._rates = [0.7] * positions
         self._weights = [0.0] * positions
-        self._weights[0] = _LEAST_WEIGHT
+        self._weights[0] = _MIN_WEIGHT
         self._offered = [1.0] * positions
         self._excess = self._excess_variance = 0.0
         self.unseen_steps = self._asked = 0
@@ -93,9 +93,9 @@ class Acceptance:
         return True
 
     def _take_in(self, unseen: float, changed: bool = False) -> None:
-        fade = 1 / _LEAST_WEIGHT if changed else _FADE * len(self._waiting) + unseen / 20
+        fade = 1 / _MIN_WEIGHT if changed else _FADE * len(self._waiting) + unseen / 20
         weights = self._weights = [weight / (1 + weight * fade) for weight in self._weights]
-        weights[0] = max(weights[0] / (1 + weights[0] * unseen), _LEAST_WEIGHT)
+        weights[0] = max(weights[0] / (1 + weights[0] * unseen), _MIN_WEIGHT)
 
         sizes, verified, accepted = zip(*self._waiting, strict=True)
         self._waiting.clear()

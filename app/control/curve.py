@@ -16,7 +16,7 @@ Terms = list[tuple[int, float]]
 
 TOKEN, DRAFTER_TOKEN = -2, -1
 # Even a step that is bound by arithmetic has some cost that is not for its tokens.
-_MOST_FOR_TOKENS = 0.9
+_MAX_FOR_TOKENS = 0.9
 
 
 @cache
@@ -38,7 +38,7 @@ def _guess(choices: Sequence[int], index: int, seconds: float, one_each: float) 
     """Every K from the one at `index`. `one_each` is the time of a token for each request."""
     for_tokens = [one_each * (tokens + 1) for tokens in choices]
     rest = [1 + 0.1 * tokens + 0.2 * (tokens > 0) for tokens in choices]
-    share = min(_MOST_FOR_TOKENS, for_tokens[index] / seconds)
+    share = min(_MAX_FOR_TOKENS, for_tokens[index] / seconds)
     return [
         seconds * (share * a / for_tokens[index] + (1 - share) * b / rest[index])
         for a, b in zip(for_tokens, rest, strict=True)
@@ -63,14 +63,14 @@ class Curve:
     def terms(self, index: int, tokens: float) -> Terms:
         """A step at that K whose decoding requests put `tokens` through the target."""
         full = self.batch * (self.choices[index] + 1)
-        if self.state[TOKEN] * full < _MOST_FOR_TOKENS * self.state[index]:
+        if self.state[TOKEN] * full < _MAX_FOR_TOKENS * self.state[index]:
             return [(index, 1), (TOKEN, tokens - full)]
-        return [(index, 1 + _MOST_FOR_TOKENS * (tokens / full - 1))]
+        return [(index, 1 + _MAX_FOR_TOKENS * (tokens / full - 1))]
 
     def seconds(self, index: int, tokens: float) -> float:
         """The value of `terms`."""
         whole, full = self.state[index], self.batch * (self.choices[index] + 1)
-        per_token, most = self.state[TOKEN], _MOST_FOR_TOKENS * whole / full
+        per_token, most = self.state[TOKEN], _MAX_FOR_TOKENS * whole / full
         return whole + (per_token if per_token < most else most) * (tokens - full)
 
     def predict(self, terms: Terms) -> tuple[float, float, list[float]]:

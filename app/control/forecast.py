@@ -9,7 +9,7 @@ from app.control.step import Step
 
 # Beyond this relative error, the ratio to K=0 is unknown.
 _KNOWN = 0.1
-_LEAST_STEPS_AT_ZERO = 3
+_MIN_STEPS_AT_ZERO = 3
 _PROMPT_MEMORY = 0.998
 
 
@@ -74,7 +74,7 @@ class Forecast:
 
 def _is_known(curve: Curve, index: int | None) -> bool:
     if index == 0:
-        return curve.steps[0] >= _LEAST_STEPS_AT_ZERO
+        return curve.steps[0] >= _MIN_STEPS_AT_ZERO
     if index is None or not (curve.steps[0] and curve.steps[index]):
         return False
     return curve.variance(0, index) < _KNOWN**2

@@ -15,7 +15,7 @@ _REST = 6
 # Weighing every K is the dearest thing here, so a search that came to nothing is left out so often.
 _SEARCHES_SKIPPED = 2
 # The least expected gain that is worth a probe, and one that has to wake the drafter.
-_LEAST_GAIN, _LEAST_GAIN_TO_WAKE = 0.0005, 0.003
+_MIN_GAIN, _MIN_GAIN_TO_WAKE = 0.0005, 0.003
 # A K with fewer timed steps is tried unpaid, if that should pay for itself within so many steps.
 _NEW, _PAYBACK = 9, 50
 _NORMAL = NormalDist()
@@ -128,7 +128,7 @@ class Probes:
         """The K that might gain the most for what it risks."""
         choices, acceptance = self._forecast.choices, self._forecast.acceptance
         wake = 0 if best else curve.state[DRAFTER_TOKEN] * load.backlog()
-        least, offers = _LEAST_GAIN_TO_WAKE if wake else _LEAST_GAIN, []
+        least, offers = _MIN_GAIN_TO_WAKE if wake else _MIN_GAIN, []
         for index, tokens in enumerate(choices):
             gain = math.log(rates[index] / rates[best])
             # A few steps settle much of the doubt about time, and little of that about acceptance.

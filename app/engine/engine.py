@@ -38,15 +38,15 @@ from app.engine.config.steering import Steered, plan_steering
 from app.engine.frontend import request_errors
 from app.engine.frontend.client import Client
 from app.engine.frontend.routes import TASKS, attach_routes
-from app.engine.frontend.scheduler_rpc import Remote
+from app.engine.frontend.scheduler_rpc import SchedulerRPC
 from app.engine.frontend.stats import StepLogger
 from app.engine.lifecycle import watchdog
 from app.engine.lifecycle.socket_bind import listen
-from app.engine.lifecycle.startup_errors import cause_of, cure_for, explained
-from app.engine.lifecycle.subprocesses import Children
+from app.engine.lifecycle.startup_errors import cause_of, explained, hint_for
+from app.engine.lifecycle.subprocesses import EngineProcesses
 from app.engine.lifecycle.warm_up import warm_up
-from app.engine.messages.skip_drafter import rests
-from app.engine.messages.wire import Settings
+from app.engine.messages.skip_drafter import skips_drafter
+from app.engine.messages.wire import LookupSettings
 from app.engine.patches import selection
 from app.engine.patches.frontend import log_redaction, usage
 from app.engine.patches.frontend.background_responses import follow_background_responses
@@ -55,7 +55,7 @@ from app.engine.patches.frontend.prompt_limit import limit_prompt_size
 from app.engine.patches.frontend.sampling_checks import allow_with_a_drafter
 from app.errors import DraftgateError, RequestError, UsageError
 from app.metrics import SpeculationMetrics
-from app.request_context import Exchange
+from app.request_context import RequestContext
 from drafters.releases import untested
 
 logger = logging.getLogger(__name__)
@@ -101,20 +101,22 @@ class Engine:
         lookup = plan_lookup(deployment, self._config, self.drafter, plan)
         self.baseline = "unmeasured"
         if isinstance(plan, Steered):
-            widths = lookup.widths if isinstance(lookup, Settings) else plan.choices
+            widths = lookup.widths if isinstance(lookup, LookupSettings) else plan.choices
             with explained():
                 self._config = steered_config(untouched, _create_config, widths, plan.choices[-1])
             self.drafter = replace(
                 self.drafter, tokens=plan.fixed, ceiling=plan.choices[-1], auto=plan.auto
             )
-            self.baseline = "k0_drafter_off" if rests(self._config) else "k0_drafter_running"
-        if isinstance(lookup, Settings):
+            self.baseline = (
+                "k0_drafter_off" if skips_drafter(self._config) else "k0_drafter_running"
+            )
+        if isinstance(lookup, LookupSettings):
             lookup.store(self._config)
             mode = "shared" if lookup.shared else "request"
             self.drafter = replace(self.drafter, lookup=mode, widest=lookup.widths[-1])
         self.graphs = graphs.count_graphs(self._config, self.drafter.ceiling)
         graphs.announce(self._config, self.graphs)
-        self.speculation = Remote(plan, self.drafter.tokens, lookup)
+        self.speculation = SchedulerRPC(plan, self.drafter.tokens, lookup)
         self.model: str = (args.served_model_name or [args.model])[0]
         self.front_end = read_front_end(args, self._config)
         # `app.api` holds this limit, where it can refuse a request before reading it.
@@ -149,21 +151,23 @@ class Engine:
             _vllm_logger.error("It failed.", exc_info=error)
         return explanation
 
-    def hidden_cause(self, exchange: Exchange) -> RequestError:
+    def hidden_cause(self, ctx: RequestContext) -> RequestError:
         """What lies behind an error that vLLM calls internal. Its own words may quote a prompt."""
         if self.failed:
             return RequestError(503, request_errors.DEAD)
         if self._client is not None and self._client.refusal is not None:
             return request_errors.explain(self._client.refusal)
-        if exchange.usage is not None and exchange.usage.failed and exchange.usage.structured:
+        if ctx.usage is not None and ctx.usage.failed and ctx.usage.structured:
             return RequestError(400, request_errors.UNSATISFIABLE, "response_format")
         return RequestError(500, request_errors.UNEXPECTED)
 
-    async def start(self, app: FastAPI, metrics: SpeculationMetrics, children: Children) -> None:
+    async def start(
+        self, app: FastAPI, metrics: SpeculationMetrics, processes: EngineProcesses
+    ) -> None:
         """Load the weights, give the handlers their state, and warm up."""
-        await self._load(metrics, children)
+        await self._load(metrics, processes)
         patience = watchdog.warm_up_timeout(self._settings.stall_timeout)
-        watching = asyncio.create_task(self.failure(children, patience))
+        watching = asyncio.create_task(self.failure(processes, patience))
         preparing = asyncio.create_task(self._prepare(app, metrics))
         await asyncio.wait([watching, preparing], return_when=asyncio.FIRST_COMPLETED)
         if self.failed:
@@ -174,7 +178,7 @@ class Engine:
         watching.cancel()
         await preparing
 
-    async def failure(self, children: Children, patience: int | None = None) -> str:
+    async def failure(self, processes: EngineProcesses, patience: int | None = None) -> str:
         """Wait until the engine fails, end its requests, and say what happened."""
         patience = patience or self._settings.stall_timeout
         self._stalled = await watchdog.watch(self._client, patience) == "stalled"
@@ -184,7 +188,7 @@ class Engine:
                 f"The engine hung: it had work and finished no step in {patience} s. "
                 "If one step can take that long here, raise --stall-timeout."
             )
-        return f"The engine died. {_advice(children.cause())}"
+        return f"The engine died. {_advice(processes.cause())}"
 
     def cut(self, message: str) -> None:
         """End every running request with this error."""
@@ -207,7 +211,7 @@ class Engine:
             Path(self._args.uds).unlink(missing_ok=True)
         self.socket.close()
 
-    async def _load(self, metrics: SpeculationMetrics, children: Children) -> None:
+    async def _load(self, metrics: SpeculationMetrics, processes: EngineProcesses) -> None:
         hide_acceptance = usage.ask_for_acceptance(self._config)
         try:
             self._client = await asyncio.to_thread(
@@ -221,8 +225,8 @@ class Engine:
             )
         except Exception as error:
             in_core = "core initialization failed" in str(error)
-            cause = children.cause() or (None if in_core else cause_of(error))
-            if not in_core and cause and not cure_for(cause):
+            cause = processes.cause() or (None if in_core else cause_of(error))
+            if not in_core and cause and not hint_for(cause):
                 _vllm_logger.error("The engine client failed to start.", exc_info=error)
             raise DraftgateError(f"The engine did not start. {_advice(cause)}") from error
         limit_prompt_size(self._client, self._settings.max_prompt_chars)
@@ -265,4 +269,4 @@ def _create_config(args: argparse.Namespace) -> Any:
 def _advice(cause: str | None) -> str:
     if cause is None:
         return _KILLED
-    return f"{cause} {cure_for(cause) or 'The log above has the details.'}"
+    return f"{cause} {hint_for(cause) or 'The log above has the details.'}"

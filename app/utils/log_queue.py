@@ -13,14 +13,14 @@ import threading
 import time
 from typing import Any
 
-_MOST_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20
 _DRAIN_SECONDS = 2
 
 
 class Writer:
     """What does not fit in the queue, or cannot be written, is dropped and counted."""
 
-    def __init__(self, descriptor: int, most_bytes: int = _MOST_BYTES) -> None:
+    def __init__(self, descriptor: int, most_bytes: int = _MAX_BYTES) -> None:
         self._descriptor, self._most_bytes, self._pid = descriptor, most_bytes, os.getpid()
         # It takes no lock, so a signal handler may log too.
         self._queue: queue.SimpleQueue[bytes] = queue.SimpleQueue()

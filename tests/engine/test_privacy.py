@@ -30,7 +30,7 @@ def log(caplog):
 
 
 def in_a_request(write, log):
-    token = request_context.current.set(request_context.Exchange("id-1"))
+    token = request_context.current.set(request_context.RequestContext("id-1"))
     write(log)
     request_context.current.reset(token)
 

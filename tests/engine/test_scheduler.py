@@ -25,7 +25,7 @@ from app.config import load_deployment
 from app.engine import engine as engine_module
 from app.engine.core import scheduler as scheduler_module
 from app.engine.engine import Engine
-from app.engine.messages.wire import Settings
+from app.engine.messages.wire import LookupSettings
 from app.errors import UsageError
 from tests.checkpoints import write_checkpoints
 
@@ -105,18 +105,27 @@ UP_TO_6 = list(range(7))
 @pytest.mark.parametrize(
     ("flags", "settings"),
     [
-        ([], Settings(False, 6, [*UP_TO_6, 15, 31], False)),
-        (["--spec-lookup=shared", "--max-lookup-tokens=9"], Settings(True, 6, [*UP_TO_6, 9], True)),
-        (["--spec-tokens=2", "--spec-lookup=request"], Settings(False, 2, [0, 1, 2, 15, 31], True)),
-        (["--max-lookup-tokens=2"], Settings(False, 6, UP_TO_6, False)),
-        (["--max-model-len=40"], Settings(False, 6, [*UP_TO_6, 10], False)),
-        (["--max-num-batched-tokens=16", "--max-num-seqs=16"], Settings(False, 6, UP_TO_6, False)),
+        ([], LookupSettings(False, 6, [*UP_TO_6, 15, 31], False)),
+        (
+            ["--spec-lookup=shared", "--max-lookup-tokens=9"],
+            LookupSettings(True, 6, [*UP_TO_6, 9], True),
+        ),
+        (
+            ["--spec-tokens=2", "--spec-lookup=request"],
+            LookupSettings(False, 2, [0, 1, 2, 15, 31], True),
+        ),
+        (["--max-lookup-tokens=2"], LookupSettings(False, 6, UP_TO_6, False)),
+        (["--max-model-len=40"], LookupSettings(False, 6, [*UP_TO_6, 10], False)),
+        (
+            ["--max-num-batched-tokens=16", "--max-num-seqs=16"],
+            LookupSettings(False, 6, UP_TO_6, False),
+        ),
         (["--spec-tokens=2"], None),
     ],
 )
 def test_vllm_is_built_for_the_lookups_widths(make, root, flags, settings):
     engine = make(f"--spec-model={root / 'eagle3'}", *flags)
-    assert Settings.of(engine._config) == settings
+    assert LookupSettings.of(engine._config) == settings
     assert ("lookup=" in str(engine.drafter)) == (settings is not None)
     if settings:
         speculative = engine._config.speculative_config
@@ -128,7 +137,7 @@ def test_vllm_is_built_for_the_lookups_widths(make, root, flags, settings):
 
 
 def test_a_block_drafter_keeps_its_width_on_the_v1_runner(make, root):
-    settings = Settings.of(make(f"--spec-model={root / 'dflash'}")._config)
+    settings = LookupSettings.of(make(f"--spec-model={root / 'dflash'}")._config)
     assert settings.widths[-1] == settings.depth
 
 
@@ -144,7 +153,7 @@ def test_an_unsafe_lookup_is_refused_and_the_default_is_off(make, root, caplog, 
     with pytest.raises(UsageError, match=f"--spec-lookup: The lookup cannot run here.*{reason}"):
         make(*flags, "--spec-lookup=request")
     with caplog.at_level("INFO"):
-        assert Settings.of(make(*flags)._config) is None
+        assert LookupSettings.of(make(*flags)._config) is None
     assert caplog.text.count("The lookup is off, because") == 1
 
 

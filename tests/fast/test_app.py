@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CollectorRegistry
 from starlette.testclient import TestClient
 
-from app.api.admission_queue import Gate
+from app.api.admission_queue import AdmissionQueue
 from app.api.app import create_app
 from app.api.banner import banner, exposure_warning
 from app.api.error_response import error_body
@@ -43,7 +43,7 @@ class Backend:
 
 
 def connect(backend=None, keys=(), admin_key=None, **settings):
-    gate = Gate(8)
+    gate = AdmissionQueue(8)
     gate.phase = "ready"
     metrics = Metrics("m", "none", 0, 60)
     app = create_app(backend or Backend(), gate, metrics, Server(**settings), keys, admin_key)

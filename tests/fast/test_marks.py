@@ -6,31 +6,31 @@ import pytest
 
 from app import request_context
 from app.engine.frontend.lookup_args import marked
-from app.engine.messages.wire import PREDICTION, SCOPE, Settings
-from app.request_context import Exchange
+from app.engine.messages.wire import PREDICTION, SCOPE, LookupSettings
+from app.request_context import RequestContext
 from tests.fast.test_app import Backend, connect
 
-REQUEST, SHARED = (Settings(shared, 2, [0, 1, 2, 15], False) for shared in (False, True))
+REQUEST, SHARED = (LookupSettings(shared, 2, [0, 1, 2, 15], False) for shared in (False, True))
 
 
 def parameters(**extra_args):
     return SimpleNamespace(max_tokens=16, extra_args=extra_args or None)
 
 
-def scope(asking, prompt=None, adapter=None):
-    return marked(parameters(), prompt or {}, adapter, asking, SHARED).extra_args[SCOPE]
+def scope(ctx, prompt=None, adapter=None):
+    return marked(parameters(), prompt or {}, adapter, ctx, SHARED).extra_args[SCOPE]
 
 
 @pytest.mark.parametrize("lookup", [None, REQUEST])
 def test_a_client_cannot_set_our_keys_and_keeps_its_own(lookup):
     given = parameters(**{PREDICTION: [10**9], SCOPE: 1, "theirs": 5})
-    assert marked(given, {}, None, Exchange("a"), lookup).extra_args == {"theirs": 5}
+    assert marked(given, {}, None, RequestContext("a"), lookup).extra_args == {"theirs": 5}
 
 
 def test_a_prediction_is_sent_only_where_the_lookup_runs():
-    given, asking = parameters(), Exchange("a", prediction=[1, 2])
-    assert marked(given, {}, None, asking, REQUEST).extra_args == {PREDICTION: [1, 2]}
-    assert marked(given, {}, None, asking, None) is given
+    given, ctx = parameters(), RequestContext("a", prediction=[1, 2])
+    assert marked(given, {}, None, ctx, REQUEST).extra_args == {PREDICTION: [1, 2]}
+    assert marked(given, {}, None, ctx, None) is given
     assert given.extra_args is None
 
 
@@ -41,14 +41,14 @@ def test_the_warm_up_has_no_scope():
 def test_a_salt_or_an_adapter_makes_another_scope():
     adapter = SimpleNamespace(lora_name="a", lora_int_id=1, lora_path="a")
     scopes = [
-        scope(Exchange("a")),
-        scope(Exchange("b"), {"cache_salt": "x"}),
-        scope(Exchange("c", cache_salt="\ud800")),
-        scope(Exchange("d"), adapter=adapter),
+        scope(RequestContext("a")),
+        scope(RequestContext("b"), {"cache_salt": "x"}),
+        scope(RequestContext("c", cache_salt="\ud800")),
+        scope(RequestContext("d"), adapter=adapter),
     ]
     assert len(set(scopes)) == 4
     assert all(1 <= one <= 2**62 for one in scopes)
-    assert scope(Exchange("e", cache_salt="x")) == scopes[1]
+    assert scope(RequestContext("e", cache_salt="x")) == scopes[1]
 
 
 def test_the_scope_follows_the_key_that_was_accepted_and_the_bodys_salt():

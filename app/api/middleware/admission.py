@@ -10,12 +10,12 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.admission_queue import Gate
+from app.api.admission_queue import AdmissionQueue
 from app.api.middleware.body import Bodies, is_json
 from app.api.scope import ADMIN, PROBES, exchange_of, route_path
 from app.config.deployment import Server
 from app.errors import RequestError
-from app.request_context import Exchange
+from app.request_context import RequestContext
 
 _WHOLE = TypeAdapter(int)  # As lenient as vLLM's own reading, which takes "2" and 2.0.
 # The routes that generate, and the fields that may hold several prompts.
@@ -32,7 +32,11 @@ class Admit:
     """Takes one place in the queue before the body is read, so that a refusal costs nothing."""
 
     def __init__(
-        self, app: ASGIApp, gate: Gate, limits: Server, closed: Callable[[], RequestError | None]
+        self,
+        app: ASGIApp,
+        gate: AdmissionQueue,
+        limits: Server,
+        closed: Callable[[], RequestError | None],
     ) -> None:
         self.app = app
         self._gate = gate
@@ -45,25 +49,25 @@ class Admit:
             return
         if refusal := self._closed():
             raise refusal
-        exchange = exchange_of(scope)
+        ctx = exchange_of(scope)
         # An operator needs the admin route most when the queue is full.
         queues = scope["method"] not in ("GET", "HEAD") and route_path(scope) != ADMIN
-        self._gate.hold(exchange, int(queues))
+        self._gate.hold(ctx, int(queues))
         try:
-            if replay := await self._bodies.read(exchange, Headers(scope=scope), receive):
+            if replay := await self._bodies.read(ctx, Headers(scope=scope), receive):
                 await self.app(scope, replay, send)
         finally:
-            exchange.when_done(partial(self._release, exchange))
+            ctx.when_done(partial(self._release, ctx))
 
-    def _release(self, exchange: Exchange) -> None:
-        self._gate.hold(exchange, 0)
-        self._bodies.hold(exchange, 0)
+    def _release(self, ctx: RequestContext) -> None:
+        self._gate.hold(ctx, 0)
+        self._bodies.hold(ctx, 0)
 
 
 class CountSequences:
     """A dependency of every route. FastAPI has parsed the JSON by then, but not validated it."""
 
-    def __init__(self, gate: Gate, limits: Server) -> None:
+    def __init__(self, gate: AdmissionQueue, limits: Server) -> None:
         self._gate = gate
         self._limits = limits
 
@@ -84,11 +88,11 @@ class CountSequences:
         if prompts > (most := self._limits.max_prompts):
             message = f"A request holds at most {most} prompts (--max-prompts). Send fewer at once."
             raise RequestError(400, message, fields[0], "prompts")
-        exchange = exchange_of(request.scope)
-        self._gate.hold(exchange, answers * prompts)
-        exchange.prompts_left = prompts
+        ctx = exchange_of(request.scope)
+        self._gate.hold(ctx, answers * prompts)
+        ctx.prompts_left = prompts
         if isinstance(salt := body.get("cache_salt"), str):
-            exchange.cache_salt = salt
+            ctx.cache_salt = salt
 
 
 def _count(prompts: Any) -> int:

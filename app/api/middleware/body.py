@@ -10,7 +10,7 @@ from starlette.types import Message, Receive
 
 from app.config.deployment import Server
 from app.errors import RequestError
-from app.request_context import Exchange
+from app.request_context import RequestContext
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, 1 and -1.
@@ -68,10 +68,10 @@ class Bodies:
         self._held = 0
         self._parsing, self._parsed_at = asyncio.Lock(), 0.0
 
-    async def read(self, exchange: Exchange, headers: Headers, receive: Receive) -> Receive | None:
+    async def read(self, ctx: RequestContext, headers: Headers, receive: Receive) -> Receive | None:
         """A `receive` that gives the body again, or None if the client left."""
         limits = self._limits
-        self._check_room(exchange, int(headers.get("content-length", 0)))
+        self._check_room(ctx, int(headers.get("content-length", 0)))
         shape = JsonShape() if is_json(headers) else None
         messages: deque[Message] = deque()
         size = 0
@@ -81,8 +81,8 @@ class Bodies:
                     piece = message.get("body", b"")
                     size += len(piece)
                     # Only what has arrived is held, or a promised body could keep others out.
-                    self._check_room(exchange, size)
-                    self.hold(exchange, size if size > _SMALL else 0)
+                    self._check_room(ctx, size)
+                    self.hold(ctx, size if size > _SMALL else 0)
                     if shape is not None:
                         _check_shape(shape, piece, limits)
                     messages.append(message)
@@ -101,15 +101,15 @@ class Bodies:
 
         return replay
 
-    def hold(self, exchange: Exchange, size: int) -> None:
+    def hold(self, ctx: RequestContext, size: int) -> None:
         """Have the exchange hold this many bytes in all. 0 gives them back."""
-        self._held += size - exchange.body_bytes
-        exchange.body_bytes = size
+        self._held += size - ctx.body_bytes
+        ctx.body_bytes = size
 
-    def _check_room(self, exchange: Exchange, size: int) -> None:
+    def _check_room(self, ctx: RequestContext, size: int) -> None:
         _check_size(size, self._limits)
         budget = self._limits.body_budget
-        if size > _SMALL and self._held - exchange.body_bytes + size > budget:
+        if size > _SMALL and self._held - ctx.body_bytes + size > budget:
             cause = f"The server holds its limit of {budget} bytes of bodies"
             message = f"{cause} (--max-total-body-bytes). Send the request again shortly."
             raise RequestError(503, message, reason="bodies")

@@ -13,13 +13,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.api.error_response import error_event, read_error, refusal
 from app.api.scope import exchange_of
 from app.errors import RequestError
-from app.request_context import Exchange
+from app.request_context import RequestContext
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
 
 
 class Explainer(Protocol):
-    def hidden_cause(self, exchange: Exchange) -> RequestError: ...
+    def hidden_cause(self, ctx: RequestContext) -> RequestError: ...
     def explain(self, error: BaseException) -> RequestError: ...
 
 
@@ -38,7 +38,7 @@ class ShapeErrors:
         except Exception as error:
             await answer.fail(self._explainer.explain(error))
         finally:
-            exchange_of(scope).on_taken = None
+            exchange_of(scope).on_admitted = None
 
 
 class _Answer:
@@ -80,7 +80,7 @@ class _Answer:
             if last or not self._waits_for_the_engine():
                 await self._release()
             else:
-                self._exchange.on_taken = self._release
+                self._exchange.on_admitted = self._release
 
     async def fail(self, error: RequestError) -> None:
         if self._ended:

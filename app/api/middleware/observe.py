@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.api.request_log import RequestLog
 from app.api.scope import EXCHANGE
 from app.metrics import RequestMetrics
-from app.request_context import Exchange, current
+from app.request_context import RequestContext, current
 
 CLIENT_LEFT = 499  # nginx's number for it.
 _ID_HEADER = "x-request-id"
@@ -34,7 +34,7 @@ class ObserveRequests:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        exchange = scope[EXCHANGE] = Exchange(_request_id(scope))
+        ctx = scope[EXCHANGE] = RequestContext(_request_id(scope))
         status, ended = 500, False
 
         async def watch_receive() -> Message:
@@ -49,29 +49,29 @@ class ObserveRequests:
             if not ended:
                 if message["type"] == "http.response.start":
                     status = message["status"]
-                    MutableHeaders(scope=message)[_ID_HEADER] = exchange.id
+                    MutableHeaders(scope=message)[_ID_HEADER] = ctx.id
                 else:
                     ended = not message.get("more_body", False)
             return send(message)
 
-        token = current.set(exchange)
+        token = current.set(ctx)
         self._metrics.started()
         try:
             await self.app(scope, watch_receive, watch_send)
         finally:
             current.reset(token)
-            self._finish(scope, exchange, status if ended else 500)
+            self._finish(scope, ctx, status if ended else 500)
 
-    def _finish(self, scope: Scope, exchange: Exchange, status: int) -> None:
-        seconds = time.perf_counter() - exchange.started_at
+    def _finish(self, scope: Scope, ctx: RequestContext, status: int) -> None:
+        seconds = time.perf_counter() - ctx.started_at
         route = self._route(scope)
-        if exchange.error is not None:
+        if ctx.error is not None:
             if status == 200:  # A stream that ended in an error event.
-                status = exchange.error.status
-            if exchange.error.reason:
-                self._metrics.refused(exchange.error.reason)
+                status = ctx.error.status
+            if ctx.error.reason:
+                self._metrics.refused(ctx.error.reason)
         self._metrics.finished(route, status, seconds)
-        exchange.when_done(partial(self._log.write, scope, exchange, route, status, seconds))
+        ctx.when_done(partial(self._log.write, scope, ctx, route, status, seconds))
 
     def _route(self, scope: Scope) -> str:
         """The route's pattern, never the client's path, which could fill Prometheus."""

@@ -8,7 +8,7 @@ import yaml
 from app.errors import UsageError
 from app.utils.files import read_text
 
-MOST_BYTES, MOST_VALUES, MOST_DEPTH = 1 << 20, 20_000, 32
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 20_000, 32
 
 
 class _Size(NamedTuple):
@@ -21,7 +21,7 @@ class _Size(NamedTuple):
 
 class Loader(yaml.SafeLoader):
     def __init__(self, path: Path) -> None:
-        super().__init__(read_text(path, "config file", MOST_BYTES))
+        super().__init__(read_text(path, "config file", MAX_BYTES))
         self._path = path
         self._sizes: dict[yaml.Node, _Size] = {}
         self._depth = self._values = 0
@@ -55,10 +55,10 @@ class Loader(yaml.SafeLoader):
 
     def _check(self, size: _Size, line: int) -> None:
         where = f"{self._path}, line {line}"
-        if size.depth > MOST_DEPTH:
-            raise UsageError(f"{where}: this is nested more than {MOST_DEPTH} deep. Flatten it.")
-        if size.values > MOST_VALUES or size.characters > MOST_BYTES:
+        if size.depth > MAX_DEPTH:
+            raise UsageError(f"{where}: this is nested more than {MAX_DEPTH} deep. Flatten it.")
+        if size.values > MAX_VALUES or size.characters > MAX_BYTES:
             raise UsageError(
-                f"{where}: with its aliases written out, the file has over {MOST_VALUES:,} values "
-                f"or {MOST_BYTES >> 20} MiB of text. Use fewer."
+                f"{where}: with its aliases written out, the file has over {MAX_VALUES:,} values "
+                f"or {MAX_BYTES >> 20} MiB of text. Use fewer."
             )

@@ -11,9 +11,9 @@ import numpy as np
 from app.control.lookup.rates import BANDS, HABITS
 
 # In drafts: what the first guess is worth, and the most that old evidence is.
-_FIRST_WEIGHT, _MOST_WEIGHT = 4, 50
+_FIRST_WEIGHT, _MAX_WEIGHT = 4, 50
 # The same for gains, which are outcomes, not chances, and so vary more.
-_GUESSED_GAINS, _MOST_GAINS = 16, 300
+_GUESSED_GAINS, _MAX_GAINS = 16, 300
 
 
 def state_of(habit: int, band: int) -> int:
@@ -37,7 +37,7 @@ class Outlook:
         self._weights = [_FIRST_WEIGHT] * len(self._survival)
 
     def observe(self, state: int, survival: np.ndarray) -> None:
-        weight = self._weights[state] = min(self._weights[state] + 1, _MOST_WEIGHT)
+        weight = self._weights[state] = min(self._weights[state] + 1, _MAX_WEIGHT)
         row = self._survival[state]
         row *= 1 - 1 / weight
         row[: len(survival)] += survival / weight
@@ -57,7 +57,7 @@ class Gains:
 
     def observe(self, state: int, gains: Sequence[int]) -> None:
         means, weights = self._means[state, : len(gains)], self._weights[state, : len(gains)]
-        np.minimum(weights + 1, _MOST_GAINS, out=weights)
+        np.minimum(weights + 1, _MAX_GAINS, out=weights)
         means += (gains - means) / weights
 
     def mean(self, states: Iterable[int], guess: np.ndarray) -> np.ndarray:

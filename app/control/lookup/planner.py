@@ -19,18 +19,18 @@ from app.control.steering import Steering
 from app.control.step import Departure, Load, Step, by_position
 
 # Learning takes time for each request, so in a larger batch they take turns.
-_MOST_LEARNT = 16
+_MAX_LEARNT = 16
 # The drafter is spared only where a copy runs: else `Steering` would never get to try it. That is
 # where the lookup should give a token a request, or has foreseen this share of the recent ones.
 _COPYING = 0.5
 # The depth that sparing is weighed against, if K is lower.
-_LEAST_RIVAL = 2
+_MIN_RIVAL = 2
 # With fewer tokens a request from the lookup, K is the best depth.
 _OF_WEIGHT = 0.3
 # One in so many steps is left to `Steering`, so that the further passes go on being graded.
 _FULL_DEPTH_PERIOD = 24
 # In a larger batch, it is rare that the lookup can draft for every request.
-_MOST_TAKEOVERS = 4
+_MAX_TAKEOVERS = 4
 # Padding costs too little on a GPU to be timed well, so a wider batch must be this much faster.
 _WIDENING_MARGIN = 1.03
 
@@ -112,7 +112,7 @@ class Planner:
         if not (names and self.active and self._steering.is_auto):
             return None
         tracks, steering = self._tracks(names), self._steering
-        if self._runner.can_stop and steering.tokens and len(names) <= _MOST_TAKEOVERS:
+        if self._runner.can_stop and steering.tokens and len(names) <= _MAX_TAKEOVERS:
             return None  # The worker sees the step's tokens first, so it knows better.
         states = [track.states[-1] for track in tracks]
         width, alone = self._width_at(0, states)
@@ -123,7 +123,7 @@ class Planner:
         if self._limited % _FULL_DEPTH_PERIOD == 0:
             return None
         usual = steering.tokens
-        depths = [d for d in steering.choices if d <= max(usual, _LEAST_RIVAL) and (d or copying)]
+        depths = [d for d in steering.choices if d <= max(usual, _MIN_RIVAL) and (d or copying)]
         guess = steering.survival() * (1 - self.tracks.alone.mean(states)[: steering.ceiling])
         tokens = alone + np.append(0, self.tracks.gains.mean(states, guess).cumsum())
         batch, backlog = len(names), load.backlog()
@@ -228,7 +228,7 @@ class Planner:
     ) -> tuple[list[int], list[int], dict[str, tuple[int, int]]]:
         """The lengths of the model's own drafts, how much of each was right, and `predicted`."""
         tracks, lengths, rights, predicted = self.tracks, [], [], {}
-        period = 1 + (len(outcomes) - 1) // _MOST_LEARNT
+        period = 1 + (len(outcomes) - 1) // _MAX_LEARNT
         self._turn += 1
         usual = None if self._runner.shows_drafts else self._steering.survival(of_drafts=True)
         for number, (name, verified, given) in enumerate(outcomes, self._turn):
@@ -289,6 +289,6 @@ class Planner:
         enough = 1 - least * one_pass / max(added, one_pass, 1e-9)
         takeovers = {
             name: rates.lengths_with(enough, habit(self.tracks.by_name[name].share))
-            for name in (names if batch <= _MOST_TAKEOVERS else ())
+            for name in (names if batch <= _MAX_TAKEOVERS else ())
         }
         return Stop(rates.confident.values, least, takeovers)

@@ -19,7 +19,7 @@ _SURPRISE_SIGMAS = 3
 _SPEED_DRIFT, _DRIFT = 0.015, 0.004
 # A width is priced this many sigmas low. Else one that is wrongly thought dear is never tried.
 _HOPE = 0.5
-_MOST_WAITED = 16
+_MAX_WAITED = 16
 
 
 class Work(NamedTuple):
@@ -55,7 +55,7 @@ class Prices:
         # The first guess needs a step that is mostly decoding, unless prompts are in all of them.
         self._early.append((work, seconds))
         if work.prompt_tokens + work.drafter_tokens < work.tokens or (
-            len(self._early) > _MOST_WAITED
+            len(self._early) > _MAX_WAITED
         ):
             early, self._early = self._early, None
             self._guess(work, seconds)

@@ -21,7 +21,7 @@ HABITS = len(_HABITS) + 1
 # Until there is evidence: the odds that a match goes on, for each token of its length, by habit.
 _FIRST_ODDS = (0.2, 0.5, 1.1)
 # In tokens: what that guess is worth, and the most that old evidence is.
-_FIRST_WEIGHT, _MOST_WEIGHT = 12, 400
+_FIRST_WEIGHT, _MAX_WEIGHT = 12, 400
 _FIRST_OVERRULING, NEVER = 8, 1 << 16
 FIRST_OVERRULES = (_FIRST_OVERRULING,) * len(TEXTS)
 CONFIDENCES = 10
@@ -43,7 +43,7 @@ class Means:
         self._weights = [_FIRST_WEIGHT] * len(guesses)
 
     def observe(self, index: int, outcome: float) -> None:
-        weight = self._weights[index] = min(self._weights[index] + 1, _MOST_WEIGHT)
+        weight = self._weights[index] = min(self._weights[index] + 1, _MAX_WEIGHT)
         self.values[index] += (outcome - self.values[index]) / weight
 
 

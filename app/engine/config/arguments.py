@@ -19,7 +19,7 @@ from app.engine.patches.frontend.media import restrict_media
 from app.errors import UsageError
 from app.utils.text import suggest
 
-USUAL_GRACE = 60  # vLLM's default of 0 cuts every running request.
+DEFAULT_GRACE = 60  # vLLM's default of 0 cuts every running request.
 
 
 class Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -59,7 +59,7 @@ def _parse(deployment: Deployment, parser: Parser) -> argparse.Namespace:
         args: argparse.Namespace = parser.parse_args(
             [*words, *deployment.engine_flags],
             # argparse keeps what is already there, so None shows what the user left to us.
-            argparse.Namespace(**dict.fromkeys(cpu.CHOSEN_OPTIONS), shutdown_timeout=USUAL_GRACE),
+            argparse.Namespace(**dict.fromkeys(cpu.CHOSEN_OPTIONS), shutdown_timeout=DEFAULT_GRACE),
         )
     except IndexError as error:  # vLLM's parser reads past a dotted flag at the very end.
         raise UsageError(f"{deployment.engine_flags[-1]} needs a value. Add one.") from error

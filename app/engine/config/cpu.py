@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 # These arrive as None when the user did not give them.
 CHOSEN_OPTIONS = ("enforce_eager", "gpu_memory_utilization", "optimization_level")
-USUAL_CACHE = 2 * hardware.GIB
+DEFAULT_CACHE = 2 * hardware.GIB
 
 
 def choose_options(args: argparse.Namespace) -> None:
@@ -52,7 +52,7 @@ def choose_cache_size(config: VllmConfig) -> None:
         config.model_config.max_model_len + 4 * config.cache_config.block_size
     )
     all_requests = one_request * config.scheduler_config.max_num_seqs
-    size = max(one_request, min(all_requests, USUAL_CACHE, hardware.available_memory() // 8))
+    size = max(one_request, min(all_requests, DEFAULT_CACHE, hardware.available_memory() // 8))
     config.cache_config.kv_cache_memory_bytes = size
     logger.info("Chosen for this CPU: kv_cache_memory_bytes=%d", size)
 

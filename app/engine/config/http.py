@@ -6,14 +6,14 @@ from typing import Any
 
 from app.config.keys import checked_key
 
-USUAL_QUEUE = 4096
+DEFAULT_QUEUE = 4096
 
 
 @dataclass(frozen=True)
 class FrontEnd:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     max_headers: int = 256
-    max_queue: int = USUAL_QUEUE
+    max_queue: int = DEFAULT_QUEUE
     grace: int = 0
     log_requests: bool = True
     log_format: str = "text"
@@ -34,7 +34,7 @@ def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
     return FrontEnd(
         api_keys=tuple(keys),
         max_headers=args.h11_max_header_count,
-        max_queue=config.scheduler_config.max_num_queued_reqs or max(USUAL_QUEUE, 2 * at_once),
+        max_queue=config.scheduler_config.max_num_queued_reqs or max(DEFAULT_QUEUE, 2 * at_once),
         grace=config.shutdown_timeout,
         log_requests=not (quiet or args.disable_uvicorn_access_log),
         log_format=config.logging_config.formatter,

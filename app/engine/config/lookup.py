@@ -12,7 +12,7 @@ from app.config import Deployment
 from app.engine.compat import uses_v1_runner
 from app.engine.config.speculative import RunningDrafter
 from app.engine.config.steering import Steered, Unsteered
-from app.engine.messages.wire import Settings
+from app.engine.messages.wire import LookupSettings
 from app.errors import UsageError
 from drafters.fit import lookup
 
@@ -30,7 +30,7 @@ class NoLookup:
 
 def plan_lookup(
     deployment: Deployment, config: VllmConfig, running: RunningDrafter, plan: Steered | Unsteered
-) -> Settings | NoLookup:
+) -> LookupSettings | NoLookup:
     drafter, where = deployment.drafter, deployment.origin("drafter", "lookup")
     if config.speculative_config is None:
         if drafter.asks_for_lookup:
@@ -58,7 +58,7 @@ def plan_lookup(
     if reason:
         logger.info("The lookup drafts at most %d tokens, because %s.", widest, reason)
     middle = [_MIDDLE_WIDTH] if depth < _MIDDLE_WIDTH < widest else []
-    return Settings(
+    return LookupSettings(
         shared=mode == "shared",
         depth=depth,
         widths=sorted({*plan.choices, *middle, widest}),

@@ -21,7 +21,7 @@ logger = logging.getLogger("vllm.draftgate")
 
 class Lookup:
     def __init__(
-        self, scheduler: Any, steering: Steering, settings: wire.Settings, runner: Runner
+        self, scheduler: Any, steering: Steering, settings: wire.LookupSettings, runner: Runner
     ) -> None:
         self._scheduler, self._settings = scheduler, settings
         self._planner = Planner(steering, settings.widths, settings.with_fixed_k, runner)
@@ -105,9 +105,9 @@ class Lookup:
 
 
 class HostLookup(Lookup):
-    def __init__(self, scheduler: Any, steering: Steering, settings: wire.Settings) -> None:
+    def __init__(self, scheduler: Any, steering: Steering, settings: wire.LookupSettings) -> None:
         config = scheduler.vllm_config
-        can_stop = skip_drafter.catches_up(config) and config.parallel_config.world_size == 1
+        can_stop = skip_drafter.backfills(config) and config.parallel_config.world_size == 1
         super().__init__(scheduler, steering, settings, Runner(True, can_stop=can_stop))
         vocabulary = config.model_config.get_vocab_size()
         self._searches = Searches(settings.widths[-1], vocabulary, settings.shared)
@@ -170,7 +170,7 @@ class HostLookup(Lookup):
 
 
 class DeviceLookup(Lookup):
-    def __init__(self, scheduler: Any, steering: Steering, settings: wire.Settings) -> None:
+    def __init__(self, scheduler: Any, steering: Steering, settings: wire.LookupSettings) -> None:
         lag = 2 if scheduler.scheduler_config.async_scheduling else 1
         runner = Runner(False, lag, drafts_late(scheduler.vllm_config))
         super().__init__(scheduler, steering, settings, runner)
@@ -211,7 +211,7 @@ class DeviceLookup(Lookup):
 
 
 def lookup_for(scheduler: Any, steering: Steering) -> Lookup | None:
-    if (settings := wire.Settings.of(scheduler.vllm_config)) is None:
+    if (settings := wire.LookupSettings.of(scheduler.vllm_config)) is None:
         return None
     withhold_predictions()
     kind = HostLookup if uses_v1_runner(scheduler.vllm_config) else DeviceLookup

@@ -14,12 +14,12 @@ from app.engine.compat import drafts_late, uses_v1_runner
 from app.engine.core.lookup import Lookup, lookup_for
 from app.engine.core.step_stats import Running, read_outcomes, read_step
 from app.engine.messages import skip_drafter
-from app.engine.messages.wire import ORDER, Order, Settings
+from app.engine.messages.wire import ORDER, LookupSettings, Order
 
 logger = logging.getLogger("vllm.draftgate")  # The engine core has only vLLM's log.
 
 # Following each request takes time in every step, so it is left out in a larger batch.
-_MOST_FOLLOWED = 64
+_MAX_FOLLOWED = 64
 
 
 class SteeredScheduler(Scheduler):  # type: ignore[misc]
@@ -29,9 +29,9 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         config = self.vllm_config
         self.steering: Steering | None = None
-        self._running = Running(self, skip_drafter.catches_up(config))
+        self._running = Running(self, skip_drafter.backfills(config))
         self._lookup: Lookup | None = None
-        settings = Settings.of(config)
+        settings = LookupSettings.of(config)
         self._depth: int = settings.depth if settings else self.num_spec_tokens
         self._tokens = self._depth
         self._warm_up_width: int | None = None
@@ -59,7 +59,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
             self.steering = Steering(
                 order["choices"],
                 order["fixed"],
-                self._running.catches_up,
+                self._running.backfills,
                 drafts_late(self.vllm_config),
             )
             self._lookup = lookup_for(self, self.steering)
@@ -129,7 +129,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
                 self._verified_widths.add(tokens - 1)
         if uses_v1_runner(self.vllm_config):
             return min(width, self._depth)
-        if width and Settings.of(self.vllm_config):
+        if width and LookupSettings.of(self.vllm_config):
             setattr(scheduled, ORDER, Order(min(width, self._depth), FIRST_OVERRULES))
         return width
 
@@ -146,7 +146,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         now, step = time.perf_counter(), read_step(scheduled, output)
         report = getattr(output, skip_drafter.REPORT, None) or skip_drafter.Report()
         step.drafter_tokens, step.guesses = report.read_tokens, report.guesses
-        if self._running.catches_up and scheduled.num_spec_tokens_to_schedule:
+        if self._running.backfills and scheduled.num_spec_tokens_to_schedule:
             step.drafter_tokens += step.prompt_tokens
         review = self._lookup and self._lookup.review(step, scheduled, output, report)
         if report.failure:
@@ -155,7 +155,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
             self._lookup.timed(steering.observe(review.step, now, review.departure))
         else:
             steering.observe(step, now)
-        if self._drops_drafts and self._tokens and 1 < step.requests <= _MOST_FOLLOWED:
+        if self._drops_drafts and self._tokens and 1 < step.requests <= _MAX_FOLLOWED:
             self._laggards = steering.laggards(read_outcomes(scheduled, output))
 
     def _fail(self, steering: Steering, error: Exception) -> None:

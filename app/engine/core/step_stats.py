@@ -5,7 +5,7 @@ from typing import Any
 
 from app.control import Step
 from app.control.step import by_position
-from app.engine.messages.skip_drafter import LEAST_GUESSES, MOST_GUESSES
+from app.engine.messages.skip_drafter import MAX_GUESSES, MIN_GUESSES
 
 
 def read_step(scheduled: Any, output: Any) -> Step:
@@ -38,9 +38,9 @@ def read_outcomes(scheduled: Any, output: Any) -> dict[str, bool | None]:
 class Running:
     """The running requests. A resting draft model's backlog is an estimate: it sets prices only."""
 
-    def __init__(self, scheduler: Any, catches_up: bool) -> None:
+    def __init__(self, scheduler: Any, backfills: bool) -> None:
         self._scheduler = scheduler
-        self.catches_up = catches_up
+        self.backfills = backfills
         # While it rests: how far it has read in each request.
         self._read: dict[str, int] | None = None
 
@@ -52,12 +52,12 @@ class Running:
         # A burst is let in over several full steps. The drafter should not read the first
         # prompts only to rest once all are in.
         full = scheduled.total_num_scheduled_tokens > 0.9 * scheduler.max_num_scheduled_tokens
-        if full and self.catches_up:
+        if full and self.backfills:
             coming = sum(scheduler.get_request_counts())
             self.batch = max(self.batch, min(coming, scheduler.scheduler_config.max_num_seqs))
 
     def drafting(self, drafts: bool) -> None:
-        if drafts or not self.catches_up:
+        if drafts or not self.backfills:
             self._read = None
         elif self._read is None:
             self._read = {r.request_id: r.num_computed_tokens for r in self._scheduler.running}
@@ -71,7 +71,7 @@ class Running:
 
     def audition_backlog(self) -> int | None:
         request = self._newest()
-        return None if request is None else max(MOST_GUESSES, self._unread(request))
+        return None if request is None else max(MAX_GUESSES, self._unread(request))
 
     def audition(self) -> str | None:
         """The request that the drafter is to guess."""
@@ -80,7 +80,7 @@ class Running:
 
     def _newest(self) -> Any:
         running = reversed(self._scheduler.running)
-        return next((r for r in running if r.num_output_tokens >= LEAST_GUESSES), None)
+        return next((r for r in running if r.num_output_tokens >= MIN_GUESSES), None)
 
     def _unread(self, request: Any) -> int:
         read = (self._read or {}).get(request.request_id, 0)

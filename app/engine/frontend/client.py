@@ -8,7 +8,7 @@ from vllm import AsyncLLMEngine
 from app import request_context
 from app.engine.frontend.lookup_args import marked
 from app.engine.frontend.request_errors import explain, rejected
-from app.engine.messages.wire import Settings
+from app.engine.messages.wire import LookupSettings
 from app.engine.patches.frontend.sampling_checks import refuse_what_would_fail
 from app.utils.text import printable
 
@@ -17,28 +17,28 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
     refusal: Exception | None = None
 
     @cached_property
-    def _lookup(self) -> Settings | None:
-        return Settings.of(self.vllm_config)
+    def _lookup(self) -> LookupSettings | None:
+        return LookupSettings.of(self.vllm_config)
 
     async def add_request(self, name: str, prompt: Any, params: Any, **options: Any) -> Any:
-        asking = request_context.current.get()
+        ctx = request_context.current.get()
         try:
             if self.refusal is not None:
                 raise self.refusal
             refuse_what_would_fail(params)
-            params = marked(params, prompt, options.get("lora_request"), asking, self._lookup)
+            params = marked(params, prompt, options.get("lora_request"), ctx, self._lookup)
             # The name is in the engine's log, and the client chooses part of it.
             queue = await super().add_request(printable(name[:512]), prompt, params, **options)
         except Exception as error:
             failure = rejected(error)
-            if asking is not None:
-                asking.error = explain(failure)
+            if ctx is not None:
+                ctx.error = explain(failure)
             raise failure from (error.__cause__ if failure is error else error)
-        if asking is not None:
-            asking.prompts_left -= 1
-            if asking.prompts_left == 0 and asking.on_taken is not None:
+        if ctx is not None:
+            ctx.prompts_left -= 1
+            if ctx.prompts_left == 0 and ctx.on_admitted is not None:
                 try:
-                    await asking.on_taken()
+                    await ctx.on_admitted()
                 except BaseException:  # `generate` can abort only what we have returned to it.
                     await self.abort(queue.request_id, internal=True)
                     raise

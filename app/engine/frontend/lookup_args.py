@@ -6,7 +6,7 @@ import secrets
 from typing import Any
 
 from app.engine.messages import wire
-from app.request_context import Exchange
+from app.request_context import RequestContext
 
 # Else a client could search for a cache_salt that has another key's scope.
 _SECRET = secrets.token_bytes(32)
@@ -15,16 +15,20 @@ _LEAD_IN = 7
 
 
 def marked(
-    params: Any, prompt: Any, adapter: Any, asking: Exchange | None, lookup: wire.Settings | None
+    params: Any,
+    prompt: Any,
+    adapter: Any,
+    ctx: RequestContext | None,
+    lookup: wire.LookupSettings | None,
 ) -> Any:
     """`params`, or a copy of it: several prompts may share one."""
     ours: dict[str, Any] = {}
-    if lookup is not None and asking is not None:
+    if lookup is not None and ctx is not None:
         # Beam search asks for one token at a time, and then nothing is drafted.
-        if asking.prediction and params.max_tokens != 1:
-            ours[wire.PREDICTION] = _end_of(prompt) + asking.prediction
+        if ctx.prediction and params.max_tokens != 1:
+            ours[wire.PREDICTION] = _end_of(prompt) + ctx.prediction
         if lookup.shared:
-            ours[wire.SCOPE] = _scope(asking, prompt, adapter)
+            ours[wire.SCOPE] = _scope(ctx, prompt, adapter)
     given = wire.extra_args(params)
     if not ours and _OURS.isdisjoint(given):
         return params
@@ -39,9 +43,9 @@ def _end_of(prompt: Any) -> list[int]:
     return list(tokens[-_LEAD_IN:]) if tokens else []
 
 
-def _scope(asking: Exchange, prompt: Any, adapter: Any) -> int:
+def _scope(ctx: RequestContext, prompt: Any, adapter: Any) -> int:
     # vLLM does not carry the body's salt into every prompt that it makes from a request.
-    salt = (prompt.get("cache_salt") if isinstance(prompt, dict) else None) or asking.cache_salt
+    salt = (prompt.get("cache_salt") if isinstance(prompt, dict) else None) or ctx.cache_salt
     lora = adapter and (adapter.lora_name, adapter.lora_int_id, adapter.lora_path)
-    parts = ascii((asking.key_digest, salt or None, lora)).encode()
+    parts = ascii((ctx.key_digest, salt or None, lora)).encode()
     return 1 + int.from_bytes(hashlib.blake2b(parts, key=_SECRET, digest_size=8).digest()) % 2**62

@@ -7,7 +7,7 @@ from typing import Any
 
 from app.engine.config.lookup import NoLookup
 from app.engine.config.steering import Steered, Unsteered
-from app.engine.messages.wire import Settings
+from app.engine.messages.wire import LookupSettings
 from app.errors import RequestError
 from app.metrics import SpeculationMetrics
 from app.metrics.sources import Sources
@@ -17,8 +17,10 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 
 
-class Remote:
-    def __init__(self, plan: Steered | Unsteered, tokens: int, lookup: Settings | NoLookup) -> None:
+class SchedulerRPC:
+    def __init__(
+        self, plan: Steered | Unsteered, tokens: int, lookup: LookupSettings | NoLookup
+    ) -> None:
         self._plan, self._tokens, self._lookup = plan, tokens, lookup
         self._client: Any = None
         self._metrics: SpeculationMetrics | None = None
@@ -29,7 +31,7 @@ class Remote:
     @property
     def widths(self) -> list[int]:
         """The widths that the engine is built for. Empty if vLLM's own scheduler runs."""
-        if isinstance(self._lookup, Settings):
+        if isinstance(self._lookup, LookupSettings):
             return self._lookup.widths
         return self._plan.choices if isinstance(self._plan, Steered) else []
 

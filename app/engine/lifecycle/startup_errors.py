@@ -7,7 +7,7 @@ from app.errors import DraftgateError, UsageError
 from app.utils.text import printable
 
 _LESS_MEMORY = "Free some memory, or lower --max-model-len or --gpu-memory-utilization."
-_CURES = {
+_HINTS = {
     "model runner v1 does not support": "That needs the V2 runner: use a GPU, or on a CPU install "
     "triton-cpu, and leave VLLM_USE_V2_MODEL_RUNNER unset. Else choose another drafter.",
     "kv cache is needed": "Lower --max-model-len, or give the cache more memory.",
@@ -35,12 +35,12 @@ def explained() -> Iterator[None]:
         raise DraftgateError(f"vLLM cannot read the model: {cause_of(error)}") from error
     except Exception as error:
         cause = cause_of(error)
-        message = f"vLLM refuses these settings: {cause} {cure_for(cause) or ''}"
+        message = f"vLLM refuses these settings: {cause} {hint_for(cause) or ''}"
         raise UsageError(message.rstrip()) from error
 
 
-def cure_for(cause: str) -> str | None:
-    return next((cure for sign, cure in _CURES.items() if sign in cause.lower()), None)
+def hint_for(cause: str) -> str | None:
+    return next((cure for sign, cure in _HINTS.items() if sign in cause.lower()), None)
 
 
 def cause_of(error: BaseException) -> str:

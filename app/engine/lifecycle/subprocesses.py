@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from app.engine.lifecycle import reaper
-from app.engine.lifecycle.startup_errors import cause_of, cure_for
+from app.engine.lifecycle.startup_errors import cause_of, hint_for
 from app.errors import DraftgateError
 from app.utils import log_queue
 
@@ -22,7 +22,7 @@ _LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 _FATAL = ("EngineCore failed", "EngineCore encountered", "WorkerProc failed", "WorkerProc hit")
 
 
-class Children:
+class EngineProcesses:
     """Covers every process that is started between its making and `close`."""
 
     def __init__(self) -> None:
@@ -105,6 +105,6 @@ def _note_cause(record: logging.LogRecord) -> bool:
     path = Path(os.environ[reaper.MARK], _CAUSE)
     with contextlib.suppress(OSError), path.open("x", errors="replace") as file:
         file.write(cause)
-    if str(record.msg).startswith("EngineCore failed") and cure_for(cause):
+    if str(record.msg).startswith("EngineCore failed") and hint_for(cause):
         raise SystemExit(1)  # The gateway names the cause and the cure. No traceback is needed.
     return True

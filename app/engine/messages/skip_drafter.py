@@ -17,7 +17,7 @@ AUDITION = "draftgate_audition"
 STOP = "draftgate_stop"
 REPORT = "draftgate_report"
 # The fewest and the most tokens that a drafter is asked to guess.
-LEAST_GUESSES, MOST_GUESSES = 8, 32
+MIN_GUESSES, MAX_GUESSES = 8, 32
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Report:
     lookup_failure: str | None = None
 
 
-def catches_up(config: VllmConfig) -> bool:
+def backfills(config: VllmConfig) -> bool:
     """A draft model needs only the tokens, so it can read them later."""
     speculative, target = config.speculative_config, config.model_config
     if not (
@@ -48,7 +48,7 @@ def catches_up(config: VllmConfig) -> bool:
     )
 
 
-def rests(config: VllmConfig) -> bool:
+def skips_drafter(config: VllmConfig) -> bool:
     speculative = config.speculative_config
     # Gemma 4's assistant reads the target's cache, and has none.
     checkpoint = getattr(speculative.draft_model_config, "hf_config", None)
@@ -58,4 +58,4 @@ def rests(config: VllmConfig) -> bool:
     # Under asynchronous scheduling, V1 takes the next step's tokens from the drafter's inputs.
     if config.scheduler_config.async_scheduling:
         return False
-    return cacheless or speculative.method == "ngram" or catches_up(config)
+    return cacheless or speculative.method == "ngram" or backfills(config)

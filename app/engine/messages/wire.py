@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 # Keys of `SamplingParams.extra_args`. Only the front end may set them.
-# The prompt's last few token ids, and then the prediction's. Those are at most `MOST_PREDICTED`,
+# The prompt's last few token ids, and then the prediction's. Those are at most `MAX_PREDICTED`,
 # and at most the model's length.
 PREDICTION = "draftgate_prediction"
 # From 1 to 2**62. Requests share answers only within one scope, and without one not at all.
 SCOPE = "draftgate_scope"
-MOST_PREDICTED = 32768
+MAX_PREDICTED = 32768
 
 # A key of `EngineCoreOutput.trace_headers`, since that has no field for ours. Its value is
 # "accepted,rejected": the prediction's tokens in that step.
@@ -24,7 +24,7 @@ _SETTINGS = "draftgate_lookup"
 
 
 @dataclass(frozen=True)
-class Settings:
+class LookupSettings:
     """Kept in vLLM's `additional_config`, which reaches every process."""
 
     shared: bool
@@ -40,7 +40,7 @@ class Settings:
         config.additional_config = {**config.additional_config, _SETTINGS: asdict(self)}
 
     @classmethod
-    def of(cls, config: Any) -> "Settings | None":
+    def of(cls, config: Any) -> "LookupSettings | None":
         stored = config.additional_config.get(_SETTINGS)
         return None if stored is None else cls(**stored)
 

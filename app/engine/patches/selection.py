@@ -17,7 +17,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from app.engine.compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
 from app.engine.messages import skip_drafter
-from app.engine.messages.wire import Settings
+from app.engine.messages.wire import LookupSettings
 from app.engine.patches.worker import cpu_gemm, graph_widths, quick_draft
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def needed(config: VllmConfig, steered: bool = False) -> list[str]:
     if cpu_gemm.is_needed(config):
         names.append("cpu_gemm")
     if steered:
-        if skip_drafter.rests(config):
+        if skip_drafter.skips_drafter(config):
             names.append("skip_drafter_v1" if v1 else "skip_drafter_gemma4")
         if graph_widths.is_needed(config):
             names.append("graph_widths")
@@ -50,7 +50,7 @@ def needed(config: VllmConfig, steered: bool = False) -> list[str]:
             and not v1
         ):
             names.append("draft_model_k")
-        if Settings.of(config) is not None and not v1:
+        if LookupSettings.of(config) is not None and not v1:
             names.append("lookup_v2")
     return names
 

@@ -13,7 +13,7 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from app.engine.messages.skip_drafter import MOST_GUESSES, Report
+from app.engine.messages.skip_drafter import MAX_GUESSES, Report
 
 
 class Span(NamedTuple):
@@ -24,7 +24,7 @@ class Span(NamedTuple):
     end: int
 
 
-class CatchUp:
+class DraftKvBackfill:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         cache = runner.kv_cache_config
@@ -57,7 +57,7 @@ class CatchUp:
         """
         batch = self._runner.input_batch
         end = int(batch.num_computed_tokens_cpu[row])
-        count = min(MOST_GUESSES, end + 1 - int(batch.num_prompt_tokens[row]))
+        count = min(MAX_GUESSES, end + 1 - int(batch.num_prompt_tokens[row]))
         if count <= 0:  # It is being recomputed, after a preemption.
             return Report()
         span = Span(row, min(self._claim(row).start, end - count), end)

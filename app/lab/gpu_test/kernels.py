@@ -12,7 +12,7 @@ from app.errors import DraftgateError
 from app.lab.gpu_test.report import Process, Report, Result
 from app.utils import hardware
 
-REQUESTS, TOKENS, MOST_MICROSECONDS = 256, 32_000, 100
+REQUESTS, TOKENS, MAX_MICROSECONDS = 256, 32_000, 100
 _GPU_STEPS, _INTERPRETED_STEPS = 2000, 30
 _PATIENCE_SECONDS = 900
 _NEEDS_GPU = Result("skipped", "It did not run, because it needs a GPU.")
@@ -56,9 +56,9 @@ class Kernels:
         times = await self._run("timing", REQUESTS, TOKENS)
         message = (
             f"A step of {REQUESTS} requests of {TOKENS:,} tokens takes {times['median_us']:.0f} µs "
-            f"on the GPU, where it should be under {MOST_MICROSECONDS}."
+            f"on the GPU, where it should be under {MAX_MICROSECONDS}."
         )
-        verdict = times["median_us"] < MOST_MICROSECONDS
+        verdict = times["median_us"] < MAX_MICROSECONDS
         return Result("passes" if verdict else "fails", message, times)
 
     async def _run(self, part: str, *sizes: int) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from app.lab.workloads import Prompt
 logger = logging.getLogger(__name__)
 
 # Under load the two are about level, so only a loss beyond this is taken for a fault.
-LEAST_RATIO = 0.8
+MIN_RATIO = 0.8
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ async def race(servers: Servers, prompts: Sequence[Prompt], course: Course) -> R
 def judge(heats: Sequence[Heat], tokens: int) -> Result:
     message = f"Speed over that of `vllm serve` at K={tokens}: {'; '.join(map(str, heats))}."
     verdict: Verdict = "passes"
-    if any(heat.high < LEAST_RATIO for heat in heats):
-        verdict, message = "fails", f"{message} It should be at least {LEAST_RATIO}."
-    elif any(heat.low < LEAST_RATIO for heat in heats):
-        doubt = f"It may be under {LEAST_RATIO}. Raise --turns, or use a quiet machine."
+    if any(heat.high < MIN_RATIO for heat in heats):
+        verdict, message = "fails", f"{message} It should be at least {MIN_RATIO}."
+    elif any(heat.low < MIN_RATIO for heat in heats):
+        doubt = f"It may be under {MIN_RATIO}. Raise --turns, or use a quiet machine."
         verdict, message = "inconclusive", f"{message} {doubt}"
     return Result(verdict, message, {"heats": [asdict(heat) for heat in heats]})
 

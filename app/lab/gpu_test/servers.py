@@ -17,7 +17,7 @@ from app.utils import hardware
 logger = logging.getLogger(__name__)
 
 REFERENCE, ON_AUTO, FIXED, RIVAL = "no-drafter", "auto", "fixed-k", "vllm-serve"
-_USUAL_TOKENS = 3
+_DEFAULT_TOKENS = 3
 # Two servers are up in the race, and graphs take memory beyond their shares.
 _GPU_SHARE = 0.4
 
@@ -36,7 +36,7 @@ class Servers:
         self._document = _sharing_memory(subject.document, report.has_gpu)
         drafter = self._document["drafter"]
         stated = drafter.get("num_speculative_tokens")
-        usual = min(_USUAL_TOKENS, drafter.get("max_speculative_tokens", _USUAL_TOKENS))
+        usual = min(_DEFAULT_TOKENS, drafter.get("max_speculative_tokens", _DEFAULT_TOKENS))
         self.tokens: int = stated if isinstance(stated, int) else usual
         self._stack = contextlib.AsyncExitStack()
         self._running: Gateway | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 import drafters
-from app.config.deployment import MOST_LOOKUP_TOKENS, Drafter
+from app.config.deployment import MAX_LOOKUP_TOKENS, Drafter
 from app.config.export import Document, secrets_among, without_drafter
 from app.config.sources.layer import OWN_OPTIONS, json_or_text, option_name
 from app.errors import UsageError
@@ -25,7 +25,7 @@ _K, _CEILING = "num_speculative_tokens", "max_speculative_tokens"
 _LOOKUP = ("lookup", "max_lookup_tokens")
 # No engine option begins like these, so they need no `drafter.` in front.
 _DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_", _ADAPTIVE, *_LOOKUP)
-_USUAL_CEILING = 8
+_DEFAULT_CEILING = 8
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ class Planner:
     def _values(self, report: Report, stated: Any, ceiling: int | None) -> list[int]:
         method, lengths = drafters.find(report.method or "unknown"), report.lengths
         fixed = [stated] if isinstance(stated, int) else []
-        ceiling = ceiling or max([method.ceiling(lengths) or _USUAL_CEILING, *fixed])
+        ceiling = ceiling or max([method.ceiling(lengths) or _DEFAULT_CEILING, *fixed])
         values = self.tokens or [k for k in (*self.choices(ceiling), *fixed) if 0 < k <= ceiling]
         step = lengths.multiple_of if lengths else 1
         # The admin route takes any K, but vLLM would not start with the others.
@@ -212,7 +212,7 @@ def _lookup_of(drafter: Mapping[str, Any]) -> dict[str, Any]:
     except ValidationError as error:
         raise UsageError(
             f"A candidate has a wrong {error.errors()[0]['loc'][0]}. Set lookup to request, shared "
-            f"or off, and max_lookup_tokens to a number from 1 to {MOST_LOOKUP_TOKENS}."
+            f"or off, and max_lookup_tokens to a number from 1 to {MAX_LOOKUP_TOKENS}."
         ) from error
     return stated.model_dump(exclude_none=True)
 

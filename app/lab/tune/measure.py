@@ -13,7 +13,7 @@ from app.lab.launch.launcher import Gateway
 from app.lab.tune.results import Figures, Prompts, Settings
 from app.lab.workloads import Prompt
 
-_LEAST_MS = 0.001  # A whole answer may come in one chunk.
+_MIN_MS = 0.001  # A whole answer may come in one chunk.
 
 
 class Meter:
@@ -81,7 +81,7 @@ def figures_of(run: measured.Run) -> Figures:
     each = [sample.seconds_per_token or 0 for sample in run.samples]
 
     def milliseconds(seconds: Sequence[float], share: float) -> float:
-        return max(_LEAST_MS, 1000 * percentile(seconds, share))
+        return max(_MIN_MS, 1000 * percentile(seconds, share))
 
     return Figures(
         tokens_per_second=run.tokens_per_second,

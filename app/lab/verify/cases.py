@@ -44,7 +44,7 @@ _REPEATED_TOKENS = 24
 # Under more load the lookup may not be expected to pay, and is then not used.
 _LOOKING_AT_ONCE = 4
 _PREDICTIONS = 3
-_MOST_ALONE = 4
+_MAX_ALONE = 4
 _SAMPLED_PROMPTS, _SAMPLED_TOKENS = 4, 16
 
 
@@ -86,7 +86,7 @@ def on_workload(setting: str) -> str:
 def trials_for(prompts: Sequence[Prompt], options: Options) -> dict[str, Trial]:
     at_once, chat, tokens = options.concurrency, options.chat, options.max_tokens
     # The requests with predictions run alone too, so one fewer here keeps the time down.
-    alone = _MOST_ALONE - options.lookup
+    alone = _MAX_ALONE - options.lookup
     trials = [
         Trial(ALONE, prompts[:alone], 1, tokens, chat),
         # Even a workload of one prompt makes a batch.
@@ -134,7 +134,7 @@ def _for_lookup(trials: Mapping[str, Trial], options: Options) -> list[Trial]:
 def rough_tokens(options: Options) -> tuple[int, int]:
     """The work of one side, alone and batched, for an estimate of its time."""
     sampled = options.samples * (3 + _SAMPLED_TOKENS // 4) * len(SETTINGS)
-    alone = min(options.requests, _MOST_ALONE) * options.max_tokens
+    alone = min(options.requests, _MAX_ALONE) * options.max_tokens
     # Twice, since answers that short are mostly prefill.
     return alone, options.requests * options.max_tokens + 2 * sampled
 

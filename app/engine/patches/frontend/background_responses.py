@@ -9,8 +9,8 @@ from app import request_context
 class _Tasks(dict[str, asyncio.Task[Any]]):
     def __setitem__(self, name: str, task: asyncio.Task[Any]) -> None:
         super().__setitem__(name, task)
-        if (asking := request_context.current.get()) is not None:
-            asking.background = task
+        if (ctx := request_context.current.get()) is not None:
+            ctx.background = task
 
 
 def follow_background_responses(handler: Any) -> None:

@@ -17,10 +17,10 @@ from app.engine.messages import wire
 
 class _PrivateRecord(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
-        asking = request_context.current.get()
+        ctx = request_context.current.get()
         # Templates and tokenizers run in pools of threads, where the request is not known.
         pooled = str(record.threadName).startswith(("ThreadPoolExecutor", "asyncio_"))
-        if not (asking or pooled) or record.levelno < logging.INFO or hasattr(record, "request_id"):
+        if not (ctx or pooled) or record.levelno < logging.INFO or hasattr(record, "request_id"):
             return True
         if not _is_literal(record.msg):
             record.msg, record.args = f"<withheld: {record.filename}, line {record.lineno}>", ()
@@ -33,7 +33,7 @@ class _PrivateRecord(logging.Filter):
             record.args = tuple(map(_withheld, record.args))
         elif record.args:
             record.args = {name: _withheld(value) for name, value in record.args.items()}
-        name = asking.id if asking else "unknown"
+        name = ctx.id if ctx else "unknown"
         text = f"Request {name}: {_message(record)}"
         record.msg, record.args, record.exc_info = text + where_raised(error), (), None
         record.exc_text = None

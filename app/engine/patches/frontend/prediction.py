@@ -12,7 +12,7 @@ from vllm.entrypoints.serve.engine.protocol import CompletionTokenUsageInfo
 from app import request_context
 from app.engine.messages import wire
 from app.errors import RequestError
-from app.request_context import Exchange, Usage
+from app.request_context import RequestContext, Usage
 
 Handler = Callable[..., Awaitable[Any]]
 
@@ -22,7 +22,7 @@ _HANDLERS = {
     "openai_serving_completion": "create_completion",
 }
 # Prose has about four. A longer text is refused without being tokenized.
-_MOST_CHARS_PER_TOKEN = 32
+_MAX_CHARS_PER_TOKEN = 32
 _WRONG_SHAPE = (
     'prediction has the wrong shape. Send {"type": "content", "content": TEXT}, where TEXT is a '
     'string or a list of {"type": "text", "text": STRING}.'
@@ -65,18 +65,18 @@ def document_prediction(app: FastAPI) -> None:
 
 def _with_prediction(handle: Handler, client: Any) -> Handler:
     async def handle_prediction(request: Any, *args: Any, **kwargs: Any) -> Any:
-        stated, asking = getattr(request, _FIELD, None), request_context.current.get()
-        if stated is None or asking is None:
+        stated, ctx = getattr(request, _FIELD, None), request_context.current.get()
+        if stated is None or ctx is None:
             return await handle(request, *args, **kwargs)
-        asking.prediction = await _tokenize(_text(stated), client)
+        ctx.prediction = await _tokenize(_text(stated), client)
         answer = await handle(request, *args, **kwargs)
         if isinstance(answer, AsyncGenerator):
-            return _stream_with_counts(answer, asking)
+            return _stream_with_counts(answer, ctx)
         if (usage := getattr(answer, "usage", None)) is not None:
             details = usage.completion_tokens_details
             usage.completion_tokens_details = CompletionTokenUsageInfo(
                 **(details.model_dump() if details else {}),
-                **_counts(asking, usage.completion_tokens),
+                **_counts(ctx, usage.completion_tokens),
             )
         return answer
 
@@ -99,9 +99,9 @@ def _is_text_part(part: Any) -> bool:
 
 async def _tokenize(text: str, client: Any) -> list[int]:
     model, renderer = client.model_config, client.renderer
-    most, vocabulary = min(model.max_model_len, wire.MOST_PREDICTED), model.get_vocab_size()
+    most, vocabulary = min(model.max_model_len, wire.MAX_PREDICTED), model.get_vocab_size()
     too_long = f"A prediction holds at most {most} tokens on this server. Send only its beginning."
-    if len(text) > most * _MOST_CHARS_PER_TOKEN:
+    if len(text) > most * _MAX_CHARS_PER_TOKEN:
         raise RequestError(400, too_long, _FIELD)
     if renderer.tokenizer is None:
         return []
@@ -119,8 +119,8 @@ async def _tokenize(text: str, client: Any) -> list[int]:
     return await asyncio.get_running_loop().run_in_executor(renderer._executor, encode)
 
 
-def _counts(asking: Exchange, delivered: int | None) -> dict[str, int]:
-    usage = asking.usage or Usage()
+def _counts(ctx: RequestContext, delivered: int | None) -> dict[str, int]:
+    usage = ctx.usage or Usage()
     return {
         # The engine may be some steps ahead of a stream.
         "accepted_prediction_tokens": min(usage.accepted_prediction_tokens, delivered or 0),
@@ -129,21 +129,21 @@ def _counts(asking: Exchange, delivered: int | None) -> dict[str, int]:
 
 
 async def _stream_with_counts(
-    chunks: AsyncGenerator[str, None], asking: Exchange
+    chunks: AsyncGenerator[str, None], ctx: RequestContext
 ) -> AsyncGenerator[str, None]:
     async with contextlib.aclosing(chunks):
         async for chunk in chunks:
             if '"usage":{' not in chunk:  # In a string, the quotes would be escaped.
                 yield chunk
                 continue
-            yield "\n\n".join(_event_with_counts(event, asking) for event in chunk.split("\n\n"))
+            yield "\n\n".join(_event_with_counts(event, ctx) for event in chunk.split("\n\n"))
 
 
-def _event_with_counts(event: str, asking: Exchange) -> str:
+def _event_with_counts(event: str, ctx: RequestContext) -> str:
     if not event.startswith("data: {"):
         return event
     body = json.loads(event.removeprefix("data: "))
     if usage := body.get("usage"):
         details = usage.get("completion_tokens_details") or {}
-        usage["completion_tokens_details"] = details | _counts(asking, usage["completion_tokens"])
+        usage["completion_tokens_details"] = details | _counts(ctx, usage["completion_tokens"])
     return f"data: {json.dumps(body, ensure_ascii=False, separators=(',', ':'))}"

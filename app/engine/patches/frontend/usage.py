@@ -27,9 +27,9 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
 
     def add_and_mark(request: Any, *args: Any, **kwargs: Any) -> None:
         add_request(request, *args, **kwargs)
-        if (asking := request_context.current.get()) is not None:
+        if (ctx := request_context.current.get()) is not None:
             state = states[request.request_id]
-            usage = asking.usage = asking.usage or Usage()
+            usage = ctx.usage = ctx.usage or Usage()
             state.draftgate_usage = usage
             if state.request_index == 0 and not usage.searches_beams:
                 usage.prompt_tokens += state.prompt_len
@@ -78,8 +78,8 @@ def count_beam_search(handler: Any) -> None:
 
     async def beam_search(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         usage = Usage()
-        if (asking := request_context.current.get()) is not None:
-            usage = asking.usage = asking.usage or usage
+        if (ctx := request_context.current.get()) is not None:
+            usage = ctx.usage = ctx.usage or usage
         usage.searches_beams = True
         async for result in search(*args, **kwargs):
             usage.prompt_tokens += len(result.prompt_token_ids)

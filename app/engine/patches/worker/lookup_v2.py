@@ -1,6 +1,6 @@
 """vLLM runs one method at a time. This joins lookup drafts to any speculator of the V2 runner.
 
-vLLM's K is the widest width, and the speculator drafts no more than `Settings.depth`.
+vLLM's K is the widest width, and the speculator drafts no more than `LookupSettings.depth`.
 """
 
 import copy
@@ -134,8 +134,8 @@ def _at_depth(config: Any) -> Any:
     return narrow
 
 
-def _settings(config: Any) -> wire.Settings:
-    settings = wire.Settings.of(config)
+def _settings(config: Any) -> wire.LookupSettings:
+    settings = wire.LookupSettings.of(config)
     if settings is None:
         raise RuntimeError("The lookup's settings did not reach the worker.")
     return settings

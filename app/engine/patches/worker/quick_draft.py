@@ -12,13 +12,13 @@ import torch
 from vllm.config import VllmConfig
 
 from app.engine.messages import skip_drafter
-from app.engine.messages.wire import Settings
+from app.engine.messages.wire import LookupSettings
 
 logger = logging.getLogger("vllm.draftgate")
 
 
 def is_needed(config: VllmConfig) -> bool:
-    if Settings.of(config) is None or not skip_drafter.catches_up(config):
+    if LookupSettings.of(config) is None or not skip_drafter.backfills(config):
         return False
     drafter = config.speculative_config.draft_model_config
     checkpoint = drafter.hf_config

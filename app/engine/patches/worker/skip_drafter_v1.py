@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from app.control.lookup.planner import Stop
 from app.engine.messages import skip_drafter
-from app.engine.worker.draft_kv_backfill import CatchUp
+from app.engine.worker.draft_kv_backfill import DraftKvBackfill
 from app.engine.worker.early_stop import EarlyStop
 
 logger = logging.getLogger("vllm.draftgate")
@@ -22,7 +22,7 @@ def apply() -> None:
     def initialize_kv_cache(self: Any, *args: Any, **kwargs: Any) -> None:
         load(self, *args, **kwargs)
         self.draftgate_catch_up = (
-            CatchUp(self) if skip_drafter.catches_up(self.vllm_config) else None
+            DraftKvBackfill(self) if skip_drafter.backfills(self.vllm_config) else None
         )
         self.draftgate_early_stop = EarlyStop(self)
 

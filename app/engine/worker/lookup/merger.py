@@ -29,7 +29,7 @@ class Unread(NamedTuple):
 
 
 class Merger:
-    def __init__(self, settings: wire.Settings, states: Any) -> None:
+    def __init__(self, settings: wire.LookupSettings, states: Any) -> None:
         """`states` is the runner's `RequestState`."""
         self._settings, self._states = settings, states
         self._drafts = torch.zeros_like(states.draft_tokens)

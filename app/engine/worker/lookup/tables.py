@@ -9,7 +9,7 @@ import triton
 from app.control.lookup.draft import PREDICTION
 from app.control.lookup.texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
 from app.engine.messages.lookup_report import TOKENS
-from app.engine.messages.wire import MOST_PREDICTED
+from app.engine.messages.wire import MAX_PREDICTED
 from app.engine.worker.lookup import layout
 from app.engine.worker.lookup.indexing import index_requests, share_answer
 from app.engine.worker.lookup.kernel import merge_drafts
@@ -54,7 +54,7 @@ class Tables:
         self._vocabulary, self._width, self._ring_shape = vocabulary, width, ring
         self._device = lengths.device
         places, self._history_size = histories.shape
-        self._prediction_size = min(MOST_PREDICTED, self._history_size)
+        self._prediction_size = min(MAX_PREDICTED, self._history_size)
         self._states = self._filled(0, torch.int64, places, layout.STATE_SIZE.value)
         self._predictions = self._filled(0, torch.int32, places, self._prediction_size)
         self._indexes = self._filled(0, torch.int32, places, 2, SLOTS)

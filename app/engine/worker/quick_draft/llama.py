@@ -16,7 +16,7 @@ from app.engine.worker.quick_draft.kernels import (
 )
 
 # With more tokens, the calls weigh little, and vLLM's matrix product is the faster.
-_MOST_TOKENS = 24
+_MAX_TOKENS = 24
 
 
 class _Layer(NamedTuple):
@@ -55,7 +55,7 @@ class QuickLlama:
             raise ValueError("This Llama has a rotary embedding or a logit scale of its own.")
 
     def forward(self, input_ids: Any, positions: torch.Tensor, **others: Any) -> Any:
-        if len(positions) > _MOST_TOKENS or any(one is not None for one in others.values()):
+        if len(positions) > _MAX_TOKENS or any(one is not None for one in others.values()):
             return self._forward(input_ids, positions, **others)
         embedded = self._model.embed_input_ids(input_ids)
         added, cos_sin = _floats(embedded), _floats(self._rotary.cos_sin_cache[positions])
@@ -73,7 +73,7 @@ class QuickLlama:
         return torch.from_numpy(hidden).to(embedded.dtype)
 
     def compute_logits(self, hidden: torch.Tensor) -> Any:
-        if len(hidden) > _MOST_TOKENS:
+        if len(hidden) > _MAX_TOKENS:
             return self._compute_logits(hidden)
         return torch.from_numpy(product(_floats(hidden), *self._head))[:, : self._vocabulary]
 
