@@ -1,4 +1,4 @@
-"""One HTTP request and its answer: what `app.api` and `app.engine` tell each other about it."""
+"""One HTTP request and its answer: what `api` and `engine` tell each other about it."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from app.errors import RequestError
+from .errors import RequestError
 
 
 @dataclass(slots=True)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from fastapi import FastAPI, Request
 
-from app.api.scope import ADMIN
-from app.errors import RequestError
+from ..errors import RequestError
+from .scope import ADMIN
 
 logger = logging.getLogger(__name__)
 

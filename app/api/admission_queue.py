@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from app.errors import RequestError
-from app.request_context import RequestContext
+from ..errors import RequestError
+from ..request_context import RequestContext
 
 Phase = Literal["starting", "ready", "stopping"]
 _NOT_READY = {

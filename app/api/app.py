@@ -7,26 +7,26 @@ from typing import Protocol
 from fastapi import Depends, FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
-from app.api.admin import Speculation, attach_admin
-from app.api.admission_queue import AdmissionQueue
-from app.api.middleware.admission import Admit, CountSequences
-from app.api.middleware.auth import RequireKey
-from app.api.middleware.errors import Explainer, ShapeErrors
-from app.api.middleware.headers import LimitHeaders
-from app.api.middleware.observe import ObserveRequests
-from app.api.request_log import RequestLog
-from app.api.scope import ADMIN, PROBES
-from app.config.deployment import Server
-from app.engine.config.http import FrontEnd
-from app.errors import RequestError, UsageError
-from app.metrics import Metrics
+from ..config.deployment import Server
+from ..engine.config.http import FrontEnd
+from ..errors import RequestError, UsageError
+from ..metrics import Metrics
+from .admin import Speculation, attach_admin
+from .admission_queue import AdmissionQueue
+from .middleware.admission import Admit, CountSequences
+from .middleware.auth import RequireKey
+from .middleware.errors import Explainer, ShapeErrors
+from .middleware.headers import LimitHeaders
+from .middleware.observe import ObserveRequests
+from .request_log import RequestLog
+from .scope import ADMIN, PROBES
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _FAILED = "The engine has died or hung. Use another server until this one is restarted."
 
 
 class Backend(Explainer, Protocol):
-    """What the app needs of `app.engine`."""
+    """What the app needs of `engine`."""
 
     @property
     def failed(self) -> bool: ...

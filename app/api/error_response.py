@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from starlette.responses import Response
 from starlette.types import Scope
 
-from app.api.scope import EXCHANGE, route_path
-from app.errors import RequestError
+from ..errors import RequestError
+from .scope import EXCHANGE, route_path
 
 LONGEST = 500
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from app.api.error_response import error_body
-from app.api.writes import JoinedWrites
-from app.errors import RequestError
+from ..errors import RequestError
+from .error_response import error_body
+from .writes import JoinedWrites
 
 _TICK = 1
 

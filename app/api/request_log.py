@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.types import Scope
 
-from app.request_context import RequestContext
+from ..request_context import RequestContext
 
 # Behind a local proxy uvicorn takes the address from a header, as it stands.
 _ADDRESS = re.compile(r"[0-9a-fA-F.:]{2,45}")
@@ -42,7 +42,7 @@ class RequestLog:
             line = json.dumps(fields)
         else:
             line = " ".join(f"{k}={v}" for k, v in fields.items() if v is not None)
-        print(line)  # Into `app.utils.log_queue`, so it neither waits nor fails.
+        print(line)  # Into `utils.log_queue`, so it neither waits nor fails.
 
 
 def _usage(ctx: RequestContext) -> dict[str, Any]:

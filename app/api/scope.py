@@ -2,7 +2,7 @@
 
 from starlette.types import Scope
 
-from app.request_context import RequestContext
+from ..request_context import RequestContext
 
 # They answer at any time, and by default with no key.
 PROBES = frozenset({"/health", "/ready", "/metrics"})

@@ -13,16 +13,16 @@ from typing import Any
 import uvicorn
 import uvloop
 
-from app.api.admission_queue import AdmissionQueue
-from app.api.app import create_app
-from app.api.banner import banner, exposure_warning
-from app.api.protocol import Connection
-from app.api.signals import Signals
-from app.config import Deployment
-from app.engine.engine import Engine
-from app.engine.lifecycle.subprocesses import EngineProcesses
-from app.errors import DraftgateError, UsageError
-from app.metrics import Metrics
+from ..config import Deployment
+from ..engine.engine import Engine
+from ..engine.lifecycle.subprocesses import EngineProcesses
+from ..errors import DraftgateError, UsageError
+from ..metrics import Metrics
+from .admission_queue import AdmissionQueue
+from .app import create_app
+from .banner import banner, exposure_warning
+from .protocol import Connection
+from .signals import Signals
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class _Gateway:
             self._app,
             http=connection,
             ws="none",  # No route is a WebSocket, and an upgraded connection has no limits.
-            access_log=False,  # `app.api.request_log` takes its place.
+            access_log=False,  # `api.request_log` takes its place.
             timeout_graceful_shutdown=_LAST_WORDS,
             **engine.front_end.server_options,
         )

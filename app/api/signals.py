@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from types import FrameType
 
-from app.errors import INTERRUPTED
-from app.utils import log_queue
+from ..errors import INTERRUPTED
+from ..utils import log_queue
 
 
 class Signals:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from app.cli.load_options import add_load, add_workload, read_prompts, requests_of
-from app.utils.text import printable
+from ..utils.text import printable
+from .load_options import add_load, add_workload, read_prompts, requests_of
 
 
 def run(argv: Sequence[str]) -> int:
@@ -15,8 +15,8 @@ def run(argv: Sequence[str]) -> int:
 
     import asyncio
 
-    from app.lab.bench.results import table
-    from app.lab.client.context_filter import describe_too_long
+    from ..lab.bench.results import table
+    from ..lab.client.context_filter import describe_too_long
 
     report = asyncio.run(_measure(args))
     if args.json:
@@ -30,10 +30,10 @@ def run(argv: Sequence[str]) -> int:
 
 
 async def _measure(args: argparse.Namespace) -> dict[str, Any]:
-    from app.lab.bench.run import bench
-    from app.lab.client.context_filter import fitting
-    from app.lab.client.endpoint import Endpoint
-    from app.lab.client.load import Load
+    from ..lab.bench.run import bench
+    from ..lab.client.context_filter import fitting
+    from ..lab.client.endpoint import Endpoint
+    from ..lab.client.load import Load
 
     requests = requests_of(args)
     prompts = read_prompts(args)

@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from app.utils.text import printable
 from drafters import releases
 from drafters.fit.check import Finding, Report, check
 from drafters.fit.platforms import PLATFORMS
+
+from ..utils.text import printable
 
 _VERDICTS = {
     "fails": "It does not fit.",
@@ -24,10 +25,10 @@ _VERDICTS = {
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
-    from app.config import load_deployment
-    from app.config.fit import plan_of, refuse_near_misses
-    from app.config.keys import read_admin_key
-    from app.config.names import refuse_unknown_names
+    from ..config import load_deployment
+    from ..config.fit import plan_of, refuse_near_misses
+    from ..config.keys import read_admin_key
+    from ..config.names import refuse_unknown_names
 
     deployment = load_deployment(rest, os.environ)
     refuse_near_misses(deployment.engine_flags, list(vars(args)))
@@ -42,7 +43,7 @@ def run(argv: Sequence[str]) -> int:
     if warning:
         report.findings.append(Finding("warning", "version", warning))
     if not (report.errors or args.vllm_version) and _is_for_here(args.platform):
-        from app.cli.dry_start import dry_start
+        from .dry_start import dry_start
 
         report.findings.append(dry_start(deployment, report.read))
     summary = _summary(report, args.platform, str(release))

@@ -6,12 +6,12 @@ import signal
 import sys
 import threading
 
-from app.cli.main import entry_point
+from .main import entry_point
 
 
 def _die_with_parent() -> None:
     os.read(0, 1)  # The parent holds the other end, and writes no more.
-    os.kill(os.getpid(), signal.SIGKILL)  # `app.engine.lifecycle.reaper` then ends the engine.
+    os.kill(os.getpid(), signal.SIGKILL)  # `engine.lifecycle.reaper` then ends the engine.
 
 
 if __name__ == "__main__":

@@ -6,14 +6,15 @@ import os
 import sys
 from collections.abc import Iterator
 
-from app.cli.preflight import preflight
-from app.config import Deployment
-from app.config.fit import trusts_remote_code
-from app.config.keys import read_admin_key, read_keys
-from app.engine.installation import has_device
-from app.errors import DraftgateError
-from app.utils.text import printable
 from drafters.fit.check import Finding
+
+from ..config import Deployment
+from ..config.fit import trusts_remote_code
+from ..config.keys import read_admin_key, read_keys
+from ..engine.installation import has_device
+from ..errors import DraftgateError
+from ..utils.text import printable
+from .preflight import preflight
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +30,8 @@ def dry_start(deployment: Deployment, readable: bool) -> Finding:
         with _quiet():
             if not has_device():
                 return Finding("not checked", _NAME, "The vLLM here finds no device to run on.")
-            from app.api.server import prepare
-            from app.engine.config.arguments import make_parser, parse_arguments
+            from ..api.server import prepare
+            from ..engine.config.arguments import make_parser, parse_arguments
 
             keys, admin_key = read_keys(deployment.server.api_key_file), read_admin_key(os.environ)
             deployment = preflight(deployment)

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.cli.numbers import at_least, duration
-from app.errors import DraftgateError, UsageError
-from app.lab.workloads import Prompt, read_workload
+from ..errors import DraftgateError, UsageError
+from ..lab.workloads import Prompt, read_workload
+from .numbers import at_least, duration
 
 if TYPE_CHECKING:
-    from app.lab.gpu_test.report import Report
-    from app.lab.gpu_test.servers import Subject
+    from ..lab.gpu_test.report import Report
+    from ..lab.gpu_test.servers import Subject
 
 _OF_SERVERS = ("auto", "lookup", "fixed-k", "race")
 _STAGES = ("kernels", "graph", "timing", *_OF_SERVERS)
@@ -28,8 +28,8 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
     prompts = read_workload(args.workload)
 
-    from app.lab.gpu_test.redaction import Redactor
-    from app.lab.gpu_test.report import Report
+    from ..lab.gpu_test.redaction import Redactor
+    from ..lab.gpu_test.report import Report
 
     stages = ["device", *(name for name in _STAGES if name in (args.only or _STAGES))]
     report = Report(args.out.absolute(), stages, os.environ, Redactor(os.environ))
@@ -57,9 +57,9 @@ def _finish(report: "Report", shown: Path) -> None:
 def _test(
     report: "Report", logs: Path, args: argparse.Namespace, rest: list[str], prompts: list[Prompt]
 ) -> None:
-    from app.cli.under_test import run_to_end
-    from app.lab.gpu_test import stages
-    from app.lab.gpu_test.report import Result
+    from ..lab.gpu_test import stages
+    from ..lab.gpu_test.report import Result
+    from .under_test import run_to_end
 
     environ, subject = dict(os.environ), None
     run_to_end(stages.find_device(report, logs, environ))
@@ -79,10 +79,10 @@ def _test(
 
 
 def _subject(rest: list[str], args: argparse.Namespace, gpu: bool) -> "Subject":
-    from app.cli.under_test import read_subject, require_fit
-    from app.config import load_deployment
-    from app.engine.config.cpu_environment import cpu_environment
-    from app.lab.gpu_test.servers import Subject
+    from ..config import load_deployment
+    from ..engine.config.cpu_environment import cpu_environment
+    from ..lab.gpu_test.servers import Subject
+    from .under_test import read_subject, require_fit
 
     given = load_deployment(rest, {})
     small = not (given.model or given.drafter.model)

@@ -4,10 +4,10 @@ import argparse
 import itertools
 from collections.abc import Sequence
 
-from app.cli.numbers import at_least, duration, several
-from app.errors import UsageError
-from app.lab.verify.cases import Options
-from app.lab.workloads import Prompt, names, read_workload
+from ..errors import UsageError
+from ..lab.verify.cases import Options
+from ..lab.workloads import Prompt, names, read_workload
+from .numbers import at_least, duration, several
 
 COUNT = at_least(1, int)
 

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from app.errors import INTERRUPTED, DraftgateError, UsageError
+from .. import PACKAGE
+from ..errors import INTERRUPTED, DraftgateError, UsageError
 
 COMMANDS = {
     "serve": "serve a model, with a drafter, behind an OpenAI-compatible API",
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model's name may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        module = importlib.import_module(f"app.cli.{command.replace('-', '_')}")
+        module = importlib.import_module(f".{command.replace('-', '_')}", __package__)
         code: int = module.run(argv[1:])
         sys.stdout.flush()
     except DraftgateError as error:
@@ -84,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _log_to_stderr() -> None:
-    logger = logging.getLogger("app")
+    logger = logging.getLogger(PACKAGE)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("draftgate: %(message)s"))
     logger.handlers = [handler]

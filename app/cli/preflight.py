@@ -3,13 +3,14 @@
 import logging
 import os
 
-from app.config import Deployment
-from app.config.fit import check_here, refuse_misfit
-from app.errors import DraftgateError
-from app.utils import hardware
-from app.utils.text import printable
 from drafters import releases
 from drafters.presets import OPT_INS
+
+from ..config import Deployment
+from ..config.fit import check_here, refuse_misfit
+from ..errors import DraftgateError
+from ..utils import hardware
+from ..utils.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def preflight(deployment: Deployment) -> Deployment:
             f"with Compose, put RENDER_GID={group} in .env; with Helm, add it to gpus.groups."
         )
     if deployment.model_may_be_among_flags:
-        from app.engine.config.arguments import find_model
+        from ..engine.config.arguments import find_model
 
         deployment = deployment.model_copy(update={"model": find_model(deployment)})
 

@@ -5,8 +5,9 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 
-from app.utils.text import printable
 from drafters.presets import CREDIT, OPT_INS, Preset, presets_for
+
+from ..utils.text import printable
 
 
 def run(argv: Sequence[str]) -> int:

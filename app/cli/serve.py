@@ -6,8 +6,9 @@ import os
 from collections.abc import Sequence
 
 import drafters
-from app.engine.installation import require_vllm
-from app.utils import log_queue
+
+from ..engine.installation import require_vllm
+from ..utils import log_queue
 
 logger = logging.getLogger(__name__)
 
@@ -69,17 +70,17 @@ def run(argv: Sequence[str]) -> int:
         return 0
     if topics := [word for word in argv if word.startswith("--help=")]:
         require_vllm()
-        from app.engine.config.arguments import make_parser
+        from ..engine.config.arguments import make_parser
 
         make_parser().parse_args(topics)  # Prints, and exits.
 
     log_queue.install()
 
-    from app.api.signals import Signals
-    from app.cli.preflight import preflight
-    from app.config import load_deployment
-    from app.config.keys import read_admin_key, read_keys
-    from app.engine.lifecycle.subprocesses import EngineProcesses
+    from ..api.signals import Signals
+    from ..config import load_deployment
+    from ..config.keys import read_admin_key, read_keys
+    from ..engine.lifecycle.subprocesses import EngineProcesses
+    from .preflight import preflight
 
     with contextlib.closing(Signals()) as signals:
         deployment = load_deployment(argv, os.environ)
@@ -90,7 +91,7 @@ def run(argv: Sequence[str]) -> int:
             signals.before_exit = processes.close
             deployment = preflight(deployment)
             logger.info("Loading vLLM.")
-            from app.api.server import serve
+            from ..api.server import serve
 
             serve(deployment, keys, admin_key, processes, signals)
     return 0

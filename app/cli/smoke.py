@@ -5,9 +5,9 @@ import logging
 import os
 from collections.abc import Sequence
 
-from app.cli.numbers import at_least
-from app.errors import DraftgateError
-from app.utils.text import printable
+from ..errors import DraftgateError
+from ..utils.text import printable
+from .numbers import at_least
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +23,9 @@ def run(argv: Sequence[str]) -> int:
 async def _report(args: argparse.Namespace) -> int:
     import httpx
 
-    from app.lab.client.endpoint import Endpoint
-    from app.lab.client.stream import describe_error
-    from app.lab.smoke import Stack, smoke
+    from ..lab.client.endpoint import Endpoint
+    from ..lab.client.stream import describe_error
+    from ..lab.smoke import Stack, smoke
 
     stack = Stack(Endpoint(args.url, _key(args.api_key)), args.prometheus, args.grafana, args.wait)
     logger.info("Waiting for %s to be ready.", stack.gateway.root)
@@ -42,7 +42,7 @@ async def _report(args: argparse.Namespace) -> int:
 
 def _key(given: str | None) -> str | None:
     """In the gateway's own container, its variables hold one."""
-    from app.config.keys import read_keys
+    from ..config.keys import read_keys
 
     variables = (os.environ.get(name, "") for name in ("DRAFTGATE_API_KEY", "VLLM_API_KEY"))
     if key := next(filter(None, map(str.strip, [given or "", *variables])), None):

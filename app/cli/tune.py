@@ -14,7 +14,11 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.cli.load_options import (
+from ..errors import DraftgateError, UsageError
+from ..lab.workloads import Prompt
+from ..utils import hardware
+from ..utils.text import printable
+from .load_options import (
     COUNT,
     add_load,
     add_verification,
@@ -22,16 +26,12 @@ from app.cli.load_options import (
     read_prompts,
     requests_of,
 )
-from app.cli.numbers import at_least, duration, several
-from app.errors import DraftgateError, UsageError
-from app.lab.workloads import Prompt
-from app.utils import hardware
-from app.utils.text import printable
+from .numbers import at_least, duration, several
 
 if TYPE_CHECKING:
-    from app.lab.launch.launcher import Launcher
-    from app.lab.tune.folder import Folder
-    from app.lab.tune.results import Results, Settings
+    from ..lab.launch.launcher import Launcher
+    from ..lab.tune.folder import Folder
+    from ..lab.tune.results import Results, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ _RESUME = "Run the same command, without --overwrite, to resume."
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
-    from app.lab.tune.conclude import conclude
-    from app.lab.tune.folder import Folder
+    from ..lab.tune.conclude import conclude
+    from ..lab.tune.folder import Folder
 
     workload = read_prompts(args)
     planned, launcher = _plan(args, rest, _settings(args, workload))
@@ -64,7 +64,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _settings(args: argparse.Namespace, workload: Sequence[Prompt]) -> "Settings":
-    from app.lab.tune.results import Settings
+    from ..lab.tune.results import Settings
 
     if args.objective == "latency" and (args.latency_limit or args.first_token_limit):
         raise UsageError("A limit goes with the objective throughput. Drop --objective latency.")
@@ -92,13 +92,14 @@ def _settings(args: argparse.Namespace, workload: Sequence[Prompt]) -> "Settings
 def _plan(
     args: argparse.Namespace, rest: Sequence[str], settings: "Settings"
 ) -> tuple["Results", "Launcher"]:
-    from app.cli.under_test import read_subject, require_fit
-    from app.config.deployment import MAX_STEERED_TOKENS
-    from app.config.export import without_drafter
-    from app.control import choices_up_to
-    from app.lab.tune.candidates import Planner
-    from app.lab.tune.results import Results
     from drafters.releases import installed_platform
+
+    from ..config.deployment import MAX_STEERED_TOKENS
+    from ..config.export import without_drafter
+    from ..control import choices_up_to
+    from ..lab.tune.candidates import Planner
+    from ..lab.tune.results import Results
+    from .under_test import read_subject, require_fit
 
     if max(args.k or [0]) > MAX_STEERED_TOKENS:
         raise UsageError(f"K is at most {MAX_STEERED_TOKENS}. Lower --k.")
@@ -142,8 +143,8 @@ def _tune(
 ) -> None:
     import asyncio
 
-    from app.cli.under_test import run_to_end
-    from app.lab.tune.tuner import Tuner
+    from ..lab.tune.tuner import Tuner
+    from .under_test import run_to_end
 
     try:
         run_to_end(
@@ -157,9 +158,9 @@ def _tune(
 
 
 def _deliver(results: "Results", folder: "Folder", as_json: bool) -> None:
-    from app.lab.tune import folder as names
-    from app.lab.tune.report.outputs import deployment_file, summary, table_file
-    from app.lab.tune.report.page import report_file
+    from ..lab.tune import folder as names
+    from ..lab.tune.report.outputs import deployment_file, summary, table_file
+    from ..lab.tune.report.page import report_file
 
     lines = [*summary(results), f"Report: {folder.path / names.REPORT}"]
     if deployment := deployment_file(results):

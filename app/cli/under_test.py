@@ -11,14 +11,15 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 import drafters
-from app.config import load_deployment
-from app.config.export import Document, document_of, secrets_among
-from app.config.fit import refuse_misfit, refuse_near_misses
-from app.engine.installation import require_vllm
-from app.errors import UsageError
-from app.lab.launch.fit import check_document
-from app.lab.launch.launcher import Launcher
 from drafters.fit.check import Report
+
+from ..config import load_deployment
+from ..config.export import Document, document_of, secrets_among
+from ..config.fit import refuse_misfit, refuse_near_misses
+from ..engine.installation import require_vllm
+from ..errors import UsageError
+from ..lab.launch.fit import check_document
+from ..lab.launch.launcher import Launcher
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def read_subject(argv: Sequence[str], args: argparse.Namespace) -> tuple[Documen
     document = document_of(deployment)
     if deployment.engine_flags:
         with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout.
-            from app.engine.config.to_file import flags_as_options
+            from ..engine.config.to_file import flags_as_options
 
             model, options = flags_as_options(deployment)
         document["model"] = model or document["model"]

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.cli.load_options import COUNT, add_verification, add_workload, read_prompts
-from app.errors import UsageError
-from app.lab.verify.cases import Options
-from app.lab.workloads import Prompt
-from app.utils.text import printable
+from ..errors import UsageError
+from ..lab.verify.cases import Options
+from ..lab.workloads import Prompt
+from ..utils.text import printable
+from .load_options import COUNT, add_verification, add_workload, read_prompts
 
 if TYPE_CHECKING:
-    from app.lab.verify.run import Outcome
+    from ..lab.verify.run import Outcome
 
 _TOKENS_FOR_AN_ANSWER = 256
 
@@ -38,8 +38,8 @@ def run(argv: Sequence[str]) -> int:
     compare = _servers if args.url or args.reference_url else _deployment
     verification, too_long = compare(args, rest, prompts, options)
 
-    from app.lab.client.context_filter import describe_too_long
-    from app.lab.verify.render import lines
+    from ..lab.client.context_filter import describe_too_long
+    from ..lab.verify.render import lines
 
     if args.json:
         about = {"version": 1, "workload": args.workload, "too_long": too_long}
@@ -53,8 +53,8 @@ def run(argv: Sequence[str]) -> int:
 def _deployment(
     args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: Options
 ) -> "Outcome":
-    from app.cli.under_test import read_subject, require_fit, run_to_end
-    from app.lab.verify.run import verify_deployment
+    from ..lab.verify.run import verify_deployment
+    from .under_test import read_subject, require_fit, run_to_end
 
     document, launcher = read_subject(rest, args)
     if document["drafter"].get("method") == "none":
@@ -75,8 +75,8 @@ def _servers(
 ) -> "Outcome":
     import asyncio
 
-    from app.lab.client.endpoint import Endpoint
-    from app.lab.verify.run import verify_servers
+    from ..lab.client.endpoint import Endpoint
+    from ..lab.verify.run import verify_servers
 
     # With a deployment, these two are flags of `serve`.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

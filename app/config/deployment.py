@@ -138,7 +138,7 @@ class Deployment(BaseModel):
     preset: Annotated[str, AfterValidator(fold)] | None = None
     model: Name | None = None
     drafter: Drafter = Drafter()
-    # `vllm serve` options. Only the installed vLLM knows them, so `app.engine` checks them.
+    # `vllm serve` options. Only the installed vLLM knows them, so `engine` checks them.
     engine: dict[str, Any] = Field(default_factory=dict, repr=False)
     server: Server = Server()
 

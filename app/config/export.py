@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from app.config.deployment import Deployment
+from .deployment import Deployment
 
 Document = dict[str, Any]
 

@@ -6,15 +6,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from app.config.deployment import Deployment
-from app.config.names import engine_options
-from app.config.sources.layer import OWN_OPTIONS
-from app.errors import DraftgateError, UsageError
-from app.utils.text import nearest, printable
 from drafters import releases
 from drafters.fit.check import Report, check
 from drafters.fit.pair import Plan
 from drafters.releases import Release
+
+from ..errors import DraftgateError, UsageError
+from ..utils.text import nearest, printable
+from .deployment import Deployment
+from .names import engine_options
+from .sources.layer import OWN_OPTIONS
 
 
 def plan_of(

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from app.config.deployment import Deployment
-from app.config.names import read_flags
-from app.config.sources.environment import ADMIN_KEY_VARIABLE, from_kubernetes
-from app.errors import UsageError
-from app.utils.files import read_text
-from app.utils.text import nearest
 from drafters.releases import RELEASES
+
+from ..errors import UsageError
+from ..utils.files import read_text
+from ..utils.text import nearest
+from .deployment import Deployment
+from .names import read_flags
+from .sources.environment import ADMIN_KEY_VARIABLE, from_kubernetes
 
 _VARIABLES = ("DRAFTGATE_API_KEY", "DRAFTGATE_API_KEY_FILE", "VLLM_API_KEY")
 # What a shell, Kubernetes, Windows or a template leaves where it did not put a value.
@@ -38,7 +39,7 @@ def checked_key(given: object, where: str) -> str:
 
 
 def check_api_keys(deployment: Deployment, environ: Mapping[str, str]) -> None:
-    """Before vLLM loads. `app.engine` checks what its parser makes of them once more."""
+    """Before vLLM loads. `engine` checks what its parser makes of them once more."""
     flags = [f for f in read_flags(deployment.engine_flags, RELEASES[-1]) if f.name == "api_key"]
     stated = deployment.engine.get("api_key")
     if flags:

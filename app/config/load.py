@@ -8,17 +8,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from app.config.deployment import Deployment, Drafter, Server
-from app.config.keys import check_api_keys
-from app.config.sources.environment import CONFIG_VARIABLE, read_environment
-from app.config.sources.file import read_file
-from app.config.sources.flags import split_flags
-from app.config.sources.layer import PRESET, Layer, Setting
-from app.config.sources.preset import read_preset
-from app.errors import UsageError
-from app.utils.text import nearest, suggest
 from drafters import DrafterError, find
 from drafters.fit.lookup import NEEDS_DRAFTER
+
+from ..errors import UsageError
+from ..utils.text import nearest, suggest
+from .deployment import Deployment, Drafter, Server
+from .keys import check_api_keys
+from .sources.environment import CONFIG_VARIABLE, read_environment
+from .sources.file import read_file
+from .sources.flags import split_flags
+from .sources.layer import PRESET, Layer, Setting
+from .sources.preset import read_preset
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import drafters
-from app.config.deployment import Deployment
-from app.config.refused import refuse_option, refuse_variables, successor
-from app.config.sources.layer import OWN_OPTIONS, option_name
-from app.errors import UsageError
-from app.utils.text import suggest
 from drafters.releases import Release
 from drafters.vllm_names import all_names, names_in
+
+from ..errors import UsageError
+from ..utils.text import suggest
+from .deployment import Deployment
+from .refused import refuse_option, refuse_variables, successor
+from .sources.layer import OWN_OPTIONS, option_name
 
 # As in argparse, a negative number and a text with a space are values.
 _FLAG = re.compile(r"-(?![\d.]+$)[^\s=]+(=.*)?", re.DOTALL)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from app.errors import UsageError
+from ..errors import UsageError
 
 _ONE_PROCESS = "Draftgate runs one HTTP process for each engine. Remove it, or start more gateways."
 _HTTP_ONLY = "Draftgate serves HTTP only. Remove it."

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from app.control.curve import DRAFTER_TOKEN, TOKEN, Curve, Terms
-from app.control.step import Step
+from .curve import DRAFTER_TOKEN, TOKEN, Curve, Terms
+from .step import Step
 
 # Curves are kept at powers of two. One is used a little past the midpoint to the next, so that a
 # batch that wavers there stays on it.

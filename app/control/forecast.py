@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from app.control.acceptance import Acceptance
-from app.control.costs import Costs
-from app.control.curve import DRAFTER_TOKEN, Curve
-from app.control.step import Step
+from .acceptance import Acceptance
+from .costs import Costs
+from .curve import DRAFTER_TOKEN, Curve
+from .step import Step
 
 # Beyond this relative error, the ratio to K=0 is unknown.
 _KNOWN = 0.1

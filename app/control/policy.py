@@ -1,9 +1,9 @@
 """At each step, the K with the most expected tokens per second, or a probe of another."""
 
-from app.control.curve import DRAFTER_TOKEN, TOKEN, Curve
-from app.control.forecast import Forecast
-from app.control.probes import Probe, Probes
-from app.control.step import Choice, Load, Step
+from .curve import DRAFTER_TOKEN, TOKEN, Curve
+from .forecast import Forecast
+from .probes import Probe, Probes
+from .step import Choice, Load, Step
 
 # Another K must be this much faster, so that K does not flap between two that are level.
 _MARGIN = 1.02

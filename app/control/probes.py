@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from app.control.curve import DRAFTER_TOKEN, Curve
-from app.control.forecast import Forecast
-from app.control.step import Choice, Load
+from .curve import DRAFTER_TOKEN, Curve
+from .forecast import Forecast
+from .step import Choice, Load
 
 # The first step at another K still verifies the old drafts, so it cannot be timed.
 _STEPS = 4

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from app.control.curve import Curve
-from app.control.forecast import Forecast
-from app.control.laggards import Laggards
-from app.control.policy import Policy
-from app.control.step import Choice, Departure, Load, Step
+from .curve import Curve
+from .forecast import Forecast
+from .laggards import Laggards
+from .policy import Policy
+from .step import Choice, Departure, Load, Step
 
 # A step that departs from its K by more than this factor in time says too little of that K.
 _FARTHEST = 1.6

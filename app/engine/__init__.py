@@ -1,4 +1,4 @@
 """Everything that touches vLLM.
 
-Importing this package, or `app.engine.installation`, does not import vLLM, which takes seconds.
+Importing this package, or `engine.installation`, does not import vLLM, which takes seconds.
 """

@@ -10,7 +10,7 @@ from pydantic_core import SchemaValidator
 from vllm.entrypoints.openai.chat_completion import protocol as chat
 from vllm.entrypoints.openai.completion import protocol as completion
 
-from app.engine.schemas import rewritten
+from .schemas import rewritten
 
 CHUNK_CLASSES = (
     chat.DeltaMessage,

@@ -6,9 +6,10 @@ from typing import Any
 import vllm
 from vllm.platforms import current_platform
 
-from app.engine.installation import HOW_TO_GET_VLLM
-from app.errors import DraftgateError
 from drafters.releases import RELEASES, Release, nearest_release
+
+from ..errors import DraftgateError
+from .installation import HOW_TO_GET_VLLM
 
 RELEASE = nearest_release(vllm.__version__)
 

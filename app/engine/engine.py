@@ -26,37 +26,38 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-from app.config import Deployment
-from app.engine.compat import cli_args, cli_env_setup
-from app.engine.config import cpu, graphs
-from app.engine.config.arguments import make_parser, parse_arguments
-from app.engine.config.http import read_front_end
-from app.engine.config.lookup import plan_lookup
-from app.engine.config.speculative import running_drafter
-from app.engine.config.steered import steered_config
-from app.engine.config.steering import Steered, plan_steering
-from app.engine.frontend import request_errors
-from app.engine.frontend.client import Client
-from app.engine.frontend.routes import TASKS, attach_routes
-from app.engine.frontend.scheduler_rpc import SchedulerRPC
-from app.engine.frontend.stats import StepLogger
-from app.engine.lifecycle import watchdog
-from app.engine.lifecycle.socket_bind import listen
-from app.engine.lifecycle.startup_errors import cause_of, explained, hint_for
-from app.engine.lifecycle.subprocesses import EngineProcesses
-from app.engine.lifecycle.warm_up import warm_up
-from app.engine.messages.skip_drafter import skips_drafter
-from app.engine.messages.wire import LookupSettings
-from app.engine.patches import selection
-from app.engine.patches.frontend import log_redaction, usage
-from app.engine.patches.frontend.background_responses import follow_background_responses
-from app.engine.patches.frontend.prediction import take_predictions
-from app.engine.patches.frontend.prompt_limit import limit_prompt_size
-from app.engine.patches.frontend.sampling_checks import allow_with_a_drafter
-from app.errors import DraftgateError, RequestError, UsageError
-from app.metrics import SpeculationMetrics
-from app.request_context import RequestContext
 from drafters.releases import untested
+
+from ..config import Deployment
+from ..errors import DraftgateError, RequestError, UsageError
+from ..metrics import SpeculationMetrics
+from ..request_context import RequestContext
+from .compat import cli_args, cli_env_setup
+from .config import cpu, graphs
+from .config.arguments import make_parser, parse_arguments
+from .config.http import read_front_end
+from .config.lookup import plan_lookup
+from .config.speculative import running_drafter
+from .config.steered import steered_config
+from .config.steering import Steered, plan_steering
+from .frontend import request_errors
+from .frontend.client import Client
+from .frontend.routes import TASKS, attach_routes
+from .frontend.scheduler_rpc import SchedulerRPC
+from .frontend.stats import StepLogger
+from .lifecycle import watchdog
+from .lifecycle.socket_bind import listen
+from .lifecycle.startup_errors import cause_of, explained, hint_for
+from .lifecycle.subprocesses import EngineProcesses
+from .lifecycle.warm_up import warm_up
+from .messages.skip_drafter import skips_drafter
+from .messages.wire import LookupSettings
+from .patches import selection
+from .patches.frontend import log_redaction, usage
+from .patches.frontend.background_responses import follow_background_responses
+from .patches.frontend.prediction import take_predictions
+from .patches.frontend.prompt_limit import limit_prompt_size
+from .patches.frontend.sampling_checks import allow_with_a_drafter
 
 logger = logging.getLogger(__name__)
 # Tracebacks go with vLLM's own, where a request's text is withheld.
@@ -119,7 +120,7 @@ class Engine:
         self.speculation = SchedulerRPC(plan, self.drafter.tokens, lookup)
         self.model: str = (args.served_model_name or [args.model])[0]
         self.front_end = read_front_end(args, self._config)
-        # `app.api` holds this limit, where it can refuse a request before reading it.
+        # `api` holds this limit, where it can refuse a request before reading it.
         self._config.scheduler_config.max_num_queued_reqs = None
         if args.choose_cache_size:
             cpu.choose_cache_size(self._config)
@@ -243,7 +244,7 @@ class Engine:
         for handler in (app.state.openai_serving_chat, app.state.openai_serving_completion):
             usage.count_beam_search(handler)
         allow_with_a_drafter()
-        # vLLM's error handler would stop this server when the engine dies. `app.api` does that.
+        # vLLM's error handler would stop this server when the engine dies. `api` does that.
         app.state.server = SimpleNamespace()
         try:
             await warm_up(self._client, self.speculation.widths)

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from app.errors import DraftgateError
+from ..errors import DraftgateError
 
 HOW_TO_GET_VLLM = """\
 Draftgate never installs it, because each kind of hardware needs its own build. \

@@ -10,10 +10,10 @@ from typing import Literal
 
 import httpx
 
-from app.errors import DraftgateError
-from app.lab.bench.results import Run
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import Load, run_load
+from ..errors import DraftgateError
+from .bench.results import Run
+from .client.endpoint import Endpoint
+from .client.load import Load, run_load
 
 # Any model can go on with this, and any drafter that fits can guess it.
 _WORDS = "red, green, blue, " * 8

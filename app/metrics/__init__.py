@@ -2,10 +2,10 @@
 
 from prometheus_client import CollectorRegistry
 
-from app.metrics.counts import Counts
-from app.metrics.log import LogMetrics
-from app.metrics.requests import RequestMetrics
-from app.metrics.speculation import SpeculationMetrics
+from .counts import Counts
+from .log import LogMetrics
+from .requests import RequestMetrics
+from .speculation import SpeculationMetrics
 
 __all__ = ["Counts", "Metrics", "RequestMetrics", "SpeculationMetrics"]
 

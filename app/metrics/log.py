@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from app.utils import log_queue
+from ..utils import log_queue
 
 
 class LogMetrics(Collector):

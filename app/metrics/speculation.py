@@ -8,8 +8,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from app.metrics.counts import Counts
-from app.metrics.sources import Sources, by_source
+from .counts import Counts
+from .sources import Sources, by_source
 
 Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
@@ -52,7 +52,7 @@ class SpeculationMetrics(Collector):
         self._total.add(step)
 
     def record_steering(self, engines: Sequence[Mapping[str, Any]]) -> None:
-        """Each engine core's running totals, as `app.control` keeps them."""
+        """Each engine core's running totals, as `control` keeps them."""
         self.tokens = max(engine["tokens"] for engine in engines)
         self._auto = int(all(engine["auto"] for engine in engines))
         self._policy_errors = sum(engine["errors"] for engine in engines)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from app.errors import DraftgateError, UsageError
+from ..errors import DraftgateError, UsageError
 
 
 def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:

@@ -13,6 +13,8 @@ import threading
 import time
 from typing import Any
 
+from .. import PACKAGE
+
 _MAX_BYTES = 4 << 20
 _DRAIN_SECONDS = 2
 
@@ -99,7 +101,7 @@ def install() -> None:
         _text(1, _writers[0], out),
         _text(2, _writers[-1], err),
     )
-    for handler in logging.getLogger("app").handlers:
+    for handler in logging.getLogger(PACKAGE).handlers:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(sys.stderr)
     atexit.register(drain)

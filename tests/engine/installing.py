@@ -22,9 +22,9 @@ def run(*command, cwd=None):
 def repository(folder):
     """The working tree, committed to a new repository."""
     for name in run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).split("\0"):
-        if (ROOT / name).is_file():
+        if (ROOT / name).is_file() or (ROOT / name).is_symlink():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
     run("git", "init", cwd=folder)
     run("git", "add", ".", cwd=folder)
     identity = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]

@@ -52,9 +52,19 @@ def gateway(tmp_path_factory, tiny_model):
     environment = environment_with_vllm(folder / "venv")
     url = f"git+{repository(tmp_path_factory.mktemp('repository')).as_uri()}"
     assert pip_install(environment, url) == ["draftgate"]
+    (folder / "app").mkdir()  # The operator's own.
+    (folder / "app/__init__.py").write_text("raise SystemExit('This is not Draftgate.')")
     (folder / "model").symlink_to(tiny_model)
     (folder / "vllm.yaml").write_text(FLAT_YAML)
-    command = [environment / "bin/draftgate", "serve", "model", "--config", "vllm.yaml"]
+    command = [
+        environment / "bin/python",
+        "-m",
+        "draftgate",
+        "serve",
+        "model",
+        "--config",
+        "vllm.yaml",
+    ]
     command += ["--port", "{port}", "--api-key", "other-key", KEY]
     command += ["--speculative-config", json.dumps(PAPER["drafter"])]
     command += ["--max_model_len=96", "--allowed-origins", '["https://app.example"]']

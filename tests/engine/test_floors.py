@@ -13,7 +13,7 @@ from tests.engine.floors import at_the_floors, declared
 from tests.support import ENVIRON, ROOT
 
 # pydantic pins the last, and the others are vLLM or come with it.
-UNDECLARED = {"app", "drafters", "vllm", "torch", "triton", "numba", "pydantic_core"}
+UNDECLARED = {"drafters", "vllm", "torch", "triton", "numba", "pydantic_core"}
 # Between them, they use each dependency.
 WITHOUT_VLLM = ["app", "bench", "check_sources", "deployment_file", "report", "workloads"]
 
@@ -23,7 +23,7 @@ def imported():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not node.level:
                 yield node.module.partition(".")[0]
 
 

@@ -247,7 +247,9 @@ def test_bad_input_is_one_line(draftgate, here, checkpoints, tmp_path, monkeypat
 
 
 def test_the_kernel_stages_import_no_vllm():
-    script = "import sys, app.engine.worker.lookup.selftest, app.engine.worker.lookup.replay; print(*sys.modules)"
+    script = (
+        "import sys; from app.engine.worker.lookup import replay, selftest; print(*sys.modules)"
+    )
     imported = subprocess.check_output([sys.executable, "-c", script], env=ENVIRON).split()
     assert (b"triton" in imported, b"vllm" in imported) == (True, False)
 

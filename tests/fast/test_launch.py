@@ -14,6 +14,6 @@ def test_a_secret_reaches_the_child_but_not_its_command_line(tmp_path):
     command = psutil.Process(process.pid).cmdline()
     assert process.wait(120) == 2
     _stop(process, log)
-    assert "app.cli.child" in command
+    assert "draftgate.cli.child" in command
     assert "--api-key: this is a placeholder" in log.read_text()
     assert "s3cret" not in str(command) + log.read_text() + (tmp_path / "log.yaml").read_text()

@@ -133,7 +133,7 @@ def test_the_stored_run_is_still_the_one_that_its_command_plans(tmp_path, monkey
     def check(document, _):
         return Report(document["model"], None, document["drafter"]["method"])
 
-    for module in ("tune.candidates", "fit"):
+    for module in ("tune.candidates", "launch.fit"):
         monkeypatch.setattr(f"app.lab.{module}.check_document", check)
     stored = ROOT / "tests/fast/stored/results-1.json"
     (tmp_path / "results.json").write_bytes(stored.read_bytes())

@@ -29,7 +29,7 @@ def unchecked(monkeypatch):
     def check(document, _):
         return Report(document["model"], None, document["drafter"]["method"])
 
-    for module in ("tune.candidates", "fit"):
+    for module in ("tune.candidates", "launch.fit"):
         monkeypatch.setattr(f"app.lab.{module}.check_document", check)
 
 

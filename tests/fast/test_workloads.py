@@ -149,7 +149,7 @@ def test_a_table_reads_with_any_separator(write, text):
         ("w.json", '[\n"a",\n{"conversations": [1]}]', 'line 3, item 2: "conversations" is wrong'),
         ("w.json", '[\n"a",\n', "line 3, item 2: this is not valid JSON"),
         ("w.jsonl", '"a"\n{"body": {"input": "a"}}', "line 2: this request generates no text"),
-        ("w.jsonl.gz", gzip.compress(b'"a"')[:-4], "cannot be unpacked"),
+        ("w.jsonl.gz", gzip.compress(b'"a"', mtime=0)[:-4], "cannot be unpacked"),
         ("w.jsonl", '{"messages": [{"role": "user"}]}', "line 1: a user's message has no"),
         ("w.parquet", "PAR1", "not a whole Parquet file"),
         ("w.xlsx", b"PK\x03\x04\xff", "Save the prompts as UTF-8 CSV"),

@@ -10,12 +10,12 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.admission_queue import AdmissionQueue
-from app.api.middleware.body import Bodies, is_json
-from app.api.scope import ADMIN, PROBES, exchange_of, route_path
-from app.config.deployment import Server
-from app.errors import RequestError
-from app.request_context import RequestContext
+from ...config.deployment import Server
+from ...errors import RequestError
+from ...request_context import RequestContext
+from ..admission_queue import AdmissionQueue
+from ..scope import ADMIN, PROBES, exchange_of, route_path
+from .body import Bodies, is_json
 
 _WHOLE = TypeAdapter(int)  # As lenient as vLLM's own reading, which takes "2" and 2.0.
 # The routes that generate, and the fields that may hold several prompts.

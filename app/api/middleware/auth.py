@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.error_response import refusal
-from app.api.scope import EXCHANGE, route_path
-from app.errors import RequestError
+from ...errors import RequestError
+from ..error_response import refusal
+from ..scope import EXCHANGE, route_path
 
 
 class RequireKey:

@@ -8,9 +8,9 @@ from itertools import accumulate
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive
 
-from app.config.deployment import Server
-from app.errors import RequestError
-from app.request_context import RequestContext
+from ...config.deployment import Server
+from ...errors import RequestError
+from ...request_context import RequestContext
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, 1 and -1.

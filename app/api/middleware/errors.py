@@ -10,10 +10,10 @@ from typing import Protocol
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.api.error_response import error_event, read_error, refusal
-from app.api.scope import exchange_of
-from app.errors import RequestError
-from app.request_context import RequestContext
+from ...errors import RequestError
+from ...request_context import RequestContext
+from ..error_response import error_event, read_error, refusal
+from ..scope import exchange_of
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
 

@@ -2,8 +2,8 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.error_response import refusal
-from app.errors import RequestError
+from ...errors import RequestError
+from ..error_response import refusal
 
 
 class LimitHeaders:

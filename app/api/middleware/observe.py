@@ -10,10 +10,10 @@ from starlette.datastructures import MutableHeaders
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.api.request_log import RequestLog
-from app.api.scope import EXCHANGE
-from app.metrics import RequestMetrics
-from app.request_context import RequestContext, current
+from ...metrics import RequestMetrics
+from ...request_context import RequestContext, current
+from ..request_log import RequestLog
+from ..scope import EXCHANGE
 
 CLIENT_LEFT = 499  # nginx's number for it.
 _ID_HEADER = "x-request-id"

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from app.errors import UsageError
-from app.utils.files import read_text
+from ...errors import UsageError
+from ...utils.files import read_text
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 20_000, 32
 

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Mapping
 
-from app.config.sources.layer import OWN_OPTIONS, Layer
-from app.utils.text import suggest
+from ...utils.text import suggest
+from .layer import OWN_OPTIONS, Layer
 
 logger = logging.getLogger(__name__)
 

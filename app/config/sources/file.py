@@ -7,12 +7,13 @@ from typing import Any
 
 import yaml
 
-from app.config.deployment import Deployment, Server
-from app.config.sources.bounded_yaml import Loader
-from app.config.sources.layer import METHOD, Layer, option_name
-from app.errors import UsageError
-from app.utils.text import nearest, suggest
 from drafters import vllm_names
+
+from ...errors import UsageError
+from ...utils.text import nearest, suggest
+from ..deployment import Deployment, Server
+from .bounded_yaml import Loader
+from .layer import METHOD, Layer, option_name
 
 _SECTIONS = ("drafter", "engine", "server")
 # No vLLM option is named anything like these, so even a misspelt one tells the formats apart.

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.config.deployment import Server
-from app.config.sources.layer import OWN_OPTIONS, Layer, option_name
-from app.errors import UsageError
+from ...errors import UsageError
+from ..deployment import Server
+from .layer import OWN_OPTIONS, Layer, option_name
 
 _NAMES = (*OWN_OPTIONS, "config")
 # vLLM takes any unambiguous beginning of its flags. Those that only we have must be spelt out, or

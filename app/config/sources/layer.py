@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import drafters
-from app.config.deployment import Server
-from app.errors import UsageError
+
+from ...errors import UsageError
+from ..deployment import Server
 
 Key = tuple[str, ...]
 

@@ -1,10 +1,11 @@
 """A preset, as the weakest source of settings."""
 
-from app.config.sources.layer import Layer, Setting
-from app.errors import UsageError
-from app.utils.text import suggest
 from drafters.base import fold
 from drafters.presets import presets
+
+from ...errors import UsageError
+from ...utils.text import suggest
+from .layer import Layer, Setting
 
 
 def read_preset(setting: Setting) -> Layer:

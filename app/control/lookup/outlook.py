@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from app.control.lookup.rates import BANDS, HABITS
+from .rates import BANDS, HABITS
 
 # In drafts: what the first guess is worth, and the most that old evidence is.
 _FIRST_WEIGHT, _MAX_WEIGHT = 4, 50

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from app.control.lookup.draft import Draft, common_start
-from app.control.lookup.prices import Prices, Work
-from app.control.lookup.rates import habit
-from app.control.lookup.tracks import Track, Tracks
-from app.control.steering import Steering
-from app.control.step import Departure, Load, Step, by_position
+from ..steering import Steering
+from ..step import Departure, Load, Step, by_position
+from .draft import Draft, common_start
+from .prices import Prices, Work
+from .rates import habit
+from .tracks import Track, Tracks
 
 # Learning takes time for each request, so in a larger batch they take turns.
 _MAX_LEARNT = 16

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from app.control.lookup.draft import LONGEST_MATCH, TEXTS, Draft, Match, common_start
+from .draft import LONGEST_MATCH, TEXTS, Draft, Match, common_start
 
 # Matches of these lengths and up are learnt together.
 _LENGTHS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, LONGEST_MATCH)

@@ -1,8 +1,8 @@
-"""One request's lookup, on the host. `app.engine.worker.lookup.kernel` must give the same drafts."""
+"""One request's lookup, on the host. `engine.worker.lookup.kernel` must give the same drafts."""
 
 from collections.abc import Iterator, Sequence
 
-from app.control.lookup.draft import (
+from .draft import (
     CONTEXT,
     LONGEST_MATCH,
     NO_MATCH,
@@ -12,7 +12,7 @@ from app.control.lookup.draft import (
     Match,
     common_start,
 )
-from app.control.lookup.texts import SharedText, Text
+from .texts import SharedText, Text
 
 # After an edit, the copy is looked for in so many positions from where it broke off. One token is
 # enough there. A match of `ANCHORING` tokens counts as a copy.

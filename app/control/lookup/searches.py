@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from app.control.lookup.draft import Draft, Match
-from app.control.lookup.search import Search
-from app.control.lookup.texts import Answers, SharedText
+from .draft import Draft, Match
+from .search import Search
+from .texts import Answers, SharedText
 
 
 class Limits(NamedTuple):

@@ -2,7 +2,7 @@
 
 An index maps an n-gram to the latest position that follows it. It has a fixed size, and an entry
 may be another n-gram's, so every candidate is compared with the context before it is used.
-`app.engine.worker.lookup.kernel` keeps the same index on the device.
+`engine.worker.lookup.kernel` keeps the same index on the device.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from app.control.lookup.draft import LONGEST_MATCH
+from .draft import LONGEST_MATCH
 
 # The lengths of the n-grams that are indexed.
 ORDERS = (2, 4, 8)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.control.lookup.draft import PREDICTION, Draft, common_start
-from app.control.lookup.outlook import Gains, Outlook, state_of
-from app.control.lookup.rates import Rates, band, habit
-from app.control.lookup.texts import ORDERS
+from .draft import PREDICTION, Draft, common_start
+from .outlook import Gains, Outlook, state_of
+from .rates import Rates, band, habit
+from .texts import ORDERS
 
 SOURCES = ("model", "lookup", "prediction")
 # How much of a request's habit is left after one token, and where it starts.

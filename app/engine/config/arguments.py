@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from app.config import Deployment
-from app.config.refused import REFUSED, refuse_option, refuse_variables, successor
-from app.config.sources.environment import VLLM_LIMITS
-from app.config.sources.layer import OWN_OPTIONS, option_name
-from app.engine.compat import cli_args
-from app.engine.config import cpu
-from app.engine.config.speculative import speculative_config
-from app.engine.patches.frontend.media import restrict_media
-from app.errors import UsageError
-from app.utils.text import suggest
+from ...config import Deployment
+from ...config.refused import REFUSED, refuse_option, refuse_variables, successor
+from ...config.sources.environment import VLLM_LIMITS
+from ...config.sources.layer import OWN_OPTIONS, option_name
+from ...errors import UsageError
+from ...utils.text import suggest
+from ..compat import cli_args
+from ..patches.frontend.media import restrict_media
+from . import cpu
+from .speculative import speculative_config
 
 DEFAULT_GRACE = 60  # vLLM's default of 0 cuts every running request.
 

@@ -7,8 +7,8 @@ import os
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from app.engine.config.cpu_environment import cpu_environment
-from app.utils import hardware
+from ...utils import hardware
+from .cpu_environment import cpu_environment
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from app.utils import hardware
+from ...utils import hardware
 
 
 def cpu_environment(environ: Mapping[str, str], workers: int = 1) -> dict[str, str]:

@@ -1,10 +1,10 @@
-"""The flags of `vllm serve` that are the HTTP server's, as plain values for `app.api`."""
+"""The flags of `vllm serve` that are the HTTP server's, as plain values for `api`."""
 
 import argparse
 from dataclasses import dataclass, field
 from typing import Any
 
-from app.config.keys import checked_key
+from ...config.keys import checked_key
 
 DEFAULT_QUEUE = 4096
 
@@ -23,7 +23,7 @@ class FrontEnd:
 
 
 def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
-    from vllm import envs  # `app.api` is tested without vLLM, and needs the class.
+    from vllm import envs  # `api` is tested without vLLM, and needs the class.
 
     keys = [checked_key(key, "--api-key") for key in args.api_key or ()]
     if not keys and envs.VLLM_API_KEY:

@@ -8,13 +8,14 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 import drafters
-from app.config import Deployment
-from app.engine.compat import uses_v1_runner
-from app.engine.config.speculative import RunningDrafter
-from app.engine.config.steering import Steered, Unsteered
-from app.engine.messages.wire import LookupSettings
-from app.errors import UsageError
 from drafters.fit import lookup
+
+from ...config import Deployment
+from ...errors import UsageError
+from ..compat import uses_v1_runner
+from ..messages.wire import LookupSettings
+from .speculative import RunningDrafter
+from .steering import Steered, Unsteered
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,10 @@ from vllm.config import VllmConfig
 from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 
 import drafters
-from app.config import Deployment
-from app.errors import UsageError
-from app.utils.text import suggest
+
+from ...config import Deployment
+from ...errors import UsageError
+from ...utils.text import suggest
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from vllm.config import VllmConfig, compilation
 
-from app.engine import core
-from app.engine.compat import uses_v1_runner
-from app.engine.config import graphs
+from .. import core
+from ..compat import uses_v1_runner
+from . import graphs
 
 # Five times those of a fixed K, with vLLM's default sizes.
 MAX_DECODE_GRAPHS = 240

@@ -7,14 +7,15 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 import drafters
-from app.config import Deployment
-from app.control import choices_up_to
-from app.engine.compat import RELEASE, uses_v1_runner
-from app.engine.config.graphs import has_decode_graphs
-from app.engine.config.speculative import RunningDrafter
-from app.errors import UsageError
 from drafters.fit.platforms import has_cpu_state_fault
 from drafters.fit.steering import Setup, obstacle, refusal
+
+from ...config import Deployment
+from ...control import choices_up_to
+from ...errors import UsageError
+from ..compat import RELEASE, uses_v1_runner
+from .graphs import has_decode_graphs
+from .speculative import RunningDrafter
 
 logger = logging.getLogger(__name__)
 

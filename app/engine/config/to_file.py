@@ -4,9 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from app.config import Deployment
-from app.engine.compat import cli_args
-from app.engine.config.arguments import Parser
+from ...config import Deployment
+from ..compat import cli_args
+from .arguments import Parser
 
 
 class _Recorder(Parser):

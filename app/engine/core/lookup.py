@@ -9,12 +9,12 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from app.control import Load, Steering, Step
-from app.control.lookup.planner import Outcome, Planner, Review, Runner
-from app.control.lookup.searches import Limits, Searches
-from app.engine.compat import drafts_late, uses_v1_runner
-from app.engine.messages import skip_drafter, wire
-from app.engine.patches.frontend.log_redaction import withhold_predictions
+from ...control import Load, Steering, Step
+from ...control.lookup.planner import Outcome, Planner, Review, Runner
+from ...control.lookup.searches import Limits, Searches
+from ..compat import drafts_late, uses_v1_runner
+from ..messages import skip_drafter, wire
+from ..patches.frontend.log_redaction import withhold_predictions
 
 logger = logging.getLogger("vllm.draftgate")
 

@@ -8,13 +8,13 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
-from app.control import Steering
-from app.control.lookup.rates import FIRST_OVERRULES
-from app.engine.compat import drafts_late, uses_v1_runner
-from app.engine.core.lookup import Lookup, lookup_for
-from app.engine.core.step_stats import Running, read_outcomes, read_step
-from app.engine.messages import skip_drafter
-from app.engine.messages.wire import ORDER, LookupSettings, Order
+from ...control import Steering
+from ...control.lookup.rates import FIRST_OVERRULES
+from ..compat import drafts_late, uses_v1_runner
+from ..messages import skip_drafter
+from ..messages.wire import ORDER, LookupSettings, Order
+from .lookup import Lookup, lookup_for
+from .step_stats import Running, read_outcomes, read_step
 
 logger = logging.getLogger("vllm.draftgate")  # The engine core has only vLLM's log.
 
@@ -53,7 +53,7 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         return sorted(verified)
 
     def steer(self, order: dict[str, Any]) -> dict[str, Any]:
-        """Take an order from `app.engine.frontend.scheduler_rpc`."""
+        """Take an order from `engine.frontend.scheduler_rpc`."""
         if self.steering is None:
             self._warm_up_width = None
             self.steering = Steering(

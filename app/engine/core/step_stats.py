@@ -1,11 +1,11 @@
-"""vLLM's scheduler and its steps, as `app.control` sees them."""
+"""vLLM's scheduler and its steps, as `control` sees them."""
 
 from operator import countOf
 from typing import Any
 
-from app.control import Step
-from app.control.step import by_position
-from app.engine.messages.skip_drafter import MAX_GUESSES, MIN_GUESSES
+from ...control import Step
+from ...control.step import by_position
+from ..messages.skip_drafter import MAX_GUESSES, MIN_GUESSES
 
 
 def read_step(scheduled: Any, output: Any) -> Step:

@@ -5,12 +5,12 @@ from typing import Any
 
 from vllm import AsyncLLMEngine
 
-from app import request_context
-from app.engine.frontend.lookup_args import marked
-from app.engine.frontend.request_errors import explain, rejected
-from app.engine.messages.wire import LookupSettings
-from app.engine.patches.frontend.sampling_checks import refuse_what_would_fail
-from app.utils.text import printable
+from ... import request_context
+from ...utils.text import printable
+from ..messages.wire import LookupSettings
+from ..patches.frontend.sampling_checks import refuse_what_would_fail
+from .lookup_args import marked
+from .request_errors import explain, rejected
 
 
 class Client(AsyncLLMEngine):  # type: ignore[misc]

@@ -5,8 +5,8 @@ import hashlib
 import secrets
 from typing import Any
 
-from app.engine.messages import wire
-from app.request_context import RequestContext
+from ...request_context import RequestContext
+from ..messages import wire
 
 # Else a client could search for a cache_salt that has another key's scope.
 _SECRET = secrets.token_bytes(32)

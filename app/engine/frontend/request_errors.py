@@ -4,7 +4,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import VLLMError, VLLMValidationError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from app.errors import RequestError
+from ...errors import RequestError
 
 DEAD = "The engine has stopped. Send the request again, or to another server."
 UNSATISFIABLE = (

@@ -18,10 +18,10 @@ from vllm.entrypoints.serve.profile import api_router as profile
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.plugins.endpoint_plugins.interface import attach_endpoint_plugins
 
-from app.engine.chunks import lighten_chunks
-from app.engine.patches.frontend.prediction import document_prediction
-from app.engine.patches.frontend.request_validation import shorten_validation
-from app.errors import RequestError, UsageError
+from ...errors import RequestError, UsageError
+from ..chunks import lighten_chunks
+from ..patches.frontend.prediction import document_prediction
+from ..patches.frontend.request_validation import shorten_validation
 
 TASKS = ("generate",)
 
@@ -36,16 +36,16 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
         module.attach_router(app)
     attach_endpoint_plugins(app, TASKS)
     init_exception_handler(app)
-    # This one would run outside all the middleware. `app.api` answers what is left over.
+    # This one would run outside all the middleware. `api` answers what is left over.
     del app.exception_handlers[Exception]
     shorten_validation(app)
     lighten_chunks()
     document_prediction(app)
 
-    # `app.api` checks keys on every route. An empty key turns off vLLM's check of only some.
+    # `api` checks keys on every route. An empty key turns off vLLM's check of only some.
     keyless = copy.copy(args)
     keyless.api_key = [""]
-    keyless.enable_request_id_headers = False  # `app.api` always sends one.
+    keyless.enable_request_id_headers = False  # `api` always sends one.
     try:
         init_entrypoints_middleware(keyless, app, TASKS)
     except (ImportError, AttributeError, ValueError) as error:

@@ -5,12 +5,12 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from app.engine.config.lookup import NoLookup
-from app.engine.config.steering import Steered, Unsteered
-from app.engine.messages.wire import LookupSettings
-from app.errors import RequestError
-from app.metrics import SpeculationMetrics
-from app.metrics.sources import Sources
+from ...errors import RequestError
+from ...metrics import SpeculationMetrics
+from ...metrics.sources import Sources
+from ..config.lookup import NoLookup
+from ..config.steering import Steered, Unsteered
+from ..messages.wire import LookupSettings
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Carry vLLM's step statistics to `app.metrics`."""
+"""Carry vLLM's step statistics to `metrics`."""
 
 import logging
 from typing import Any
@@ -7,9 +7,9 @@ from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from app.engine import core
-from app.engine.compat import verified_counts
-from app.metrics import Counts, SpeculationMetrics
+from ...metrics import Counts, SpeculationMetrics
+from .. import core
+from ..compat import verified_counts
 
 logger = logging.getLogger(__name__)
 

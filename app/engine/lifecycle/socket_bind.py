@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm.entrypoints.launchers.launcher import setup_server
 
-from app.errors import DraftgateError
+from ...errors import DraftgateError
 
 _PORT_ERRORS = (errno.EADDRINUSE, errno.EACCES)
 

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from app.errors import DraftgateError, UsageError
-from app.utils.text import printable
+from ...errors import DraftgateError, UsageError
+from ...utils.text import printable
 
 _LESS_MEMORY = "Free some memory, or lower --max-model-len or --gpu-memory-utilization."
 _HINTS = {

@@ -10,10 +10,10 @@ from multiprocessing import resource_tracker, spawn
 from pathlib import Path
 from typing import Any
 
-from app.engine.lifecycle import reaper
-from app.engine.lifecycle.startup_errors import cause_of, hint_for
-from app.errors import DraftgateError
-from app.utils import log_queue
+from ...errors import DraftgateError
+from ...utils import log_queue
+from . import reaper
+from .startup_errors import cause_of, hint_for
 
 _preparation_data = spawn.get_preparation_data
 _CAUSE = "cause"

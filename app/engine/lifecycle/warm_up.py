@@ -10,9 +10,9 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
 
-from app.engine.frontend.stats import step_counts
-from app.engine.lifecycle.watchdog import ping
-from app.metrics import Counts
+from ...metrics import Counts
+from ..frontend.stats import step_counts
+from .watchdog import ping
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.control.lookup.draft import Draft, Match
+from ...control.lookup.draft import Draft, Match
 
 # The columns of a request's record. `MADE` is 0 for a request that is still in prefill.
 MADE, OWN, FOUND_TEXT, FOUND_LENGTH, FOUND_COUNT, TAIL_TEXT, TAIL_LENGTH, TAIL_COUNT = range(8)

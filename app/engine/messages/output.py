@@ -4,8 +4,8 @@ from dataclasses import fields
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from app.engine.messages import wire
-from app.engine.messages.lookup_report import Report
+from . import wire
+from .lookup_report import Report
 
 
 class ReportingOutput(ModelRunnerOutput):  # type: ignore[misc]

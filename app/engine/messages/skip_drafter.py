@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from app.engine.compat import uses_v1_runner
+from ..compat import uses_v1_runner
 
 # Attributes that ride on vLLM's `SchedulerOutput` and `ModelRunnerOutput`.
 AUDITION = "draftgate_audition"

@@ -2,7 +2,7 @@
 
 vLLM's one hook there is `worker_extension_cls`, which users may need as well. So the name that
 we put in that option spells out the repairs and then the user's class, as in
-`app.engine.patches.worker.cpu_sampler+matmul@their_package:TheirClass`. A worker that looks it up, on any
+`selection.seeds+cpu_gemm@their_package:TheirClass`. A worker that looks it up, on any
 node, applies the repairs and gets the user's class.
 """
 
@@ -15,10 +15,10 @@ from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from app.engine.compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
-from app.engine.messages import skip_drafter
-from app.engine.messages.wire import LookupSettings
-from app.engine.patches.worker import cpu_gemm, graph_widths, quick_draft
+from ..compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
+from ..messages import skip_drafter
+from ..messages.wire import LookupSettings
+from .worker import cpu_gemm, graph_widths, quick_draft
 
 logger = logging.getLogger(__name__)
 

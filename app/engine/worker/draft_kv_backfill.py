@@ -13,7 +13,7 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from app.engine.messages.skip_drafter import MAX_GUESSES, Report
+from ..messages.skip_drafter import MAX_GUESSES, Report
 
 
 class Span(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from app.control.lookup.planner import Stop
-from app.control.lookup.search import Search
-from app.engine.messages import wire
+from ...control.lookup.planner import Stop
+from ...control.lookup.search import Search
+from ..messages import wire
 
 logger = logging.getLogger("vllm.draftgate")
 

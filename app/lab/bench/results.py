@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from app.lab.client.counters import Counters
-from app.lab.client.stream import Sample
+from ..client.counters import Counters
+from ..client.stream import Sample
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from app.lab.bench.results import Run, summarise
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import Load, run_load
+from ..client.endpoint import Endpoint
+from ..client.load import Load, run_load
+from .results import Run, summarise
 
 WARM_UP_TOKENS = 16
 

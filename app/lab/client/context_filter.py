@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import httpx
 
-from app.errors import UsageError
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import Load
-from app.lab.workloads import Prompt
+from ...errors import UsageError
+from ..workloads import Prompt
+from .endpoint import Endpoint
+from .load import Load
 
 _NAMED = 5
 

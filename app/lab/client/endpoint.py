@@ -2,9 +2,9 @@
 
 import httpx
 
-from app.errors import DraftgateError, UsageError
-from app.lab.client.counters import Counters, parse_counters
-from app.lab.client.stream import describe_error, describe_refusal
+from ...errors import DraftgateError, UsageError
+from .counters import Counters, parse_counters
+from .stream import describe_error, describe_refusal
 
 
 class Endpoint:

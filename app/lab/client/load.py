@@ -9,11 +9,11 @@ from typing import Any
 
 import httpx
 
-from app.lab.bench.results import Run
-from app.lab.client.counters import Counters
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.stream import RequestFailed, Sample, timed_request
-from app.lab.workloads import Conversation, Prompt
+from ..bench.results import Run
+from ..workloads import Conversation, Prompt
+from .counters import Counters
+from .endpoint import Endpoint
+from .stream import RequestFailed, Sample, timed_request
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from app.utils.text import printable
+from ...utils.text import printable
 
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from app.errors import DraftgateError
-from app.lab.gpu_test.report import Process, Report, Result
-from app.utils import hardware
+from ...errors import DraftgateError
+from ...utils import hardware
+from .report import Process, Report, Result
 
 REQUESTS, TOKENS, MAX_MICROSECONDS = 256, 32_000, 100
 _GPU_STEPS, _INTERPRETED_STEPS = 2000, 30
@@ -68,7 +68,7 @@ class Kernels:
             sys.executable,
             "-P",
             "-m",
-            "app.engine.worker.lookup.selftest",
+            "draftgate.engine.worker.lookup.selftest",
             part,
             *map(str, sizes),
         ]

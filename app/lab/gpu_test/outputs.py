@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from app.errors import DraftgateError
-from app.lab.client.context_filter import fitting
-from app.lab.gpu_test.report import Result
-from app.lab.gpu_test.servers import Servers
-from app.lab.launch.launcher import Gateway
-from app.lab.verify.cases import ALONE, BATCHED, OF_LOOKUP, Options, Trial, trials_for
-from app.lab.verify.collect import Record, Recording, Unanswered, record, record_reference
-from app.lab.verify.compare import Judge
-from app.lab.verify.findings import Verification
-from app.lab.verify.render import describe_check, describe_lookup
-from app.lab.workloads import Prompt
+from ...errors import DraftgateError
+from ..client.context_filter import fitting
+from ..launch.launcher import Gateway
+from ..verify.cases import ALONE, BATCHED, OF_LOOKUP, Options, Trial, trials_for
+from ..verify.collect import Record, Recording, Unanswered, record, record_reference
+from ..verify.compare import Judge
+from ..verify.findings import Verification
+from ..verify.render import describe_check, describe_lookup
+from ..workloads import Prompt
+from .report import Result
+from .servers import Servers
 
 
 class Outputs:

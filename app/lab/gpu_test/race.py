@@ -9,12 +9,12 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
-from app.lab.client.context_filter import fitting
-from app.lab.client.load import Load, run_load
-from app.lab.gpu_test.report import Result, Verdict
-from app.lab.gpu_test.servers import Servers
-from app.lab.launch.launcher import Gateway
-from app.lab.workloads import Prompt
+from ..client.context_filter import fitting
+from ..client.load import Load, run_load
+from ..launch.launcher import Gateway
+from ..workloads import Prompt
+from .report import Result, Verdict
+from .servers import Servers
 
 logger = logging.getLogger(__name__)
 

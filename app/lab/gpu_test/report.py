@@ -10,10 +10,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from app.lab.gpu_test.redaction import Redactor
-from app.utils import hardware
-from app.utils.files import write_text
-from app.utils.text import printable
+from ...utils import hardware
+from ...utils.files import write_text
+from ...utils.text import printable
+from .redaction import Redactor
 
 # "skipped" is for what needs a GPU where there is none. "not run" is for a run that was cut short.
 Verdict = Literal["passes", "fails", "inconclusive", "skipped", "not run"]

@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from app.config.export import Document, without_drafter
-from app.errors import DraftgateError
-from app.lab.gpu_test.report import Process, Report
-from app.lab.launch.launcher import Gateway, Launcher
-from app.utils import hardware
+from ...config.export import Document, without_drafter
+from ...errors import DraftgateError
+from ...utils import hardware
+from ..launch.launcher import Gateway, Launcher
+from .report import Process, Report
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from app.errors import DraftgateError
-from app.lab.gpu_test.kernels import Kernels
-from app.lab.gpu_test.outputs import Outputs
-from app.lab.gpu_test.race import Course, race
-from app.lab.gpu_test.report import Report, Result
-from app.lab.gpu_test.servers import Servers, Subject
-from app.lab.verify.cases import Options
-from app.lab.workloads import Prompt
+from ...errors import DraftgateError
+from ..verify.cases import Options
+from ..workloads import Prompt
+from .kernels import Kernels
+from .outputs import Outputs
+from .race import Course, race
+from .report import Report, Result
+from .servers import Servers, Subject
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from app.config import Deployment
-from app.config.deployment import Drafter
-from app.config.export import Document
-from app.config.fit import check_here
 from drafters.fit.check import Report
 from drafters.fit.lookup import mode
+
+from ...config import Deployment
+from ...config.deployment import Drafter
+from ...config.export import Document
+from ...config.fit import check_here
 
 
 def check_document(document: Document, secrets: Mapping[str, Any]) -> Report:

@@ -18,13 +18,13 @@ from typing import Any
 
 import httpx
 
-from app.config.deployment import Drafter
-from app.config.export import Document, as_yaml
-from app.errors import DraftgateError
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.stream import describe_error, describe_refusal
-from app.utils.files import write_text
-from app.utils.text import printable
+from ...config.deployment import Drafter
+from ...config.export import Document, as_yaml
+from ...errors import DraftgateError
+from ...utils.files import write_text
+from ...utils.text import printable
+from ..client.endpoint import Endpoint
+from ..client.stream import describe_error, describe_refusal
 
 _STOP_SECONDS = 45
 # How the operator's clients reach the gateway. Ours is reached in another way.
@@ -90,7 +90,7 @@ class Launcher:
         """`vllm serve` with the same model, engine options and drafter. K must be a number."""
         key, port = token_hex(16), free_port()
         drafter = Drafter.model_validate(document["drafter"]).speculative_config()
-        arguments = ["app.lab.gpu_test.stock_vllm", "serve", document["model"]]
+        arguments = ["draftgate.lab.gpu_test.stock_vllm", "serve", document["model"]]
         for name, value in (document["engine"] | {"speculative_config": drafter}).items():
             if value is not None and not name.startswith(_ACCESS):
                 arguments += _flag(name, value)
@@ -111,12 +111,14 @@ class Launcher:
             for section in ("engine", "server")
         }
         write_text(config, as_yaml(document | reachable))
-        return self._spawn(["app.cli.child", "serve", f"--config={config}"], log, port, variables)
+        return self._spawn(
+            ["draftgate.cli.child", "serve", f"--config={config}"], log, port, variables
+        )
 
     def _spawn(
         self, arguments: list[str], log: Path, port: int, variables: dict[str, str]
     ) -> subprocess.Popen[bytes]:
-        # -P, or a folder named `app` where the operator stands would be taken for ours.
+        # -P, or a `drafters` folder where the operator stands would be taken for ours.
         command = [sys.executable, "-P", "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
         environ = {k: v for k, v in self.environ.items() if not k.startswith("DRAFTGATE_")}
         secret_flags = []

@@ -9,17 +9,18 @@ from typing import Any
 from pydantic import ValidationError
 
 import drafters
-from app.config.deployment import MAX_LOOKUP_TOKENS, Drafter
-from app.config.export import Document, secrets_among, without_drafter
-from app.config.sources.layer import OWN_OPTIONS, json_or_text, option_name
-from app.errors import UsageError
-from app.lab.launch.fit import check_document, lookup_obstacle
-from app.lab.tune.results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, Tokens
-from app.utils.text import nearest, printable
 from drafters.base import fold
 from drafters.fit.adaptive_verification import OPTION as _ADAPTIVE
 from drafters.fit.check import Report
 from drafters.presets import Preset, presets, presets_for
+
+from ...config.deployment import MAX_LOOKUP_TOKENS, Drafter
+from ...config.export import Document, secrets_among, without_drafter
+from ...config.sources.layer import OWN_OPTIONS, json_or_text, option_name
+from ...errors import UsageError
+from ...utils.text import nearest, printable
+from ..launch.fit import check_document, lookup_obstacle
+from .results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, Tokens
 
 _K, _CEILING = "num_speculative_tokens", "max_speculative_tokens"
 _LOOKUP = ("lookup", "max_lookup_tokens")

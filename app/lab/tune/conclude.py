@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from app.lab.tune.objective import Objective, average
-from app.lab.tune.ranking import Standing, Standings
-from app.lab.tune.results import (
+from .objective import Objective, average
+from .ranking import Standing, Standings
+from .results import (
     BASELINE,
     Candidate,
     Figures,
@@ -17,7 +17,7 @@ from app.lab.tune.results import (
     Tokens,
     label,
 )
-from app.lab.tune.sweep import counters_of
+from .sweep import counters_of
 
 _SAME = Gain(value=1, low=1, high=1)
 _VERIFIED = {

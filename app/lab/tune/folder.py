@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from app.errors import UsageError
-from app.lab.tune.candidates import with_stated_lookup
-from app.lab.tune.results import VERSION, Results
-from app.utils.files import read_text, write_text
+from ...errors import UsageError
+from ...utils.files import read_text, write_text
+from .candidates import with_stated_lookup
+from .results import VERSION, Results
 
 RESULTS, DEPLOYMENT, TABLE, REPORT = "results.json", "deployment.yaml", "results.csv", "report.html"
 _LOGS = "logs"

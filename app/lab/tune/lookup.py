@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from app.lab.tune.conclude import describe_gain
-from app.lab.tune.objective import Objective
-from app.lab.tune.ranking import Standings
-from app.lab.tune.results import Candidate, Results, Tokens
-from app.lab.tune.sweep import counters_of
+from .conclude import describe_gain
+from .objective import Objective
+from .ranking import Standings
+from .results import Candidate, Results, Tokens
+from .sweep import counters_of
 
 
 def next_with_lookup(results: Results) -> Candidate | None:

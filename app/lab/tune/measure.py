@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from secrets import token_hex
 
-from app.lab.bench import results as measured
-from app.lab.bench.results import percentile
-from app.lab.bench.run import WARM_UP_TOKENS
-from app.lab.client.context_filter import fitting
-from app.lab.client.load import Load, run_load
-from app.lab.launch.launcher import Gateway
-from app.lab.tune.results import Figures, Prompts, Settings
-from app.lab.workloads import Prompt
+from ..bench import results as measured
+from ..bench.results import percentile
+from ..bench.run import WARM_UP_TOKENS
+from ..client.context_filter import fitting
+from ..client.load import Load, run_load
+from ..launch.launcher import Gateway
+from ..workloads import Prompt
+from .results import Figures, Prompts, Settings
 
 _MIN_MS = 0.001  # A whole answer may come in one chunk.
 

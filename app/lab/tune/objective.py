@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, mean
 
-from app.lab.tune.results import Figures, Settings
+from .results import Figures, Settings
 
 Round = Mapping[int, Figures]
 

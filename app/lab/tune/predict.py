@@ -7,7 +7,7 @@ acceptance by position at the largest K, since a shorter draft is the start of a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.lab.tune.results import Figures
+from .results import Figures
 
 
 @dataclass(frozen=True)

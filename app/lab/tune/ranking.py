@@ -8,8 +8,8 @@ from statistics import mean, variance
 
 from scipy.special import stdtrit
 
-from app.lab.tune.objective import Objective
-from app.lab.tune.results import BASELINE, Candidate, Gain, Results, Stage, Tokens
+from .objective import Objective
+from .results import BASELINE, Candidate, Gain, Results, Stage, Tokens
 
 _CONFIDENCE = 0.95
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from app.lab.verify.findings import Verification
+from ..verify.findings import Verification
 
 VERSION = 1
 BASELINE = "no drafter"
@@ -62,7 +62,7 @@ class Run(BaseModel):
     seconds: float
     output_tokens: int
     figures: Figures
-    # The fields of `app.lab.client.counters.Counters`.
+    # The fields of `lab.client.counters.Counters`.
     counters: dict[str, float | tuple[float, ...]]
 
 

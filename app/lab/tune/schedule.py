@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from statistics import mean
 
-from app.lab.tune.results import BASELINE, Candidate, Results
-from app.lab.tune.sweep import CONTENDERS
-from app.lab.verify.cases import Options, rough_tokens
+from ..verify.cases import Options, rough_tokens
+from .results import BASELINE, Candidate, Results
+from .sweep import CONTENDERS
 
 
 class Schedule:

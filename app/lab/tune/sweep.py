@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from app.lab.client.counters import Counters
-from app.lab.tune.objective import Objective, average
-from app.lab.tune.predict import Line
-from app.lab.tune.ranking import Standings
-from app.lab.tune.results import Candidate, Figures, Omitted, Results, Run, Tokens
+from ..client.counters import Counters
+from .objective import Objective, average
+from .predict import Line
+from .ranking import Standings
+from .results import Candidate, Figures, Omitted, Results, Run, Tokens
 
 # How far behind the best a setting may seem, beyond the noise, and still be worth a run. The line
 # errs by a median 3%, and two starts of one engine differ by as much again.

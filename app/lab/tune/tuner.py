@@ -6,22 +6,22 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from app.config.export import Document
-from app.lab.client.context_filter import describe_too_long
-from app.lab.launch.launcher import EngineFailed, Gateway, Launcher
-from app.lab.tune.candidates import with_stated_lookup, with_tokens
-from app.lab.tune.folder import Folder
-from app.lab.tune.lookup import next_with_lookup
-from app.lab.tune.measure import Meter, figures_of, used_prompts
-from app.lab.tune.objective import Objective
-from app.lab.tune.ranking import Standings
-from app.lab.tune.results import BASELINE, Candidate, Results, Run, Stage, Start, Tokens, label
-from app.lab.tune.schedule import Schedule
-from app.lab.tune.sweep import Sweep
-from app.lab.verify.cases import Options, trials_for
-from app.lab.verify.collect import record_drafting, record_reference
-from app.lab.verify.compare import Judge
-from app.lab.workloads import Prompt
+from ...config.export import Document
+from ..client.context_filter import describe_too_long
+from ..launch.launcher import EngineFailed, Gateway, Launcher
+from ..verify.cases import Options, trials_for
+from ..verify.collect import record_drafting, record_reference
+from ..verify.compare import Judge
+from ..workloads import Prompt
+from .candidates import with_stated_lookup, with_tokens
+from .folder import Folder
+from .lookup import next_with_lookup
+from .measure import Meter, figures_of, used_prompts
+from .objective import Objective
+from .ranking import Standings
+from .results import BASELINE, Candidate, Results, Run, Stage, Start, Tokens, label
+from .schedule import Schedule
+from .sweep import Sweep
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from app.lab.workloads import Prompt
+from ..workloads import Prompt
 
 ALONE, BATCHED, ON_AUTO = "greedy, alone", "greedy, batched", "greedy, K on auto"
 REPEATING, SAMPLED_REPEATING = "greedy, repeating the prompt", "sampled, repeating the prompt"

@@ -10,13 +10,13 @@ from typing import Any
 
 import httpx
 
-from app.lab.client.counters import Counters
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import Load
-from app.lab.client.stream import describe_error, describe_refusal
-from app.lab.launch.launcher import Gateway
-from app.lab.verify.cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Trial
-from app.lab.verify.predictions import with_predictions
+from ..client.counters import Counters
+from ..client.endpoint import Endpoint
+from ..client.load import Load
+from ..client.stream import describe_error, describe_refusal
+from ..launch.launcher import Gateway
+from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Trial
+from .predictions import with_predictions
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from app.lab.client.counters import Counters
-from app.lab.verify import sampled
-from app.lab.verify.cases import (
+from ..client.counters import Counters
+from ..workloads.answers import is_right
+from . import sampled
+from .cases import (
     ALONE,
     BATCHED,
     ON_AUTO,
@@ -20,8 +21,8 @@ from app.lab.verify.cases import (
     on_probes,
     on_workload,
 )
-from app.lab.verify.collect import Answer, Record, Recording
-from app.lab.verify.findings import (
+from .collect import Answer, Record, Recording
+from .findings import (
     LOOKUP_ERRORS,
     Accuracy,
     Check,
@@ -30,8 +31,7 @@ from app.lab.verify.findings import (
     Verdict,
     Verification,
 )
-from app.lab.verify.greedy import difference
-from app.lab.workloads.answers import is_right
+from .greedy import difference
 
 # For all the sampled tests together: two for each setting, a third for the temperature, and two
 # where there is a lookup.

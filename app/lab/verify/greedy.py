@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from app.lab.verify.cases import Options
-from app.lab.verify.collect import Answer, Token
-from app.lab.verify.findings import Difference
-from app.lab.workloads import Prompt
+from ..workloads import Prompt
+from .cases import Options
+from .collect import Answer, Token
+from .findings import Difference
 
 
 def difference(ours: Answer, theirs: Answer, prompt: Prompt, options: Options) -> Difference | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from app.lab.verify.cases import Trial
+from .cases import Trial
 
 # Model-written.
 _INSERTED = " as it were,"

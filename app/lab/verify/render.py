@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from app.lab.verify.findings import (
+from .findings import (
     LOOKUP_ERRORS,
     Accuracy,
     Check,

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from app.config.export import Document, without_drafter
-from app.lab.client.context_filter import fitting
-from app.lab.client.endpoint import Endpoint
-from app.lab.launch.fit import runs_lookup
-from app.lab.launch.launcher import Launcher
-from app.lab.verify.cases import Options, trials_for
-from app.lab.verify.collect import record, record_drafting, record_reference
-from app.lab.verify.compare import Judge
-from app.lab.verify.findings import Verification
-from app.lab.workloads import Prompt
+from ...config.export import Document, without_drafter
+from ..client.context_filter import fitting
+from ..client.endpoint import Endpoint
+from ..launch.fit import runs_lookup
+from ..launch.launcher import Launcher
+from ..workloads import Prompt
+from .cases import Options, trials_for
+from .collect import record, record_drafting, record_reference
+from .compare import Judge
+from .findings import Verification
 
 logger = logging.getLogger(__name__)
 

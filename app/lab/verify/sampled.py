@@ -13,7 +13,7 @@ from statistics import mean
 import numpy as np
 from numpy.typing import NDArray
 
-from app.lab.verify.collect import Answer
+from .collect import Answer
 
 _BATCHES, _SHUFFLES = 10, 5000
 

@@ -3,11 +3,11 @@
 import logging
 from pathlib import Path
 
-from app.errors import UsageError
-from app.lab.workloads import hub
-from app.lab.workloads.files import read_records
-from app.lab.workloads.prompt import SHAPES, Conversation, Prompt, prompt_of
-from app.utils.text import printable, suggest
+from ...errors import UsageError
+from ...utils.text import printable, suggest
+from . import hub
+from .files import read_records
+from .prompt import SHAPES, Conversation, Prompt, prompt_of
 
 __all__ = ["Conversation", "Prompt", "built_in", "load_workload", "names", "read_workload"]
 

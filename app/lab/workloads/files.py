@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from app.errors import UsageError
-from app.lab.workloads.prompt import PROMPT_KEYS, SHAPES
-from app.utils.files import decode_text, read_bytes
+from ...errors import UsageError
+from ...utils.files import decode_text, read_bytes
+from .prompt import PROMPT_KEYS, SHAPES
 
 Records = Iterator[tuple[str, Any]]
 Rows = list[tuple[int, list[str]]]

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from app.errors import DraftgateError
 from drafters.checkpoint.hub_errors import hub_refusal
+
+from ...errors import DraftgateError
 
 # The repository of each, and the file of its test split.
 DATA_SETS = {

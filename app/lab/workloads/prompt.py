@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from app.lab.workloads.answers import expected_answer
+from .answers import expected_answer
 
 Conversation = list[dict[str, Any]]
 

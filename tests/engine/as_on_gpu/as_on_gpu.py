@@ -7,11 +7,10 @@ import itertools
 from pathlib import Path
 
 import triton.language as tl
+from draftgate.engine.worker.lookup.tables import Tables
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-
-from app.engine.worker.lookup.tables import Tables
 
 ALLOCATIONS = itertools.count(1)
 

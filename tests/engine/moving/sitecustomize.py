@@ -7,10 +7,10 @@ import itertools
 from functools import cache
 from pathlib import Path
 
-from app.control import Choice, Steering
-from app.control.lookup.prices import Prices
-from app.control.lookup.search import Search
-from app.control.policy import Policy
+from draftgate.control import Choice, Steering
+from draftgate.control.lookup.prices import Prices
+from draftgate.control.lookup.search import Search
+from draftgate.control.policy import Policy
 
 # As shares of the ceiling. Rests of one and of two steps, and steps both up and down.
 SHARES = itertools.cycle([1, 0, 0.3, 1, 0.6, 0, 0, 0.6, 0.3])

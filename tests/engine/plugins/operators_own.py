@@ -1,9 +1,8 @@
 """What an operator might pass to --middleware and --worker-extension-cls."""
 
+import draftgate
+from draftgate.engine.frontend import stats
 from starlette.responses import JSONResponse
-
-import app
-from app.engine.frontend import stats
 
 STEP_COUNTS = stats.step_counts
 
@@ -28,7 +27,7 @@ class Middleware:
                 routes = scope["app"].routes
                 answer = JSONResponse([(way, one.path) for one in routes for way in one.methods])
             case "/own/package":
-                answer = JSONResponse(app.__file__)
+                answer = JSONResponse(draftgate.__file__)
             case "/own/break-statistics":
                 stats.step_counts = lambda *_: 1 / 0
             case "/own/mend-statistics":

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from app import request_context
+from .... import request_context
 
 
 class _Tasks(dict[str, asyncio.Task[Any]]):

@@ -10,9 +10,9 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from app import request_context
-from app.engine.frontend.request_errors import explain
-from app.engine.messages import wire
+from .... import request_context
+from ...frontend.request_errors import explain
+from ...messages import wire
 
 
 class _PrivateRecord(logging.Filter):

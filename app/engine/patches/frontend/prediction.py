@@ -9,10 +9,10 @@ from typing import Any
 from fastapi import FastAPI
 from vllm.entrypoints.serve.engine.protocol import CompletionTokenUsageInfo
 
-from app import request_context
-from app.engine.messages import wire
-from app.errors import RequestError
-from app.request_context import RequestContext, Usage
+from .... import request_context
+from ....errors import RequestError
+from ....request_context import RequestContext, Usage
+from ...messages import wire
 
 Handler = Callable[..., Awaitable[Any]]
 

@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic_core import SchemaValidator, core_schema
 from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
 
-from app.engine.schemas import rewritten
-from app.errors import RequestError
+from ....errors import RequestError
+from ...schemas import rewritten
 
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 _SHOWN = 3

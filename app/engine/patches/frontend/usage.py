@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm.v1.engine import FinishReason
 
-from app import request_context
-from app.engine.messages import wire
-from app.request_context import Usage
+from .... import request_context
+from ....request_context import Usage
+from ...messages import wire
 
 
 def ask_for_acceptance(config: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from app.engine.patches.tools import parameters, replaced, require
+from ..tools import parameters, replaced, require
 
 
 def apply() -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-from app.engine.config.graphs import SIZED_BY_REQUESTS, has_decode_graphs
-from app.engine.patches.tools import require
+from ...config.graphs import SIZED_BY_REQUESTS, has_decode_graphs
+from ..tools import require
 
 _READERS = (
     ["spec_decode.autoregressive.cudagraph_utils"]

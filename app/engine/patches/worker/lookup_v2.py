@@ -12,9 +12,9 @@ from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
-from app.engine.messages import wire
-from app.engine.messages.output import with_report
-from app.engine.worker.lookup.merger import Merger
+from ...messages import wire
+from ...messages.output import with_report
+from ...worker.lookup.merger import Merger
 
 _MERGER = "draftgate_merger"
 

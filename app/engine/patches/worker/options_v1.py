@@ -15,7 +15,7 @@ from vllm.v1.sample import logits_processor as processors
 from vllm.v1.sample.rejection_sampler import RejectionSampler
 from vllm.v1.worker import gpu_model_runner
 
-from app.engine.patches.tools import replaced, require
+from ..tools import replaced, require
 
 
 def apply() -> None:

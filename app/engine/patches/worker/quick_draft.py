@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
-from app.engine.messages import skip_drafter
-from app.engine.messages.wire import LookupSettings
+from ...messages import skip_drafter
+from ...messages.wire import LookupSettings
 
 logger = logging.getLogger("vllm.draftgate")
 
@@ -38,7 +38,7 @@ def apply() -> None:
     from vllm.model_executor.layers import utils
     from vllm.v1.spec_decode.draft_model import DraftModelProposer
 
-    from app.engine.worker.quick_draft.llama import QuickLlama
+    from ...worker.quick_draft.llama import QuickLlama
 
     load = DraftModelProposer._get_model
 

@@ -12,7 +12,7 @@ import torch
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.rejection_sampler import PLACEHOLDER_TOKEN_ID, RejectionSampler
 
-from app.engine.patches.tools import replaced, require
+from ..tools import replaced, require
 
 
 def apply() -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from app.control.lookup.planner import Stop
-from app.engine.messages import skip_drafter
-from app.engine.worker.draft_kv_backfill import DraftKvBackfill
-from app.engine.worker.early_stop import EarlyStop
+from ....control.lookup.planner import Stop
+from ...messages import skip_drafter
+from ...worker.draft_kv_backfill import DraftKvBackfill
+from ...worker.early_stop import EarlyStop
 
 logger = logging.getLogger("vllm.draftgate")
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm.v1.sample import thinking_budget_state
 
-from app.engine.patches.tools import require
+from ..tools import require
 
 _Holder = thinking_budget_state.ThinkingBudgetStateHolder
 # A key of the state: how many of the output's tokens it has taken in.

@@ -1,9 +1,9 @@
-"""Triton kernels that fill the indexes of `app.control.lookup.texts` on the device."""
+"""Triton kernels that fill the indexes of `control.lookup.texts` on the device."""
 
 import triton
 import triton.language as tl
 
-from app.engine.worker.lookup.layout import (
+from .layout import (
     BLOCK,
     FOLD,
     HASH_MASK,

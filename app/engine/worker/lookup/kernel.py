@@ -7,8 +7,8 @@ of answers: its tokens, its scopes, its size, how much was written to it, and th
 import triton
 import triton.language as tl
 
-from app.engine.worker.lookup.indexing import enter
-from app.engine.worker.lookup.layout import (
+from .indexing import enter
+from .layout import (
     ANCHORING,
     BLOCK,
     CONTEXT,

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from app.control.lookup import draft, search, texts
-from app.engine.messages import lookup_report
+from ....control.lookup import draft, search, texts
+from ...messages import lookup_report
 
 CONTEXT, PREDICTION, SHARED = map(tl.constexpr, draft.TEXTS)
 NO_TEXT = tl.constexpr(-1)

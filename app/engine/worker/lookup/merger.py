@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from app.engine.messages import wire
-from app.engine.messages.lookup_report import Report
-from app.engine.worker.lookup.tables import NO_RING, Arrival, Ring, Tables
+from ...messages import wire
+from ...messages.lookup_report import Report
+from .tables import NO_RING, Arrival, Ring, Tables
 
 logger = logging.getLogger("vllm.draftgate")  # A worker has only vLLM's log.
 

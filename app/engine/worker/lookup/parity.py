@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from app.control.lookup.draft import Draft
-from app.control.lookup.search import Search
-from app.control.lookup.texts import Answers, SharedText
-from app.engine.messages.lookup_report import Report
-from app.engine.worker.lookup.tables import Arrival, Ring, Tables
+from ....control.lookup.draft import Draft
+from ....control.lookup.search import Search
+from ....control.lookup.texts import Answers, SharedText
+from ...messages.lookup_report import Report
+from .tables import Arrival, Ring, Tables
 
 PLACES, LENGTH, WIDTH, VOCABULARY = 3, 700, 12, 50
 # Past the vocabulary, as an image's placeholder can be.

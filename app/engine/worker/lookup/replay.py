@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from app.control.lookup.search import Search
-from app.engine.worker.lookup.parity import Traffic, plain, read_drafts, require_same
-from app.engine.worker.lookup.tables import NO_RING, Arrival, Tables
+from ....control.lookup.search import Search
+from .parity import Traffic, plain, read_drafts, require_same
+from .tables import NO_RING, Arrival, Tables
 
 _DEPTH, _WIDTH, _VOCABULARY, _OVERRULES = 7, 15, 150_000, (8, 4, 8)
 _TOKENS_A_STEP, _EDIT_EVERY = 4, 50

@@ -1,6 +1,6 @@
 """Try the kernels on this machine, and print what was found as JSON. It needs no vLLM.
 
-    python -m app.engine.worker.lookup.selftest device|parity STEPS|graph STEPS|timing REQUESTS TOKENS
+    selftest device|parity STEPS|graph STEPS|timing REQUESTS TOKENS
 
 With no GPU, only `device` and `parity` run, and that needs TRITON_INTERPRET=1. Triton reads it as
 it is imported, so each part has a process of its own.
@@ -37,8 +37,8 @@ def run(part: str, *sizes: int) -> dict[str, Any]:
     if part == "device":
         return describe_device()
     # Not at the top, since the device is worth describing even where Triton cannot be imported.
-    from app.engine.worker.lookup.parity import Traffic
-    from app.engine.worker.lookup.replay import ReplayedTraffic, time_steps
+    from .parity import Traffic
+    from .replay import ReplayedTraffic, time_steps
 
     device = "cuda" if torch.cuda.is_available() else "cpu"  # ROCm's torch says cuda too.
     if part == "timing":

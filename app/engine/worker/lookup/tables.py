@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from app.control.lookup.draft import PREDICTION
-from app.control.lookup.texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
-from app.engine.messages.lookup_report import TOKENS
-from app.engine.messages.wire import MAX_PREDICTED
-from app.engine.worker.lookup import layout
-from app.engine.worker.lookup.indexing import index_requests, share_answer
-from app.engine.worker.lookup.kernel import merge_drafts
+from ....control.lookup.draft import PREDICTION
+from ....control.lookup.texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
+from ...messages.lookup_report import TOKENS
+from ...messages.wire import MAX_PREDICTED
+from . import layout
+from .indexing import index_requests, share_answer
+from .kernel import merge_drafts
 
 # Enough threads to hold the comparison of all candidates in registers.
 MERGE_WARPS = 8

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from app.engine.worker.quick_draft.kernels import (
+from .kernels import (
     ROWS,
     Matrix,
     add_and_norm,

@@ -7,7 +7,7 @@ from typing import Any
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
-from app.lab.tune.results import BASELINE, Point, Results, label
+from ..results import BASELINE, Point, Results, label
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")

@@ -6,13 +6,13 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from app.config.export import as_yaml
-from app.lab.bench.results import aligned
-from app.lab.client.context_filter import describe_too_long
-from app.lab.tune.candidates import with_tokens
-from app.lab.tune.lookup import lookup_notes
-from app.lab.tune.results import Point, Results, label
-from app.utils.text import printable
+from ....config.export import as_yaml
+from ....utils.text import printable
+from ...bench.results import aligned
+from ...client.context_filter import describe_too_long
+from ..candidates import with_tokens
+from ..lookup import lookup_notes
+from ..results import Point, Results, label
 
 
 def deployment_file(results: Results) -> str | None:

@@ -6,12 +6,12 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from app.lab.tune.conclude import describe_gain
-from app.lab.tune.report import charts
-from app.lab.tune.report.outputs import deployment_file, notes
-from app.lab.tune.results import Results, label
-from app.lab.tune.schedule import as_time
-from app.lab.verify import render
+from ...verify import render
+from ..conclude import describe_gain
+from ..results import Results, label
+from ..schedule import as_time
+from . import charts
+from .outputs import deployment_file, notes
 
 
 def report_file(results: Results) -> str:
