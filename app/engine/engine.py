@@ -3,11 +3,9 @@
 import argparse
 import asyncio
 import contextlib
-import copy
 import logging
 import ssl
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -21,7 +19,6 @@ from vllm import AsyncEngineArgs, envs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.utils.ssl import SSLCertRefresher
 from vllm.exceptions import GracefulHTTPError
-from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.metrics.prometheus import get_prometheus_registry
@@ -29,29 +26,21 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 from drafters.releases import untested
 
 from ..config import Deployment
-from ..errors import DraftgateError, RequestError, UsageError
+from ..errors import DraftgateError, RequestError
 from ..metrics import SpeculationMetrics
 from ..request_context import RequestContext
-from .compat import cli_args, cli_env_setup
-from .config import cpu, graphs
-from .config.arguments import make_parser, parse_arguments
-from .config.http import read_front_end
-from .config.lookup import plan_lookup
-from .config.speculative import running_drafter
-from .config.steered import steered_config
-from .config.steering import Steered, plan_steering
+from .config.resolve import resolve_config
+from .config.steering import Steered
 from .frontend import request_errors
 from .frontend.client import Client
 from .frontend.routes import TASKS, attach_routes
 from .frontend.scheduler_rpc import SchedulerRPC
 from .frontend.stats import StepLogger
 from .lifecycle import watchdog
-from .lifecycle.socket_bind import listen
 from .lifecycle.startup_errors import cause_of, explained, hint_for
 from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
 from .messages.skip_drafter import skips_drafter
-from .messages.wire import LookupSettings
 from .patches import selection
 from .patches.frontend import log_redaction, usage
 from .patches.frontend.background_responses import follow_background_responses
@@ -78,53 +67,26 @@ class Engine:
     def __init__(self, deployment: Deployment, admin: bool = False, listens: bool = True) -> None:
         if warning := untested(vllm.__version__):
             logger.warning("%s", warning)
-        cli_env_setup()
         watchdog.extend_step_timeout(deployment.server.stall_timeout)
         self._client: Any = None
         self._stalled = False
         self._settings = deployment.server
-        self._args = args = parse_arguments(deployment, make_parser())
-        if not listens:  # vLLM checks some options only as it takes a port, so it gets a spare one.
-            args.host, args.port, args.uds = "127.0.0.1", 0, None
-        with explained():
-            configure_logging_from_args(args)
-            cli_args.validate_parsed_serve_args(args)
-            self.socket = listen(args)
-            untouched = copy.deepcopy(args)  # vLLM writes into its options as it reads them.
-            self._config = _create_config(args)
-        if self._config.model_config.runner_type != "generate":
-            raise UsageError(
-                f"{args.model} would run as a pooling model (--runner, --convert), and Draftgate "
-                "only generates text. Serve it with `vllm serve`."
-            )
-        self.drafter = running_drafter(deployment, self._config)
-        plan = plan_steering(deployment, self._config, self.drafter, admin)
-        lookup = plan_lookup(deployment, self._config, self.drafter, plan)
+        resolved = resolve_config(deployment, _create_config, admin=admin, listens=listens)
+        self._args = resolved.args
+        self._config = resolved.vllm_config
+        self.socket = resolved.socket
+        self.drafter = resolved.drafter
+        self.graphs = resolved.graphs
+        self.front_end = resolved.front_end
+        self.model: str = (self._args.served_model_name or [self._args.model])[0]
+        self.speculation = SchedulerRPC(resolved.steering, self.drafter.tokens, resolved.lookup)
+        steered = isinstance(resolved.steering, Steered)
         self.baseline = "unmeasured"
-        if isinstance(plan, Steered):
-            widths = lookup.widths if isinstance(lookup, LookupSettings) else plan.choices
-            with explained():
-                self._config = steered_config(untouched, _create_config, widths, plan.choices[-1])
-            self.drafter = replace(
-                self.drafter, tokens=plan.fixed, ceiling=plan.choices[-1], auto=plan.auto
-            )
+        if steered:
             self.baseline = (
                 "k0_drafter_off" if skips_drafter(self._config) else "k0_drafter_running"
             )
-        if isinstance(lookup, LookupSettings):
-            lookup.store(self._config)
-            mode = "shared" if lookup.shared else "request"
-            self.drafter = replace(self.drafter, lookup=mode, widest=lookup.widths[-1])
-        self.graphs = graphs.count_graphs(self._config, self.drafter.ceiling)
-        graphs.announce(self._config, self.graphs)
-        self.speculation = SchedulerRPC(plan, self.drafter.tokens, lookup)
-        self.model: str = (args.served_model_name or [args.model])[0]
-        self.front_end = read_front_end(args, self._config)
-        # `api` holds this limit, where it can refuse a request before reading it.
-        self._config.scheduler_config.max_num_queued_reqs = None
-        if args.choose_cache_size:
-            cpu.choose_cache_size(self._config)
-        selection.install(self._config, steered=isinstance(plan, Steered))
+        selection.install(self._config, steered=steered)
 
     @property
     def registry(self) -> CollectorRegistry:

@@ -1,0 +1,85 @@
+"""From a `Deployment` to all that the engine starts with. No weights load here."""
+
+import argparse
+import copy
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from vllm.config import VllmConfig
+from vllm.logger import configure_logging_from_args
+
+from ...config import Deployment
+from ...errors import UsageError
+from ..compat import cli_args, cli_env_setup
+from ..lifecycle.socket_bind import listen
+from ..lifecycle.startup_errors import explained
+from ..messages.wire import LookupSettings
+from . import cpu
+from .arguments import make_parser, parse_arguments
+from .graphs import Graphs, announce, count_graphs
+from .http import FrontEnd, read_front_end
+from .lookup import NoLookup, plan_lookup
+from .speculative import RunningDrafter, running_drafter
+from .steered import steered_config
+from .steering import Steered, Unsteered, plan_steering
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    args: argparse.Namespace
+    # The caller closes it. It is bound here, because vLLM loads its parser plug-ins as it binds.
+    socket: socket.socket
+    vllm_config: VllmConfig
+    drafter: RunningDrafter
+    steering: Steered | Unsteered
+    lookup: LookupSettings | NoLookup
+    graphs: Graphs
+    front_end: FrontEnd
+
+
+def resolve_config(
+    deployment: Deployment,
+    create_config: Callable[[argparse.Namespace], VllmConfig],
+    *,
+    admin: bool,
+    listens: bool,
+) -> ResolvedConfig:
+    cli_env_setup()
+    args = parse_arguments(deployment, make_parser())
+    if not listens:  # vLLM checks some options only as it takes a port, so it gets a spare one.
+        args.host, args.port, args.uds = "127.0.0.1", 0, None
+    with explained():
+        configure_logging_from_args(args)
+        cli_args.validate_parsed_serve_args(args)
+        listener = listen(args)
+        untouched = copy.deepcopy(args)  # vLLM writes into its options as it reads them.
+        config = create_config(args)
+    if config.model_config.runner_type != "generate":
+        raise UsageError(
+            f"{args.model} would run as a pooling model (--runner, --convert), and Draftgate "
+            "only generates text. Serve it with `vllm serve`."
+        )
+
+    drafter = running_drafter(deployment, config)
+    steering = plan_steering(deployment, config, drafter, admin)
+    lookup = plan_lookup(deployment, config, drafter, steering)
+    if isinstance(steering, Steered):
+        ceiling = steering.choices[-1]
+        widths = lookup.widths if isinstance(lookup, LookupSettings) else steering.choices
+        with explained():
+            config = steered_config(untouched, create_config, widths, ceiling)
+        drafter = replace(drafter, tokens=steering.fixed, ceiling=ceiling, auto=steering.auto)
+    if isinstance(lookup, LookupSettings):
+        lookup.store(config)
+        mode = "shared" if lookup.shared else "request"
+        drafter = replace(drafter, lookup=mode, widest=lookup.widths[-1])
+    graphs = count_graphs(config, drafter.ceiling)
+    announce(config, graphs)
+
+    front_end = read_front_end(args, config)
+    # `api` enforces this limit, because it can refuse a request before reading the body.
+    config.scheduler_config.max_num_queued_reqs = None
+    if args.choose_cache_size:
+        cpu.choose_cache_size(config)
+    return ResolvedConfig(args, listener, config, drafter, steering, lookup, graphs, front_end)
