@@ -1,4 +1,4 @@
-"""One HTTP request and its answer: what `api` and `engine` tell each other about it."""
+"""The state of one HTTP request, shared by `api` and `engine`."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from .errors import RequestError
 
 @dataclass(slots=True)
 class Usage:
-    """Summed over the request's sequences."""
+    """Token counts, summed over the request's sequences."""
 
     prompt_tokens: int = 0
     output_tokens: int = 0
@@ -33,30 +33,30 @@ class Usage:
 class RequestContext:
     id: str
     started_at: float = field(default_factory=time.perf_counter)
-    # Places held in the queue.
-    sequences: int = 0
-    # Bytes held of the budget for bodies.
+    # Slots reserved in the admission queue, one for each sequence.
+    queue_slots: int = 0
+    # Bytes reserved under --max-total-body-bytes.
     body_bytes: int = 0
-    # Prompts that the engine has yet to take, and what to do when it has taken the last.
+    # Prompts that the engine has not accepted yet. `on_admitted` runs after the last one.
     prompts_left: int = 0
     on_admitted: Callable[[], Awaitable[None]] | None = None
     error: RequestError | None = None
     usage: Usage | None = None
     # The token ids of `prediction`.
     prediction: list[int] | None = field(default=None, repr=False)
-    # Whose answers it may draw on.
+    # With `lookup: shared`, a request drafts only from answers with the same key and salt.
     key_digest: bytes = field(default=b"", repr=False)
     cache_salt: str | None = field(default=None, repr=False)
-    # The work of a background response, which goes on after the HTTP request.
+    # The task of a background response, which outlives its HTTP request.
     background: asyncio.Task[Any] | None = None
 
     def when_done(self, callback: Callable[[], None]) -> None:
-        """For the HTTP request's end. It is called now, or when the background work ends."""
+        """Call `callback` now, or when the background task ends if one is still running."""
         if self.background is None or self.background.done():
             callback()
         else:
             self.background.add_done_callback(lambda _: callback())
 
 
-# vLLM's handlers stand between the two sides, and pass nothing along.
-current: ContextVar[RequestContext | None] = ContextVar("exchange", default=None)
+# A context variable, because vLLM's handlers sit between `api` and `engine` and forward nothing.
+current: ContextVar[RequestContext | None] = ContextVar("request_context", default=None)

@@ -1,4 +1,4 @@
-"""`make dashboard`: write Grafana's dashboard. Every ratio is one of summed counters."""
+"""`make dashboard`: write Grafana's dashboard. Each ratio divides two sums of counters."""
 
 import json
 from pathlib import Path
@@ -22,45 +22,45 @@ PATH = Path(__file__).parent.parent / "deploy/grafana/dashboards/draftgate.json"
 Panel = TypeVar("Panel", stat.Panel, timeseries.Panel, heatmap.Panel)
 
 _SOURCE = DataSourceRef("prometheus", "${source}")
-_CHOSEN = 'model=~"$model",method=~"$method",instance=~"$instance"'
+_SELECTED = 'model=~"$model",method=~"$method",instance=~"$instance"'
 _NOT_PROBES = 'route!~"/health|/ready|/metrics"'
 
 
-def _series(name: str, also: str = "", *, rate: bool = False) -> str:
+def _series(name: str, matchers: str = "", *, rate: bool = False) -> str:
     ours = not name.startswith("vllm:")
-    labels = ",".join(filter(None, [_CHOSEN if ours else 'instance=~"$instance"', also]))
+    labels = ",".join(filter(None, [_SELECTED if ours else 'instance=~"$instance"', matchers]))
     series = f"{'draftgate_' * ours}{name}{{{labels}}}"
     series = f"rate({series}[$__rate_interval])" if rate else series
-    # vLLM's series do not say which method drafts.
+    # vLLM's series have no `method` label, so they are filtered by a join with one of ours.
     return series if ours else f"{series} and on (job, instance) {_series('ready')}"
 
 
-def _rate(name: str, by: str = "", also: str = "") -> str:
-    return f"sum{f' by ({by}) ' if by else ''}({_series(name, also, rate=True)})"
+def _rate(name: str, by: str = "", matchers: str = "") -> str:
+    return f"sum{f' by ({by}) ' if by else ''}({_series(name, matchers, rate=True)})"
 
 
-def _share(part: str, whole: str, by: str = "") -> str:
+def _ratio(part: str, whole: str, by: str = "") -> str:
     return f"{_rate(f'{part}_total', by)} / {_rate(f'{whole}_total', by)}"
 
 
-def _known_share(part: str, whole: str, by: str) -> str:
-    """Without the labels that had nothing, such as a width that no draft reached."""
+def _nonempty_ratio(part: str, whole: str, by: str) -> str:
+    """Drops the series whose denominator is 0, such as a position that no draft reached."""
     return f"{_rate(f'{part}_total', by)} / ({_rate(f'{whole}_total', by)} > 0)"
 
 
-def _panel(panel: Panel, title: str, unit: str, reading: str, queries: dict[str, str]) -> Panel:
+def _panel(panel: Panel, title: str, unit: str, description: str, queries: dict[str, str]) -> Panel:
     for letter, (legend, expression) in zip("ABCD", queries.items(), strict=False):
         query = prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
         panel.with_target(query.datasource(_SOURCE).range())
-    return panel.title(title).unit(unit).description(reading).datasource(_SOURCE)
+    return panel.title(title).unit(unit).description(description).datasource(_SOURCE)
 
 
-def _now(title: str, unit: str, reading: str, expression: str) -> stat.Panel:
+def _stat(title: str, unit: str, description: str, expression: str) -> stat.Panel:
     unknown = model.DashboardSpecialValueMapOptions(
         model.SpecialValueMatch.NULL_AND_NAN, model.ValueMappingResult(text="none")
     )
     return (
-        _panel(stat.Panel(), title, unit, reading, {title: expression})
+        _panel(stat.Panel(), title, unit, description, {title: expression})
         .reduce_options(common.ReduceDataOptions().calcs(["last"]))
         .mappings([model.SpecialValueMap(options=unknown)])
         .color_mode(BigValueColorMode.NONE)
@@ -70,10 +70,12 @@ def _now(title: str, unit: str, reading: str, expression: str) -> stat.Panel:
     )
 
 
-def _lines(title: str, unit: str, reading: str, queries: dict[str, str]) -> timeseries.Panel:
+def _timeseries(
+    title: str, unit: str, description: str, queries: dict[str, str]
+) -> timeseries.Panel:
     legend = common.VizLegendOptions().show_legend(True).display_mode(LegendDisplayMode.LIST)
     return (
-        _panel(timeseries.Panel(), title, unit, reading, queries)
+        _panel(timeseries.Panel(), title, unit, description, queries)
         .legend(legend)
         .tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.MULTI))
         .min(0)
@@ -82,35 +84,35 @@ def _lines(title: str, unit: str, reading: str, queries: dict[str, str]) -> time
     )
 
 
-def _percentiles(title: str, reading: str, histogram: str) -> timeseries.Panel:
+def _percentiles(title: str, description: str, histogram: str) -> timeseries.Panel:
     buckets = _rate(f"vllm:{histogram}_seconds_bucket", "le")
     queries = {f"p{n}": f"histogram_quantile({n / 100}, {buckets})" for n in (50, 95, 99)}
-    return _lines(title, "s", reading, queries)
+    return _timeseries(title, "s", description, queries)
 
 
-def _paying() -> list[stat.Panel]:
+def _overview() -> list[stat.Panel]:
     return [
-        _now(
+        _stat(
             "Throughput",
             "suffix: tokens/s",
             "Tokens decoded each second, over all the chosen replicas. Compare it at equal load.",
             _rate("decode_tokens_total"),
         ),
-        _now(
+        _stat(
             "Acceptance rate",
             "percentunit",
             "The share of draft tokens that the target kept. It falls as K rises. "
             "On the V2 runner, a few percent is normal for n-gram and suffix.",
-            _share("accepted_tokens", "verified_tokens"),
+            _ratio("accepted_tokens", "verified_tokens"),
         ),
-        _now(
+        _stat(
             "Tokens per step",
             "suffix: tokens",
             "It is 1 with no drafter. A step with a draft takes longer, so the speed-up is less "
             "than this, and near 1 the drafter only costs.",
-            _share("decode_tokens", "decode_steps"),
+            _ratio("decode_tokens", "decode_steps"),
         ).decimals(2),
-        _now(
+        _stat(
             "K",
             "suffix: tokens",
             "The most tokens that the drafter makes in a step. Of several replicas, the highest.",
@@ -122,7 +124,7 @@ def _paying() -> list[stat.Panel]:
 def _steering() -> list[timeseries.Panel]:
     steps = _rate("steps_total", "k")
     return [
-        _lines(
+        _timeseries(
             "Speed-up, estimated",
             "suffix: times",
             "Decoding against K=0 at the same load. Under 1, drafting loses. Against "
@@ -135,7 +137,7 @@ def _steering() -> list[timeseries.Panel]:
         )
         .no_value("unknown")
         .decimals(2),
-        _lines(
+        _timeseries(
             "Steps at each K",
             "percentunit",
             "K should fall as the load rises. Thin bands are probes. It is empty for a fixed K "
@@ -145,7 +147,7 @@ def _steering() -> list[timeseries.Panel]:
         .stacking(common.StackingConfig().mode(StackingMode.NORMAL))
         .fill_opacity(60)
         .max(1),
-        _lines(
+        _timeseries(
             "Replicas on auto",
             "short",
             "Those whose K follows the load. One drops out when K is pinned through "
@@ -166,7 +168,7 @@ def _drafts() -> list[heatmap.Panel | timeseries.Panel]:
         "Of the drafts that were this long, the share whose token here was kept. Rows above K are "
         "the lookup's. If those just below are near 0, lower K.",
         {
-            "{{position}}": _known_share(
+            "{{position}}": _nonempty_ratio(
                 "position_accepted_tokens", "position_verified_tokens", "position"
             )
         },
@@ -183,7 +185,7 @@ def _drafts() -> list[heatmap.Panel | timeseries.Panel]:
         .max_data_points(120)
         .span(8)
         .height(8),
-        _lines(
+        _timeseries(
             "Wasted draft tokens",
             "suffix: tokens/s",
             "Drafted, verified and thrown away. They cost little on an idle GPU, and take the "
@@ -193,18 +195,18 @@ def _drafts() -> list[heatmap.Panel | timeseries.Panel]:
                 "accepted": _rate("accepted_tokens_total"),
             },
         ),
-        _lines(
+        _timeseries(
             "Tokens per step, by method",
             "suffix: tokens",
             "Compares two drafters that serve the same traffic, as during a swap.",
-            {"{{method}}": _share("decode_tokens", "decode_steps", "method")},
+            {"{{method}}": _ratio("decode_tokens", "decode_steps", "method")},
         ),
     ]
 
 
 def _sources() -> list[timeseries.Panel]:
     return [
-        _lines(
+        _timeseries(
             "Accepted tokens, by source",
             "suffix: tokens/s",
             "What the drafter, the lookup and clients' predictions each add. The last two grow "
@@ -213,14 +215,18 @@ def _sources() -> list[timeseries.Panel]:
         )
         .stacking(common.StackingConfig().mode(StackingMode.NORMAL))
         .fill_opacity(60),
-        _lines(
+        _timeseries(
             "Acceptance rate, by source",
             "percentunit",
             "The share of each source's draft tokens that the target kept. Judge the drafter by "
             "the line for model.",
-            {"{{source}}": _known_share("source_accepted_tokens", "source_draft_tokens", "source")},
+            {
+                "{{source}}": _nonempty_ratio(
+                    "source_accepted_tokens", "source_draft_tokens", "source"
+                )
+            },
         ).max(1),
-        _lines(
+        _timeseries(
             "Replicas with the lookup",
             "short",
             "One drops out when the lookup fails, or when a K pinned through /admin/speculation "
@@ -255,7 +261,7 @@ def _latency() -> list[timeseries.Panel]:
 
 def _capacity() -> list[timeseries.Panel]:
     return [
-        _lines(
+        _timeseries(
             "Queue",
             "short",
             "Sequences that the gateway has admitted, and those that the engine is running or has "
@@ -266,18 +272,18 @@ def _capacity() -> list[timeseries.Panel]:
                 "waiting": f"sum({_series('vllm:num_requests_waiting')})",
             },
         ),
-        _lines(
+        _timeseries(
             "KV cache in use",
             "percentunit",
             "Each replica's fullest engine. Near 100%, requests wait or are computed again.",
             {"{{instance}}": f"max by (instance) ({_series('vllm:kv_cache_usage_perc')})"},
         ).max(1),
-        _lines(
+        _timeseries(
             "Prefix-cache hits",
             "percentunit",
             "The share of prompt tokens that needed no prefill. It is low unless prompts begin "
             "alike.",
-            {"hits": _share("vllm:prefix_cache_hits", "vllm:prefix_cache_queries")},
+            {"hits": _ratio("vllm:prefix_cache_hits", "vllm:prefix_cache_queries")},
         ).max(1),
     ]
 
@@ -285,20 +291,20 @@ def _capacity() -> list[timeseries.Panel]:
 def _failures() -> list[timeseries.Panel]:
     failed = f'status=~"[45]..",{_NOT_PROBES}'
     return [
-        _lines(
+        _timeseries(
             "Errors",
             "reqps",
             "Requests by status, refusals included. 4xx is the client's doing, 499 a client that "
             "left, 503 a full or stopped server, and 500 a fault.",
             {"{{status}}": _rate("requests_total", "status", failed)},
         ).no_value("none"),
-        _lines(
+        _timeseries(
             "Refusals",
             "reqps",
             "Requests that the gateway turned away, by the limit or check that they met.",
             {"{{reason}}": _rate("refusals_total", "reason")},
         ),
-        _lines(
+        _timeseries(
             "Ready replicas",
             "short",
             "Those that take traffic. It dips by one at a time in a rolling update.",
@@ -334,7 +340,7 @@ def render() -> str:
         .with_variable(_variable("instance", 'model=~"$model",method=~"$method"'))
     )
     for title, panels in (
-        ("Is speculation paying?", _paying()),
+        ("Is speculation paying?", _overview()),
         ("Steering", _steering()),
         ("Drafts", _drafts()),
         ("Sources", _sources()),
@@ -346,8 +352,8 @@ def render() -> str:
         for panel in panels:
             board.with_panel(panel)
     built = board.build()
-    for number, one in enumerate(built.panels or (), start=1):
-        one.id_val = number
+    for number, built_panel in enumerate(built.panels or (), start=1):
+        built_panel.id_val = number
     return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
 
 

@@ -2,9 +2,10 @@
 
 import json
 import logging
-from typing import Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from fastapi import FastAPI, Request
+from pydantic import BaseModel, BeforeValidator, NonNegativeInt
 
 from ..errors import RequestError
 from .scope import ADMIN
@@ -12,13 +13,13 @@ from .scope import ADMIN
 logger = logging.getLogger(__name__)
 
 _FIELD = "num_speculative_tokens"
-_SCHEMA = {
-    "type": "object",
-    "properties": {_FIELD: {"anyOf": [{"type": "integer", "minimum": 0}, {"const": "auto"}]}},
-    "required": [_FIELD],
-    "additionalProperties": False,
-}
-_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
+
+
+class PinRequest(BaseModel, extra="forbid", strict=True):
+    num_speculative_tokens: Annotated[
+        NonNegativeInt | Literal["auto"],
+        BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value),
+    ]
 
 
 class Speculation(Protocol):
@@ -27,12 +28,14 @@ class Speculation(Protocol):
 
 
 def attach_admin(app: FastAPI, speculation: Speculation) -> None:
+    content = {"application/json": {"schema": PinRequest.model_json_schema()}}
+
     @app.get(ADMIN)
     async def show_speculation() -> dict[str, Any]:
         """What has been learnt, and why K was chosen. It takes the admin key."""
         return await speculation.describe()
 
-    @app.put(ADMIN, openapi_extra=_BODY)
+    @app.put(ADMIN, openapi_extra={"requestBody": {"required": True, "content": content}})
     async def set_speculation(request: Request) -> dict[str, Any]:
         """Pin K, or return to `auto`, until the next restart. It takes the admin key."""
         tokens = _read_tokens(await request.body())
@@ -42,20 +45,14 @@ def attach_admin(app: FastAPI, speculation: Speculation) -> None:
 
 
 def _read_tokens(body: bytes) -> int | None:
-    """Whatever the content type, so that a plain `curl -d` works."""
+    """K, or None for `auto`. The content type is ignored, so that a plain `curl -d` works."""
     try:
-        fields = json.loads(body)
+        tokens = PinRequest.model_validate(json.loads(body)).num_speculative_tokens
     except (ValueError, RecursionError):
-        fields = None
-    if isinstance(fields, dict) and fields.keys() == {_FIELD}:
-        value = fields[_FIELD]
-        if isinstance(value, str) and value.strip().lower() == "auto":
-            return None
-        if type(value) is int and value >= 0:
-            return value
-    raise RequestError(
-        400,
-        f'The body does not give K. Send {{"{_FIELD}": N}}, where N is "auto" or a whole number '
-        "from 0, and nothing else.",
-        _FIELD,
-    )
+        raise RequestError(
+            400,
+            f'The body does not give K. Send {{"{_FIELD}": N}}, where N is "auto" or a whole '
+            "number from 0, and nothing else.",
+            _FIELD,
+        ) from None
+    return None if tokens == "auto" else tokens

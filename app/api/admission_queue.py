@@ -1,4 +1,4 @@
-"""Whether the gateway takes work now, and how much it holds."""
+"""Whether the gateway accepts requests now, and how many sequences it has admitted."""
 
 from typing import Literal
 
@@ -19,14 +19,14 @@ class AdmissionQueue:
         self.length = 0
 
     @property
-    def closed(self) -> RequestError | None:
+    def not_ready_error(self) -> RequestError | None:
         if self.phase == "ready":
             return None
         return RequestError(503, _NOT_READY[self.phase], reason="not_ready")
 
-    def hold(self, ctx: RequestContext, sequences: int) -> None:
-        """Have the exchange hold this many places in all. 0 gives them back."""
-        length = self.length + sequences - ctx.sequences
+    def reserve(self, ctx: RequestContext, sequences: int) -> None:
+        """Set the request's reservation to one slot for each sequence. 0 releases it."""
+        length = self.length + sequences - ctx.queue_slots
         if sequences > self.limit:
             raise RequestError(
                 400,
@@ -40,4 +40,4 @@ class AdmissionQueue:
                 f"The queue is full, at its limit of {self.limit}. Send the request again shortly.",
                 reason="queue",
             )
-        self.length, ctx.sequences = length, sequences
+        self.length, ctx.queue_slots = length, sequences

@@ -26,7 +26,7 @@ _FAILED = "The engine has died or hung. Use another server until this one is res
 
 
 class Backend(Explainer, Protocol):
-    """What the app needs of `engine`."""
+    """The part of `Engine` that the app uses."""
 
     @property
     def failed(self) -> bool: ...
@@ -41,7 +41,7 @@ class Backend(Explainer, Protocol):
 
 def create_app(
     backend: Backend,
-    gate: AdmissionQueue,
+    queue: AdmissionQueue,
     metrics: Metrics,
     settings: Server,
     keys: Sequence[str],
@@ -53,12 +53,12 @@ def create_app(
     app = FastAPI(
         title="Draftgate",
         version=version("draftgate"),
-        dependencies=[Depends(CountSequences(gate, settings))],
+        dependencies=[Depends(CountSequences(queue, settings))],
         **front_end.app_options,
     )
 
-    def closed() -> RequestError | None:
-        return RequestError(503, _FAILED) if backend.failed else gate.closed
+    def not_ready_error() -> RequestError | None:
+        return RequestError(503, _FAILED) if backend.failed else queue.not_ready_error
 
     @app.get("/health", response_class=Response)
     async def health() -> None:
@@ -69,8 +69,9 @@ def create_app(
     @app.get("/ready", response_class=Response)
     async def ready() -> None:
         """200 while the gateway takes traffic."""
-        if refusal := closed():
-            raise RequestError(refusal.status, refusal.message)
+        if error := not_ready_error():
+            # Without `reason`, so that a probe is not counted in the refusals.
+            raise RequestError(error.status, error.message)
 
     @app.get("/metrics", response_class=Response)
     async def export() -> Response:
@@ -78,30 +79,32 @@ def create_app(
         text = generate_latest(metrics.registry) + generate_latest(backend.registry)
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
-    metrics.requests.ready.set_function(lambda: closed() is None)
-    metrics.requests.queue_length.set_function(lambda: gate.length)
-    metrics.requests.queue_limit.set(gate.limit)
+    metrics.requests.ready.set_function(lambda: not_ready_error() is None)
+    metrics.requests.queue_length.set_function(lambda: queue.length)
+    metrics.requests.queue_limit.set(queue.limit)
     log_format = (settings.log_format or front_end.log_format) if front_end.log_requests else None
     log = RequestLog(log_format, front_end.unlogged_routes)
 
-    # The middleware added last runs first. CORS so answers a preflight, which has no key, and puts
-    # its headers on every refusal.
-    app.add_middleware(Admit, gate=gate, limits=settings, closed=closed)
+    # The middleware added last runs first. `backend.attach` adds CORS, which must run outside
+    # auth: a preflight needs no key, and a 401 carries the CORS headers.
+    app.add_middleware(Admit, queue=queue, limits=settings, not_ready_error=not_ready_error)
     app.add_middleware(ShapeErrors, explainer=backend)
-    keyless = PROBES - {"/metrics"} if settings.close_metrics else PROBES
+    open_routes = PROBES - {"/metrics"} if settings.close_metrics else PROBES
     if admin_key is not None:
         if admin_key in keys:
             raise UsageError(
                 "The admin key is also an API key, so clients could set K. Use another."
             )
         attach_admin(app, backend.speculation)
-        app.add_middleware(RequireKey, keys=[admin_key], closes=ADMIN.__eq__, name="admin key")
-        keyless |= {ADMIN}
+        app.add_middleware(
+            RequireKey, keys=[admin_key], requires_key=ADMIN.__eq__, name="admin key"
+        )
+        open_routes |= {ADMIN}
     if keys:
         app.add_middleware(
-            RequireKey, keys=keys, closes=lambda path: path not in keyless, name="API key"
+            RequireKey, keys=keys, requires_key=lambda path: path not in open_routes, name="API key"
         )
     backend.attach(app)
-    app.add_middleware(LimitHeaders, most=front_end.max_headers)
+    app.add_middleware(LimitHeaders, max_headers=front_end.max_headers)
     app.add_middleware(ObserveRequests, metrics=metrics.requests, log=log, routes=app.routes)
     return app

@@ -8,8 +8,8 @@ import socket
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def exposure_warning(listener: socket.socket, *, keyed: bool) -> str | None:
-    if keyed or listener.family == socket.AF_UNIX:
+def exposure_warning(listener: socket.socket, *, has_keys: bool) -> str | None:
+    if has_keys or listener.family == socket.AF_UNIX:
         return None
     host, port = listener.getsockname()[:2]
     if ipaddress.ip_address(host).is_loopback:
@@ -21,18 +21,18 @@ def exposure_warning(listener: socket.socket, *, keyed: bool) -> str | None:
 
 
 def banner(
-    listener: socket.socket, *, tls: bool, keyed: bool, model: str, drafter: str, graphs: str
+    listener: socket.socket, *, tls: bool, has_keys: bool, model: str, drafter: str, graphs: str
 ) -> str:
     scheme = "https" if tls else "http"
     curl = ["curl"]
     if listener.family == socket.AF_UNIX:
         curl += ["--unix-socket", listener.getsockname()]
-        url, place = f"{scheme}://localhost", f"unix:{listener.getsockname()}"
+        url, address = f"{scheme}://localhost", f"unix:{listener.getsockname()}"
     else:
         bound, port = listener.getsockname()[:2]
         host = _LOOPBACK.get(bound, bound)
         url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-        place = url if host == bound else f"{url} and on every other interface"
+        address = url if host == bound else f"{url} and on every other interface"
     body = {
         "model": model,
         "messages": [{"role": "user", "content": "Write a Python function to reverse a string."}],
@@ -41,10 +41,10 @@ def banner(
     }
     curl += [f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     command = shlex.join([*curl, "-d", json.dumps(body)])
-    if keyed:
+    if has_keys:
         command += ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"'
     return (
-        f"\nDraftgate is ready at {place}\n"
+        f"\nDraftgate is ready at {address}\n"
         f"  Model:   {model}\n"
         f"  Drafter: {drafter}\n"
         f"  Graphs:  {graphs}\n"

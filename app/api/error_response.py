@@ -8,27 +8,28 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from ..errors import RequestError
-from .scope import EXCHANGE, route_path
+from .scope import CONTEXT_KEY, route_path
 
-LONGEST = 500
+_MAX_MESSAGE_CHARS = 500
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 # Where pydantic and vLLM quote the value that they refuse. A number is harmless, and useful.
 _QUOTED = re.compile(
     r" \[type=\w+, input_value=.*|(?:, | \()value=(?![-+.\de]{1,30}\)$).*", re.DOTALL
 )
-# Their streams have named events and no [DONE].
+# The routes whose streams have named events and no [DONE].
 _NAMED_EVENTS = ("/v1/messages", "/v1/responses")
 
 
 def error_body(error: RequestError, *, typed: bool = False) -> bytes:
-    """Anthropic's clients look for a `type` at the top as well."""
+    """`typed` adds the top-level `type` that Anthropic's clients look for."""
     message = _QUOTED.sub(lambda match: ")" * match[0].startswith(","), error.message)
-    if len(message) > LONGEST:  # The long part is a client's value, between cause and cure.
-        message = f"{message[: LONGEST - 103]}...{message[-100:]}"
-    otherwise = "server_error" if error.status >= 500 else "invalid_request_error"
+    if len(message) > _MAX_MESSAGE_CHARS:
+        # Cut the middle: the client's long value is there, between the cause and the hint.
+        message = f"{message[: _MAX_MESSAGE_CHARS - 103]}...{message[-100:]}"
+    default_type = "server_error" if error.status >= 500 else "invalid_request_error"
     fields = {
         "message": message,
-        "type": _TYPES.get(error.status, otherwise),
+        "type": _TYPES.get(error.status, default_type),
         "param": error.param and error.param[:100],
         "code": error.status,
     }
@@ -37,17 +38,17 @@ def error_body(error: RequestError, *, typed: bool = False) -> bytes:
 
 
 def error_event(scope: Scope, error: RequestError) -> bytes:
-    """The end of a stream that has begun."""
+    """The last event of a stream that fails after its headers were sent."""
     if route_path(scope).startswith(_NAMED_EVENTS):
         return b"event: error\ndata: " + error_body(error, typed=True) + b"\n\n"
     return b"data: " + error_body(error) + b"\n\ndata: [DONE]\n\n"
 
 
-def refusal(
+def error_response(
     scope: Scope, error: RequestError, headers: Iterable[tuple[bytes, bytes]] = ()
 ) -> Response:
-    if exchange := scope.get(EXCHANGE):
-        exchange.error = error
+    if ctx := scope.get(CONTEXT_KEY):
+        ctx.error = error
     body = error_body(error, typed=route_path(scope).startswith("/v1/messages"))
     response = Response(body, error.status, media_type="application/json")
     response.raw_headers += [pair for pair in headers if not pair[0].startswith(b"content-")]
@@ -59,7 +60,7 @@ def refusal(
 
 
 def read_error(status: int, body: bytes) -> RequestError:
-    """The error in a body of vLLM's, Starlette's or a plug-in's."""
+    """Parse an error body that vLLM, Starlette or a plug-in wrote."""
     try:
         outer = json.loads(body)
     except ValueError:

@@ -1,7 +1,7 @@
 """uvicorn's HTTP connection, with the limits that no middleware can see.
 
-uvicorn waits for ever for a request's headers, keeps any amount of them, and holds an answer for a
-client that has stopped reading.
+uvicorn has no timeout and no size limit for a request's headers, and buffers a response for ever
+if the client has stopped reading.
 """
 
 import asyncio
@@ -14,14 +14,14 @@ from ..errors import RequestError
 from .error_response import error_body
 from .writes import JoinedWrites
 
-_TICK = 1
+_TICK = 1  # Seconds between two checks of the timeouts.
 
 
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, timeout: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._timeout = timeout
-        self._head_bytes: int | None = None
+        self._header_bytes: int | None = None
         self._unsent = self._unread_for = self._idle_for = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -34,17 +34,17 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > (most := self.config.h11_max_incomplete_event_size or 1 << 22):
-                self._refuse(431, f"The headers are over {most} bytes. Send fewer.")
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+            if self._header_bytes > (limit := self.config.h11_max_incomplete_event_size or 1 << 22):
+                self._send_error(431, f"The headers are over {limit} bytes. Send fewer.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._head_bytes = 0
+        self._header_bytes = 0
 
     def on_headers_complete(self) -> None:
-        self._head_bytes, self._idle_for = None, 0
+        self._header_bytes, self._idle_for = None, 0
         super().on_headers_complete()
 
     def resume_writing(self) -> None:
@@ -52,22 +52,27 @@ class Connection(HttpToolsProtocol):
         self._unread_for = 0
 
     def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "The request is not valid HTTP/1.1. Check the client, and the scheme.")
+        self._send_error(
+            400, "The request is not valid HTTP/1.1. Check the client, and the scheme."
+        )
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(_TICK, self._tick)
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
         self._unread_for = self._unread_for + _TICK if self._unsent >= before > 0 else 0
-        answering = self._unsent or (self.cycle is not None and not self.cycle.response_complete)
-        self._idle_for = 0 if answering else self._idle_for + _TICK
+        responding = self._unsent or (self.cycle is not None and not self.cycle.response_complete)
+        self._idle_for = 0 if responding else self._idle_for + _TICK
         if self._unread_for >= self._timeout:
             self.transport.abort()  # The handler sees a disconnect, and ends the request.
-        elif self._idle_for > self._timeout and self._head_bytes is not None:
-            self._refuse(408, f"The headers did not arrive in {self._timeout} s. Send them again.")
+        elif self._idle_for > self._timeout and self._header_bytes is not None:
+            self._send_error(
+                408, f"The headers did not arrive in {self._timeout} s. Send them again."
+            )
         elif self._idle_for > max(self._timeout, self.timeout_keep_alive):
-            self.transport.close()  # It says nothing, or is still sending a body that was refused.
+            # The client is silent, or is still sending the body of a rejected request.
+            self.transport.close()
 
-    def _refuse(self, status: int, message: str) -> None:
+    def _send_error(self, status: int, message: str) -> None:
         if self.transport.is_closing():
             return
         body = error_body(RequestError(status, message))

@@ -1,6 +1,7 @@
-"""One line for each request. Of the client's own text it holds only a plain request id."""
+"""One log line for each request. The only client text in it is a validated request id."""
 
 import json
+import math
 import re
 from collections.abc import Collection
 from datetime import UTC, datetime
@@ -9,9 +10,10 @@ from typing import Any
 
 from starlette.types import Scope
 
+from ..metrics.counts import ratio
 from ..request_context import RequestContext
 
-# Behind a local proxy uvicorn takes the address from a header, as it stands.
+# Behind a local proxy, uvicorn copies the address from X-Forwarded-For without validating it.
 _ADDRESS = re.compile(r"[0-9a-fA-F.:]{2,45}")
 
 
@@ -42,7 +44,7 @@ class RequestLog:
             line = json.dumps(fields)
         else:
             line = " ".join(f"{k}={v}" for k, v in fields.items() if v is not None)
-        print(line)  # Into `utils.log_queue`, so it neither waits nor fails.
+        print(line)  # stdout goes through `utils.log_queue`, so this never blocks or raises.
 
 
 def _usage(ctx: RequestContext) -> dict[str, Any]:
@@ -53,10 +55,10 @@ def _usage(ctx: RequestContext) -> dict[str, Any]:
         "first_token_ms": first and round(1000 * (first - ctx.started_at), 1),
         "prompt_tokens": usage.prompt_tokens,
         "output_tokens": usage.output_tokens,
-        "tokens_per_step": _share(usage.decode_tokens, usage.decode_steps),
-        "acceptance_rate": _share(usage.accepted_tokens, usage.verified_tokens),
+        "tokens_per_step": _rounded(ratio(usage.decode_tokens, usage.decode_steps)),
+        "acceptance_rate": _rounded(ratio(usage.accepted_tokens, usage.verified_tokens)),
     }
 
 
-def _share(part: int, whole: int) -> float | None:
-    return round(part / whole, 3) if whole else None
+def _rounded(value: float) -> float | None:
+    return None if math.isnan(value) else round(value, 3)

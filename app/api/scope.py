@@ -4,19 +4,19 @@ from starlette.types import Scope
 
 from ..request_context import RequestContext
 
-# They answer at any time, and by default with no key.
+# These routes answer in every phase, and by default need no key.
 PROBES = frozenset({"/health", "/ready", "/metrics"})
 ADMIN = "/admin/speculation"
-EXCHANGE = "draftgate.ctx"
+CONTEXT_KEY = "draftgate.ctx"
 
 
 def route_path(scope: Scope) -> str:
-    """The path as the router sees it. A proxy may or may not have taken `--root-path` off."""
+    """The path without `--root-path`, whether or not a proxy has already stripped it."""
     path: str = scope["path"]
     root = scope.get("root_path", "")
     return path[len(root) :] if path.startswith(f"{root}/") else path
 
 
-def exchange_of(scope: Scope) -> RequestContext:
-    ctx: RequestContext = scope[EXCHANGE]
+def context_of(scope: Scope) -> RequestContext:
+    ctx: RequestContext = scope[CONTEXT_KEY]
     return ctx

@@ -26,16 +26,18 @@ from .signals import Signals
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS = 3  # Seconds for the clients of a failed or cut engine to get their error.
-# Python's lowest limit. The time to parse an integer grows with the square of its length.
+_FLUSH_TIMEOUT = 3  # Seconds for the clients of aborted requests to receive their error.
+# The lowest limit that Python accepts. Parsing an integer takes time quadratic in its digits.
 _MAX_DIGITS = 640
-_CUT = "The server shut down before this answer was finished. Send the request again."
+_ABORTED = "The server shut down before this answer was finished. Send the request again."
 
 
 class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would stop listening at once, and a probe could not tell that from a crash.
+        # `Signals` replaces uvicorn's handlers. They close the socket on SIGTERM, which a
+        # probe cannot tell from a crash.
+        yield
 
 
 class _Gateway:
@@ -49,8 +51,8 @@ class _Gateway:
         keys = [*engine.front_end.api_keys, *file_keys]
         settings, drafter = deployment.server, engine.drafter
         self._engine = engine
-        self._keyed = bool(keys)
-        self._gate = AdmissionQueue(engine.front_end.max_queue)
+        self._has_keys = bool(keys)
+        self._queue = AdmissionQueue(engine.front_end.max_queue)
         self._metrics = Metrics(
             engine.model,
             drafter.method,
@@ -60,14 +62,14 @@ class _Gateway:
             engine.baseline,
             drafter.widest,
         )
-        self._app = create_app(engine, self._gate, self._metrics, settings, keys, admin_key)
+        self._app = create_app(engine, self._queue, self._metrics, settings, keys, admin_key)
         connection: Any = partial(Connection, timeout=settings.client_timeout)
         config = uvicorn.Config(
             self._app,
             http=connection,
             ws="none",  # No route is a WebSocket, and an upgraded connection has no limits.
-            access_log=False,  # `api.request_log` takes its place.
-            timeout_graceful_shutdown=_LAST_WORDS,
+            access_log=False,  # `api.request_log` replaces it.
+            timeout_graceful_shutdown=_FLUSH_TIMEOUT,
             **engine.front_end.server_options,
         )
         try:
@@ -91,52 +93,52 @@ class _Gateway:
             await listening
 
     async def _serve(self, processes: EngineProcesses, signals: Signals) -> None:
-        engine, gate = self._engine, self._gate
-        gate.phase = "ready"
-        signals.on_stop = partial(setattr, gate, "phase", "stopping")
+        engine, queue = self._engine, self._queue
+        queue.phase = "ready"
+        signals.on_stop = partial(setattr, queue, "phase", "stopping")
         self._announce()
         failure = asyncio.create_task(engine.failure(processes))
         await _until(lambda: signals.stopped or failure.done())
         if not failure.done():
-            await self._drain(lambda: signals.hurried or failure.done())
+            await self._drain(lambda: signals.force_quit or failure.done())
         elif engine.stays_after_failure:
             logger.error("%s", failure.result())
             await _until(lambda: signals.stopped)
         else:
-            await asyncio.sleep(1)  # For a probe to see it.
+            await asyncio.sleep(1)  # So that a probe can see /health fail before the exit.
         if failure.done() and (not signals.stopped or engine.stays_after_failure):
             raise DraftgateError(failure.result())
         failure.cancel()
 
     async def _drain(self, give_up: Callable[[], bool]) -> None:
-        engine, gate, grace = self._engine, self._gate, self._engine.front_end.grace
+        engine, queue, grace = self._engine, self._queue, self._engine.front_end.grace
 
         def drained() -> bool:
-            # An answer that is complete may still be on its way to a slow client.
+            # A finished response may still be on its way to a slow client.
             connections: Any = self._http.server_state.connections
-            unsent = any(one.transport.get_write_buffer_size() for one in connections)
-            return not (gate.length or engine.busy or unsent)
+            unsent = any(conn.transport.get_write_buffer_size() for conn in connections)
+            return not (queue.length or engine.busy or unsent)
 
-        logger.info("Stopping. %d running sequences have %d s to finish.", gate.length, grace)
+        logger.info("Stopping. %d running sequences have %d s to finish.", queue.length, grace)
         await _until(lambda: drained() or give_up(), grace)
         if not drained():
-            logger.warning("%d sequences had not finished, and end in an error.", gate.length)
-            engine.cut(_CUT)
+            logger.warning("%d sequences had not finished, and end in an error.", queue.length)
+            engine.cut(_ABORTED)
 
     def _announce(self) -> None:
         text = banner(
             self._engine.socket,
             tls=self._http.config.is_ssl,
-            keyed=self._keyed,
+            has_keys=self._has_keys,
             model=self._engine.model,
             drafter=str(self._engine.drafter),
             graphs=str(self._engine.graphs),
         )
         print(text, flush=True)
-        self._warn_if_exposed()  # Again, because the first is far up the log by now.
+        self._warn_if_exposed()  # Repeated, because the first warning has scrolled away by now.
 
     def _warn_if_exposed(self) -> None:
-        if warning := exposure_warning(self._engine.socket, keyed=self._keyed):
+        if warning := exposure_warning(self._engine.socket, has_keys=self._has_keys):
             logger.warning("%s", warning)
 
 
@@ -147,7 +149,10 @@ async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> No
 
 
 def prepare(deployment: Deployment, file_keys: Sequence[str], admin_key: str | None) -> None:
-    """Refuse what `serve` would before it loads weights. A gateway may be running beside this."""
+    """Raise the errors that `serve` would raise before it loads weights.
+
+    The port is not bound, because a gateway may be running on it.
+    """
     with contextlib.closing(Engine(deployment, admin_key is not None, listens=False)) as engine:
         _Gateway(deployment, engine, file_keys, admin_key)
 

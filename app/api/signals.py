@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, from the first moment of `serve` to its last."""
+"""Handlers for SIGTERM and Ctrl-C, installed for the whole of `serve`."""
 
 import os
 import signal
@@ -12,11 +12,11 @@ from ..utils import log_queue
 
 class Signals:
     def __init__(self) -> None:
-        # Until the gateway is ready there is nothing to drain, and a signal ends it at once.
+        # None until the gateway is ready. With nothing to drain, a signal exits immediately.
         self.on_stop: Callable[[], None] | None = None
         self.before_exit: Callable[[], None] = lambda: None
         self.stopped = False
-        self.hurried = False
+        self.force_quit = False
         numbers = (signal.SIGTERM, signal.SIGINT)
         self._previous = {number: signal.signal(number, self._handle) for number in numbers}
 
@@ -27,11 +27,13 @@ class Signals:
     def _handle(self, number: int, _: FrameType | None) -> None:
         again, self.stopped = self.stopped, True
         if self.on_stop is not None:
-            # Not SIGTERM, which often comes twice: from a supervisor, and passed on by a parent.
-            self.hurried |= again and number == signal.SIGINT
+            # Only a second Ctrl-C ends the drain. SIGTERM often arrives twice: from the
+            # supervisor, and forwarded by a parent process.
+            self.force_quit |= again and number == signal.SIGINT
             self.on_stop()
         elif not again:
-            # Not an exception: imports swallow those, and none would reach the thread that loads.
+            # Exit without raising: an import can swallow an exception, and an exception would
+            # not stop the thread that loads the model.
             try:
                 self.before_exit()
                 print("draftgate serve: stopped before it was ready.", file=sys.stderr)

@@ -1,11 +1,11 @@
-"""Join what a connection writes in one turn of the event loop into one system call."""
+"""Join what a connection writes in one event loop iteration into one system call."""
 
 import asyncio
 from typing import Any
 
 
 class JoinedWrites:
-    """A transport. A stream's first step is two writes, and its last is four."""
+    """Wraps a transport. Unjoined, a stream's first step makes two writes and its last four."""
 
     def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
         self._transport = transport

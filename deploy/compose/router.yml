@@ -24,7 +24,8 @@ services:
       - --worker-urls
       - http://gateway:8000
       - http://gateway-2:8000
-      # The default sends prompts that begin alike to one gateway, but drafts pay in small batches.
+      # The default policy sends prompts with a common prefix to one gateway. Speculation gains
+      # most in small batches, so spread the load evenly.
       - --policy=round_robin
       - --worker-startup-timeout-secs=3600
       - --worker-startup-check-interval=1
@@ -33,13 +34,14 @@ services:
       - --health-check-interval-secs=1
       - --health-failure-threshold=1
       - --health-success-threshold=1
-      # Until the next check, what a draining gateway refuses is sent again. These last over 5 s.
+      # Until the next health check, a draining gateway still gets requests and answers 503.
+      # The router retries them, for over 5 s in all.
       - --retry-max-retries=12
       - --retry-initial-backoff-ms=50
       - --retry-max-backoff-ms=1000
-      # It would keep a gateway out for a minute after its swap, while the other one is down.
+      # The breaker would exclude a gateway for a minute after its swap, while the other is down.
       - --disable-circuit-breaker
-    # Never GATEWAY_BIND: its own routes need no key, and /add_worker could divert every prompt.
+    # Never GATEWAY_BIND: the router's routes need no key, and /add_worker could divert prompts.
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
     init: true

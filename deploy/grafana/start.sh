@@ -9,7 +9,7 @@ if [ -z "${GF_SECURITY_ADMIN_PASSWORD:-}" ]; then
   export GF_SECURITY_ADMIN_PASSWORD
 fi
 
-# On loopback, where Prometheus is open too, anyone may look. Changing anything needs the password.
+# On loopback, where Prometheus is open too, anyone may view. Changing anything needs the password.
 if [ "${GRAFANA_BIND:-}" = 127.0.0.1 ]; then
   export GF_AUTH_ANONYMOUS_ENABLED=true GF_AUTH_ANONYMOUS_ORG_ROLE=Viewer
 fi

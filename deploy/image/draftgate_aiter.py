@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def use(jit: str, cache: str) -> None:
-    """`jit` is AITER's own folder, and `cache` takes its place."""
+    """Point AITER at `cache` instead of `jit`, the folder in its own package."""
     if os.environ.get("AITER_JIT_DIR"):
         return
     try:
@@ -21,7 +21,7 @@ def use(jit: str, cache: str) -> None:
     except OSError:
         usable = False
     if not usable:
-        os.environ.pop("AITER_JIT_DIR", None)  # AITER fails on an empty one.
+        os.environ.pop("AITER_JIT_DIR", None)  # AITER fails on an empty value.
         cause = f"Cannot write to {cache}, so AITER builds its kernels again in each container."
         print(f"{cause} Give this user write access to the volume.", file=sys.stderr)
         return
@@ -32,7 +32,7 @@ def use(jit: str, cache: str) -> None:
 
 
 def _seed(jit: Path, cache: Path) -> None:
-    """With AITER_JIT_DIR set, AITER looks nowhere else, and would rebuild its prebuilt modules."""
+    """Link the prebuilt modules into `cache`: AITER looks only there, and would rebuild them."""
     with tempfile.TemporaryDirectory(prefix=".seeding-", dir=cache.parent) as scratch:
         seeded = Path(scratch, "jit")
         seeded.mkdir()
@@ -42,11 +42,11 @@ def _seed(jit: Path, cache: Path) -> None:
         if (flydsl := jit / "flydsl_cache").is_dir():
             locks = shutil.ignore_patterns("*.lock")
             shutil.copytree(flydsl, seeded / flydsl.name, ignore=locks, copy_function=os.symlink)
-        # AITER's locks are in `build`, and it never breaks one from another host name. In the
-        # volume, that of a container killed in mid-build would hang every later container.
+        # AITER's locks are in `build`, and it never breaks a lock from another host name. So
+        # `build` stays out of the volume, where a killed container's lock would hang later ones.
         (seeded / "build").symlink_to(jit / "build")
         try:
-            seeded.rename(cache)  # Atomic, so no container sees half of a seeding.
+            seeded.rename(cache)  # Atomic, so no container sees a half-filled cache.
         except OSError:
             if not cache.is_dir():  # Otherwise another container was first.
                 raise

@@ -6,7 +6,7 @@ image:
 
 replicas: 2
 
-# The deployment file, whole. A change to it rolls the pods, so it is the way to swap a drafter.
+# The whole deployment file. A change rolls the pods, so edit it to swap a drafter.
 deployment: |
   version: 1
   preset: qwen3-8b-dspark

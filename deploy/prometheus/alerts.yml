@@ -28,8 +28,8 @@ groups:
           sum by (job, instance, model, method) (rate(draftgate_requests_total{route!~"/health|/ready|/metrics"}[5m]))
 
       - alert: DraftgateAcceptanceCollapsed
-        # The lookup's hits can hide a drafter that is always wrong, so that is looked at apart.
-        # On V2, n-gram and suffix draft filler where nothing matches, so their rate is no sign.
+        # The lookup's hits can hide a drafter that is always wrong, so source="model" is checked too.
+        # On V2, n-gram and suffix draft filler where nothing matches, so a low rate is normal.
         expr: |
           draftgate:first_token_acceptance:rate5m{method!~"ngram|suffix"} < 0.1 or (
             sum by (job, instance, model, method) (rate(draftgate_source_accepted_tokens_total{source="model",method!~"ngram|suffix"}[5m]))

@@ -29,7 +29,7 @@ def connected(keys=(), admin_key="admin"):
 
 @pytest.mark.parametrize("keys", [(), ["client"]])
 @pytest.mark.parametrize("method", ["GET", "PUT"])
-def test_only_the_admin_key_opens_it(keys, method):
+def test_only_the_admin_key_opens_the_admin_route(keys, method):
     client, body = connected(keys), {"num_speculative_tokens": 1}
     for key in ("", "client", "Admin"):
         for path in (ROUTE, f"{ROUTE}/", "/admin/%73peculation"):
@@ -50,7 +50,7 @@ def test_with_no_admin_key_there_is_no_route():
     assert read_admin_key({"DRAFTGATE_ADMIN_KEY": " "}) is None
 
 
-def test_the_variable_is_known_and_its_value_is_never_shown(caplog):
+def test_the_admin_key_variable_is_known_and_its_value_is_never_shown(caplog):
     load_deployment(["m"], {"DRAFTGATE_ADMIN_KEY": "secret"})
     assert caplog.text == ""
     with pytest.raises(UsageError, match="Use ASCII") as refused:
@@ -61,7 +61,7 @@ def test_the_variable_is_known_and_its_value_is_never_shown(caplog):
 @pytest.mark.parametrize(("value", "pinned"), [("0", 0), ("5", 5), ('" Auto"', None)])
 def test_k_can_be_set_with_a_plain_curl_while_the_queue_is_full(value, pinned):
     client = connected()
-    client.gate.length = client.gate.limit
+    client.queue.length = client.queue.limit
     headers = ADMIN | {"Content-Type": "application/x-www-form-urlencoded"}
     body = f'\ufeff{{"num_speculative_tokens": {value}}}\r\n'
     assert client.put(ROUTE, content=body, headers=headers).json() == {"pinned": pinned}

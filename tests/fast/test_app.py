@@ -38,17 +38,17 @@ class Backend:
     def explain(self, error):
         return error if isinstance(error, RequestError) else RequestError(500, "It failed.")
 
-    def hidden_cause(self, exchange):
+    def hidden_cause(self, ctx):
         return RequestError(500, "It failed.")
 
 
 def connect(backend=None, keys=(), admin_key=None, **settings):
-    gate = AdmissionQueue(8)
-    gate.phase = "ready"
+    queue = AdmissionQueue(8)
+    queue.phase = "ready"
     metrics = Metrics("m", "none", 0, 60)
-    app = create_app(backend or Backend(), gate, metrics, Server(**settings), keys, admin_key)
+    app = create_app(backend or Backend(), queue, metrics, Server(**settings), keys, admin_key)
     client = TestClient(app)
-    client.gate = gate
+    client.queue = queue
     return client
 
 
@@ -61,10 +61,10 @@ def connect(backend=None, keys=(), admin_key=None, **settings):
         ("ready", True, [503, 503, 503]),
     ],
 )
-def test_the_probes_and_the_work_follow_the_life_cycle(phase, failed, statuses):
+def test_the_probes_and_the_routes_follow_the_life_cycle(phase, failed, statuses):
     backend = Backend()
     client = connect(backend)
-    client.gate.phase, backend.failed = phase, failed
+    client.queue.phase, backend.failed = phase, failed
     assert [client.get(p).status_code for p in ("/health", "/ready", "/v1/share/1")] == statuses
     assert Scrape(client.get("/metrics").text).value("draftgate_ready") == (statuses[1] == 200)
 
@@ -169,19 +169,21 @@ def test_json_in_utf_16_is_refused_because_its_depth_is_not_measured():
 
 
 @pytest.mark.parametrize(
-    ("host", "keyed", "warned"),
+    ("host", "has_keys", "warned"),
     [("127.0.0.1", False, False), ("0.0.0.0", True, False), ("0.0.0.0", False, True)],
 )
-def test_listening_beyond_loopback_with_no_key_gets_a_warning(host, keyed, warned):
+def test_listening_beyond_loopback_with_no_key_gets_a_warning(host, has_keys, warned):
     with socket.socket() as bound:
         bound.bind((host, 0))
-        assert ("NO API KEY" in (exposure_warning(bound, keyed=keyed) or "")) == warned
+        assert ("NO API KEY" in (exposure_warning(bound, has_keys=has_keys) or "")) == warned
 
 
 def test_a_model_name_stays_text_in_the_curl_line():
     model = 'it\'s $(a) `model`; "x"'
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        text = banner(listener, tls=False, keyed=False, model=model, drafter="none", graphs="none")
+        text = banner(
+            listener, tls=False, has_keys=False, model=model, drafter="none", graphs="none"
+        )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     words = shlex.split(text.partition("Try:")[2])
     assert words[:2] == ["curl", f"{url}/v1/chat/completions"]

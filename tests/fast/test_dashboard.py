@@ -1,3 +1,5 @@
+"""The generated Grafana dashboard, and the files that provision it."""
+
 import json
 
 import yaml

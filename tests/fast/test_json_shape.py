@@ -1,3 +1,5 @@
+"""`JsonShape` against the standard parser."""
+
 import json
 
 from hypothesis import example, given
@@ -21,8 +23,8 @@ def depth_and_items(value):
 
 @given(VALUES, st.integers(1, 9))
 @example(["\\", '\\"[', {"]": [[]]}], 1)
-def test_the_shape_is_that_of_the_parsed_value_wherever_the_pieces_are_cut(value, size):
+def test_the_shape_is_that_of_the_parsed_value_wherever_the_chunks_are_cut(value, size):
     data, shape = json.dumps(value, ensure_ascii=False).encode(), JsonShape()
     for start in range(0, len(data), size):
         shape.feed(data[start : start + size])
-    assert (shape.deepest, shape.items) == depth_and_items(value)
+    assert (shape.max_depth, shape.items) == depth_and_items(value)

@@ -35,7 +35,7 @@ def test_a_wrong_key_file_opens_nothing_and_shows_no_key(write, text, message):
     assert "s3cret" not in str(error.value)
 
 
-def test_a_key_under_server_is_shown_its_place_and_not_repeated(write):
+def test_a_key_under_server_gets_a_hint_that_does_not_quote_it(write):
     with pytest.raises(UsageError, match="belongs under `engine`") as error:
         load_deployment(["--config", write("model: m\nserver:\n  api_key: s3cret\n")], {})
     assert "s3cret" not in str(error.value)
@@ -110,7 +110,7 @@ def test_a_mistake_in_a_key_refuses_the_start(write, flags, file, environ, messa
     assert "s3cret" not in str(error.value)
 
 
-def test_a_placeholder_is_no_admin_key_and_no_line_of_a_key_file(write):
+def test_a_placeholder_is_refused_as_the_admin_key_and_in_a_key_file(write):
     with pytest.raises(UsageError, match=r"DRAFTGATE_ADMIN_KEY.*placeholder"):
         read_admin_key({"DRAFTGATE_ADMIN_KEY": "${ADMIN}"})
     with pytest.raises(UsageError, match=r"line 2.*placeholder"):
@@ -118,11 +118,11 @@ def test_a_placeholder_is_no_admin_key_and_no_line_of_a_key_file(write):
 
 
 @pytest.mark.parametrize("key", ["k$ey #1", "$2b$12$abc", "$ecret", "a{b}", "50%", "$A1b2"])
-def test_a_key_may_hold_any_signs(key):
+def test_a_key_may_hold_punctuation(key):
     assert load_deployment(["m"], {"DRAFTGATE_API_KEY": key}).engine["api_key"] == key
 
 
-def test_no_key_may_still_be_meant(write):
+def test_a_deployment_can_leave_the_key_unset_on_purpose(write):
     unset = {"DRAFTGATE_API_KEY": "", "OPENAI_API_KEY": "a", "DRAFTGATE_ADMIN_KEY": "b"}
     unset["DRAFTGATE_KEYS_SERVICE_HOST"] = "127.0.0.1"
     assert load_deployment(["--config", write("model: m\napi_key: null")], unset).engine == {}

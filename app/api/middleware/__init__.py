@@ -1,1 +1,1 @@
-"""Each is pure ASGI, so a client's disconnect is seen. `api.app` has their order."""
+"""Pure ASGI middleware, so that handlers see a client disconnect. `api.app` sets the order."""

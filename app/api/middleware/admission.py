@@ -1,4 +1,4 @@
-"""Refuse a request, as early as can be, that is over a limit or comes at the wrong time."""
+"""Reject a request as early as possible if it is over a limit, or the gateway is not ready."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from ...config.deployment import Server
 from ...errors import RequestError
 from ...request_context import RequestContext
 from ..admission_queue import AdmissionQueue
-from ..scope import ADMIN, PROBES, exchange_of, route_path
-from .body import Bodies, is_json
+from ..scope import ADMIN, PROBES, context_of, route_path
+from .body import BodyReader, is_json
 
-_WHOLE = TypeAdapter(int)  # As lenient as vLLM's own reading, which takes "2" and 2.0.
+_INT = TypeAdapter(int)  # As lenient as vLLM's validation, which accepts "2" and 2.0.
 # The routes that generate, and the fields that may hold several prompts.
 _PROMPT_FIELDS = {
     "/v1/completions": ("prompt", "prompt_embeds"),
@@ -29,30 +29,30 @@ _PROMPT_FIELDS = {
 
 
 class Admit:
-    """Takes one place in the queue before the body is read, so that a refusal costs nothing."""
+    """Reserves one queue slot before the body is read, so that rejecting a request is cheap."""
 
     def __init__(
         self,
         app: ASGIApp,
-        gate: AdmissionQueue,
+        queue: AdmissionQueue,
         limits: Server,
-        closed: Callable[[], RequestError | None],
+        not_ready_error: Callable[[], RequestError | None],
     ) -> None:
         self.app = app
-        self._gate = gate
-        self._bodies = Bodies(limits)
-        self._closed = closed
+        self._queue = queue
+        self._bodies = BodyReader(limits)
+        self._not_ready_error = not_ready_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or route_path(scope) in PROBES:
             await self.app(scope, receive, send)
             return
-        if refusal := self._closed():
-            raise refusal
-        ctx = exchange_of(scope)
+        if error := self._not_ready_error():
+            raise error
+        ctx = context_of(scope)
         # An operator needs the admin route most when the queue is full.
-        queues = scope["method"] not in ("GET", "HEAD") and route_path(scope) != ADMIN
-        self._gate.hold(ctx, int(queues))
+        needs_slot = scope["method"] not in ("GET", "HEAD") and route_path(scope) != ADMIN
+        self._queue.reserve(ctx, int(needs_slot))
         try:
             if replay := await self._bodies.read(ctx, Headers(scope=scope), receive):
                 await self.app(scope, replay, send)
@@ -60,15 +60,18 @@ class Admit:
             ctx.when_done(partial(self._release, ctx))
 
     def _release(self, ctx: RequestContext) -> None:
-        self._gate.hold(ctx, 0)
-        self._bodies.hold(ctx, 0)
+        self._queue.reserve(ctx, 0)
+        self._bodies.reserve(ctx, 0)
 
 
 class CountSequences:
-    """A dependency of every route. FastAPI has parsed the JSON by then, but not validated it."""
+    """Reserves a slot for each sequence of a request: `n` times its prompts.
 
-    def __init__(self, gate: AdmissionQueue, limits: Server) -> None:
-        self._gate = gate
+    It is a dependency of every route, so FastAPI has parsed the JSON but not yet validated it.
+    """
+
+    def __init__(self, queue: AdmissionQueue, limits: Server) -> None:
+        self._queue = queue
         self._limits = limits
 
     async def __call__(self, request: Request) -> None:
@@ -78,24 +81,26 @@ class CountSequences:
         body = await request.json()
         if not isinstance(body, dict):
             return
-        answers = 1
+        n = 1
         with contextlib.suppress(ValidationError):
-            answers = max(1, _WHOLE.validate_python(body.get("n") or 1))
-        prompts = max(1, sum(_count(body.get(field)) for field in fields))
-        if answers > (most := self._limits.max_n):
-            message = f"n is at most {most} on this server (--max-n). Ask for fewer answers."
+            n = max(1, _INT.validate_python(body.get("n") or 1))
+        prompts = max(1, sum(_count_prompts(body.get(field)) for field in fields))
+        if n > (limit := self._limits.max_n):
+            message = f"n is at most {limit} on this server (--max-n). Ask for fewer answers."
             raise RequestError(400, message, "n", "n")
-        if prompts > (most := self._limits.max_prompts):
-            message = f"A request holds at most {most} prompts (--max-prompts). Send fewer at once."
+        if prompts > (limit := self._limits.max_prompts):
+            message = (
+                f"A request holds at most {limit} prompts (--max-prompts). Send fewer at once."
+            )
             raise RequestError(400, message, fields[0], "prompts")
-        ctx = exchange_of(request.scope)
-        self._gate.hold(ctx, answers * prompts)
+        ctx = context_of(request.scope)
+        self._queue.reserve(ctx, n * prompts)
         ctx.prompts_left = prompts
         if isinstance(salt := body.get("cache_salt"), str):
             ctx.cache_salt = salt
 
 
-def _count(prompts: Any) -> int:
+def _count_prompts(prompts: Any) -> int:
     """A list of numbers is one prompt, as token ids."""
     if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
         return len(prompts)

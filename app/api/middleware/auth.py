@@ -1,4 +1,4 @@
-"""Close routes to clients without a key."""
+"""Answer 401 to a request without a valid key."""
 
 import hashlib
 import hmac
@@ -9,31 +9,31 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...errors import RequestError
-from ..error_response import refusal
-from ..scope import EXCHANGE, route_path
+from ..error_response import error_response
+from ..scope import CONTEXT_KEY, route_path
 
 
 class RequireKey:
     def __init__(
-        self, app: ASGIApp, keys: Collection[str], closes: Callable[[str], bool], name: str
+        self, app: ASGIApp, keys: Collection[str], requires_key: Callable[[str], bool], name: str
     ) -> None:
         self.app = app
-        self._closes = closes
+        self._requires_key = requires_key
         self._message = f"The {name} is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        # Digests have one length, so comparing them tells nothing about a key's.
+        # Digests all have the same length, so comparing them does not leak a key's length.
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self.app
-        if scope["type"] != "lifespan" and self._closes(route_path(scope)):
-            if not (digest := self._valid_keys(scope)):
-                answer = refusal(scope, RequestError(401, self._message, reason="key"))
-            elif EXCHANGE in scope:
-                scope[EXCHANGE].key_digest = digest
-        await answer(scope, receive, send)
+        app = self.app
+        if scope["type"] != "lifespan" and self._requires_key(route_path(scope)):
+            if not (digest := self._valid_digests(scope)):
+                app = error_response(scope, RequestError(401, self._message, reason="key"))
+            elif CONTEXT_KEY in scope:
+                scope[CONTEXT_KEY].key_digest = digest
+        await app(scope, receive, send)
 
-    def _valid_keys(self, scope: Scope) -> bytes:
-        """The digest of the request's key, or of both if it has two. Empty if it has none."""
+    def _valid_digests(self, scope: Scope) -> bytes:
+        """The joined digests of the valid keys in the two headers. Empty if neither is valid."""
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))

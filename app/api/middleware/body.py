@@ -1,4 +1,4 @@
-"""Read bodies within their limits of size, time and shape. Nothing parses one before that."""
+"""Read a request body within its limits of size, time and shape, before anything parses it."""
 
 import asyncio
 import time
@@ -13,18 +13,18 @@ from ...errors import RequestError
 from ...request_context import RequestContext
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, 1 and -1.
-# A body up to this size is not in the budget, so that large ones cannot keep it out.
-_SMALL = 64 << 10
-# In seconds. It comes before each body that takes longer than that to parse.
-_PAUSE = 0.05
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, 1 and -1.
+# A body up to this size does not count in the budget, so large bodies cannot starve small ones.
+_SMALL_BODY = 64 << 10
+# Seconds left to other tasks before each body that takes longer than this to parse.
+_PARSE_PAUSE = 0.05
 
 
 class JsonShape:
-    """The depth and the item count of JSON that arrives in pieces, at the speed of C."""
+    """The depth and item count of JSON that arrives in chunks, with no Python loop over bytes."""
 
     def __init__(self) -> None:
-        self.deepest = 0
+        self.max_depth = 0
         self._depth = 0
         self._containers = 0
         self._quotes = 0
@@ -38,19 +38,19 @@ class JsonShape:
 
     @property
     def numbers(self) -> int:
-        """At least so many. They are cheaper than items, and a prompt may be a million of them."""
+        """A lower bound. Numbers have their own limit, as a prompt may be a million token ids."""
         return self._commas + 1 - self.items
 
-    def feed(self, piece: bytes) -> None:
-        text = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+    def feed(self, chunk: bytes) -> None:
+        text = (self._backslash + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if text.endswith(b"\\") else b""
-        parts = text.translate(_STEPS, _NOT_STRUCTURE).split(b'"')
+        parts = text.translate(_DEPTH_CHANGES, _NOT_STRUCTURE).split(b'"')
         outside = b"".join(parts[self._quotes % 2 :: 2])  # Every other part is inside a string.
         steps = outside.replace(b",", b"")
         self._commas += len(outside) - len(steps)
         self._quotes += len(parts) - 1
         depths = accumulate(memoryview(steps).cast("b"), initial=self._depth)
-        self.deepest = max(self.deepest, max(depths))
+        self.max_depth = max(self.max_depth, max(depths))
         opened = steps.count(1)
         self._containers += opened
         self._depth += 2 * opened - len(steps)
@@ -60,16 +60,16 @@ def is_json(headers: Headers) -> bool:
     return "json" in headers.get("content-type", "json").lower()
 
 
-class Bodies:
-    """The bodies that are being read or answered."""
+class BodyReader:
+    """Reads bodies, and counts the bytes of those in flight against one budget."""
 
     def __init__(self, limits: Server) -> None:
         self._limits = limits
-        self._held = 0
+        self._reserved = 0
         self._parsing, self._parsed_at = asyncio.Lock(), 0.0
 
     async def read(self, ctx: RequestContext, headers: Headers, receive: Receive) -> Receive | None:
-        """A `receive` that gives the body again, or None if the client left."""
+        """A `receive` that replays the body, or None if the client left."""
         limits = self._limits
         self._check_room(ctx, int(headers.get("content-length", 0)))
         shape = JsonShape() if is_json(headers) else None
@@ -78,13 +78,14 @@ class Bodies:
         try:
             async with asyncio.timeout(limits.client_timeout):
                 while (message := await receive())["type"] == "http.request":
-                    piece = message.get("body", b"")
-                    size += len(piece)
-                    # Only what has arrived is held, or a promised body could keep others out.
+                    chunk = message.get("body", b"")
+                    size += len(chunk)
+                    # Reserve only the bytes that have arrived. Otherwise a client could use up
+                    # the budget with a Content-Length alone.
                     self._check_room(ctx, size)
-                    self.hold(ctx, size if size > _SMALL else 0)
+                    self.reserve(ctx, size if size > _SMALL_BODY else 0)
                     if shape is not None:
-                        _check_shape(shape, piece, limits)
+                        _check_shape(shape, chunk, limits)
                     messages.append(message)
                     if not message.get("more_body", False):
                         break
@@ -93,7 +94,7 @@ class Bodies:
         except TimeoutError:
             text = f"The body did not arrive in {limits.client_timeout} s (--client-timeout)."
             raise RequestError(408, f"{text} Send it again.", reason="timeout") from None
-        if shape is not None and (seconds := _parsing_seconds(size, shape)) > _PAUSE:
+        if shape is not None and (seconds := _parsing_seconds(size, shape)) > _PARSE_PAUSE:
             await self._wait_for_turn(seconds)
 
         async def replay() -> Message:
@@ -101,48 +102,52 @@ class Bodies:
 
         return replay
 
-    def hold(self, ctx: RequestContext, size: int) -> None:
-        """Have the exchange hold this many bytes in all. 0 gives them back."""
-        self._held += size - ctx.body_bytes
+    def reserve(self, ctx: RequestContext, size: int) -> None:
+        """Set the request's reservation to `size` bytes. 0 releases it."""
+        self._reserved += size - ctx.body_bytes
         ctx.body_bytes = size
 
     def _check_room(self, ctx: RequestContext, size: int) -> None:
         _check_size(size, self._limits)
         budget = self._limits.body_budget
-        if size > _SMALL and self._held - ctx.body_bytes + size > budget:
+        if size > _SMALL_BODY and self._reserved - ctx.body_bytes + size > budget:
             cause = f"The server holds its limit of {budget} bytes of bodies"
             message = f"{cause} (--max-total-body-bytes). Send the request again shortly."
             raise RequestError(503, message, reason="bodies")
 
     async def _wait_for_turn(self, seconds: float) -> None:
-        """Parsing holds the GIL, so no thread helps. Streams and probes run between two bodies."""
+        """Space slow parses out, so that streams and probes run between them.
+
+        A thread would not help, because parsing holds the GIL.
+        """
         async with self._parsing:
             await asyncio.sleep(self._parsed_at - time.monotonic())
-            await asyncio.sleep(_PAUSE)  # Apart, in case the body before took longer than that.
+            # A separate sleep, so that the pause survives if the last parse overran its estimate.
+            await asyncio.sleep(_PARSE_PAUSE)
             self._parsed_at = time.monotonic() + seconds
 
 
 def _parsing_seconds(size: int, shape: JsonShape) -> float:
-    """Roughly, with validation."""
+    """An estimate of the time to parse and validate the body."""
     return 1e-8 * size + 1.5e-7 * shape.numbers + 4e-6 * shape.items
 
 
 def _check_size(size: int, limits: Server) -> None:
-    if size > (most := limits.max_body_bytes):
-        message = f"The body is over {most} bytes (--max-body-bytes). Send less in one request."
+    if size > (limit := limits.max_body_bytes):
+        message = f"The body is over {limit} bytes (--max-body-bytes). Send less in one request."
         raise RequestError(413, message, reason="body")
 
 
-def _check_shape(shape: JsonShape, piece: bytes, limits: Server) -> None:
-    if b"\0" in piece:  # Python would read UTF-16, whose escapes `JsonShape` does not know.
+def _check_shape(shape: JsonShape, chunk: bytes, limits: Server) -> None:
+    if b"\0" in chunk:  # Python would read UTF-16, whose escapes `JsonShape` does not know.
         raise RequestError(400, "The body is not JSON in UTF-8. Send it as UTF-8.", reason="json")
-    shape.feed(piece)
-    if shape.deepest > (most := limits.max_json_depth):
-        message = f"The JSON is nested more than {most} deep (--max-json-depth). Flatten it."
+    shape.feed(chunk)
+    if shape.max_depth > (limit := limits.max_json_depth):
+        message = f"The JSON is nested more than {limit} deep (--max-json-depth). Flatten it."
         raise RequestError(400, message, reason="json")
-    if shape.items > (most := limits.max_json_items):
-        message = f"The JSON has over {most} strings, objects and arrays (--max-json-items)."
+    if shape.items > (limit := limits.max_json_items):
+        message = f"The JSON has over {limit} strings, objects and arrays (--max-json-items)."
         raise RequestError(413, f"{message} Send less in one request.", reason="json")
-    if shape.numbers > (most := limits.max_json_numbers):
-        message = f"The JSON has over {most} token ids or other numbers (--max-json-numbers)."
+    if shape.numbers > (limit := limits.max_json_numbers):
+        message = f"The JSON has over {limit} token ids or other numbers (--max-json-numbers)."
         raise RequestError(400, f"{message} Send less in one request.", reason="json")

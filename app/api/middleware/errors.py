@@ -1,7 +1,7 @@
-"""Every failure behind this middleware leaves it as one well-formed error.
+"""Turn every failure of an inner handler into one well-formed error.
 
-vLLM begins a stream before the engine has seen the prompt. So a stream is held back until the
-engine has taken it, and what the engine refuses gets a status of its own.
+vLLM begins a stream before the engine has seen the prompt. So the response is buffered until the
+engine has accepted the request, and a request that the engine rejects gets an HTTP error status.
 """
 
 from collections import deque
@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...errors import RequestError
 from ...request_context import RequestContext
-from ..error_response import error_event, read_error, refusal
-from ..scope import exchange_of
+from ..error_response import error_event, error_response, read_error
+from ..scope import context_of
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
 
@@ -32,28 +32,30 @@ class ShapeErrors:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        answer = _Answer(scope, receive, send, self._explainer)
+        response = _ResponseFilter(scope, receive, send, self._explainer)
         try:
-            await self.app(scope, receive, answer.send)
+            await self.app(scope, receive, response.send)
         except Exception as error:
-            await answer.fail(self._explainer.explain(error))
+            await response.fail(self._explainer.explain(error))
         finally:
-            exchange_of(scope).on_admitted = None
+            context_of(scope).on_admitted = None
 
 
-class _Answer:
+class _ResponseFilter:
     def __init__(self, scope: Scope, receive: Receive, send: Send, explainer: Explainer) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._explainer = explainer
-        self._exchange = exchange_of(scope)
+        self._ctx = context_of(scope)
         self._start: Message = {}
-        self._held: deque[Message] = deque()
-        self._streams = self._begun = self._ended = False
+        self._buffered: deque[Message] = deque()
+        self._is_stream = self._started = self._ended = False
 
     def send(self, message: Message) -> Awaitable[None]:
-        """Not a coroutine of its own, since nearly every call is for the middle of a stream."""
-        flowing = self._begun and not (self._ended or self._held) and message.get("more_body")
-        if flowing and not message.get("body", b"").startswith(_ERROR_EVENTS):
+        """Not `async`: most calls only pass a stream's chunk on, and so save a coroutine."""
+        mid_stream = (
+            self._started and not (self._ended or self._buffered) and message.get("more_body")
+        )
+        if mid_stream and not message.get("body", b"").startswith(_ERROR_EVENTS):
             return self._send(message)
         return self._inspect(message)
 
@@ -63,50 +65,50 @@ class _Answer:
         if message["type"] == "http.response.start":
             self._start = message
             kinds = (value for name, value in message["headers"] if name == b"content-type")
-            self._streams = next(kinds, b"").startswith(b"text/event-stream")
+            self._is_stream = next(kinds, b"").startswith(b"text/event-stream")
         body, last = message.get("body", b""), _is_last(message)
-        if self._streams and body.startswith(_ERROR_EVENTS):
-            await self.fail(self._exchange.error or read_error(500, body.partition(b"data:")[2]))
-        elif self._begun and not self._held:
+        if self._is_stream and body.startswith(_ERROR_EVENTS):
+            await self.fail(self._ctx.error or read_error(500, body.partition(b"data:")[2]))
+        elif self._started and not self._buffered:
             self._ended = last
             await self._send(message)
         elif self._start["status"] >= 400:
-            self._held.append(message)
+            self._buffered.append(message)
             if last:
-                whole = b"".join(held.get("body", b"") for held in self._held)
+                whole = b"".join(part.get("body", b"") for part in self._buffered)
                 await self.fail(read_error(self._start["status"], whole))
         else:
-            self._held.append(message)
-            if last or not self._waits_for_the_engine():
-                await self._release()
+            self._buffered.append(message)
+            if last or not self._awaits_admission():
+                await self._flush()
             else:
-                self._exchange.on_admitted = self._release
+                self._ctx.on_admitted = self._flush
 
     async def fail(self, error: RequestError) -> None:
         if self._ended:
             return
         self._ended = True
-        self._held.clear()
+        self._buffered.clear()
         if error.status == 500:
-            error = self._explainer.hidden_cause(self._exchange)
-        self._exchange.error = error
-        if not self._begun:
-            response = refusal(self._scope, error, self._start.get("headers", ()))
+            error = self._explainer.hidden_cause(self._ctx)
+        self._ctx.error = error
+        if not self._started:
+            response = error_response(self._scope, error, self._start.get("headers", ()))
             await response(self._scope, self._receive, self._send)
-        elif self._streams:
+        elif self._is_stream:
             await self._send(
                 {"type": "http.response.body", "body": error_event(self._scope, error)}
             )
 
-    def _waits_for_the_engine(self) -> bool:
-        usage = self._exchange.usage
+    def _awaits_admission(self) -> bool:
+        usage = self._ctx.usage
         generating = usage is not None and usage.first_token_at is not None
-        return self._streams and self._exchange.prompts_left > 0 and not generating
+        return self._is_stream and self._ctx.prompts_left > 0 and not generating
 
-    async def _release(self) -> None:
-        while self._held:
-            message = self._held.popleft()
-            self._begun, self._ended = True, _is_last(message)
+    async def _flush(self) -> None:
+        while self._buffered:
+            message = self._buffered.popleft()
+            self._started, self._ended = True, _is_last(message)
             await self._send(message)
 
 

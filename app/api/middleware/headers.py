@@ -3,17 +3,17 @@
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...errors import RequestError
-from ..error_response import refusal
+from ..error_response import error_response
 
 
 class LimitHeaders:
-    def __init__(self, app: ASGIApp, most: int) -> None:
+    def __init__(self, app: ASGIApp, max_headers: int) -> None:
         self.app = app
-        self._most = most
+        self._max_headers = max_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self.app
-        if scope["type"] == "http" and len(scope["headers"]) > self._most:
-            message = f"The request has more than {self._most} headers. Send fewer."
-            answer = refusal(scope, RequestError(431, message, reason="headers"))
-        await answer(scope, receive, send)
+        app = self.app
+        if scope["type"] == "http" and len(scope["headers"]) > self._max_headers:
+            message = f"The request has more than {self._max_headers} headers. Send fewer."
+            app = error_response(scope, RequestError(431, message, reason="headers"))
+        await app(scope, receive, send)

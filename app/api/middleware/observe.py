@@ -13,11 +13,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...metrics import RequestMetrics
 from ...request_context import RequestContext, current
 from ..request_log import RequestLog
-from ..scope import EXCHANGE
+from ..scope import CONTEXT_KEY
 
-CLIENT_LEFT = 499  # nginx's number for it.
+CLIENT_LEFT = 499  # nginx's status for a client that disconnected.
 _ID_HEADER = "x-request-id"
-# What is safe in any log, and as a cell of a spreadsheet.
+# An id that is safe in any log format, and that a spreadsheet does not read as a formula.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][\w.:/+=-]{0,255}", re.ASCII)
 
 
@@ -34,7 +34,7 @@ class ObserveRequests:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        ctx = scope[EXCHANGE] = RequestContext(_request_id(scope))
+        ctx = scope[CONTEXT_KEY] = RequestContext(_request_id(scope))
         status, ended = 500, False
 
         async def watch_receive() -> Message:
@@ -74,7 +74,7 @@ class ObserveRequests:
         ctx.when_done(partial(self._log.write, scope, ctx, route, status, seconds))
 
     def _route(self, scope: Scope) -> str:
-        """The route's pattern, never the client's path, which could fill Prometheus."""
+        """The route's pattern, never the client's path, which would make labels unbounded."""
         route = scope.get("route")
         if route is None:  # Refused before it was routed, or not found.
             route = next((r for r in self._routes if r.matches(scope)[0] != Match.NONE), None)
@@ -82,12 +82,12 @@ class ObserveRequests:
 
 
 def _request_id(scope: Scope) -> str:
-    """The client's own, if it is plain. vLLM reads the header too, so any other is replaced."""
+    """The client's id if safe, or a new one. vLLM reads the header, so it is replaced too."""
     headers = MutableHeaders(scope=scope)
     given = headers.get(_ID_HEADER)
     if given is not None and _PLAIN_ID.fullmatch(given):
         return given
-    made = uuid.uuid4().hex
+    generated = uuid.uuid4().hex
     if given is not None:
-        headers[_ID_HEADER] = made
-    return made
+        headers[_ID_HEADER] = generated
+    return generated

@@ -62,7 +62,7 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
-          # Not /health, which answers while the model loads: this one also ends a load that hangs.
+          # Not /health, which answers while the model loads: /ready also catches a load that hangs.
           startupProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 5
