@@ -1,6 +1,8 @@
+import csv
 import gzip
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -94,9 +96,9 @@ SHAPES = {
 }
 
 
-def as_parquet(records):
+def as_parquet(records, **options):
     buffer = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer, **options)
     return buffer.getvalue()
 
 
@@ -112,6 +114,26 @@ def test_each_shape_of_record_reads_from_each_kind_of_file(write, shape):
     for name, content in files.items():
         (prompt,) = read_workload(write(content, name))
         assert (prompt.messages, prompt.answer) == (messages, answer)
+
+
+@pytest.mark.parametrize("codec", ["none", "snappy", "gzip", "brotli", "lz4", "zstd"])
+def test_parquet_reads_with_each_codec_and_across_row_groups(write, codec):
+    records = [{"prompt": f"Caf\xe9 {n}", "id": n, "note": None} for n in range(2500)]
+    path = write(as_parquet(records, compression=codec, row_group_size=1000), "w.parquet")
+    assert [prompt.text for prompt in read_workload(path)] == [one["prompt"] for one in records]
+
+
+def test_a_truncated_parquet_file_gets_its_cause_and_no_rust_panic(write, capfd):
+    with pytest.raises(UsageError, match="not a whole Parquet file"):
+        read_workload(write(as_parquet([{"prompt": "a"}])[:-9], "w.parquet"))
+    os.write(2, b"stderr works again")
+    assert capfd.readouterr().err == "stderr works again"
+
+
+def test_a_cell_may_exceed_the_csv_modules_limit_which_stays_as_it_was(write):
+    limit = csv.field_size_limit()
+    (prompt,) = read_workload(write(f"prompt\n{'x' * (limit + 1)}\n", "w.csv"))
+    assert (len(prompt.text), csv.field_size_limit()) == (limit + 1, limit)
 
 
 def test_a_batch_requests_tools_go_with_it_and_its_model_does_not(write):

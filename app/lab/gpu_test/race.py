@@ -1,16 +1,13 @@
 """The gateway on `auto` against `vllm serve` with the same drafter. They take turns."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from secrets import token_hex
-from statistics import fmean, stdev
-
-from scipy.special import stdtrit
 
 from ..client.context_filter import fitting
 from ..client.load import Load, run_load
+from ..intervals import mean_ratio
 from ..launch.launcher import Gateway
 from ..workloads import Prompt
 from .report import Result, Verdict
@@ -43,9 +40,7 @@ class Heat:
 
     @classmethod
     def of(cls, concurrency: int, ours: Sequence[float], theirs: Sequence[float]) -> "Heat":
-        logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
-        mean, reach = fmean(logs), stdtrit(len(logs) - 1, 0.975) * stdev(logs) / len(logs) ** 0.5
-        ratio, low, high = map(math.exp, (mean, mean - reach, mean + reach))
+        ratio, low, high = mean_ratio([a / b for a, b in zip(ours, theirs, strict=True)])
         return cls(concurrency, ratio, low, high, ours, theirs)
 
     def __str__(self) -> str:

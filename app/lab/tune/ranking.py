@@ -6,12 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import mean, variance
 
-from scipy.special import stdtrit
-
+from ..intervals import t_quantile
 from .objective import Objective
 from .results import BASELINE, Candidate, Gain, Results, Stage, Tokens
-
-_CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class Standings:
     def gain(self, one: Standing, other: Standing) -> Gain:
         deviation, freedom = self.noise
         error = deviation * math.sqrt(1 / len(one.scores) + 1 / len(other.scores))
-        width = float(stdtrit(max(1, freedom), (1 + _CONFIDENCE) / 2)) * error
+        width = t_quantile(max(1, freedom)) * error
         if (one.candidate, one.stage) != (other.candidate, other.stage):
             width += (max(self.visits) - min(self.visits)) / 2  # Two engines, at two times.
         gap = one.score - other.score

@@ -1,9 +1,11 @@
 """Split a workload's file into records, each with its place."""
 
+import contextlib
 import csv
 import gzip
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -45,13 +47,27 @@ def _unpacked(data: bytes, path: Path) -> bytes:
 
 
 def _parquet(data: bytes, path: Path) -> Records:
-    import pyarrow.parquet
+    from arro3.io import read_parquet
 
     try:
-        rows = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+        with _without_stderr():
+            rows = read_parquet(io.BytesIO(data)).read_all().to_struct_array().to_pylist()
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # arro3 panics on a damaged file, and a panic is no Exception.
         raise UsageError(f"{path} is not a whole Parquet file. Copy it again.") from error
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Rust prints a panic straight to file descriptor 2, before Python can catch it."""
+    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _json(text: str, path: Path) -> Records:
@@ -103,11 +119,11 @@ def _table(text: str, path: Path) -> Records:
 
 def _read_table(text: str, separator: str) -> tuple[Rows, str | None]:
     """The rows from the header on, up to the first fault."""
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
     lines = io.StringIO(text.replace("\n\ufeff", "\n"))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     rows: Rows = []
     number = 1
+    previous_limit = csv.field_size_limit(len(text))  # It is global, and 128 KiB by default.
     try:
         for cells in reader:
             if rows and any(map(str.strip, cells[len(rows[0][1]) :])):
@@ -117,4 +133,6 @@ def _read_table(text: str, separator: str) -> tuple[Rows, str | None]:
             number = reader.line_num + 1
     except csv.Error:
         return rows, f"line {number}: a quotation mark is out of place"
+    finally:
+        csv.field_size_limit(previous_limit)
     return rows, None
