@@ -40,8 +40,7 @@ from .lifecycle import watchdog
 from .lifecycle.startup_errors import cause_of, explained, hint_for
 from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
-from .messages.skip_drafter import skips_drafter
-from .patches import selection
+from .patches import registry, selection
 from .patches.frontend import log_redaction, usage
 from .patches.frontend.background_responses import follow_background_responses
 from .patches.frontend.prediction import take_predictions
@@ -67,6 +66,7 @@ class Engine:
     def __init__(self, deployment: Deployment, admin: bool = False, listens: bool = True) -> None:
         if warning := untested(vllm.__version__):
             logger.warning("%s", warning)
+        registry.check_unconditional()
         watchdog.extend_step_timeout(deployment.server.stall_timeout)
         self._client: Any = None
         self._stalled = False
@@ -81,17 +81,16 @@ class Engine:
         self.model: str = (self._args.served_model_name or [self._args.model])[0]
         self.speculation = SchedulerRPC(resolved.steering, self.drafter.tokens, resolved.lookup)
         steered = isinstance(resolved.steering, Steered)
-        self.baseline = "unmeasured"
-        if steered:
-            self.baseline = (
-                "k0_drafter_off" if skips_drafter(self._config) else "k0_drafter_running"
-            )
-        selection.install(self._config, steered=steered)
+        patches = selection.install(self._config, steered)
+        skips = any(name.startswith("skip_drafter") for name in patches)
+        self.baseline = "k0_drafter_off" if skips else "k0_drafter_running"
+        if not steered:
+            self.baseline = "unmeasured"
 
     @property
     def registry(self) -> CollectorRegistry:
-        registry: CollectorRegistry = get_prometheus_registry()
-        return registry
+        collectors: CollectorRegistry = get_prometheus_registry()
+        return collectors
 
     @property
     def busy(self) -> bool:
@@ -111,11 +110,11 @@ class Engine:
     def explain(self, error: BaseException) -> RequestError:
         explanation = request_errors.explain(error)
         if explanation.status == 500:
-            _vllm_logger.error("It failed.", exc_info=error)
+            _vllm_logger.error("The request failed.", exc_info=error)
         return explanation
 
     def hidden_cause(self, ctx: RequestContext) -> RequestError:
-        """What lies behind an error that vLLM calls internal. Its own words may quote a prompt."""
+        """The cause of an error that vLLM calls internal. vLLM's message may quote a prompt."""
         if self.failed:
             return RequestError(503, request_errors.DEAD)
         if self._client is not None and self._client.refusal is not None:
@@ -129,8 +128,8 @@ class Engine:
     ) -> None:
         """Load the weights, give the handlers their state, and warm up."""
         await self._load(metrics, processes)
-        patience = watchdog.warm_up_timeout(self._settings.stall_timeout)
-        watching = asyncio.create_task(self.failure(processes, patience))
+        timeout = watchdog.warm_up_timeout(self._settings.stall_timeout)
+        watching = asyncio.create_task(self.failure(processes, timeout))
         preparing = asyncio.create_task(self._prepare(app, metrics))
         await asyncio.wait([watching, preparing], return_when=asyncio.FIRST_COMPLETED)
         if self.failed:
@@ -141,17 +140,17 @@ class Engine:
         watching.cancel()
         await preparing
 
-    async def failure(self, processes: EngineProcesses, patience: int | None = None) -> str:
+    async def failure(self, processes: EngineProcesses, seconds: int | None = None) -> str:
         """Wait until the engine fails, end its requests, and say what happened."""
-        patience = patience or self._settings.stall_timeout
-        self._stalled = await watchdog.watch(self._client, patience) == "stalled"
+        timeout = seconds or self._settings.stall_timeout
+        self._stalled = await watchdog.watch(self._client, timeout) == "stalled"
         self.cut(request_errors.DEAD)
         if self._stalled:
             return (
-                f"The engine hung: it had work and finished no step in {patience} s. "
+                f"The engine hung: it had work and finished no step in {timeout} s. "
                 "If one step can take that long here, raise --stall-timeout."
             )
-        return f"The engine died. {_advice(processes.cause())}"
+        return f"The engine died. {_with_hint(processes.cause())}"
 
     def cut(self, message: str) -> None:
         """End every running request with this error."""
@@ -191,7 +190,7 @@ class Engine:
             cause = processes.cause() or (None if in_core else cause_of(error))
             if not in_core and cause and not hint_for(cause):
                 _vllm_logger.error("The engine client failed to start.", exc_info=error)
-            raise DraftgateError(f"The engine did not start. {_advice(cause)}") from error
+            raise DraftgateError(f"The engine did not start. {_with_hint(cause)}") from error
         limit_prompt_size(self._client, self._settings.max_prompt_chars)
         usage.count_usage(self._client.output_processor, hide_acceptance=hide_acceptance)
         if not (self._args.enable_log_requests or self._args.log_error_stack):
@@ -215,8 +214,8 @@ class Engine:
             if not self.failed:
                 _vllm_logger.error("The warm-up failed.", exc_info=error)
             cause = cause_of(error.__cause__ or error)
-            raise DraftgateError(f"The warm-up failed. {_advice(cause)}") from error
-        freeze_gc_heap()  # Else each full collection walks all that start-up left behind.
+            raise DraftgateError(f"The warm-up failed. {_with_hint(cause)}") from error
+        freeze_gc_heap()  # Else each full collection walks the objects of the start-up.
         envs.enable_envs_cache()  # As the engine core does. Else each request reads them anew.
 
     async def _flush_statistics(self) -> None:
@@ -229,7 +228,7 @@ def _create_config(args: argparse.Namespace) -> Any:
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(_USAGE)
 
 
-def _advice(cause: str | None) -> str:
+def _with_hint(cause: str | None) -> str:
     if cause is None:
         return _KILLED
     return f"{cause} {hint_for(cause) or 'The log above has the details.'}"

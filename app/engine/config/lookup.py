@@ -14,18 +14,19 @@ from ...config import Deployment
 from ...errors import UsageError
 from ..compat import uses_v1_runner
 from ..messages.wire import LookupSettings
+from ..patches import registry
 from .speculative import RunningDrafter
 from .steering import Steered, Unsteered
 
 logger = logging.getLogger(__name__)
 
-# A step between the depth and a width far above it.
+# An extra width, where the widest is far above the depth.
 _MIDDLE_WIDTH = 15
 
 
 @dataclass(frozen=True)
 class NoLookup:
-    # A clause.
+    # A clause that follows "because".
     reason: str
 
 
@@ -43,10 +44,10 @@ def plan_lookup(
             "it is set to off" if drafter.lookup else "that is the default with a stated K"
         )
 
-    def off(reason: str) -> NoLookup:
+    def off(reason: str, level: int = logging.INFO) -> NoLookup:
         if drafter.asks_for_lookup:
             raise UsageError(f"{where}: {lookup.refusal(reason)}")
-        logger.info("The lookup is off, because %s.", reason)
+        logger.log(level, "The lookup is off, because %s.", reason)
         return NoLookup(reason)
 
     if isinstance(plan, Unsteered):
@@ -55,6 +56,8 @@ def plan_lookup(
     setup = _setup(drafters.find(running.method), config, depth, drafter.max_lookup_tokens)
     if reason := lookup.obstacle(setup):
         return off(reason)
+    if not setup.v1_runner and (reason := registry.obstacle("lookup_v2")):
+        return off(reason, logging.WARNING)
     widest, reason = lookup.widest(setup)
     if reason:
         logger.info("The lookup drafts at most %d tokens, because %s.", widest, reason)

@@ -14,6 +14,7 @@ from ...config import Deployment
 from ...control import choices_up_to
 from ...errors import UsageError
 from ..compat import RELEASE, uses_v1_runner
+from ..patches import registry
 from .graphs import has_decode_graphs
 from .speculative import RunningDrafter
 
@@ -32,7 +33,7 @@ class Steered:
 class Unsteered:
     """vLLM's own scheduler runs."""
 
-    # A clause.
+    # A clause that follows "because".
     reason: str
 
 
@@ -46,7 +47,8 @@ def plan_steering(
     if not (auto or admin or deployment.drafter.asks_for_lookup):
         return Unsteered("a number was given")
     method = drafters.find(running.method)
-    if reason := obstacle(_setup(method, config)):
+    unpatched = registry.obstacle("steering") or registry.obstacle("steered_config")
+    if reason := obstacle(_setup(method, config)) or unpatched:
         if stated == "auto":
             where = deployment.origin("drafter", "num_speculative_tokens")
             raise UsageError(f"{where}: {refusal(reason)}")
@@ -55,8 +57,8 @@ def plan_steering(
         return Unsteered(reason)
     ceiling = deployment.drafter.max_speculative_tokens
     if ceiling is None:
-        usual = method.ceiling(deployment.lengths) if auto else None
-        ceiling = max(usual or 0, running.tokens)
+        default = method.ceiling(deployment.lengths) if auto else None
+        ceiling = max(default or 0, running.tokens)
     fixed = min(running.tokens, ceiling)
     # The V1 runner has only piecewise graphs when K moves, and those take any width.
     choices = choices_up_to(ceiling, has_decode_graphs(config) and not uses_v1_runner(config))

@@ -1,4 +1,4 @@
-"""vLLM's engine client, which also tells each exchange what became of its prompts."""
+"""vLLM's engine client, which also tells each HTTP request what became of its prompts."""
 
 from functools import cached_property
 from typing import Any
@@ -20,15 +20,17 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
     def _lookup(self) -> LookupSettings | None:
         return LookupSettings.of(self.vllm_config)
 
-    async def add_request(self, name: str, prompt: Any, params: Any, **options: Any) -> Any:
+    async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
         ctx = request_context.current.get()
         try:
             if self.refusal is not None:
                 raise self.refusal
             refuse_what_would_fail(params)
             params = marked(params, prompt, options.get("lora_request"), ctx, self._lookup)
-            # The name is in the engine's log, and the client chooses part of it.
-            queue = await super().add_request(printable(name[:512]), prompt, params, **options)
+            # The id is in the engine's log, and the client chooses part of it.
+            queue = await super().add_request(
+                printable(request_id[:512]), prompt, params, **options
+            )
         except Exception as error:
             failure = rejected(error)
             if ctx is not None:
@@ -53,6 +55,6 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
             raise
 
     def refuse_all(self, error: Exception) -> None:
-        """Both the running requests and those that are still being tokenized."""
+        """Fail the running requests, and those that are still being tokenized."""
         self.refusal = error
         self.output_processor.propagate_error(error)

@@ -38,7 +38,7 @@ def marked(
 
 
 def _end_of(prompt: Any) -> list[int]:
-    """It goes before the prediction, so an answer that begins as predicted is a long match."""
+    """These tokens go before the prediction, so an answer that begins as predicted matches."""
     tokens = prompt.get("prompt_token_ids") if isinstance(prompt, dict) else None
     return list(tokens[-_LEAD_IN:]) if tokens else []
 

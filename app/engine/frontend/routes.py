@@ -19,7 +19,6 @@ from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.plugins.endpoint_plugins.interface import attach_endpoint_plugins
 
 from ...errors import RequestError, UsageError
-from ..chunks import lighten_chunks
 from ..patches.frontend.prediction import document_prediction
 from ..patches.frontend.request_validation import shorten_validation
 
@@ -36,10 +35,9 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
         module.attach_router(app)
     attach_endpoint_plugins(app, TASKS)
     init_exception_handler(app)
-    # This one would run outside all the middleware. `api` answers what is left over.
+    # vLLM's catch-all handler would run outside all middleware. `api` answers those errors.
     del app.exception_handlers[Exception]
     shorten_validation(app)
-    lighten_chunks()
     document_prediction(app)
 
     # `api` checks keys on every route. An empty key turns off vLLM's check of only some.

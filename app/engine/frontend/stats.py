@@ -57,7 +57,7 @@ def _tokens_by_batch_size(config: VllmConfig) -> list[int]:
     if speculative is None or not speculative.num_speculative_tokens_per_batch_size:
         return []
     if str(config.scheduler_config.scheduler_cls).startswith(core.__name__):
-        return []  # Its table is only there for the graphs.
+        return []  # A steered engine's table only lists the widths to capture.
     return list(
         build_dynamic_sd_schedule_lookup(
             speculative.num_speculative_tokens_per_batch_size,

@@ -1,7 +1,7 @@
 """A small process that ends the engine's processes when the gateway ends, however it ends.
 
-The gateway holds the other end of its standard input. It is run as a script, and imports only the
-standard library.
+The gateway holds the other end of the reaper's standard input. The reaper is run as a script, and
+imports only the standard library.
 """
 
 import contextlib
@@ -15,17 +15,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Every process that the gateway starts inherits this variable, which names the gateway's folder.
-MARK = "_DRAFTGATE_FOLDER"
+MARKER = "_DRAFTGATE_FOLDER"
 SHARED_MEMORY = Path("/dev/shm")
 # What Python, vLLM and NCCL create. A segment by any other name may be another program's.
 _OUR_SEGMENTS = re.compile(rb" (/dev/shm/(?:psm_|sem\.mp-|vllm_|nccl-|\S*-cpushm)\S*)$", re.M)
 
 
 def marked_processes(folder: Path) -> Iterator[int]:
-    mark = os.fsencode(f"{MARK}={folder}")
+    marker = os.fsencode(f"{MARKER}={folder}")
     for environ in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
-            if mark in environ.read_bytes().split(b"\0"):
+            if marker in environ.read_bytes().split(b"\0"):
                 yield int(environ.parent.name)
 
 
@@ -43,7 +43,7 @@ def reap(folder: Path) -> None:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.02)
-    # Intel's and LLVM's OpenMP keep one for each process.
+    # Intel's and LLVM's OpenMP keep a segment for each process.
     segments.update(SHARED_MEMORY / f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}" for pid in pids)
     for segment in segments:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Turn vLLM's exceptions at start-up into one sentence of cause and one of cure."""
+"""Turn vLLM's exceptions at start-up into one sentence of cause and a hint."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,15 +18,15 @@ _HINTS = {
     "less than requested memory": "Free some memory, or lower --kv-cache-memory-bytes.",
     "cannot find any model weights": "Download the whole checkpoint, or check --load-format.",
     "error while deserializing header": "A weight file is damaged. Download it again.",
-    # safetensors says this of a file that it may not read, and writes its own for the owner alone.
+    # safetensors says this of a file without read permission, and saves files with mode 600.
     "no such file or directory: /": "If it is there, let this user read it: chmod a+r.",
 }
-_LONGEST = 600
+_MAX_CAUSE_CHARS = 600
 
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """vLLM refuses a setting with whatever exception is at hand."""
+    """vLLM refuses a setting with an exception of any type."""
     try:
         yield
     except DraftgateError:
@@ -40,13 +40,13 @@ def explained() -> Iterator[None]:
 
 
 def hint_for(cause: str) -> str | None:
-    return next((cure for sign, cure in _HINTS.items() if sign in cause.lower()), None)
+    return next((hint for sign, hint in _HINTS.items() if sign in cause.lower()), None)
 
 
 def cause_of(error: BaseException) -> str:
     from pydantic import ValidationError  # Each of the engine's processes imports this module.
 
-    if isinstance(error, ValidationError):  # Its text repeats the input, hub token included.
+    if isinstance(error, ValidationError):  # pydantic's text repeats the input, hub token included.
         text = "; ".join(
             f"{'.'.join(map(str, item['loc']))}: {item['msg']}".removeprefix(": ")
             for item in error.errors()
@@ -54,4 +54,4 @@ def cause_of(error: BaseException) -> str:
     else:
         text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
     text = " ".join(printable(text).replace("Value error, ", "").removeprefix("Error: ").split())
-    return (text[:_LONGEST] or type(error).__name__).rstrip(".") + "."
+    return (text[:_MAX_CAUSE_CHARS] or type(error).__name__).rstrip(".") + "."

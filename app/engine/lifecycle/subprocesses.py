@@ -23,7 +23,7 @@ _FATAL = ("EngineCore failed", "EngineCore encountered", "WorkerProc failed", "W
 
 
 class EngineProcesses:
-    """Covers every process that is started between its making and `close`."""
+    """Tracks every process that is started between `__init__` and `close`."""
 
     def __init__(self) -> None:
         try:
@@ -32,7 +32,7 @@ class EngineProcesses:
             raise DraftgateError(
                 f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR to a writable one."
             ) from error
-        # Before the mark is set: Python's tracker frees shared memory after the others are gone.
+        # Python's resource tracker must not have the marker: it frees shared memory last.
         _start_tracker()
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, self._folder],
@@ -40,71 +40,71 @@ class EngineProcesses:
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
-        os.environ[reaper.MARK] = str(self._folder)
-        os.environ["SPT_NOENV"] = "1"  # Else a process title overwrites the mark.
-        # A fork would not show the mark, and would copy the running HTTP server.
+        os.environ[reaper.MARKER] = str(self._folder)
+        os.environ["SPT_NOENV"] = "1"  # Else a process title overwrites the marker variable.
+        # A fork would not show the marker in /proc, and would copy the running HTTP server.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-        spawn.get_preparation_data = _with_adoption
+        spawn.get_preparation_data = _with_child_init
 
     def cause(self) -> str | None:
-        """The first fatal error in any of them."""
+        """The first fatal error in any engine process."""
         try:
             return (self._folder / _CAUSE).read_text(errors="replace")
         except OSError:
             return None
 
     def close(self) -> None:
-        """Kill those that are left, and free their shared memory."""
+        """Kill the processes that are left, and free their shared memory."""
         assert self._reaper.stdin is not None
         self._reaper.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._reaper.wait(10)
-        os.environ.pop(reaper.MARK, None)
+        os.environ.pop(reaper.MARKER, None)
         spawn.get_preparation_data = _preparation_data
 
 
 def _start_tracker() -> None:
-    """Quietly, or its warning that it freed something would follow the gateway's last line."""
-    sys.warnoptions.append("ignore")  # It takes this interpreter's options.
+    """Without warnings, or one about freed memory would follow the gateway's last line."""
+    sys.warnoptions.append("ignore")  # The tracker inherits this interpreter's options.
     try:
         resource_tracker.ensure_running()
     finally:
         sys.warnoptions.pop()
 
 
-def _with_adoption(name: str) -> dict[str, Any]:
-    """vLLM has no hook at a process's start, but this is the first thing that one unpickles."""
-    return _preparation_data(name) | {"draftgate": _Adoption()}
+def _with_child_init(name: str) -> dict[str, Any]:
+    """A child unpickles this first. vLLM's plug-ins load only after its slow imports."""
+    return _preparation_data(name) | {"draftgate": _ChildInit()}
 
 
-class _Adoption:
+class _ChildInit:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _adopt, ()
+        return _init_child, ()
 
 
-def _adopt() -> None:
+def _init_child() -> None:
     # Ctrl-C goes to the whole process group, and would end the engine under the running streams.
     # Not a new session: Linux would then schedule the engine against the gateway, not with it.
     with contextlib.suppress(OSError):
         os.setpgid(0, 0)
     try:
-        Path(os.environ[reaper.MARK], f"{os.getpid()}.pid").touch()
+        Path(os.environ[reaper.MARKER], f"{os.getpid()}.pid").touch()
     except (KeyError, FileNotFoundError):  # The gateway ended while this process was starting.
         os._exit(1)
-    spawn.get_preparation_data = _with_adoption
-    log_queue.install()  # Else its next log line would stall the engine.
+    spawn.get_preparation_data = _with_child_init
+    log_queue.install()  # Else a log that nobody reads would stall the engine.
     for name in _LOGGERS:
-        logging.getLogger(name).addFilter(_note_cause)
+        logging.getLogger(name).addFilter(_record_cause)
 
 
-def _note_cause(record: logging.LogRecord) -> bool:
+def _record_cause(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     if error is None or not str(record.msg).startswith(_FATAL):
         return True
     cause = cause_of(error)
-    path = Path(os.environ[reaper.MARK], _CAUSE)
+    path = Path(os.environ[reaper.MARKER], _CAUSE)
     with contextlib.suppress(OSError), path.open("x", errors="replace") as file:
         file.write(cause)
     if str(record.msg).startswith("EngineCore failed") and hint_for(cause):
-        raise SystemExit(1)  # The gateway names the cause and the cure. No traceback is needed.
+        raise SystemExit(1)  # The gateway names the cause and a hint. No traceback is needed.
     return True

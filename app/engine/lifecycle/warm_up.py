@@ -23,7 +23,7 @@ _OUTPUT_TOKENS = 8
 _SHORT_PROMPT_TOKENS, _SHORT_OUTPUT_TOKENS = 2, 2
 
 
-class _Tally:
+class _WarmUpStats:
     """Stands in for vLLM's statistics loggers and ours."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ async def warm_up(client: Any, widths: Sequence[int]) -> None:
             "Check its settings, and watch draftgate_tokens_per_step.",
             length,
         )
-    # On the V2 runner these two always draft, and are right only where the output repeats.
+    # On the V2 runner n-gram and suffix always draft, even with no match.
     elif not accepted and client.vllm_config.speculative_config.method not in ("ngram", "suffix"):
         logger.warning(
             "Warm-up: no draft token was accepted on text that only repeats itself. "
@@ -92,7 +92,7 @@ async def _generate(
 ) -> None:
     async def finish(number: int, tokens: list[int]) -> None:
         room = client.model_config.max_model_len - len(tokens)
-        # The last is sampled, and each is longer than the one before, so the batch shrinks to one.
+        # The last request is sampled. Each is longer than the one before, so the batch shrinks.
         parameters = SamplingParams(
             temperature=0.5 if number == len(prompts) - 1 else 0,
             max_tokens=min(length + 2 * number, room),
@@ -100,18 +100,18 @@ async def _generate(
             **options,
         )
         name = f"warm-up-{uuid.uuid4().hex}"
-        prompt = tokens_input(tokens, cache_salt=name)  # No client gets a hit.
+        prompt = tokens_input(tokens, cache_salt=name)  # No client may hit this prefix.
         async for _ in client.generate(prompt, parameters, name):
             pass
 
     await asyncio.gather(*(finish(number, tokens) for number, tokens in enumerate(prompts)))
-    await ping(client)  # The last step's statistics come before the answer.
+    await ping(client)  # The last step's statistics arrive before the ping's answer.
 
 
 @contextlib.contextmanager
 def _unobserved(client: Any) -> Iterator[Counts]:
-    """Out of the exported figures, and free of the operator's limit on queued tokens."""
-    manager, scheduler, tally = client.logger_manager, client.scheduler_config, _Tally()
+    """Keep these requests out of the metrics, and out of the limit on queued tokens."""
+    manager, scheduler, tally = client.logger_manager, client.scheduler_config, _WarmUpStats()
     kept = manager.stat_loggers, scheduler.max_num_queued_tokens
     manager.stat_loggers, scheduler.max_num_queued_tokens = [tally], None
     try:

@@ -43,15 +43,15 @@ async def watch(client: Any, stall_timeout: int) -> Literal["dead", "stalled"]:
     try:
         while not client.errored:
             if answer is not None and answer.done():
-                answer.exception()  # It fails only with the engine, which `errored` tells.
+                answer.exception()  # A ping fails only if the engine died; `errored` says so.
                 answer = None
-            # Once asked, it must answer, even if the clients have given up by then.
+            # A ping that was sent must be answered, even if its clients have left by then.
             if answer is None and client.get_num_unfinished_requests():
                 answer, waited = asyncio.create_task(ping(client)), 0
             if answer is not None and waited >= stall_timeout:
                 return "stalled"
             await asyncio.sleep(_TICK)
-            waited += _TICK  # Not the clock: a busy or paused gateway is not the engine's fault.
+            waited += _TICK  # Ticks, not the clock, so that a paused gateway blames no engine.
         return "dead"
     finally:
         if answer is not None and not answer.cancel():

@@ -1,13 +1,17 @@
-"""Repairs to vLLM, applied inside its worker processes and only where the fault exists.
+"""Choose the workers' patches for a config, and get them to every worker.
 
-vLLM's one hook there is `worker_extension_cls`, which users may need as well. So the name that
-we put in that option spells out the repairs and then the user's class, as in
-`selection.seeds+cpu_gemm@their_package:TheirClass`. A worker that looks it up, on any
-node, applies the repairs and gets the user's class.
+They travel in `worker_extension_cls`, which users may need as well. So the name that goes there
+lists the patches and then the user's class, as in `selection.seeds+cpu_gemm@package:TheirClass`.
+A worker that looks that name up, on any node, applies the patches and gets the user's class.
+
+A `vllm.general_plugins` entry point would load in every vLLM of the environment, and
+`VLLM_PLUGINS` could turn it off without a word.
 """
 
 import importlib
 import logging
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -15,9 +19,10 @@ from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from ..compat import RELEASE, has_cpu_sampler_faults, uses_v1_runner
+from ..compat import uses_v1_runner
 from ..messages import skip_drafter
 from ..messages.wire import LookupSettings
+from . import registry
 from .worker import cpu_gemm, graph_widths, quick_draft
 
 logger = logging.getLogger(__name__)
@@ -27,45 +32,50 @@ class NoExtension:
     """Stands in when the user has no extension."""
 
 
-def needed(config: VllmConfig, steered: bool = False) -> list[str]:
-    names, v1 = [], uses_v1_runner(config)
-    if config.speculative_config is not None:
-        if has_cpu_sampler_faults(RELEASE, cpu=current_platform.is_cpu(), triton=HAS_TRITON, v1=v1):
-            names.append("cpu_sampler")
-        names += ["options_v1", "thinking_v1", "seeds_v1"] if v1 else ["seeds"]
-        if RELEASE.drops_chosen_logprobs and not v1:
-            names.append("chosen_logprobs")
-    if cpu_gemm.is_needed(config):
-        names.append("cpu_gemm")
-    if steered:
-        if skip_drafter.skips_drafter(config):
-            names.append("skip_drafter_v1" if v1 else "skip_drafter_gemma4")
-        if graph_widths.is_needed(config):
-            names.append("graph_widths")
-        if quick_draft.is_needed(config):
-            names.append("quick_draft")
-        if (
-            config.speculative_config.method == "draft_model"
-            and RELEASE.draft_model_ignores_k
-            and not v1
-        ):
-            names.append("draft_model_k")
-        if LookupSettings.of(config) is not None and not v1:
-            names.append("lookup_v2")
+def install(config: VllmConfig, steered: bool) -> list[str]:
+    """Gives the patches that the workers will apply."""
+    if names := registry.checked(_wanted(config, steered)):
+        logger.info("Patches for vLLM's workers: %s.", ", ".join(names))
+        extension = config.parallel_config.worker_extension_cls.replace(".", ":")
+        config.parallel_config.worker_extension_cls = f"{__name__}.{'+'.join(names)}@{extension}"
     return names
 
 
-def install(config: VllmConfig, steered: bool = False) -> None:
-    if names := needed(config, steered):
-        logger.info("Repairing vLLM: %s.", ", ".join(names))
-        theirs = config.parallel_config.worker_extension_cls.replace(".", ":")
-        config.parallel_config.worker_extension_cls = f"{__name__}.{'+'.join(names)}@{theirs}"
+def _wanted(config: VllmConfig, steered: bool) -> Iterator[str]:
+    """On any release. The registry drops those that the installed one does not need."""
+    v1 = uses_v1_runner(config)
+    if config.speculative_config is not None:
+        if v1 and current_platform.is_cpu() and not HAS_TRITON:
+            yield "cpu_sampler"
+        yield from ("options_v1", "thinking_v1", "seeds_v1") if v1 else ("seeds", "chosen_logprobs")
+    if cpu_gemm.is_needed(config):
+        yield "cpu_gemm"
+    if not steered:
+        return
+    if skip_drafter.skips_drafter(config):
+        yield "skip_drafter_v1" if v1 else "skip_drafter_gemma4"
+    if graph_widths.is_needed(config):
+        yield "graph_widths"
+    if quick_draft.is_needed(config):
+        yield "quick_draft"
+    if config.speculative_config.method == "draft_model" and not v1:
+        yield "draft_model_k"
+    if LookupSettings.of(config) is not None and not v1:
+        yield "lookup_v2"
+
+
+@cache  # A worker may look the name up twice, and a patch must not wrap itself.
+def _apply(name: str) -> None:
+    # The API process has checked its own vLLM and reports the patch as on. This may be another.
+    if reason := registry.obstacle(name):
+        raise RuntimeError(f"This worker cannot start, because {reason}. Use one image everywhere.")
+    importlib.import_module(f".worker.{name}", __package__).apply()
 
 
 def __getattr__(name: str) -> Any:
-    names, at, theirs = name.partition("@")
+    names, at, extension = name.partition("@")
     if not at:
         raise AttributeError(name)
-    for repair in names.split("+"):
-        importlib.import_module(f"{__package__}.worker.{repair}").apply()
-    return resolve_obj_by_qualname(theirs.replace(":", ".")) if theirs else NoExtension
+    for patch in names.split("+"):
+        _apply(patch)
+    return resolve_obj_by_qualname(extension.replace(":", ".")) if extension else NoExtension

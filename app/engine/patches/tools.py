@@ -1,24 +1,13 @@
-"""What a repair replaces. It is checked, so that a changed vLLM stops the start, not a request."""
+"""Helpers for writing a patch."""
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import vllm
-
 
 def parameters(function: Callable[..., Any]) -> list[str]:
     return [name for name in inspect.signature(function).parameters if name != "self"]
-
-
-def require(function: Callable[..., Any], first_parameters: str) -> None:
-    expected = first_parameters.split()
-    if parameters(function)[: len(expected)] != expected:
-        raise RuntimeError(
-            f"{function.__qualname__} has other parameters in vLLM {vllm.__version__} than "
-            "Draftgate expects. Use a tested release of vLLM, or upgrade Draftgate."
-        )
 
 
 @contextlib.contextmanager

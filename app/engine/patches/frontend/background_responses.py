@@ -1,4 +1,4 @@
-"""Tell an exchange of the task in which vLLM makes its background response."""
+"""Give a request's context the task in which vLLM makes its background response."""
 
 import asyncio
 from typing import Any

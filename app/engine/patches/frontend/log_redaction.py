@@ -1,18 +1,15 @@
 """Keep a request's text out of vLLM's log.
 
-vLLM logs a failed request with its exception, and an exception quotes whatever it stumbled on.
+vLLM logs a failed request with its exception, and an exception may quote the request.
 """
 
-import copy
 import logging
 import traceback
 from typing import Any
 
-from vllm import SamplingParams
-
 from .... import request_context
 from ...frontend.request_errors import explain
-from ...messages import wire
+from ..core.prediction_redaction import withhold_predictions as withhold_predictions
 
 
 class _PrivateRecord(logging.Filter):
@@ -47,21 +44,8 @@ def withhold_request_text() -> None:
         handler.addFilter(_PrivateRecord())
 
 
-def withhold_predictions() -> None:
-    """For the engine core. As it dies it logs a step's sampling parameters, though no prompt."""
-    show = SamplingParams.__repr__
-
-    def without_prediction(params: Any) -> str:
-        if wire.PREDICTION in wire.extra_args(params):
-            params = copy.copy(params)
-            params.extra_args = params.extra_args | {wire.PREDICTION: "<withheld>"}
-        return str(show(params))
-
-    SamplingParams.__repr__ = without_prediction
-
-
 def _is_literal(message: object) -> bool:
-    """Whether it stands in a caller's source. An f-string's values are already part of its text."""
+    """Whether the message is a literal in a caller. An f-string already holds its values."""
     callers = traceback.walk_stack(None)
     return isinstance(message, str) and any(message in f.f_code.co_consts for f, _ in callers)
 

@@ -99,9 +99,9 @@ def _is_text_part(part: Any) -> bool:
 
 async def _tokenize(text: str, client: Any) -> list[int]:
     model, renderer = client.model_config, client.renderer
-    most, vocabulary = min(model.max_model_len, wire.MAX_PREDICTED), model.get_vocab_size()
-    too_long = f"A prediction holds at most {most} tokens on this server. Send only its beginning."
-    if len(text) > most * _MAX_CHARS_PER_TOKEN:
+    limit, vocabulary = min(model.max_model_len, wire.MAX_PREDICTED), model.get_vocab_size()
+    too_long = f"A prediction holds at most {limit} tokens on this server. Send only its beginning."
+    if len(text) > limit * _MAX_CHARS_PER_TOKEN:
         raise RequestError(400, too_long, _FIELD)
     if renderer.tokenizer is None:
         return []
@@ -110,12 +110,12 @@ async def _tokenize(text: str, client: Any) -> list[int]:
         # JSON can hold half of a surrogate pair, which a tokenizer refuses.
         plain = text.encode(errors="replace").decode()
         tokens = renderer.tokenizer.encode(plain, add_special_tokens=False)
-        if len(tokens) > most:
+        if len(tokens) > limit:
             raise RequestError(400, too_long, _FIELD)
         # A tokenizer may know tokens that the model lacks, and one of those would end the engine.
         return [token for token in tokens if 0 <= token < vocabulary]
 
-    # On vLLM's own threads, because a tokenizer cannot be used from just any.
+    # On vLLM's own threads, because the tokenizer is not thread-safe.
     return await asyncio.get_running_loop().run_in_executor(renderer._executor, encode)
 
 

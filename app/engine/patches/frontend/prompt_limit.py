@@ -8,21 +8,21 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-_AT_LEAST = 1_000_000
+_MIN_LIMIT = 1_000_000
 _CHARS_PER_TOKEN = 16  # Prose has about four.
 
 
 def limit_prompt_size(client: Any, stated: int | None) -> None:
     context = client.model_config.max_model_len
-    most = stated or max(_AT_LEAST, _CHARS_PER_TOKEN * context)
+    limit = stated or max(_MIN_LIMIT, _CHARS_PER_TOKEN * context)
     tokenize = client.renderer._tokenize_singleton_prompt_async
 
     async def checked(prompt: Any, params: Any) -> Any:
-        if len(prompt.get("prompt") or prompt.get("prompt_token_ids") or ()) > most:
+        if len(prompt.get("prompt") or prompt.get("prompt_token_ids") or ()) > limit:
             # Clients look for vLLM's first sentence, and then shorten the conversation.
             raise VLLMValidationError(
                 f"This model's maximum context length is {context} tokens, and the prompt has over "
-                f"{most} characters or tokens (--max-prompt-chars). Shorten it.",
+                f"{limit} characters or tokens (--max-prompt-chars). Shorten it.",
                 parameter="prompt",
             )
         return await tokenize(prompt, params)

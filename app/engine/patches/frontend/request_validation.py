@@ -9,20 +9,20 @@ from pydantic_core import SchemaValidator, core_schema
 from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
 
 from ....errors import RequestError
-from ...schemas import rewritten
 
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_NOT_SCHEMAS = ("metadata", "serialization", "default")
 _SHOWN = 3
 
 
 def shorten_validation(app: FastAPI) -> None:
     """pydantic describes every wrong item in a list: 0.1 ms and a kilobyte for each two bytes.
 
-    It can stop at the first, but only if the schema says so, and these schemas are vLLM's.
+    pydantic can stop at the first wrong item only if the schema says so, and these are vLLM's.
     """
     for route in app.routes:
         if adapter := getattr(getattr(route, "body_field", None), "_type_adapter", None):
-            schema = rewritten(adapter.core_schema, _failing_fast)
+            schema = _rewritten(adapter.core_schema, _failing_fast)
             if getattr(route, "path", None) == "/v1/responses":
                 schema = core_schema.no_info_before_validator_function(_without_nulls, schema)
             schema = core_schema.no_info_wrap_validator_function(_checked, schema)
@@ -30,8 +30,17 @@ def shorten_validation(app: FastAPI) -> None:
     app.exception_handler(RequestValidationError)(_refuse)
 
 
+def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy of a core schema, with `change` applied to each of its parts."""
+    if type(schema) in (list, tuple):
+        return type(schema)(_rewritten(part, change) for part in schema)
+    if not isinstance(schema, dict):
+        return schema
+    return change({k: v if k in _NOT_SCHEMAS else _rewritten(v, change) for k, v in schema.items()})
+
+
 def _checked(body: Any, validate: Callable[[Any], Any]) -> Any:
-    """Some of vLLM's checks run before the types are known, and trip over a wrong one."""
+    """Some of vLLM's checks run before the types are known, and raise on a wrong type."""
     try:
         request = validate(body)
     except (AttributeError, LookupError) as error:
@@ -44,7 +53,7 @@ def _checked(body: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def _without_nulls(body: Any) -> Any:
-    """There, null means the default. vLLM takes `"background": null`, and then cannot answer."""
+    """In that API, null is the default. vLLM takes `"background": null`, and then cannot answer."""
     return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
 

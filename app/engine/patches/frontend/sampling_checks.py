@@ -8,7 +8,7 @@ from vllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingPa
 
 
 def allow_with_a_drafter() -> None:
-    """The V2 runner verifies these rightly, and `engine.patches.selection` makes V1 do so."""
+    """The V2 runner verifies these options correctly, and `options_v1` makes V1 do so."""
     if hasattr(SamplingParams, "_validate_spec_decode"):  # `min_p` and `logit_bias`, up to 0.34.
         SamplingParams._validate_spec_decode = lambda params, config: None
     # Beam search with `allowed_token_ids`, from 0.34. It asks for one token, which has no draft.

@@ -12,7 +12,7 @@ from ...messages import wire
 
 
 def ask_for_acceptance(config: Any) -> bool:
-    """Have the engine core report each request's drafts. True if that is for us alone."""
+    """Have the engine core report each request's drafts. True if the user did not ask."""
     observability = config.observability_config
     if config.speculative_config is None or observability.per_request_spec_decode_metrics != "none":
         return False
@@ -54,7 +54,7 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
         # Only now, because vLLM drops the tokens that follow a stop string.
         for usage, prefill, output, made, predicted in steps:
             tokens = len(output.new_token_ids)
-            if statistics is not None:  # It has counted them, for its counters and for ours.
+            if statistics is not None:  # vLLM has counted the dropped tokens too.
                 statistics.num_generation_tokens -= made - tokens
             if not usage.searches_beams:
                 usage.output_tokens += tokens
@@ -73,7 +73,7 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
 
 
 def count_beam_search(handler: Any) -> None:
-    """Its every step is a request for each beam, so only its result is counted, as `usage` does."""
+    """Beam search makes a request for each beam and step, so only its result is counted."""
     search = handler.beam_search
 
     async def beam_search(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:

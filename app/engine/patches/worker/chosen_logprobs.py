@@ -6,13 +6,11 @@ from typing import Any
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from ..tools import parameters, replaced, require
+from ..tools import parameters, replaced
 
 
 def apply() -> None:
     in_chunks, verify = RejectionSampler._verify_in_chunks, RejectionSampler._verify
-    require(in_chunks, "logits input_batch draft_logits draft_sampled pos max_chunk_logits")
-    require(RejectionSampler._get_logprobs_tensors, "sampled num_sampled logits")
     count_at = parameters(in_chunks).index("max_num_logprobs")
     mapping_at = parameters(verify).index("expanded_idx_mapping")
     scores = rejection_sampler.compute_topk_scores
@@ -20,12 +18,12 @@ def apply() -> None:
     @wraps(in_chunks)
     def with_chosen(self: Any, *args: Any) -> Any:
         state = self.sampler.logprob_token_ids_state
-        if not (most := state.max_num_token_ids(args[1].idx_mapping_np)):
+        if not (max_ids := state.max_num_token_ids(args[1].idx_mapping_np)):
             return in_chunks(self, *args)
-        chosen = partial(scores, logprob_token_ids_state=state, max_per_req_token_ids=most)
+        chosen = partial(scores, logprob_token_ids_state=state, max_per_req_token_ids=max_ids)
         verify_chunk = self._verify
 
-        def note_chunk(*chunk: Any) -> Any:  # Its scores are computed next.
+        def note_chunk(*chunk: Any) -> Any:  # The chunk's scores are computed next.
             chosen.keywords["expanded_idx_mapping"] = chunk[mapping_at]
             return verify_chunk(*chunk)
 

@@ -1,10 +1,10 @@
 """A slow fallback in vLLM 0.32 to 0.35, on x86 CPUs that have AVX2 but not AVX-512.
 
-oneDNN has no 16-bit matrix product there, so vLLM falls back to one dot product for each
+oneDNN has no 16-bit GEMM there, so vLLM falls back to one dot product for each
 output. Four tokens then cost four times as much as one, and no drafter can gain anything.
 FBGEMM, which comes with torch, reads 16-bit weights once for the whole batch.
 
-It stores them as float16. That holds a bfloat16 weight exactly from 2**-17 to 65,280, and a
+FBGEMM stores them as float16. That holds a bfloat16 weight exactly from 2**-17 to 65,280, and a
 smaller one to within 3e-8. Sums are taken in float32, as in the fallback.
 """
 

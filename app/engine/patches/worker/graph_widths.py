@@ -11,7 +11,6 @@ from vllm.config import VllmConfig
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from ...config.graphs import SIZED_BY_REQUESTS, has_decode_graphs
-from ..tools import require
 
 _READERS = (
     ["spec_decode.autoregressive.cudagraph_utils"]
@@ -28,10 +27,6 @@ def is_needed(config: VllmConfig) -> bool:
 def apply() -> None:
     for name in _READERS:
         module: Any = importlib.import_module(f"vllm.v1.worker.gpu.{name}")
-        require(
-            module.build_dynamic_sd_schedule_lookup,
-            "num_speculative_tokens_per_batch_size vllm_max_batch_size vllm_num_speculative_tokens",
-        )
         module.build_dynamic_sd_schedule_lookup = _every_row
 
 

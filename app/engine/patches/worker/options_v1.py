@@ -15,15 +15,12 @@ from vllm.v1.sample import logits_processor as processors
 from vllm.v1.sample.rejection_sampler import RejectionSampler
 from vllm.v1.worker import gpu_model_runner
 
-from ..tools import replaced, require
+from ..tools import replaced
 
 
 def apply() -> None:
     build, forward = gpu_model_runner.build_logitsprocs, RejectionSampler.forward
     process = RejectionSampler.apply_logits_processors
-    require(build, "vllm_config device is_pin_memory is_pooling_model custom_logitsprocs")
-    require(forward, "metadata draft_probs logits sampling_metadata")
-    require(process, "logits sampling_metadata metadata")
 
     def build_logitsprocs(config: Any, device: Any, pin: bool, pooling: bool, custom: Any) -> Any:
         if custom:  # vLLM refuses these, since they would not see a draft's positions.

@@ -13,17 +13,11 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from ..tools import parameters, require
+from ..tools import parameters
 
 
 def apply() -> None:
     verify = RejectionSampler._verify
-    require(
-        verify,
-        "logits draft_logits draft_sampled pos cu_num_logits idx_mapping idx_mapping_np "
-        "expanded_idx_mapping",
-    )
-    require(gumbel_sample, "logits expanded_idx_mapping temperature seed pos apply_temperature")
     names = parameters(verify)
 
     @wraps(verify)

@@ -1,6 +1,6 @@
 """`seeds` for the V1 runner, where a request's generator moves on with each draw.
 
-So it is drawn from exactly once for each token that the request is given, in order.
+So the generator is drawn from exactly once for each token that the request is given, in order.
 """
 
 from collections.abc import Mapping
@@ -12,17 +12,11 @@ import torch
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.rejection_sampler import PLACEHOLDER_TOKEN_ID, RejectionSampler
 
-from ..tools import replaced, require
+from ..tools import replaced
 
 
 def apply() -> None:
     forward = RejectionSampler.forward
-    require(forward, "metadata draft_probs logits sampling_metadata")
-    require(
-        rejection_sampler.rejection_sample,
-        "draft_token_ids num_draft_tokens max_spec_len cu_num_draft_tokens draft_probs "
-        "target_logits",
-    )
 
     @wraps(forward)
     def with_seeds(self: Any, metadata: Any, probs: Any, logits: Any, sampling: Any) -> Any:
@@ -42,7 +36,7 @@ def apply() -> None:
 
 
 class _Draws:
-    """One step's, for the seeded requests that have a draft."""
+    """One step's draws, for the seeded requests that have a draft."""
 
     def __init__(self, sampler: Any, generators: Mapping[int, torch.Generator]) -> None:
         self._sampler, self._generators = sampler, generators

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from vllm.v1.sample import thinking_budget_state
 
-from ..tools import require
-
 _Holder = thinking_budget_state.ThinkingBudgetStateHolder
 # A key of the state: how many of the output's tokens it has taken in.
 _SEEN = "draftgate_seen"
@@ -38,7 +36,7 @@ class _TokenByToken(_Holder):  # type: ignore[misc,valid-type]
     def apply_to_logits(
         self, logits: torch.Tensor, predict_bonus_token: bool, spec_token_ids: Any
     ) -> torch.Tensor:
-        """They are either each request's last position, or all the positions before those."""
+        """The rows are either each request's last position, or all positions before those."""
         if not len(logits):
             return logits
         starts = list(accumulate(map(len, spec_token_ids or ()), initial=0))
@@ -69,7 +67,4 @@ class _TokenByToken(_Holder):  # type: ignore[misc,valid-type]
 
 
 def apply() -> None:
-    require(_Holder.update_state, "output_token_ids spec_token_ids repeat_indices")
-    require(_Holder.apply_to_logits, "logits predict_bonus_token spec_token_ids")
-    require(_Holder._update_think_state, "state")
     thinking_budget_state.ThinkingBudgetStateHolder = _TokenByToken
