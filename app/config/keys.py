@@ -88,7 +88,7 @@ def read_keys(name: str | None) -> list[str]:
     path = Path(name).expanduser()
     keys = []
     for number, line in enumerate(read_text(path, "key file", _MAX_FILE_BYTES).split("\n"), 1):
-        key = line.replace("\ufeff", "").strip()  # Files that were joined have a mark in each part.
+        key = line.strip()
         if not key or key.startswith("#"):
             continue
         if " " in key or not (key.isascii() and key.isprintable()):

@@ -1,38 +1,48 @@
-"""Read a text file as people really save it, and write one whole or not at all."""
+"""Read a text file as editors and spreadsheets save it, and write one atomically."""
 
-import json
+import codecs
+import re
 from pathlib import Path
 
 from ..errors import DraftgateError, UsageError
 
-
-def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
-    """The text, whatever its byte-order mark and line ends. `what` names the file in errors."""
-    return decode_text(read_bytes(path, what, most_bytes), path, what)
+# A file that was joined from several has a byte-order mark at the start of each part.
+_BOMS = re.compile(r"(?<![^\r\n])\ufeff+")
 
 
-def read_bytes(path: Path, what: str, most: int | None = None) -> bytes:
+def read_text(path: Path, what: str, max_bytes: int | None = None, *, keep_cr: bool = False) -> str:
+    """`what` names the file in errors."""
+    return decode_text(read_bytes(path, what, max_bytes), path, what, keep_cr=keep_cr)
+
+
+def read_bytes(path: Path, what: str, max_bytes: int | None = None) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(most and most + 1)
+            data = file.read(max_bytes and max_bytes + 1)
     except OSError as error:
         raise UsageError(
             f"Cannot read the {what} {path}: {error.strerror}. Check the path."
         ) from error
-    if most and len(data) > most:
-        raise UsageError(f"The {what} {path} is over {most >> 20} MiB. Check the path.")
+    if max_bytes and len(data) > max_bytes:
+        raise UsageError(f"The {what} {path} is over {max_bytes >> 20} MiB. Check the path.")
     return data
 
 
-def decode_text(data: bytes, path: Path, what: str) -> str:
+def decode_text(data: bytes, path: Path, what: str, *, keep_cr: bool = False) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. The text has no such marks, and its lines end in LF.
+
+    `keep_cr` leaves line ends as they are, for CSV: inside a quoted cell, a CR is data.
+    """
+    encoding = "UTF-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "UTF-8"
+    hint = f"this is not {encoding} text. Save the {what} as UTF-8."
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = _BOMS.sub("", data.decode(encoding))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path}, line {line}: this is not UTF-8 text. Save the {what} as UTF-8."
-        ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise UsageError(f"{path}, line {line}: {hint}") from error
+    if "\0" in text[:2]:  # UTF-32, or UTF-16 with no mark: both decode, with NULs between letters.
+        raise UsageError(f"{path}, line 1: {hint}")
+    return text if keep_cr else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_text(path: Path, text: str) -> None:
