@@ -90,7 +90,7 @@ def _restart(setup: Setup, method: str, tokens: int, results: Results, folder: P
 def _report(results: Results, rows: list[Swept]) -> bool:
     chosen = results.recommendation
     assert chosen is not None
-    methods = {one.name: one.deployment["drafter"]["method"] for one in results.candidates}
+    methods = {one.name: one.deployment.drafter.method for one in results.candidates}
     speeds = {(row.method, row.tokens): row.tokens_per_second for row in rows}
     best, base = max(speeds.values()), speeds["none", 0]
     choice = methods.get(chosen.candidate or "", "none"), chosen.tokens

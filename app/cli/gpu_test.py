@@ -59,7 +59,7 @@ def _test(
 ) -> None:
     from ..lab.gpu_test import stages
     from ..lab.gpu_test.report import Result
-    from .under_test import run_to_end
+    from ..lab.launch.launcher import run_to_end
 
     environ, subject = dict(os.environ), None
     run_to_end(stages.find_device(report, logs, environ))
@@ -80,23 +80,26 @@ def _test(
 
 def _subject(rest: list[str], args: argparse.Namespace, gpu: bool) -> "Subject":
     from ..config import load_deployment
+    from ..config.export import with_engine
     from ..engine.config.cpu_environment import cpu_environment
     from ..lab.gpu_test.servers import Subject
-    from .under_test import read_subject, require_fit
+    from ..lab.launch.fit import require_fit
+    from .under_test import read_deployment
 
     given = load_deployment(rest, {})
     small = not (given.model or given.drafter.model)
     if small:
         drafter = ["--spec-method=draft-model", f"--spec-model={_DRAFTER}"]
         rest = [_GPU_TARGET if gpu else _CPU_TARGET, *drafter * (not given.drafter.method), *rest]
-    document, launcher = read_subject(rest, args)
-    if document["drafter"].get("method") == "none":
+    deployment, launcher = read_deployment(rest, args)
+    if deployment.drafter.method == "none":
         raise UsageError("This deployment has no drafter. Give one, or name no model at all.")
-    if small:
-        document["engine"].setdefault("max_model_len", 2048)
-    require_fit(document, launcher)
+    if small and "max_model_len" not in deployment.engine:
+        deployment = with_engine(deployment, {"max_model_len": 2048})
+    require_fit(deployment, launcher.secrets)
     preset = {k: v for k, v in given.environment.items() if k not in launcher.environ}
-    return Subject(document, launcher, preset | ({} if gpu else cpu_environment(launcher.environ)))
+    variables = preset | ({} if gpu else cpu_environment(launcher.environ))
+    return Subject(deployment, launcher, variables)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -53,18 +53,20 @@ def run(argv: Sequence[str]) -> int:
 def _deployment(
     args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: Options
 ) -> "Outcome":
+    from ..lab.launch.fit import require_fit
+    from ..lab.launch.launcher import run_to_end
     from ..lab.verify.run import verify_deployment
-    from .under_test import read_subject, require_fit, run_to_end
+    from .under_test import read_deployment
 
-    document, launcher = read_subject(rest, args)
-    if document["drafter"].get("method") == "none":
+    deployment, launcher = read_deployment(rest, args)
+    if deployment.drafter.method == "none":
         raise UsageError(
             "This deployment has no drafter to verify. "
             "Give one, or compare two servers with --url and --reference-url."
         )
-    require_fit(document, launcher)
+    require_fit(deployment, launcher.secrets)
     logs = Path(tempfile.mkdtemp(prefix="draftgate-verify-"))
-    outcome = run_to_end(verify_deployment(document, launcher, logs, prompts, options))
+    outcome = run_to_end(verify_deployment(deployment, launcher, logs, prompts, options))
     if outcome[0].verdict == "passes":
         shutil.rmtree(logs)
     return outcome
@@ -94,8 +96,9 @@ def _servers(
 
     async def compare() -> "Outcome":
         model = await ours.find_model(access.model)
-        reference = await theirs.find_model(args.reference_model or access.model)
-        return await verify_servers((ours, model), (theirs, reference), prompts, options)
+        reference_model = await theirs.find_model(args.reference_model or access.model)
+        servers = (ours, model), (theirs, reference_model)
+        return await verify_servers(*servers, prompts, options)
 
     return asyncio.run(compare())
 

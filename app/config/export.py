@@ -1,4 +1,4 @@
-"""A deployment as the contents of a file, with its secrets set apart."""
+"""Derive one deployment from another, and write it as a file with its secrets set apart."""
 
 import json
 import re
@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from .deployment import Deployment
+from .deployment import Deployment, Drafter
 
+# The contents of a deployment file. Only what reads or writes a file should need this.
 Document = dict[str, Any]
 
 # The name of an option or of a key inside one, or a URL with a password or a signature.
@@ -21,22 +22,43 @@ _SECRET = re.compile(
 
 
 def document_of(deployment: Deployment) -> Document:
-    """Without `engine_flags`, which only vLLM can turn into options."""
+    """It omits `engine_flags`, which only vLLM can turn into options."""
     return {
         "version": 1,
-        # Its settings are all spelt out here, but only the preset can set its variables.
-        **({"preset": deployment.preset} if deployment.environment else {}),
+        **({"preset": deployment.preset} if deployment.preset else {}),
         "model": deployment.model,
-        "drafter": deployment.drafter.model_dump(mode="json", exclude_none=True),
+        "drafter": drafter_settings(deployment),
         "engine": json.loads(json.dumps(deployment.engine, default=str)),
         "server": deployment.server.model_dump(mode="json", exclude_unset=True),
     }
 
 
-def without_drafter(document: Document) -> Document:
+def drafter_settings(deployment: Deployment) -> dict[str, Any]:
+    return deployment.drafter.model_dump(mode="json", exclude_none=True)
+
+
+def standalone(deployment: Deployment) -> Deployment:
+    """The deployment as it would be read back from a file of its own."""
+    # A preset's settings are merged in already, but only the preset can set its variables.
+    preset = deployment.preset if deployment.environment else None
+    return Deployment.model_validate(document_of(deployment) | {"preset": preset})
+
+
+def with_drafter(deployment: Deployment, **changes: Any) -> Deployment:
+    """A change to None removes that setting."""
+    settings = drafter_settings(deployment) | changes
+    drafter = Drafter.model_validate({k: v for k, v in settings.items() if v is not None})
+    return deployment.model_copy(update={"drafter": drafter})
+
+
+def with_engine(deployment: Deployment, options: Mapping[str, Any]) -> Deployment:
+    return deployment.model_copy(update={"engine": {**deployment.engine, **options}})
+
+
+def without_drafter(deployment: Deployment) -> Deployment:
     # vLLM refuses this option when there is no drafter.
-    engine = {k: v for k, v in document["engine"].items() if k != "per_request_spec_decode_metrics"}
-    return document | {"drafter": {"method": "none"}, "engine": engine}
+    engine = {k: v for k, v in deployment.engine.items() if k != "per_request_spec_decode_metrics"}
+    return deployment.model_copy(update={"drafter": Drafter(method="none"), "engine": engine})
 
 
 def secrets_among(options: Mapping[str, Any]) -> dict[str, Any]:

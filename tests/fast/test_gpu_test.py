@@ -41,8 +41,8 @@ class Machine:
         }
 
     @contextlib.asynccontextmanager
-    async def serving(self, document, log, *_, admin=False):
-        self.starts[log.stem] = document
+    async def serving(self, deployment, log, *_, admin=False):
+        self.starts[log.stem] = deployment
         log.write_text(f"{self.log}\nDraftgate is ready at here\n  Model: toy\nthe end\n")
         if log.stem in self.refuses_to_start:
             raise EngineFailed("Out of memory.")
@@ -106,8 +106,8 @@ def test_a_sound_machine_passes_on_three_starts_that_share_the_gpu(gpu_test, her
     assert (outcome.code, len(outcome.verdicts), outcome.others) == (0, 8, {})
     assert "It passes on MI300X." in outcome.out
     assert list(here.starts) == ["no-drafter", "auto", "vllm-serve"]
-    assert all(one["engine"]["gpu_memory_utilization"] < 0.5 for one in here.starts.values())
-    assert here.starts["vllm-serve"]["drafter"]["num_speculative_tokens"] == 2
+    assert all(one.engine["gpu_memory_utilization"] < 0.5 for one in here.starts.values())
+    assert here.starts["vllm-serve"].drafter.num_speculative_tokens == 2
     assert here.toys["auto"].tokens == "auto"  # For the race, after the pin.
     auto = outcome.report["processes"]["auto"]
     assert auto["banner"] == ["Draftgate is ready at here", "  Model: toy"]

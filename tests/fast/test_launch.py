@@ -2,6 +2,7 @@
 
 import psutil
 
+from app.config import Deployment
 from app.lab.launch.launcher import Launcher, _stop
 from tests.support import ENVIRON
 
@@ -9,8 +10,8 @@ from tests.support import ENVIRON
 def test_a_secret_reaches_the_child_but_not_its_command_line(tmp_path):
     # The child refuses this key as it reads its flags, which shows that they came.
     secrets = {"hf_token": "s3cret-1", "loader": {"secret": "s3cret-2"}, "api-key": "${s3cret}"}
-    document, log = {"model": "m", "engine": {}, "server": {}}, tmp_path / "log"
-    process = Launcher(secrets, ENVIRON, 1, 1)._start(document, log, 0, {})
+    deployment, log = Deployment(model="m"), tmp_path / "log"
+    process = Launcher(secrets, ENVIRON, 1, 1)._start(deployment, log, 0, {})
     command = psutil.Process(process.pid).cmdline()
     assert process.wait(120) == 2
     _stop(process, log)

@@ -276,7 +276,11 @@ def test_results_of_format_version_1_open_whole():
     path = ROOT / "tests/fast/stored/results-1.json"
     results = read_results(path)
     assert json.loads(results.model_dump_json(exclude_unset=True)) == json.loads(path.read_text())
-    assert yaml.safe_load(deployment_file(results))["model"] == results.baseline["model"]
+    stored, written = json.loads(path.read_text()), results.model_dump()
+    assert json.dumps(written["baseline"]) == json.dumps(stored["baseline"])
+    for old, new in zip(stored["candidates"], written["candidates"], strict=True):
+        assert json.dumps(new["deployment"]) == json.dumps(old["deployment"])
+    assert yaml.safe_load(deployment_file(results))["model"] == results.baseline.model
     assert "Speed-up by K" in report_file(results)
 
 

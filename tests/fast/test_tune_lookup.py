@@ -130,11 +130,11 @@ def test_a_run_from_before_the_lookup_resumes_without_it(tune, world):
 
 
 def test_the_stored_run_is_still_the_one_that_its_command_plans(tmp_path, monkeypatch):
-    def check(document, _):
-        return Report(document["model"], None, document["drafter"]["method"])
+    def check(deployment, _):
+        return Report(deployment.model, None, deployment.drafter.method)
 
     for module in ("tune.candidates", "launch.fit"):
-        monkeypatch.setattr(f"app.lab.{module}.check_document", check)
+        monkeypatch.setattr(f"app.lab.{module}.check_fit", check)
     stored = ROOT / "tests/fast/stored/results-1.json"
     (tmp_path / "results.json").write_bytes(stored.read_bytes())
     saved = read_results(stored)

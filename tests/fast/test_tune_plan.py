@@ -6,7 +6,7 @@ from statistics import median
 import pytest
 
 from app.config import load_deployment
-from app.config.export import document_of
+from app.config.export import standalone, with_drafter, with_engine
 from app.control import choices_up_to
 from app.lab.tune import sweep as sweeping
 from app.lab.tune.candidates import Planner
@@ -19,26 +19,26 @@ from tests.support import shared_data
 
 
 def plan(*argv, given=(), tokens=None, gpu=False):
-    base = document_of(load_deployment(list(map(str, argv)), {}))
-    base["drafter"].setdefault("method", "none")
+    base = standalone(load_deployment(list(map(str, argv)), {}))
+    base = with_drafter(base, method=base.drafter.method or "none")
     return Planner(base, {}, tokens, partial(choices_up_to, graphs=gpu), gpu).candidates(given)
 
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    def check(document, _):
-        return Report(document["model"], None, document["drafter"]["method"])
+    def check(deployment, _):
+        return Report(deployment.model, None, deployment.drafter.method)
 
     for module in ("tune.candidates", "launch.fit"):
-        monkeypatch.setattr(f"app.lab.{module}.check_document", check)
+        monkeypatch.setattr(f"app.lab.{module}.check_fit", check)
 
 
 @pytest.mark.usefixtures("unchecked")
 def test_by_default_they_are_the_presets_and_ngram_on_the_operators_engine():
     found = plan("google/gemma-4-26B-A4B-it")
-    methods = [one.deployment["drafter"]["method"] for one in found]
+    methods = [one.deployment.drafter.method for one in found]
     assert methods == ["gemma4-mtp", "eagle3", "dflash", "ngram"]
-    engines = [one.deployment["engine"] for one in found]
+    engines = [one.deployment.engine for one in found]
     assert engines == [{}, {}, {"attention_backend": "TRITON_ATTN"}, {}]
     assert found[0].tokens == [1, 2, 3, 4, 5, 6, "auto"]
 
@@ -46,15 +46,15 @@ def test_by_default_they_are_the_presets_and_ngram_on_the_operators_engine():
 @pytest.mark.usefixtures("unchecked")
 def test_the_deployments_own_drafter_comes_first_and_only_once():
     found = plan("--preset=qwen3-8b-dspark")
-    methods = [one.deployment["drafter"]["method"] for one in found]
+    methods = [one.deployment.drafter.method for one in found]
     assert (methods[0], methods.count("dspark")) == ("dspark", 1)
 
 
 def test_a_candidate_can_vary_options_of_the_engine_and_of_the_drafter(checkpoints):
     text = 'NGRAM,Block-Size=64,prompt_lookup_max=3, hf_overrides={"a":1,"b":2}'
     (one, plain) = plan(checkpoints / "qwen3", given=[text, text, "none", "none,block_size=64"])
-    assert one.deployment["engine"] == {"block_size": 64, "hf_overrides": {"a": 1, "b": 2}}
-    assert one.deployment["drafter"]["prompt_lookup_max"] == 3
+    assert one.deployment.engine == {"block_size": 64, "hf_overrides": {"a": 1, "b": 2}}
+    assert one.deployment.drafter.options["prompt_lookup_max"] == 3
     assert (plain.name, plain.tokens) == ("none block_size=64", [0])
 
 
@@ -69,7 +69,14 @@ def test_where_k_cannot_move_each_value_gets_an_engine(checkpoints):
     given = ["ngram,pipeline_parallel_size=2"]
     found = plan(checkpoints / "qwen3", given=given, tokens=[4, 2])
     assert [one.tokens for one in found] == [[2], [4]]
-    assert [one.deployment["drafter"]["num_speculative_tokens"] for one in found] == [2, 4]
+    assert [one.deployment.drafter.num_speculative_tokens for one in found] == [2, 4]
+
+
+def test_a_k_above_what_can_be_steered_gets_an_engine(checkpoints):
+    flags = ["--spec-method=ngram", "--spec-tokens=200", "--spec-lookup=off"]
+    steered, *fixed = plan(checkpoints / "qwen3", *flags, given=["ngram"])
+    assert steered.deployment.drafter.max_speculative_tokens <= 128
+    assert fixed[-1].tokens == [200]
 
 
 def test_on_a_gpu_a_k_without_graphs_gets_an_engine(checkpoints):
@@ -83,18 +90,20 @@ def test_on_a_gpu_a_k_without_graphs_gets_an_engine(checkpoints):
 )
 def test_adaptive_verification_is_tried_on_a_gpu(checkpoints, monkeypatch, gpu, flags, tried):
     monkeypatch.setattr("drafters.releases.installed_platform", lambda: "rocm" if gpu else "cpu")
-    base = document_of(load_deployment([str(checkpoints / "qwen3")], {}))
-    base["drafter"] = {"method": "eagle3", "model": str(checkpoints / "eagle3")}
-    base["engine"] = {"enable_lora": True} if flags else {}
+    base = standalone(load_deployment([str(checkpoints / "qwen3")], {}))
+    base = with_drafter(base, method="eagle3", model=str(checkpoints / "eagle3"))
+    base = with_engine(base, {"enable_lora": True} if flags else {})
     found = Planner(base, {}, None, partial(choices_up_to, graphs=gpu), gpu).candidates([])
-    adaptive = [one for one in found if "enable_adaptive_verification" in one.deployment["drafter"]]
+    adaptive = [
+        one for one in found if "enable_adaptive_verification" in one.deployment.drafter.options
+    ]
     assert [(one.status, one.tokens) for one in adaptive] == tried
     assert all("adaptive verification" in one.name and not one.lookup_to_try for one in adaptive)
 
 
 def test_suffix_may_not_remember_earlier_runs(checkpoints):
     (suffix,) = plan(checkpoints / "qwen3", given=["suffix"])
-    assert suffix.deployment["drafter"]["suffix_decoding_max_cached_requests"] == 0
+    assert suffix.deployment.drafter.options["suffix_decoding_max_cached_requests"] == 0
 
 
 def figures(speed, waiting=0.0):

@@ -1,11 +1,11 @@
 """Made-up engines for `draftgate tune`, whose speeds are known and take no time."""
 
 import contextlib
-import json
 import math
 import random
 from dataclasses import dataclass, field
 
+from app.config.export import document_of
 from app.lab.bench.results import Run
 from app.lab.client.counters import Counters
 from app.lab.client.endpoint import Endpoint
@@ -43,9 +43,10 @@ class World:
         self._url = serve(self._toy.app())
 
     @contextlib.asynccontextmanager
-    async def serving(self, document, log, admin):
+    async def serving(self, deployment, log, admin):
+        document = document_of(deployment)
         drafter = document["drafter"]
-        self.starts.append((json.loads(json.dumps(document)), admin))
+        self.starts.append((document, admin))
         self.now += 60
         self._drafting = self.drafters.get(drafter["method"])
         count = sum(

@@ -8,7 +8,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...config.export import Document, without_drafter
+from ...config import Deployment
+from ...config.export import document_of, with_drafter, with_engine, without_drafter
 from ...errors import DraftgateError
 from ...utils import hardware
 from ..launch.launcher import Gateway, Launcher
@@ -24,7 +25,7 @@ _GPU_SHARE = 0.4
 
 @dataclass(frozen=True)
 class Subject:
-    document: Document
+    deployment: Deployment
     launcher: Launcher
     # The variables that the gateway sets for itself, and `vllm serve` must be given.
     rival_variables: Mapping[str, str]
@@ -33,17 +34,16 @@ class Subject:
 class Servers:
     def __init__(self, subject: Subject, report: Report, logs: Path) -> None:
         self._subject, self._report, self._logs = subject, report, logs
-        self._document = _sharing_memory(subject.document, report.has_gpu)
-        drafter = self._document["drafter"]
-        stated = drafter.get("num_speculative_tokens")
-        usual = min(_DEFAULT_TOKENS, drafter.get("max_speculative_tokens", _DEFAULT_TOKENS))
-        self.tokens: int = stated if isinstance(stated, int) else usual
+        self._deployment = _sharing_memory(subject.deployment, report.has_gpu)
+        drafter = self._deployment.drafter
+        ceiling = drafter.max_speculative_tokens or _DEFAULT_TOKENS
+        self.tokens = drafter.fixed_tokens or min(_DEFAULT_TOKENS, ceiling)
         self._stack = contextlib.AsyncExitStack()
         self._running: Gateway | None = None
         self._auto_failure: DraftgateError | None = None
 
     def reference(self) -> AbstractAsyncContextManager[Gateway]:
-        return self._serving(REFERENCE, without_drafter(self._document))
+        return self._serving(REFERENCE, without_drafter(self._deployment))
 
     def rival(self) -> AbstractAsyncContextManager[Gateway]:
         return self._serving(RIVAL, self._with_tokens(self.tokens))
@@ -80,22 +80,22 @@ class Servers:
             self._running = await self._stack.enter_async_context(serving)
         return self._running
 
-    def _with_tokens(self, tokens: int | str) -> Document:
+    def _with_tokens(self, tokens: int | str) -> Deployment:
         # A lookup that is not stated is on with `auto`, and off while K is a number.
-        drafter = {k: v for k, v in self._document["drafter"].items() if k != "lookup"}
-        return self._document | {"drafter": drafter | {"num_speculative_tokens": tokens}}
+        return with_drafter(self._deployment, lookup=None, num_speculative_tokens=tokens)
 
     @contextlib.asynccontextmanager
-    async def _serving(self, kind: str, document: Document) -> AsyncIterator[Gateway]:
+    async def _serving(self, kind: str, deployment: Deployment) -> AsyncIterator[Gateway]:
         name, launcher = kind, self._subject.launcher
         while name in self._report.processes:
             name += "-again"
-        process = self._report.processes[name] = Process(self._logs / f"{name}.log", document)
+        process = Process(self._logs / f"{name}.log", document_of(deployment))
+        self._report.processes[name] = process
         logger.info("Starting the server %s. Its log is %s.", name, process.log)
         if kind == RIVAL:
-            serving = launcher.serving_vllm(document, process.log, self._subject.rival_variables)
+            serving = launcher.serving_vllm(deployment, process.log, self._subject.rival_variables)
         else:
-            serving = launcher.serving(document, process.log, admin=kind == ON_AUTO)
+            serving = launcher.serving(deployment, process.log, admin=kind == ON_AUTO)
         started = time.monotonic()
         async with serving as gateway:
             process.seconds_to_ready = round(time.monotonic() - started, 1)
@@ -104,11 +104,11 @@ class Servers:
                 process.log_bytes = process.log.stat().st_size
 
 
-def _sharing_memory(document: Document, gpu: bool) -> Document:
-    engine = dict(document["engine"])
+def _sharing_memory(deployment: Deployment, gpu: bool) -> Deployment:
+    engine = dict(deployment.engine)
     if gpu:
         stated = float(engine.get("gpu_memory_utilization", _GPU_SHARE))
         engine["gpu_memory_utilization"] = min(stated, _GPU_SHARE)
     else:
         engine = {"kv_cache_memory_bytes": hardware.GIB, "enforce_eager": True} | engine
-    return document | {"engine": engine}
+    return with_engine(deployment, engine)

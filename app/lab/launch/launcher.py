@@ -1,4 +1,4 @@
-"""Start a server of our own, on loopback and behind a key, and see it gone afterwards."""
+"""Start a server of our own, on loopback and behind a key, and stop it afterwards."""
 
 import asyncio
 import contextlib
@@ -10,26 +10,29 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 
-from ...config.deployment import Drafter
-from ...config.export import Document, as_yaml
+from ...config import Deployment
+from ...config.export import as_yaml, document_of
 from ...errors import DraftgateError
 from ...utils.files import write_text
 from ...utils.text import printable
 from ..client.endpoint import Endpoint
 from ..client.stream import describe_error, describe_refusal
 
+T = TypeVar("T")
+
 _STOP_SECONDS = 45
-# How the operator's clients reach the gateway. Ours is reached in another way.
-_ACCESS = ("uds", "ssl_", "enable_ssl_", "api_key")
-_LAST_WORDS = "draftgate serve: "
+# Prefixes of the options that a child does not get: it is reached on loopback, with our own key.
+_ACCESS_OPTIONS = ("uds", "ssl_", "enable_ssl_", "api_key")
+# How `draftgate serve` begins its last message when it exits with an error.
+_ERROR_PREFIX = "draftgate serve: "
 
 
 class EngineFailed(DraftgateError):
@@ -71,43 +74,48 @@ class Launcher:
     timeout: float
 
     @contextlib.asynccontextmanager
-    async def serving(self, document: Document, log: Path, admin: bool) -> AsyncIterator[Gateway]:
+    async def serving(
+        self, deployment: Deployment, log: Path, admin: bool
+    ) -> AsyncIterator[Gateway]:
         """With `admin`, even a fixed K runs on the scheduler that can move it."""
         key, admin_key, port = token_hex(16), token_hex(16), free_port()
         variables = {"DRAFTGATE_API_KEY": key, "DRAFTGATE_ADMIN_KEY": admin_key if admin else ""}
-        process = self._start(document, log, port, variables)
+        process = self._start(deployment, log, port, variables)
         try:
-            endpoint = Endpoint(f"http://127.0.0.1:{port}", key, self.timeout, direct=True)
-            await self._until_ready(endpoint, "/ready", process, log)
+            endpoint = await self._when_ready(process, log, port, key, "/ready")
             yield Gateway(endpoint, await endpoint.find_model(None), admin_key, log)
         finally:
             _stop(process, log)
 
     @contextlib.asynccontextmanager
     async def serving_vllm(
-        self, document: Document, log: Path, variables: Mapping[str, str]
+        self, deployment: Deployment, log: Path, variables: Mapping[str, str]
     ) -> AsyncIterator[Gateway]:
         """`vllm serve` with the same model, engine options and drafter. K must be a number."""
         key, port = token_hex(16), free_port()
-        drafter = Drafter.model_validate(document["drafter"]).speculative_config()
-        arguments = ["draftgate.lab.gpu_test.stock_vllm", "serve", document["model"]]
-        for name, value in (document["engine"] | {"speculative_config": drafter}).items():
-            if value is not None and not name.startswith(_ACCESS):
+        options = deployment.engine | {
+            "speculative_config": deployment.drafter.speculative_config()
+        }
+        arguments = ["draftgate.lab.launch.stock_vllm", "serve", str(deployment.model)]
+        for name, value in options.items():
+            if value is not None and not name.startswith(_ACCESS_OPTIONS):
                 arguments += _flag(name, value)
         process = self._spawn(arguments, log, port, {**variables, "VLLM_API_KEY": key})
         try:
-            endpoint = Endpoint(f"http://127.0.0.1:{port}", key, self.timeout, direct=True)
-            await self._until_ready(endpoint, "/health", process, log)
+            endpoint = await self._when_ready(process, log, port, key, "/health")
             yield Gateway(endpoint, await endpoint.find_model(None), "", log)
         finally:
-            _stop(process, log, group=True)
+            _stop(process, log, group=True)  # `vllm serve` has no reaper to end its engine.
 
     def _start(
-        self, document: Document, log: Path, port: int, variables: dict[str, str]
+        self, deployment: Deployment, log: Path, port: int, variables: dict[str, str]
     ) -> subprocess.Popen[bytes]:
+        document = document_of(deployment)
         config = log.with_suffix(".yaml")
         reachable = {
-            section: {k: v for k, v in document[section].items() if not k.startswith(_ACCESS)}
+            section: {
+                k: v for k, v in document[section].items() if not k.startswith(_ACCESS_OPTIONS)
+            }
             for section in ("engine", "server")
         }
         write_text(config, as_yaml(document | reachable))
@@ -118,7 +126,7 @@ class Launcher:
     def _spawn(
         self, arguments: list[str], log: Path, port: int, variables: dict[str, str]
     ) -> subprocess.Popen[bytes]:
-        # -P, or a `drafters` folder where the operator stands would be taken for ours.
+        # Without -P, a `drafters` folder in the working directory would shadow ours.
         command = [sys.executable, "-P", "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
         environ = {k: v for k, v in self.environ.items() if not k.startswith("DRAFTGATE_")}
         secret_flags = []
@@ -148,17 +156,32 @@ class Launcher:
             process.stdin.write(json.dumps(secret_flags).encode() + b"\n")
         return process
 
-    async def _until_ready(
-        self, endpoint: Endpoint, probe: str, process: subprocess.Popen[bytes], log: Path
-    ) -> None:
+    async def _when_ready(
+        self, process: subprocess.Popen[bytes], log: Path, port: int, key: str, probe: str
+    ) -> Endpoint:
+        endpoint = Endpoint(f"http://127.0.0.1:{port}", key, self.timeout, direct=True)
         deadline = time.monotonic() + self.start_timeout
         while process.poll() is None:
             if await _answers(endpoint, probe):
-                return
+                return endpoint
             if time.monotonic() > deadline:
                 raise _failure(log, "The engine was not ready within --start-timeout.")
             await asyncio.sleep(0.25)
         raise _failure(log, f"The engine ended as it started (exit status {process.returncode}).")
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """SIGTERM cancels `work` as Ctrl-C does, so that its engine is stopped in order."""
+
+    def interrupt(*_: object) -> None:
+        handler = signal.getsignal(signal.SIGINT)  # In a background job it is SIG_IGN.
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        return asyncio.run(work)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def free_port() -> int:
@@ -183,22 +206,30 @@ def _flag(name: str, value: Any) -> list[str]:
 
 
 def _failure(log: Path, symptom: str) -> EngineFailed:
-    _, found, cause = log.read_text(errors="replace").rpartition(_LAST_WORDS)
+    _, found, cause = log.read_text(errors="replace").rpartition(_ERROR_PREFIX)
     return EngineFailed(printable(f"{cause.strip()[:600] if found else symptom} Its log is {log}."))
 
 
+def terminate(process: subprocess.Popen[bytes], grace_seconds: float, group: bool) -> None:
+    """SIGTERM, and SIGKILL after `grace_seconds`. With `group`, to its children too."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(grace_seconds)
+    process.kill()
+    if group:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
 def _stop(process: subprocess.Popen[bytes], log: Path, group: bool = False) -> None:
-    """It blocks, so no cancellation cuts it short: the next engine needs this one's memory."""
+    """Return once every process of the engine is gone: the next engine needs their memory.
+
+    It is synchronous, so that no cancellation can cut it short.
+    """
     assert process.stdin is not None
     with process.stdin:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-        process.kill()
-        if group:  # `vllm serve` has no reaper to end its engine.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        terminate(process, _STOP_SECONDS, group)
     deadline = time.monotonic() + _STOP_SECONDS
     with contextlib.suppress(OSError), log.open("ab") as file:
         while time.monotonic() < deadline:

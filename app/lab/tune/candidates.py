@@ -14,12 +14,18 @@ from drafters.fit.adaptive_verification import OPTION as _ADAPTIVE
 from drafters.fit.check import Report
 from drafters.presets import Preset, presets, presets_for
 
-from ...config.deployment import MAX_LOOKUP_TOKENS, Drafter
-from ...config.export import Document, secrets_among, without_drafter
+from ...config.deployment import MAX_LOOKUP_TOKENS, MAX_STEERED_TOKENS, Deployment, Drafter
+from ...config.export import (
+    drafter_settings,
+    secrets_among,
+    with_drafter,
+    with_engine,
+    without_drafter,
+)
 from ...config.sources.layer import OWN_OPTIONS, json_or_text, option_name
 from ...errors import UsageError
 from ...utils.text import nearest, printable
-from ..launch.fit import check_document, lookup_obstacle
+from ..launch.fit import check_fit, lookup_obstacle
 from .results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, Tokens
 
 _K, _CEILING = "num_speculative_tokens", "max_speculative_tokens"
@@ -41,7 +47,7 @@ class Wish:
 
 @dataclass(frozen=True)
 class Planner:
-    base: Document
+    base: Deployment
     secrets: Mapping[str, Any]
     # The values of K that were asked for.
     tokens: Sequence[int] | None
@@ -64,12 +70,12 @@ class Planner:
 
     @property
     def stated_lookup(self) -> dict[str, Any]:
-        return _lookup_of(self.base["drafter"])
+        return _lookup_of(drafter_settings(self.base))
 
     def _usual(self) -> Iterator[Wish]:
-        own = _without_lookup(self.base["drafter"])
+        own = _without_lookup(drafter_settings(self.base))
         wishes = [Wish(own)]
-        for preset in presets_for(self.base["model"]):
+        for preset in presets_for(str(self.base.model)):
             if not _is_same(preset.drafter, own):
                 wishes.append(self._from_preset(preset))
         yield from wishes
@@ -83,7 +89,7 @@ class Planner:
     def _from_preset(self, preset: Preset) -> Wish:
         """Its other engine options, such as the number of GPUs, would not be the baseline's."""
         engine = {k: v for k, v in preset.engine.items() if k == "attention_backend"}
-        if self.base["engine"].keys() & {"attention_backend", "attention_config"}:
+        if self.base.engine.keys() & {"attention_backend", "attention_config"}:
             engine = {}
         return Wish(preset.drafter, engine, [f"{k}={v}" for k, v in engine.items()])
 
@@ -107,7 +113,7 @@ class Planner:
         return Wish(drafter, engine, details)
 
     def _planned(self, wish: Wish) -> Iterator[Candidate]:
-        own, drafter = _without_lookup(self.base["drafter"]), dict(wish.drafter)
+        own, drafter = _without_lookup(drafter_settings(self.base)), dict(wish.drafter)
         if drafter.get("method") == own.get("method"):  # As a flag adds to a file.
             drafter = own | drafter
         lookup = {"lookup": "request"} | self.stated_lookup | _lookup_of(drafter)
@@ -117,13 +123,11 @@ class Planner:
             drafter = _without_lookup(drafter)
         stated, ceiling = drafter.pop(_K, None), drafter.pop(_CEILING, own.get(_CEILING))
         method = drafters.find(drafter.get("method") or "unknown")
-        document = self.base | {"drafter": drafter, "engine": self.base["engine"] | wish.engine}
-        if method.name == "none":
-            document = without_drafter(document)
         if method.name == "suffix":  # Else it would draft each repeat from the one before.
             drafter.setdefault("suffix_decoding_max_cached_requests", 0)
         try:
-            Drafter.model_validate(drafter).speculative_config()
+            validated = Drafter.model_validate({k: v for k, v in drafter.items() if v is not None})
+            validated.speculative_config()
         except (drafters.DrafterError, ValidationError) as error:
             raise UsageError(
                 f"The candidate {method.name} "
@@ -131,15 +135,18 @@ class Planner:
                 "Write METHOD or METHOD:MODEL, as in ngram or eagle3:owner/name."
             ) from error
 
-        short = PurePath(drafter["model"]).name if drafter.get("model") else None
+        deployment = with_engine(self.base, wish.engine).model_copy(update={"drafter": validated})
+        if method.name == "none":
+            deployment = without_drafter(deployment)
+        short = PurePath(validated.model).name if validated.model else None
         name = printable(" ".join(filter(None, [method.name, short, *wish.details])))
         weight = NO_CHECKPOINT if method.checkpoint == "never" else MODEL_DRAFTER
         weight = NO_DRAFTER if method.name == "none" else weight
         plain = Candidate(
-            name=name, deployment=document, tokens=[0], complexity=(weight, len(wish.details))
+            name=name, deployment=deployment, tokens=[0], complexity=(weight, len(wish.details))
         )
-        report = check_document(document, self.secrets)
-        if report.errors and not document["server"].get("skip_check"):
+        report = check_fit(deployment, self.secrets)
+        if report.errors and not deployment.server.skip_check:
             reason = printable(" ".join(finding.message for finding in report.errors))
             yield plain.model_copy(update={"status": "unfit", "reason": reason, "tokens": []})
         elif method.name == "none":
@@ -153,8 +160,7 @@ class Planner:
                 yield one if lookup["lookup"] == "off" else self._trying(one, lookup)
 
     def _trying(self, candidate: Candidate, lookup: dict[str, Any]) -> Candidate:
-        drafter = candidate.deployment["drafter"] | lookup
-        if obstacle := lookup_obstacle(candidate.deployment | {"drafter": drafter}, self.secrets):
+        if obstacle := lookup_obstacle(with_drafter(candidate.deployment, **lookup), self.secrets):
             return candidate.model_copy(update={"lookup_unsafe": printable(obstacle)})
         return candidate.model_copy(update={"lookup_to_try": lookup})
 
@@ -174,33 +180,34 @@ class Planner:
             finding.check == "auto" for finding in report.findings
         )
         shared = []
-        if steerable:
-            # On a GPU, any other K would be measured without its graphs.
-            shared = [k for k in values if not self.gpu or k in self.choices(values[-1])]
-            document = with_tokens(plain.deployment, "auto", values[-1])
-            yield plain.model_copy(update={"deployment": document, "tokens": [*shared, "auto"]})
+        if steerable and (in_range := [k for k in values if k <= MAX_STEERED_TOKENS]):
+            # On a GPU, any other K would be measured without its CUDA graphs.
+            shared = [k for k in in_range if not self.gpu or k in self.choices(in_range[-1])]
+            deployment = with_tokens(plain.deployment, "auto", in_range[-1])
+            yield plain.model_copy(update={"deployment": deployment, "tokens": [*shared, "auto"]})
         for k in (k for k in values if k not in shared):  # Each needs an engine of its own.
-            name, document = f"{plain.name}, fixed {k}", with_tokens(plain.deployment, k)
-            yield plain.model_copy(update={"name": name, "deployment": document, "tokens": [k]})
+            name, deployment = f"{plain.name}, fixed {k}", with_tokens(plain.deployment, k)
+            yield plain.model_copy(update={"name": name, "deployment": deployment, "tokens": [k]})
 
 
-def with_tokens(document: Document, tokens: Tokens, ceiling: int | None = None) -> Document:
+def with_tokens(deployment: Deployment, tokens: Tokens, ceiling: int | None = None) -> Deployment:
     """A fixed K has no ceiling, and `auto` keeps the one that it has."""
-    drafter = dict(document["drafter"])
     if tokens:
-        ceiling = drafter.pop(_CEILING, ceiling)
-        drafter |= {_K: tokens, **({_CEILING: ceiling} if tokens == "auto" else {})}
-    return with_stated_lookup(document | {"drafter": drafter})
+        ceiling = deployment.drafter.max_speculative_tokens or ceiling
+        changes = {_K: tokens, _CEILING: ceiling if tokens == "auto" else None}
+        deployment = with_drafter(deployment, **changes)
+    return with_stated_lookup(deployment)
 
 
-def with_stated_lookup(document: Document) -> Document:
-    """Unasked, `auto` looks up, and a candidate must not. The results of a release with no lookup
-    do not say so, and were measured without it.
+def with_stated_lookup(deployment: Deployment) -> Deployment:
+    """`auto` turns the lookup on by default, so a candidate without it must state `off`.
+
+    That includes the candidates in results that a release with no lookup wrote.
     """
-    drafter = document["drafter"]
-    if drafter.get(_K) != "auto" or "lookup" in drafter:
-        return document
-    return document | {"drafter": drafter | {"lookup": "off"}}
+    drafter = deployment.drafter
+    if drafter.num_speculative_tokens != "auto" or drafter.lookup:
+        return deployment
+    return with_drafter(deployment, lookup="off")
 
 
 def _without_lookup(drafter: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...config.export import document_of
 from ...errors import UsageError
 from ...utils.files import read_text, write_text
 from .candidates import with_stated_lookup
@@ -120,12 +121,12 @@ def _identity(results: Results) -> dict[str, object]:
     return {
         "hardware": hardware,
         "versions": results.versions,
-        "engine options": results.baseline,
+        "engine options": document_of(results.baseline),
         "prompts": results.settings.workload_sha256,
         "settings": results.settings.model_dump(exclude={"workload", "workload_sha256"}),
         "lookup settings": results.stated_lookup,
         "candidates": [
-            (one.name, with_stated_lookup(one.deployment), one.tokens)
+            (one.name, document_of(with_stated_lookup(one.deployment)), one.tokens)
             for one in results.candidates
             if one.adds_lookup_to is None
         ],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...config.export import with_drafter
 from .conclude import describe_gain
 from .objective import Objective
 from .ranking import Standings
@@ -29,11 +30,10 @@ def _with_lookup(plain: Candidate, standings: Standings, stated: bool) -> Candid
     tokens: list[Tokens] = [next(fixed, plain.tokens[0])]
     if "auto" in plain.tokens:
         tokens.append("auto")
-    drafter = plain.deployment["drafter"] | plain.lookup_to_try
     weight, options = plain.complexity
     return Candidate(
         name=f"{plain.name} + lookup",
-        deployment=plain.deployment | {"drafter": drafter},
+        deployment=with_drafter(plain.deployment, **plain.lookup_to_try),
         tokens=tokens,
         complexity=(weight, options - 1 if stated else options + 1),
         adds_lookup_to=plain.name,

@@ -1,9 +1,11 @@
 """`results.json`, format version 1: the state of a tuning run, and at its end the outcome."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer
 
+from ...config import Deployment
+from ...config.export import document_of
 from ..verify.findings import Verification
 
 VERSION = 1
@@ -15,6 +17,8 @@ NO_DRAFTER, NO_CHECKPOINT, MODEL_DRAFTER = range(3)
 Tokens = int | Literal["auto"]
 Stage = Literal["baseline", "sweep", "confirm"]
 Status = Literal["waiting", "unfit", "failed", "skipped", "swept", "rejected", "confirmed"]
+# Stored as the contents of a deployment file, so with no default spelt out.
+StoredDeployment = Annotated[Deployment, PlainSerializer(document_of)]
 
 
 class Settings(BaseModel):
@@ -83,7 +87,7 @@ class Omitted(BaseModel):
 
 class Candidate(BaseModel):
     name: str
-    deployment: dict[str, Any]
+    deployment: StoredDeployment
     # Where there is only one, the engine starts with it, and K never moves.
     tokens: list[Tokens]
     # Of two that tie, the lower wins.
@@ -104,7 +108,7 @@ class Candidate(BaseModel):
 
     @property
     def looks_up(self) -> bool:
-        return bool(self.deployment["drafter"].get("lookup", "off") != "off")
+        return self.deployment.drafter.asks_for_lookup
 
     @property
     def competes(self) -> bool:
@@ -165,7 +169,7 @@ class Results(BaseModel):
     hardware: dict[str, Any]
     versions: dict[str, str]
     settings: Settings
-    baseline: dict[str, Any]
+    baseline: StoredDeployment
     # The names of the engine options that hold a secret, and so are in no file.
     withheld: list[str]
     candidates: list[Candidate]

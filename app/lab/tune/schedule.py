@@ -27,7 +27,7 @@ class Schedule:
         loads = ", ".join(
             f"{level} ({count} requests)" for level, count in settings.requests.items()
         )
-        yield f"The plan for {results.baseline['model']}, at concurrency {loads}:"
+        yield f"The plan for {results.baseline.model}, at concurrency {loads}:"
         yield f"  {BASELINE}: first, and again at the end"
         for one in results.candidates:
             values = f"K = {', '.join(map(str, one.tokens))}" if any(one.tokens) else "as it is"

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from ...config.export import Document
+from ...config import Deployment
 from ..client.context_filter import describe_too_long
 from ..launch.launcher import EngineFailed, Gateway, Launcher
 from ..verify.cases import Options, trials_for
@@ -88,8 +88,8 @@ class Tuner:
         sweep, end = Sweep(self._results, candidate), self._schedule.share_ends()
         steered = len(candidate.tokens) > 1
         if end is not None and sweep.next() is not None:
-            document = with_stated_lookup(candidate.deployment)
-            async with self._engine(candidate.name, "sweep", document, steered) as gateway:
+            deployment = with_stated_lookup(candidate.deployment)
+            async with self._engine(candidate.name, "sweep", deployment, steered) as gateway:
                 warm: set[Tokens] = set()
                 while (tokens := sweep.next()) is not None:
                     if warm and not self._schedule.has_a_round_before(end):
@@ -115,9 +115,9 @@ class Tuner:
         )
         prompts = used_prompts(self._workload, self._results.prompts)[: options.requests]
         trials, auto = trials_for(prompts, options), tokens == "auto"
-        document = with_tokens(candidate.deployment, tokens)
+        deployment = with_tokens(candidate.deployment, tokens)
         with self._surviving(candidate):
-            async with self._engine(candidate.name, "confirm", document, auto) as gateway:
+            async with self._engine(candidate.name, "confirm", deployment, auto) as gateway:
                 await self._rounds(gateway, tokens, self._settings.repeats)
                 async with self._verifying():
                     ours = await record_drafting(gateway, trials, auto)
@@ -148,11 +148,13 @@ class Tuner:
 
     @contextlib.asynccontextmanager
     async def _engine(
-        self, name: str, stage: Stage, document: Document, admin: bool = False
+        self, name: str, stage: Stage, deployment: Deployment, admin: bool = False
     ) -> AsyncIterator[Gateway]:
         logger.info("Starting %s (%s).%s", name, stage, self._schedule.time_left())
         began = time.monotonic()
-        async with self._launcher.serving(document, self._folder.next_log(name), admin) as gateway:
+        async with self._launcher.serving(
+            deployment, self._folder.next_log(name), admin
+        ) as gateway:
             ready = time.monotonic() - began
             self._results.starts.append(Start(candidate=name, stage=stage, seconds_to_ready=ready))
             yield gateway

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...config.export import Document, without_drafter
+from ...config import Deployment
+from ...config.export import with_drafter, without_drafter
 from ..client.context_filter import fitting
 from ..client.endpoint import Endpoint
 from ..launch.fit import runs_lookup
@@ -32,34 +33,32 @@ async def verify_servers(
     ):
         options = replace(options, lookup=True)
     trials = trials_for(fitted.prompts, options)
-    reference = await record_reference(*theirs, trials)
+    expected = await record_reference(*theirs, trials)
     drafting = await record(*ours, trials, "with the drafter")
-    return Judge(trials, drafting, reference, options).verification(), fitted.too_long
+    return Judge(trials, drafting, expected, options).verification(), fitted.too_long
 
 
 async def verify_deployment(
-    document: Document, launcher: Launcher, logs: Path, prompts: Sequence[Prompt], options: Options
+    deployment: Deployment,
+    launcher: Launcher,
+    logs: Path,
+    prompts: Sequence[Prompt],
+    options: Options,
 ) -> Outcome:
-    """The drafter goes first, since it is the likelier not to start."""
-    auto = is_auto(document)
-    if runs_lookup(document, launcher.secrets):
-        # Stated, it is the same on `auto`, and stays on when K is pinned.
-        document = document | {"drafter": {"lookup": "request"} | document["drafter"]}
+    """The deployment has a drafter. It starts before the reference, as it is likelier to fail."""
+    auto = deployment.drafter.fixed_tokens is None
+    if runs_lookup(deployment, launcher.secrets):
+        # State the default, or the lookup would go off when K is pinned.
+        deployment = with_drafter(deployment, lookup=deployment.drafter.lookup or "request")
         options = replace(options, lookup=True)
     logger.info("Starting the deployment. The engines' logs go to %s.", logs)
-    async with launcher.serving(document, logs / "deployment.log", admin=auto) as gateway:
+    async with launcher.serving(deployment, logs / "deployment.log", admin=auto) as gateway:
         server = gateway.endpoint, gateway.model
         fitted = await fitting(*server, prompts, options.requests, options.max_tokens, options.chat)
         trials = trials_for(fitted.prompts, options)
         drafting = await record_drafting(gateway, trials, auto)
     logger.info("Starting it again, without its drafter.")
-    plain = without_drafter(document)
+    plain = without_drafter(deployment)
     async with launcher.serving(plain, logs / "reference.log", admin=False) as gateway:
-        reference = await record_reference(gateway.endpoint, gateway.model, trials)
-    return Judge(trials, drafting, reference, options).verification(), fitted.too_long
-
-
-def is_auto(document: Document) -> bool:
-    drafter = document["drafter"]
-    fixed = isinstance(drafter.get("num_speculative_tokens"), int)
-    return not fixed and drafter.get("method") != "none"
+        expected = await record_reference(gateway.endpoint, gateway.model, trials)
+    return Judge(trials, drafting, expected, options).verification(), fitted.too_long

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from ....config.export import as_yaml
+from ....config.export import as_yaml, document_of
 from ....utils.text import printable
 from ...bench.results import aligned
 from ...client.context_filter import describe_too_long
@@ -19,12 +19,11 @@ def deployment_file(results: Results) -> str | None:
     chosen = results.recommendation
     if chosen is None or chosen.tokens is None:
         return None
-    documents = {one.name: one.deployment for one in results.candidates}
-    document = with_tokens(documents.get(chosen.candidate or "", results.baseline), chosen.tokens)
+    deployments = {one.name: one.deployment for one in results.candidates}
+    winner = deployments.get(chosen.candidate or "", results.baseline)
     notes = [f"Written by `draftgate tune`. {chosen.sentence}", *_withheld(results)]
-    return as_yaml(
-        document, [line for note in notes for line in textwrap.wrap(printable(note), 96)]
-    )
+    comments = [line for note in notes for line in textwrap.wrap(printable(note), 96)]
+    return as_yaml(document_of(with_tokens(winner, chosen.tokens)), comments)
 
 
 def table_file(results: Results) -> str:
