@@ -1,120 +1,114 @@
-"""How many tokens a step gives at each K, on the text that is being served now."""
+"""How many tokens a step gives at each K, on the current workload."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat, zip_longest
 
-# How fast evidence fades in a step. At K=0 the text goes unseen, and it fades faster: most of all
-# at the first position, which is where a change will show.
-_FADE = 1e-4
-_FADE_UNSEEN = 1e-2
-# In drafts: what old evidence is still worth, and what a position borrows from the one before.
+# Process noise for each step. At K=0 acceptance goes unobserved, so old evidence decays faster,
+# and fastest at the first position, which is where a change of workload will show.
+_DECAY = 1e-4
+_DECAY_UNOBSERVED = 1e-2
+# In drafts: the least weight of old evidence, and the weight of the previous position's rate as a
+# prior for the next.
 _MIN_WEIGHT = 3
-_BORROWED = 4
+_PRIOR_WEIGHT = 4
 _CHANGE_SIGMAS = 3.5
-_TOGETHER = 6
+_MAX_PENDING_STEPS = 6
 
 
-class Acceptance:
-    """Each position has the chance that its token is accepted, given that those before it were.
+class AcceptanceModel:
+    """For each position, the probability that its token is accepted if all before it were.
 
-    A draft that was asked for and not made counts as rejected, as n-gram's often are.
+    A draft that was asked for and not made counts as rejected. That is common with n-gram.
     """
 
-    def __init__(self, positions: int) -> None:
-        self._rates = [0.7] * positions
-        self._weights = [0.0] * positions
+    def __init__(self, num_positions: int) -> None:
+        self._rates = [0.7] * num_positions
+        self._weights = [0.0] * num_positions
         self._weights[0] = _MIN_WEIGHT
-        self._offered = [1.0] * positions
+        # By position, the share of requests whose draft is that long.
+        self._offered = [1.0] * num_positions
         self._excess = self._excess_variance = 0.0
-        self.unseen_steps = self._asked = 0
-        self._waiting: list[tuple[int, Sequence[int], Sequence[int]]] = []
+        self.unobserved_steps = self._num_spec_tokens = 0
+        self._pending: list[tuple[int, Sequence[int], Sequence[int]]] = []
         self.rates: list[float] = []
         # By K, for one request: the tokens that a step gives, and the draft tokens it verifies.
-        self.tokens: list[float] = []
+        self.tokens_per_step: list[float] = []
         self.widths: list[float] = []
-        self._sum_up()
+        self._accumulate()
 
     def observe(
-        self, asked: int, requests: int, verified: Sequence[int], accepted: Sequence[int]
+        self, num_spec_tokens: int, num_reqs: int, verified: Sequence[int], accepted: Sequence[int]
     ) -> None:
-        if not asked:
-            if self._waiting:
-                self._take_in(0)
-            self.unseen_steps += 1
+        if not num_spec_tokens:
+            if self._pending:
+                self._update(0)
+            self.unobserved_steps += 1
             return
-        unseen, self.unseen_steps = _FADE_UNSEEN * max(0, self.unseen_steps - 8), 0
-        changed = self._has_changed(requests, accepted[0] if accepted else 0)
-        if self._waiting and (changed or unseen or asked != self._asked):
-            self._take_in(0)
-        self._asked = asked
-        self._waiting.append((requests, verified, accepted))
-        # With much evidence, one step changes little, so several are taken in together.
-        if changed or unseen or len(self._waiting) >= min(_TOGETHER, self._weights[0] / 16):
-            self._take_in(unseen, changed)
-
-    def observe_guesses(self, guesses: Sequence[bool]) -> None:
-        """Learn what drafts of the greatest length would have made of these tokens."""
-        positions = len(self._rates)
-        start = drafts = 0
-        accepted = [0] * positions
-        while start < len(guesses):
-            run = 0
-            while run < positions and start + run < len(guesses) and guesses[start + run]:
-                accepted[run] += 1
-                run += 1
-            start, drafts = start + run + 1, drafts + 1
-        self.observe(positions, drafts, [drafts] * positions, accepted)
+        gap_decay = _DECAY_UNOBSERVED * max(0, self.unobserved_steps - 8)
+        self.unobserved_steps = 0
+        changed = self._has_changed(num_reqs, accepted[0] if accepted else 0)
+        if self._pending and (changed or gap_decay or num_spec_tokens != self._num_spec_tokens):
+            self._update(0)
+        self._num_spec_tokens = num_spec_tokens
+        self._pending.append((num_reqs, verified, accepted))
+        # With much evidence one step changes little, so several steps share one update.
+        max_pending = min(_MAX_PENDING_STEPS, self._weights[0] / 16)
+        if changed or gap_decay or len(self._pending) >= max_pending:
+            self._update(gap_decay, changed)
 
     @property
-    def of_drafts(self) -> float:
-        """The share of the drafts that were made whose first token was accepted."""
+    def first_rate_if_drafted(self) -> float:
+        """Acceptance at the first position, counting only the drafts that were made."""
         return min(1, self.rates[0] / max(self.widths[1], 0.01))
 
-    def variance(self, one: int, other: int) -> float:
-        """Of the logarithm of the ratio between the tokens that two values of K give."""
-        fewer, more = sorted((self.tokens[one], self.tokens[other]))
+    def log_ratio_variance(self, one_k: int, other_k: int) -> float:
+        """The variance of the log of the ratio between the tokens per step at two values of K."""
+        tokens = self.tokens_per_step
+        fewer, more = sorted((tokens[one_k], tokens[other_k]))
         total = 0.0
-        for before, rate, weight in zip(self.tokens, self.rates, self._weights, strict=False):
+        for before, rate, weight in zip(tokens, self.rates, self._weights, strict=False):
             if before >= more:
                 break
-            shares = (before / fewer if before < fewer else 1) - before / more
+            sensitivity = (before / fewer if before < fewer else 1) - before / more
             odds = (1.02 - rate) / (rate if rate > 0.05 else 0.05)
-            total += shares * shares * odds / (weight + _BORROWED)
+            total += sensitivity * sensitivity * odds / (weight + _PRIOR_WEIGHT)
         return total
 
-    def _has_changed(self, requests: int, passed: int) -> bool:
+    def _has_changed(self, num_reqs: int, num_accepted: int) -> bool:
         """Whether the last ten or so steps are too far from the long-run rate to be chance."""
         rate = self._rates[0]
-        self._excess = 0.9 * self._excess + passed - rate * requests
-        self._excess_variance = 0.81 * self._excess_variance + requests * (rate * (1 - rate) + 0.04)
+        self._excess = 0.9 * self._excess + num_accepted - rate * num_reqs
+        self._excess_variance = 0.81 * self._excess_variance + num_reqs * (rate * (1 - rate) + 0.04)
         if self._excess**2 < _CHANGE_SIGMAS**2 * self._excess_variance:
             return False
         self._excess = 0
         return True
 
-    def _take_in(self, unseen: float, changed: bool = False) -> None:
-        fade = 1 / _MIN_WEIGHT if changed else _FADE * len(self._waiting) + unseen / 20
-        weights = self._weights = [weight / (1 + weight * fade) for weight in self._weights]
-        weights[0] = max(weights[0] / (1 + weights[0] * unseen), _MIN_WEIGHT)
+    def _update(self, gap_decay: float, changed: bool = False) -> None:
+        decay = 1 / _MIN_WEIGHT if changed else _DECAY * len(self._pending) + gap_decay / 20
+        weights = self._weights = [weight / (1 + weight * decay) for weight in self._weights]
+        weights[0] = max(weights[0] / (1 + weights[0] * gap_decay), _MIN_WEIGHT)
 
-        sizes, verified, accepted = zip(*self._waiting, strict=True)
-        self._waiting.clear()
-        rates, offered, requests = self._rates, self._offered, sum(sizes)
-        reached, pace = requests, requests / (requests + 16)
-        counts = zip(range(self._asked), _totals(verified), _totals(accepted), strict=False)
-        for position, made, passed in counts:
-            offered[position] += (made / requests - offered[position]) * pace
-            if reached:
-                weights[position] += reached
-                rates[position] += (passed - rates[position] * reached) / weights[position]
-                reached = passed
-        self._sum_up()
+        sizes, verified, accepted = zip(*self._pending, strict=True)
+        self._pending.clear()
+        rates, offered, num_reqs = self._rates, self._offered, sum(sizes)
+        num_reached, gain = num_reqs, num_reqs / (num_reqs + 16)
+        positions = range(self._num_spec_tokens)
+        counts = zip(positions, _totals(verified), _totals(accepted), strict=False)
+        for position, num_verified, num_accepted in counts:
+            offered[position] += (num_verified / num_reqs - offered[position]) * gain
+            if num_reached:
+                weights[position] += num_reached
+                error = num_accepted - rates[position] * num_reached
+                rates[position] += error / weights[position]
+                num_reached = num_accepted
+        self._accumulate()
 
-    def _sum_up(self) -> None:
+    def _accumulate(self) -> None:
         rates, tokens, widths = [], [1.0], [0.0]
         rate, survival, share = self._rates[0], 1.0, 1.0
-        for own, weight, offered in zip(self._rates, self._weights, self._offered, strict=True):
-            rate = (own * weight + rate * _BORROWED) / (weight + _BORROWED)
+        for raw, weight, offered in zip(self._rates, self._weights, self._offered, strict=True):
+            rate = (raw * weight + rate * _PRIOR_WEIGHT) / (weight + _PRIOR_WEIGHT)
             survival *= rate
             if offered < share:
                 share = offered
@@ -123,9 +117,9 @@ class Acceptance:
             widths.append(widths[-1] + share)
             if len(rates) == 1:  # The next position is reached only where a draft was made.
                 rate = min(1, rate / max(share, 0.01))
-        self.rates, self.tokens, self.widths = rates, tokens, widths
+        self.rates, self.tokens_per_step, self.widths = rates, tokens, widths
 
 
 def _totals(steps: Sequence[Sequence[int]]) -> Iterator[int]:
-    """By position, and then zeros."""
+    """The steps' counts summed by position, followed by endless zeros."""
     return chain(map(sum, zip_longest(*steps, fillvalue=0)), repeat(0))

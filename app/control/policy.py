@@ -1,111 +1,100 @@
-"""At each step, the K with the most expected tokens per second, or a probe of another."""
+"""At each step, choose the K with the highest expected throughput, or explore another."""
 
-from .curve import DRAFTER_TOKEN, TOKEN, Curve
-from .forecast import Forecast
-from .probes import Probe, Probes
-from .step import Choice, Load, Step
+from collections.abc import Sequence
+
+from .exploration import Exploration, Explorer
+from .step import Step
+from .throughput import ThroughputModel, ThroughputTable
 
 # Another K must be this much faster, so that K does not flap between two that are level.
-_MARGIN = 1.02
-_DWELL = 4
-# While K and the batch size stand still, the forecast is worked out once in so many steps.
-_CALM_PERIOD = 4
-# Waking a drafter must pay within this many steps, plus those spent waiting for it to.
-_PAYBACK = 10
-_LONGEST_WAIT = 50
+_SWITCH_MARGIN = 1.02
+_MIN_DWELL_STEPS = 4
+# While K and the batch size are steady, throughput is predicted only once in this many steps.
+_STEADY_PERIOD = 4
 
 
 class Policy:
-    def __init__(self, forecast: Forecast, start: int, drafter_rests: bool) -> None:
-        choices = self._choices = forecast.choices
-        self._forecast = forecast
-        self._probes = Probes(forecast, drafter_rests)
-        if drafter_rests:  # It can read the prompts later, once drafting is expected to pay.
-            start = 0
+    def __init__(
+        self, choices: Sequence[int], start: int, explorer: Explorer | None = None
+    ) -> None:
+        self._choices = choices
+        self._explorer = explorer or Explorer(ThroughputModel(choices))
+        self.model = self._explorer.model
+        # An index into the choices.
         self._best = min(range(len(choices)), key=lambda index: abs(choices[index] - start))
-        self._probe: Probe | None = None
-        self._dwell = self._waited = self._skipped = 0
-        self._rates: list[float] = []
-        self._batch = 0
-        self._earned = 0.0
+        self._exploration: Exploration | None = None
+        self._table: ThroughputTable | None = None
+        self._dwell = self._steady_steps = 0
+        self._engine_seconds = 0.0
 
     @property
-    def tokens(self) -> int:
-        """K, probes apart."""
+    def num_spec_tokens(self) -> int:
+        """The best K, which is in use except during an exploration."""
         return self._choices[self._best]
 
-    def earn(self, step: Step, seconds: float) -> None:
-        if (curve := self._forecast.costs.curve) is not None:
-            usual = curve.state[self._best]
-            if step.guesses:
-                self._probes.auditioned(seconds - usual)
-            # A pause is no work, and pays for no probe.
-            self._earned += seconds if step.prompt_tokens or seconds < 2 * usual else 2 * usual
+    @property
+    def expected_throughput(self) -> float | None:
+        """Tokens per second at the best K. None if that is unknown, or another K is in use."""
+        if self._table is None or self._exploration is not None:
+            return None
+        return self._table.rates[self._best]
 
-    def follow(self, batch: int) -> None:
-        if self._forecast.costs.follow(batch):
-            self._probe, self._dwell = None, 0
-            self._probes.settle()
+    def add_engine_time(self, step: Step, seconds: float) -> None:
+        """The exploration budgets are a share of this time."""
+        if (times := self.model.step_time.current) is not None:
+            # A far longer step with no prefill was a pause, which must not pay for exploration.
+            limit = 2 * times.full_step_seconds(self._best)
+            self._engine_seconds += seconds if step.prompt_tokens or seconds < limit else limit
 
-    def choose(self, load: Load) -> Choice:
-        forecast, batch = self._forecast, load.batch
-        self.follow(batch)
-        if (curve := forecast.costs.curve) is None:
-            return Choice(self.tokens)
-        if self._is_calm(batch) and self._skipped < _CALM_PERIOD - 1:
-            self._skipped += 1
-        elif self._probe is None or not self._probe.steps:
-            self._probes.earn(self._skipped + 1, self._earned, curve.state[self._best])
-            self._skipped, self._earned = 0, 0.0
-            seconds = forecast.seconds(curve, batch)
-            self._batch, self._rates = batch, forecast.rates(curve, batch, seconds)
-            self._move(curve, load, seconds[0])
-            self._probe = self._probes.next(curve, load, self._best, seconds, self._rates)
-        if self._probe is None:
-            return Choice(self.tokens)
-        self._probe.steps -= 1
-        return self._probe.choice
+    def select_bucket(self, batch: int) -> None:
+        if self.model.step_time.select_bucket(batch):
+            self._exploration, self._dwell = None, 0
+            self._explorer.restart()
 
-    def break_even(self) -> float:
-        """How likely a draft token must be to be worth verifying. In a probe, every one is."""
-        curve = self._forecast.costs.curve
-        if curve is None or self._probe is not None or not self._rates:
-            return 0
-        return curve.state[TOKEN] * self._rates[self._best]
+    def choose(self, batch: int) -> int:
+        self.select_bucket(batch)
+        if (times := self.model.step_time.current) is None:
+            return self.num_spec_tokens
+        if self._is_steady(batch) and self._steady_steps < _STEADY_PERIOD - 1:
+            self._steady_steps += 1
+        elif self._exploration is None or not self._exploration.steps_left:
+            step_seconds = times.full_step_seconds(self._best)
+            self._explorer.advance(self._steady_steps + 1, self._engine_seconds, step_seconds)
+            self._steady_steps, self._engine_seconds = 0, 0.0
+            self._table, self._dwell = self.model.predict(times, batch), self._dwell - 1
+            if (faster := self._faster_choice(self._table)) is not None:
+                self._best, self._dwell = faster, _MIN_DWELL_STEPS
+                self._explorer.restart(self.num_spec_tokens)
+            self._exploration = self._explorer.next(self._table, self._best)
+        if self._exploration is None:
+            return self.num_spec_tokens
+        self._exploration.steps_left -= 1
+        return self._exploration.num_spec_tokens
 
     def reason(self) -> str:
-        if not self._rates:
-            return f"No step has been timed yet, so K starts at {self.tokens}."
-        rates, best = self._rates, self._best
-        rival = max((i for i in range(len(rates)) if i != best), key=rates.__getitem__)
+        if self._table is None:
+            return f"No step has been timed yet, so K starts at {self.num_spec_tokens}."
+        rates, best = self._table.rates, self._best
+        other = max((i for i in range(len(rates)) if i != best), key=rates.__getitem__)
         text = (
-            f"At a batch of {self._batch}, K={self.tokens} is expected to give {rates[best]:.1f} "
-            f"tokens per second, and K={self._choices[rival]} {rates[rival]:.1f}."
+            f"At a batch of {self._table.batch}, K={self.num_spec_tokens} is expected to give "
+            f"{rates[best]:.1f} tokens per second, and K={self._choices[other]} {rates[other]:.1f}."
         )
-        if rates[rival] > rates[best]:
+        if rates[other] > rates[best]:
             text += " That is not yet enough to move."
-        if (probe := self._probe) is not None:
-            tried = "The drafter" if probe.choice.audition else f"K={probe.choice.tokens}"
-            text += f" {tried} is being tried, because {probe.reason}."
+        if (exploration := self._exploration) is not None:
+            text += f" {exploration.subject} is being tried, because {exploration.reason}."
         return text
 
-    def _is_calm(self, batch: int) -> bool:
-        if self._probe is not None or self._waited or self._dwell > -_DWELL:
+    def _is_steady(self, batch: int) -> bool:
+        if self._table is None or self._exploration is not None or self._dwell > -_MIN_DWELL_STEPS:
             return False
-        return abs(batch - self._batch) <= self._batch / 8 and not self._probes.is_judging
+        last = self._table.batch
+        return abs(batch - last) <= last / 8 and not self._explorer.awaits_result
 
-    def _move(self, curve: Curve, load: Load, step_seconds: float) -> None:
-        rates, self._dwell = self._rates, self._dwell - 1
-        fastest = max(rates)
-        if self._dwell > 0 or fastest < rates[self._best] * _MARGIN:
-            self._waited = 0
-            return
-        if not self._best and self._waited < _LONGEST_WAIT:
-            # Its requests may end before the drafter has made up for reading them.
-            steps = min(_PAYBACK + self._waited, load.tokens_left())
-            saved = step_seconds * (1 - rates[0] / fastest) * steps
-            if saved < curve.state[DRAFTER_TOKEN] * load.backlog():
-                self._waited += 1
-                return
-        self._best, self._dwell, self._waited = rates.index(fastest), _DWELL, 0
-        self._probes.settle(self.tokens)
+    def _faster_choice(self, table: ThroughputTable) -> int | None:
+        """The index to switch to now, if any."""
+        fastest = max(table.rates)
+        if self._dwell > 0 or fastest < table.rates[self._best] * _SWITCH_MARGIN:
+            return None
+        return table.rates.index(fastest)

@@ -2,19 +2,20 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .curve import Curve
-from .forecast import Forecast
-from .laggards import Laggards
 from .policy import Policy
-from .step import Choice, Departure, Load, Step
+from .step import Step, StepCorrection
+from .step_time import StepTimes
 
-# A step that departs from its K by more than this factor in time says too little of that K.
-_FARTHEST = 1.6
+# If the lookup changes a step's time by more than this factor, the step says too little of its K.
+_MAX_TIME_RATIO = 1.6
+
+# From the choices and the starting K.
+PolicyFactory = Callable[[Sequence[int], int], Policy]
 
 
 class Steering:
@@ -28,27 +29,28 @@ class Steering:
         self,
         choices: Sequence[int],
         fixed: int,
-        drafter_rests: bool = False,
         drafts_late: bool = False,
+        make_policy: PolicyFactory = Policy,
     ) -> None:
-        self._drafts_late = drafts_late
-        self.choices, self._fixed, self._drafter_rests = choices, fixed, drafter_rests
+        self.choices, self._fixed = choices, fixed
+        self._drafts_late, self._make_policy = drafts_late, make_policy
+        self.policy = make_policy(choices, fixed)
         self._pinned: int | None = None
         self._failure: str | None = None
-        self._drafted = fixed
+        self._last_k = fixed
+        # For each step: the K that it verifies, the K that it drafts, and when it was scheduled.
         self._in_flight: deque[tuple[int, int, float]] = deque()
-        self._ended = -math.inf
-        self._steps = [0] * (choices[-1] + 1)
+        self._last_end = -math.inf
+        self._steps_by_k = [0] * (choices[-1] + 1)
         self._errors = 0
         self._seconds = self._seconds_at_zero = 0.0
-        self._forget()
 
     @property
-    def tokens(self) -> int:
-        """K, probes apart."""
+    def num_spec_tokens(self) -> int:
+        """The current K, which is in use except during an exploration."""
         if self._pinned is not None:
             return self._pinned
-        return self._fixed if self._failure else self._policy.tokens
+        return self._fixed if self._failure else self.policy.num_spec_tokens
 
     @property
     def ceiling(self) -> int:
@@ -62,83 +64,82 @@ class Steering:
     def is_auto(self) -> bool:
         return self._pinned is None and not self._failure
 
-    def survival(self, of_drafts: bool = False) -> np.ndarray:
-        """By position, the chance that the model's token is accepted: at all, or if it has one."""
-        acceptance = self._forecast.acceptance
-        tokens = np.array(acceptance.tokens)
-        survival: np.ndarray = tokens[1:] - tokens[:-1]
-        return survival * acceptance.of_drafts / max(survival[0], 1e-9) if of_drafts else survival
+    def survival(self, if_drafted: bool = False) -> np.ndarray:
+        """By position, the probability that the model's draft is accepted at least that far.
 
-    def pin(self, tokens: int | None) -> None:
-        """None hands K back to the policy, and after a failure to a new one."""
-        self._pinned = tokens
-        if tokens is None and self._failure:
+        With `if_drafted`, steps in which the model made no draft are not counted.
+        """
+        acceptance = self.policy.model.acceptance
+        tokens = np.array(acceptance.tokens_per_step)
+        survival: np.ndarray = tokens[1:] - tokens[:-1]
+        if if_drafted:
+            survival = survival * acceptance.first_rate_if_drafted / max(survival[0], 1e-9)
+        return survival
+
+    def pin(self, num_spec_tokens: int | None) -> None:
+        """None hands K back to the policy, or to a new policy if that one has failed."""
+        self._pinned = num_spec_tokens
+        if num_spec_tokens is None and self._failure:
             self._failure = None
-            self._forget()
+            self.policy = self._make_policy(self.choices, self._fixed)
 
     def fail(self, error: Exception) -> bool:
-        """Fall back to the fixed K. False if it already had."""
+        """Fall back to the fixed K. False if an earlier error has done so already."""
         first, self._failure = self._failure is None, type(error).__name__
         self._errors += 1
         self._in_flight.clear()
         return first
 
-    def choose(self, load: Load, now: float, depth: int | None = None) -> Choice:
-        """A `depth` is all that a lookup needs of the drafter in this step. The policy waits."""
+    def choose(self, batch: int, now: float, depth: int | None = None) -> int:
+        """The K of this step. A `depth` from the lookup's planner overrides the policy."""
         if self._failure:
-            choice = Choice(self.tokens)
+            k = self.num_spec_tokens
         elif self._pinned is None and depth is None:
-            choice = self._policy.choose(load)
+            k = self.policy.choose(batch)
         else:
-            self._policy.follow(load.batch)
-            choice = Choice(self._pinned or depth or 0)
-        self._steps[choice.tokens] += 1
+            self.policy.select_bucket(batch)
+            k = self._pinned or depth or 0
+        self._steps_by_k[k] += 1
         if not self._failure:
-            self._in_flight.append((self._drafted, choice.tokens, now))
-        self._drafted = choice.tokens
-        return choice
+            self._in_flight.append((self._last_k, k, now))
+        self._last_k = k
+        return k
 
-    def observe(self, step: Step, now: float, departure: Departure | None = None) -> float:
-        """Gives the step's seconds, or 0 if they are unknown."""
+    def observe(self, step: Step, now: float, correction: StepCorrection | None = None) -> float:
+        """Returns the step's seconds, or 0 if they are unknown."""
         if not self._in_flight:
             return 0
-        verified, drafted, scheduled = self._in_flight.popleft()
-        if self._drafts_late:  # The interval holds the making of the drafts that it verifies.
-            drafted = verified
+        verified_k, drafted_k, scheduled_at = self._in_flight.popleft()
+        if self._drafts_late:  # The time since the last output went to the drafts now verified.
+            drafted_k = verified_k
         # Steps overlap, so each is timed from the end of the last. With no request decoding, the
         # engine may have stood idle since.
-        seconds = now - (self._ended if step.requests else max(self._ended, scheduled))
-        self._ended = now
+        start = self._last_end if step.num_decode_reqs else max(self._last_end, scheduled_at)
+        seconds, self._last_end = now - start, now
         if seconds == math.inf:
             return 0
-        time, accepted, positions = departure or (1, sum(step.accepted), verified)
-        plain = seconds / time if 1 / _FARTHEST < time < _FARTHEST else 0
-        self._forecast.observe(step, plain, verified, drafted, positions)
-        self._policy.earn(step, seconds / time)
-        if pair := self._forecast.against_zero(step, verified, drafted, accepted):
-            self._seconds += pair[0] * time
+        ratio, accepted, num_positions = correction or (1, sum(step.accepted), verified_k)
+        model = self.policy.model
+        timed = seconds / ratio if 1 / _MAX_TIME_RATIO < ratio < _MAX_TIME_RATIO else 0
+        model.observe(step, timed, verified_k, drafted_k, num_positions)
+        self.policy.add_engine_time(step, seconds / ratio)
+        if pair := model.compare_with_zero(step, verified_k, drafted_k, accepted):
+            self._seconds += pair[0] * ratio
             self._seconds_at_zero += pair[1]
         return seconds
 
-    def laggards(self, outcomes: Mapping[str, bool | None]) -> set[str]:
-        """Whose next draft to drop, given whose last one had a token accepted."""
-        if self._pinned is not None or self._failure:
-            return set()
-        self._laggards.observe(outcomes)
-        return self._laggards.below(self._policy.break_even(), self._forecast.acceptance.of_drafts)
-
     def counters(self) -> dict[str, Any]:
         return {
-            "tokens": self.tokens,
+            "num_spec_tokens": self.num_spec_tokens,
             "auto": self.is_auto,
-            "steps": list(self._steps),
+            "steps": list(self._steps_by_k),
             "errors": self._errors,
             "seconds": self._seconds,
             "seconds_at_zero": self._seconds_at_zero,
         }
 
     def report(self) -> dict[str, Any]:
-        """Plain values, ready for JSON."""
+        """One entry of `engines` in the admin route's answer."""
         if self._pinned is not None:
             mode, reason = "pinned", f"K is pinned at {self._pinned}."
         elif self._failure:
@@ -147,36 +148,27 @@ class Steering:
                 f"The policy failed with {self._failure}, so K is fixed. The log has the cause."
             )
         else:
-            mode, reason = "auto", self._policy.reason()
-        report = {"mode": mode, "num_speculative_tokens": self.tokens, "reason": reason}
-        if self._failure:  # What was learnt may be the cause.
+            mode, reason = "auto", self.policy.reason()
+        report = {"mode": mode, "num_speculative_tokens": self.num_spec_tokens, "reason": reason}
+        if self._failure:  # The model's state may be what caused the error, so it is not read.
             return report | {"acceptance_by_position": [], "table": []}
-        curves = sorted(self._forecast.costs.curves.items())
-        survival = self._forecast.acceptance.tokens
+        timed = [times for times in self.policy.model.step_time.buckets if any(times.timed_steps)]
         return report | {
-            "acceptance_by_position": [
-                round(survival[k] - survival[k - 1], 3) for k in range(1, len(survival))
-            ],
-            "table": [row for _, curve in curves if any(curve.steps) for row in self._rows(curve)],
+            "acceptance_by_position": [round(share, 3) for share in self.survival().tolist()],
+            "table": [row for times in timed for row in self._rows(times)],
         }
 
-    def _rows(self, curve: Curve) -> list[dict[str, Any]]:
-        forecast = self._forecast
-        seconds = forecast.seconds(curve, curve.batch)
-        rates = forecast.rates(curve, curve.batch, seconds)
+    def _rows(self, times: StepTimes) -> list[dict[str, Any]]:
+        model = self.policy.model
+        table = model.predict(times, times.batch)
         return [
             {
-                "batch_size": curve.batch,
-                "num_speculative_tokens": tokens,
-                "timed_steps": curve.steps[index],
-                "step_ms": round(1000 * seconds[index], 3),
-                "tokens_per_step": round(forecast.acceptance.tokens[tokens], 3),
-                "tokens_per_second": round(rates[index], 2),
+                "batch_size": times.batch,
+                "num_speculative_tokens": k,
+                "timed_steps": times.timed_steps[index],
+                "step_ms": round(1000 * table.seconds[index], 3),
+                "tokens_per_step": round(model.acceptance.tokens_per_step[k], 3),
+                "tokens_per_second": round(table.rates[index], 2),
             }
-            for index, tokens in enumerate(self.choices)
+            for index, k in enumerate(self.choices)
         ]
-
-    def _forget(self) -> None:
-        self._laggards = Laggards()
-        self._forecast = Forecast(self.choices, self._drafter_rests)
-        self._policy = Policy(self._forecast, self._fixed, self._drafter_rests)

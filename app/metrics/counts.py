@@ -11,7 +11,7 @@ def ratio(part: float, whole: float) -> float:
 
 @dataclass(slots=True)
 class Counts:
-    # One request going through one decode step is one step. Its first token is prefill's.
+    # Counted once for each request in a step. A request's first token belongs to its prefill.
     decode_steps: int = 0
     decode_tokens: int = 0
     drafts: int = 0
@@ -19,7 +19,7 @@ class Counts:
     accepted_tokens: int = 0
     verified_by_position: list[int] = field(default_factory=list)
     accepted_by_position: list[int] = field(default_factory=list)
-    # Of the decoding whose speed-up is known: the time it took, and would have taken at K=0.
+    # For the steps whose speed-up is known: the time they took, and would have taken at K=0.
     seconds: float = 0
     baseline_seconds: float = 0
 

@@ -1,4 +1,4 @@
-"""The log's own health."""
+"""A counter of the log lines that were dropped."""
 
 from collections.abc import Iterator, Mapping
 

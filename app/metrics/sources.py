@@ -22,7 +22,7 @@ class Sources:
 
     @classmethod
     def summed(cls, engines: Sequence[Mapping[str, Any]]) -> "Sources":
-        """From each engine core's running totals."""
+        """Add up the `LookupPlanner.report` of each engine core."""
         return cls(
             active=all(engine["active"] for engine in engines),
             errors=sum(engine["errors"] for engine in engines),

@@ -1,5 +1,6 @@
 """The speculation gauges, over a rolling window, and the counters behind them."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,11 +12,13 @@ from prometheus_client.registry import Collector
 from .counts import Counts
 from .sources import Sources, by_source
 
+logger = logging.getLogger(__name__)
+
 Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
 
 class SpeculationMetrics(Collector):
-    """Recording only adds. Ratios are worked out when Prometheus asks.
+    """Recording only adds to counts. The ratios are computed at each scrape.
 
     There is no lock: steps and scrapes both arrive on the event loop.
     """
@@ -30,14 +33,14 @@ class SpeculationMetrics(Collector):
         baseline: str = "unmeasured",
         widest: int | None = None,
     ) -> None:
-        """`ceiling` is given where K is steered, and `widest` where the lookup runs."""
+        """`tokens` is K. `ceiling` is given where K is steered, `widest` where a lookup runs."""
         self.tokens = tokens
         self.baseline = baseline
         self.errors = 0
         self._labels = dict(labels)
         self._positions = widest or ceiling or tokens
         self._sources = None if widest is None else Sources()
-        self._steps_by_tokens = [] if ceiling is None else [0] * (ceiling + 1)
+        self._steps_by_k = [] if ceiling is None else [0] * (ceiling + 1)
         self._policy_errors = self._auto = 0
         self._window = window
         self._clock = clock
@@ -51,18 +54,24 @@ class SpeculationMetrics(Collector):
         self._seconds[-1][1].add(step)
         self._total.add(step)
 
+    def record_error(self, message: str) -> None:
+        """Count the exception that is being handled. Only the first is logged, with `message`."""
+        self.errors += 1
+        if self.errors == 1:
+            logger.exception("%s Later errors are only counted.", message)
+
     def record_steering(self, engines: Sequence[Mapping[str, Any]]) -> None:
-        """Each engine core's running totals, as `control` keeps them."""
-        self.tokens = max(engine["tokens"] for engine in engines)
+        """Take each engine core's `Steering.counters`, which are running totals."""
+        self.tokens = max(engine["num_spec_tokens"] for engine in engines)
         self._auto = int(all(engine["auto"] for engine in engines))
         self._policy_errors = sum(engine["errors"] for engine in engines)
         if lookups := [engine["lookup"] for engine in engines if "lookup" in engine]:
             self._sources = Sources.summed(lookups)
         steps = zip(*(engine["steps"] for engine in engines), strict=True)
-        self._steps_by_tokens = list(map(sum, steps))
+        self._steps_by_k = list(map(sum, steps))
         seconds = sum(engine["seconds"] for engine in engines) - self._total.seconds
         at_zero = sum(engine["seconds_at_zero"] for engine in engines)
-        if seconds > 1e-6:  # Less is rounding.
+        if seconds > 1e-6:  # A smaller difference is rounding error.
             self.record(
                 Counts(seconds=seconds, baseline_seconds=at_zero - self._total.baseline_seconds)
             )
@@ -114,10 +123,10 @@ class SpeculationMetrics(Collector):
         for name, (text, value) in counters.items():
             yield self._family(CounterMetricFamily, name, text, value)
         text = "Engine steps, by the K that they drafted."
-        yield self._family(CounterMetricFamily, "steps", text, self._steps_by_tokens, "k", 0)
+        yield self._family(CounterMetricFamily, "steps", text, self._steps_by_k, "k", 0)
         yield self._by_source("draft", "Draft tokens verified, by source.", sources.drafted)
         yield self._by_source("accepted", "Draft tokens accepted, by source.", sources.accepted)
-        against: list[tuple[Family, str, str, float]] = [
+        with_baseline: list[tuple[Family, str, str, float]] = [
             (
                 GaugeMetricFamily,
                 "speedup_estimate",
@@ -137,7 +146,7 @@ class SpeculationMetrics(Collector):
                 total.baseline_seconds,
             ),
         ]
-        for kind, name, text, figure in against:
+        for kind, name, text, figure in with_baseline:
             family = kind(f"draftgate_{name}", text, labels=[*self._labels, "baseline"])
             family.add_metric([*self._labels.values(), self.baseline], figure)
             yield family

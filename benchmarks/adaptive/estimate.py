@@ -26,7 +26,7 @@ _VARIABLES = {"DRAFTGATE_ADMIN_KEY": _ADMIN_KEY, "DRAFTGATE_SPEC_LOOKUP": "off"}
 
 @dataclass(frozen=True)
 class Estimate:
-    at_once: int
+    concurrency: int
     estimated: float
     measured: float
 
@@ -36,47 +36,49 @@ def estimates(folder: Path, max_tokens: int, waves: int) -> Iterator[Estimate]:
     setup = replace(gateway_setup(), variables=_VARIABLES)
     prompts = cycle(chain(*zip(load_workload("chat"), load_workload("code"), strict=False)))
     with setup.start(GATEWAY_DRAFTING, folder) as server:
-        for at_once, turns in ((1, 8), (4, 4), (16, 2)):
+        for concurrency, turns in ((1, 8), (4, 4), (16, 2)):
             times: dict[int | str, float] = {_AUTO: 0, 0: 0}
             seconds = at_zero = 0.0
             for turn in range(turns * waves):
-                load = Load(setup.model, list(islice(prompts, at_once)), max_tokens)
-                for tokens in in_turn(list(times), turn):
-                    _pin(server, tokens)
+                load = Load(setup.model, list(islice(prompts, concurrency)), max_tokens)
+                for k in in_turn(list(times), turn):
+                    _pin(server, k)
                     before = _counters(server)
-                    times[tokens] += decode_time(run(server, load).samples)
-                    if tokens == _AUTO:
+                    times[k] += decode_time(run(server, load).samples)
+                    if k == _AUTO:
                         grown = _since(before, server)
                         seconds += grown["draftgate_estimated_seconds_total"][0]
                         at_zero += grown["draftgate_baseline_seconds_total"][0]
-            yield Estimate(at_once, at_zero / seconds if seconds else 0, times[0] / times[_AUTO])
+            yield Estimate(
+                concurrency, at_zero / seconds if seconds else 0, times[0] / times[_AUTO]
+            )
 
 
 def report(rows: Sequence[Estimate]) -> tuple[str, bool]:
     """The table, and whether every estimate is within the tolerance."""
     errors = [one.estimated / one.measured - 1 for one in rows]
     lines = [
-        (str(one.at_once), f"{one.estimated:.2f}", f"{one.measured:.2f}", f"{error:+.0%}")
+        (str(one.concurrency), f"{one.estimated:.2f}", f"{one.measured:.2f}", f"{error:+.0%}")
         for one, error in zip(rows, errors, strict=True)
     ]
-    head = ("At once", "Estimate", "Measured against K=0", "Error")
+    head = ("Concurrency", "Estimate", "Measured against K=0", "Error")
     return table(head, lines), all(abs(error) <= _TOLERANCE for error in errors)
 
 
 def decode_time(wave: Sequence[Sample]) -> float:
-    """Seconds a token, of the requests that began last. The others waited through a prefill."""
+    """Seconds per token of the requests that began last. The others waited through a prefill."""
     last = max(sample.first_token_seconds for sample in wave)
     late = (sample for sample in wave if sample.first_token_seconds > 0.95 * last)
     return mean(filter(None, (sample.seconds_per_token for sample in late)))
 
 
-def _pin(server: Server, tokens: int | str) -> None:
-    body, headers = {"num_speculative_tokens": tokens}, {"x-api-key": _ADMIN_KEY}
+def _pin(server: Server, k: int | str) -> None:
+    body, headers = {"num_speculative_tokens": k}, {"x-api-key": _ADMIN_KEY}
     httpx.put(f"{server.url}/admin/speculation", json=body, headers=headers).raise_for_status()
 
 
 def _counters(server: Server) -> dict[str, list[float]]:
-    time.sleep(0.6)  # The gateway fetches those of K twice a second.
+    time.sleep(0.6)  # The gateway polls the steering's counters twice a second.
     values: dict[str, list[float]] = {}
     for family in text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text):
         for sample in family.samples:

@@ -1,17 +1,19 @@
-"""Replay published sweeps of K through the simulator, each from a cold start."""
+"""SweepReplay sweeps of K from a cold start, through the real policy and a plain baseline."""
 
 import csv
 import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
 from app.control import choices_up_to
 from app.errors import UsageError
 from app.utils.files import read_text
-from testkit.simulator import Simulator, World
+from benchmarks.adaptive.moving_average import MovingAveragePolicy
+from testkit.simulator import EngineSimulator, World
 
 STEPS = 2000
 # The sweeps state no concurrency. A single request gives the least evidence of acceptance.
@@ -21,8 +23,8 @@ _NAME = ("target_model", "method", "drafter_checkpoint", "dataset")
 
 
 @dataclass
-class Sweep:
-    """By K. A step at K=0 costs 1."""
+class KSweep:
+    """Step time and survival, by K. A step at K=0 costs 1."""
 
     name: str
     costs: dict[int, float] = field(default_factory=lambda: {0: 1.0})
@@ -30,30 +32,31 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Replay:
+class SweepReplay:
     sweep: str
     batch: int
     share_of_best: float
     microseconds: float
+    is_baseline: bool
 
 
-def read_sweeps(path: Path) -> list[Sweep]:
-    sweeps: dict[str, Sweep] = {}
+def read_sweeps(path: Path) -> list[KSweep]:
+    sweeps: dict[str, KSweep] = {}
     rows = csv.reader(io.StringIO(read_text(path, "file of sweeps")))
     filled = (cells for cells in rows if any(map(str.strip, cells)))
     header = [name.strip().lower() for name in next(filled, [])]
     for cells in filled:
         row = dict(zip(header, map(str.strip, cells), strict=False))
         name = ", ".join(filter(None, (row.get(key) for key in _NAME)))
-        sweep = sweeps.setdefault(name, Sweep(name))
+        sweep = sweeps.setdefault(name, KSweep(name))
         try:
-            tokens, length = int(row["num_speculative_tokens"]), float(row["mean_accepted_length"])
-            shares = [float(share) for share in row["per_position_acceptance"].split(";")][:tokens]
-            sweep.costs[tokens] = length / float(row["speedup"])
-            if tokens < 1 or not 0 < sweep.costs[tokens] < math.inf:
+            k, length = int(row["num_speculative_tokens"]), float(row["mean_accepted_length"])
+            shares = [float(share) for share in row["per_position_acceptance"].split(";")][:k]
+            sweep.costs[k] = length / float(row["speedup"])
+            if k < 1 or not 0 < sweep.costs[k] < math.inf:
                 raise ValueError("K, the length and the speed-up must be above 0")
             # Both columns are rounded, and it is the length that the cost was worked out from.
-            sweep.survival[tokens] = [share * (length - 1) / (sum(shares) or 1) for share in shares]
+            sweep.survival[k] = [share * (length - 1) / (sum(shares) or 1) for share in shares]
         except (KeyError, ValueError, ZeroDivisionError) as error:
             raise UsageError(
                 f"{path}, line {rows.line_num}: this is not a row of a sweep ({error}). It needs "
@@ -64,38 +67,49 @@ def read_sweeps(path: Path) -> list[Sweep]:
     return list(sweeps.values())
 
 
-def replay(sweep: Sweep, batch: int, seed: int) -> Replay:
-    """With those of a GPU's values of K that the sweep has, against the best of all its values."""
+def replay(sweep: KSweep, batch: int, seed: int, baseline: bool = False) -> SweepReplay:
+    """The policy has only a GPU's choices of K, and is compared with the best K of the sweep."""
     choices = [k for k in choices_up_to(max(sweep.costs), graphs=True) if k in sweep.costs]
-    world = World(lambda _, tokens: sweep.costs[tokens] / 100, sweep.survival.__getitem__, batch)
+    world = World(lambda _, k: sweep.costs[k] / 100, sweep.survival.__getitem__, batch)
     world.drafts_late = True
-    # It starts at the smallest K above 0, which is seldom the best.
-    outcome = Simulator(world, choices, choices[1], seed).run(STEPS)
-    best = max(map(world.rate, sweep.costs))
-    return Replay(sweep.name, batch, outcome.rate / best, 1e6 * outcome.policy_seconds / STEPS)
+    start = choices[1]  # The smallest K above 0, which is seldom the best.
+    controller = MovingAveragePolicy(choices, start, world.drafts_late) if baseline else None
+    run = EngineSimulator(world, choices, start, seed).run(STEPS, controller)
+    best = max(map(world.throughput, sweep.costs))
+    microseconds = 1e6 * run.policy_seconds / STEPS
+    return SweepReplay(sweep.name, batch, run.throughput / best, microseconds, baseline)
 
 
-def replay_all(sweeps: Sequence[Sweep], seeds: int) -> Iterator[Replay]:
+def replay_all(sweeps: Sequence[KSweep], seeds: int) -> Iterator[SweepReplay]:
     for batch in BATCHES:
         for number, sweep in enumerate(sweeps):
             for seed in range(seeds):
-                yield replay(sweep, batch, 1000 * number + seed)
+                for baseline in (False, True):
+                    yield replay(sweep, batch, 1000 * number + seed, baseline)
 
 
-def report(replays: Sequence[Replay]) -> tuple[str, bool]:
+def report(replays: Sequence[SweepReplay]) -> tuple[str, bool]:
     """The table, and whether every target is met."""
     lines = [
-        "| Simulated batch | mean share of the best K | worst | on | policy, µs a step |",
-        "|---|---|---|---|---|",
+        "| Simulated batch | policy | mean share of the best K | worst | on | µs a step |",
+        "|---|---|---|---|---|---|",
     ]
     met = True
-    for batch in BATCHES:
-        runs = [run for run in replays if run.batch == batch]
+    for batch, baseline in product(BATCHES, (False, True)):
+        runs = [run for run in replays if (run.batch, run.is_baseline) == (batch, baseline)]
         average, time = mean(r.share_of_best for r in runs), mean(r.microseconds for r in runs)
         worst = min(runs, key=lambda run: run.share_of_best)
-        cells = (batch, f"{average:.3f}", f"{worst.share_of_best:.3f}", worst.sweep, f"{time:.0f}")
+        shares = (f"{average:.3f}", f"{worst.share_of_best:.3f}")
+        cells = (
+            batch,
+            "moving average" if baseline else "auto",
+            *shares,
+            worst.sweep,
+            f"{time:.0f}",
+        )
         lines.append(f"| {' | '.join(map(str, cells))} |")
-        met &= average >= MEAN_TARGET and worst.share_of_best >= WORST_TARGET
-        met &= time < MICROSECONDS_TARGET
+        if not baseline:
+            met &= average >= MEAN_TARGET and worst.share_of_best >= WORST_TARGET
+            met &= time < MICROSECONDS_TARGET
     targets = f"{MEAN_TARGET} on average, {WORST_TARGET} at worst, under {MICROSECONDS_TARGET} µs"
     return "\n".join([*lines, "", f"Targets ({targets}): {'met' if met else 'missed'}."]), met

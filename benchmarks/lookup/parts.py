@@ -8,20 +8,27 @@ from dataclasses import replace
 from itertools import chain, cycle, islice
 from pathlib import Path
 
-from app.control.lookup.draft import TEXTS, common_start
-from app.control.lookup.rates import NEVER
+from app.control.lookup.draft import TEXTS, common_prefix_length
+from app.control.lookup.match_acceptance import NEVER
 from app.control.lookup.search import Search
-from app.control.lookup.texts import Answers, SharedText, Text
+from app.control.lookup.texts import AnswerRing, SharedText, Text
 from benchmarks.lookup.recorded import recorded
-from benchmarks.lookup.simulator import V1, V2_ASYNC, Request, Simulator, Totals, gpu_like
+from benchmarks.lookup.simulator import (
+    V1,
+    V2_ASYNC,
+    KnownAnswer,
+    LookupSimulator,
+    ServedTotals,
+    gpu_like,
+)
 from benchmarks.serving.report import table
 from testkit.servers import describe_hardware
 
-# The least ratio to the best single source, by the scope of the requests.
+# For each mode: the requests' scope, and the least speed-up over the best single source.
 _MODES = {"request": (0, 1.12), "shared": (1, 1.2)}
 _CONTEXTS = (3_000, 30_000)
 
-Waves = Sequence[Sequence[Request]]
+Waves = Sequence[Sequence[KnownAnswer]]
 
 
 def replay(args: argparse.Namespace, folder: Path) -> bool:
@@ -35,7 +42,7 @@ def replay(args: argparse.Namespace, folder: Path) -> bool:
         alone = max(_lookup_alone(scoped, width) for width in (7, 15, 31))
         lines.append((f"The lookup alone, `{mode}`, at its best width", f"{alone:.2f}", ""))
         waves = [[request] for request in scoped]
-        speed = Simulator(V2_ASYNC, gpu_like).serve(waves).speed
+        speed = LookupSimulator(V2_ASYNC, gpu_like).serve(waves).speed
         met &= (gain := speed / max(model, alone)) >= target
         lines.append((f"Both, `{mode}`", f"{speed:.2f}", f"{gain:.2f}"))
     tokens = sum(len(request.answer) for request in requests)
@@ -45,7 +52,7 @@ def replay(args: argparse.Namespace, folder: Path) -> bool:
 
 
 def own_time(args: argparse.Namespace, folder: Path) -> bool:
-    """Of all that the V1 scheduler does for the lookup and for K, with the simulator's own."""
+    """Time the V1 scheduler's work for the lookup and for K. The simulator's is included."""
     if not (requests := _requests(args, folder)):
         return True
     filler = list(chain.from_iterable(request.prompt for request in requests[::8]))
@@ -64,7 +71,7 @@ def own_time(args: argparse.Namespace, folder: Path) -> bool:
     return max(times) < 1.25 * min(times)
 
 
-def _requests(args: argparse.Namespace, folder: Path) -> list[Request]:
+def _requests(args: argparse.Namespace, folder: Path) -> list[KnownAnswer]:
     path = args.data / "workloads" / "tau_airline.jsonl"
     if not path.exists():
         print(f"The lookup's replay is left out, because {path} is not here.", file=sys.stderr)
@@ -77,34 +84,38 @@ def _index(waves: Waves) -> None:
         Text(request.prompt)
 
 
-def _serve(waves: Waves) -> Totals:
-    return Simulator(V1, gpu_like, (31,)).serve(waves)
+def _serve(waves: Waves) -> ServedTotals:
+    return LookupSimulator(V1, gpu_like, (31,)).serve(waves)
 
 
 def _seconds(work: Callable[[Waves], object], waves: Waves) -> float:
     return min(timeit.repeat(lambda: work(waves), number=1, repeat=3))
 
 
-def _model_alone(requests: Sequence[Request], depth: int) -> float:
-    totals = Totals()
+def _model_alone(requests: Sequence[KnownAnswer], depth: int) -> float:
+    totals = ServedTotals()
     for request in requests:
         done = 1
         while done < len(request.answer):
-            done += 1 + common_start(request.guesses[done : done + depth], request.answer[done:])
+            done += 1 + common_prefix_length(
+                request.guesses[done : done + depth], request.answer[done:]
+            )
             totals.seconds += gpu_like(depth, depth)
         totals.tokens += len(request.answer) - 1
     return totals.speed
 
 
-def _lookup_alone(requests: Sequence[Request], width: int) -> float:
-    """It pays only for the tokens that it finds."""
-    totals, answers = Totals(), Answers()
+def _lookup_alone(requests: Sequence[KnownAnswer], width: int) -> float:
+    """The speed of a lookup that is charged only for the tokens that it finds."""
+    totals, answers = ServedTotals(), AnswerRing()
     for request in requests:
         shared = SharedText(answers, request.scope) if request.scope else None
         search, done = Search([*request.prompt, request.answer[0]], (), shared), 1
         while done < len(request.answer):
             draft = search.draft((), width, [NEVER for _ in TEXTS]).tokens
-            given = request.answer[done : done + 1 + common_start(draft, request.answer[done:])]
+            given = request.answer[
+                done : done + 1 + common_prefix_length(draft, request.answer[done:])
+            ]
             search.extend(given)
             done += len(given)
             totals.seconds += gpu_like(len(draft), 0)

@@ -1,4 +1,4 @@
-"""An agent's recorded conversations as requests, with a real draft model's guesses."""
+"""An agent's recorded conversations as requests, with a real draft model's tokens."""
 
 import json
 from collections.abc import Iterator
@@ -6,21 +6,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.lookup.simulator import Request
+from benchmarks.lookup.simulator import KnownAnswer
 from benchmarks.serving.measure import pair_setup
 from scripts import models
 
 _CONVERSATIONS = 6
 
 
-def recorded(path: Path, kept: Path) -> list[Request]:
-    """The guesses take minutes, so they are kept in a file."""
+def recorded(path: Path, kept: Path) -> list[KnownAnswer]:
+    """Running the draft model takes minutes, so the result is cached in `kept`."""
     if not kept.exists():
         kept.write_text(json.dumps([asdict(request) for request in _read(path)]))
-    return [Request(**fields) for fields in json.loads(kept.read_text())]
+    return [KnownAnswer(**fields) for fields in json.loads(kept.read_text())]
 
 
-def _read(path: Path) -> Iterator[Request]:
+def _read(path: Path) -> Iterator[KnownAnswer]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -42,7 +42,7 @@ def _read(path: Path) -> Iterator[Request]:
             hidden = model.model(torch.tensor([tokens])).last_hidden_state[0]
             for start, end in answers:
                 guesses = model.lm_head(hidden[start - 1 : end - 1]).argmax(dim=-1).tolist()
-                yield Request(tokens[:start], tokens[start:end], guesses)
+                yield KnownAnswer(tokens[:start], tokens[start:end], guesses)
 
 
 def _text(message: dict[str, Any]) -> str:

@@ -1,20 +1,22 @@
 """Known answers go through the real lookup and the real policy, at costs that are made up."""
 
-import math
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from app.control import Steering, Step, choices_up_to
-from app.control.lookup.draft import Draft, common_start
-from app.control.lookup.planner import Outcome, Planner, Runner
-from app.control.lookup.searches import Limits, Searches
+from app.control.lookup.draft import Draft, common_prefix_length
+from app.control.lookup.planner import LookupPlanner, RunnerTraits, VerifiedDraft
+from app.control.lookup.searches import DraftLimits, Searches
 from app.control.step import by_position
 
-# A step's time, from the tokens of draft that it verifies and the drafter's passes.
-Cost = Callable[[int, int], float]
-V1, V2_ASYNC = Runner(shows_drafts=True), Runner(shows_drafts=False, lag=2, drafts_late=True)
+# A step's time, from the draft tokens that it verifies and the drafter's passes.
+StepCost = Callable[[int, int], float]
+V1, V2_ASYNC = (
+    RunnerTraits(shows_drafts=True),
+    RunnerTraits(shows_drafts=False, lag=2, drafts_late=True),
+)
 _VOCABULARY = 1 << 30
 
 
@@ -23,7 +25,7 @@ def gpu_like(width: int, passes: int) -> float:
 
 
 @dataclass(frozen=True)
-class Request:
+class KnownAnswer:
     prompt: Sequence[int]
     answer: Sequence[int]
     # For each token of the answer, what the model drafts there if all before it is right.
@@ -33,7 +35,7 @@ class Request:
 
 
 @dataclass
-class Totals:
+class ServedTotals:
     tokens: int = 0
     steps: int = 0
     passes: int = 0
@@ -45,35 +47,21 @@ class Totals:
         return self.tokens / self.seconds
 
 
-@dataclass(frozen=True)
-class _Load:
-    batch: int
-
-    def backlog(self) -> int:
-        return 0
-
-    def tokens_left(self) -> float:
-        return math.inf
-
-    def audition_backlog(self) -> int | None:
-        return None
-
-
 @dataclass
-class _Running:
-    request: Request
+class _RunningAnswer:
+    request: KnownAnswer
     context: list[int]
     draft: Draft | None = None
     length: int = 0
 
 
-class Simulator:
-    """It calls the planner in the order that the scheduler does on that runner."""
+class LookupSimulator:
+    """Calls the planner in the order that the scheduler does on that runner."""
 
     def __init__(
         self,
-        runner: Runner,
-        cost: Cost,
+        runner: RunnerTraits,
+        cost: StepCost,
         widths: Sequence[int] = (15,),
         depth: int = 6,
         noise: float = 0.05,
@@ -81,92 +69,102 @@ class Simulator:
     ) -> None:
         choices = choices_up_to(depth)
         self.steering = Steering(choices, min(3, depth))
-        self.planner = Planner(self.steering, sorted({*choices, *widths}), True, runner)
+        self.planner = LookupPlanner(self.steering, sorted({*choices, *widths}), True, runner)
         self._searches = Searches(max(depth, *widths), _VOCABULARY, shared=True)
         self._runner, self._cost, self._noise = runner, cost, noise
         self._random, self._now, self._count = random.Random(seed), 0.0, 0
         self._depth = 0
-        self._in_flight: deque[tuple[Step, list[Outcome], dict[str, Draft | None], float]] = deque()
+        self._in_flight: deque[tuple[Step, list[VerifiedDraft], dict[str, Draft | None], float]] = (
+            deque()
+        )
 
-    def serve(self, waves: Sequence[Sequence[Request]]) -> Totals:
+    def serve(self, waves: Sequence[Sequence[KnownAnswer]]) -> ServedTotals:
         """A prefill takes no time, and its token is not counted."""
-        totals = Totals()
+        totals = ServedTotals()
         for wave in waves:
             running = dict(map(self._start, wave))
-            names = list(running)
-            self._step(running, Totals(), prefill=True)
+            req_ids = list(running)
+            self._step(running, ServedTotals(), prefill=True)
             while running:
                 self._step(running, totals)
             while self._in_flight:
                 self._observe()
-            for name in names:
-                del self.planner.tracks.by_name[name]
+            for req_id in req_ids:
+                self.planner.remove(req_id)
         return totals
 
-    def _start(self, request: Request) -> tuple[str, _Running]:
+    def _start(self, request: KnownAnswer) -> tuple[str, _RunningAnswer]:
         self._count += 1
-        name = str(self._count)
-        self.planner.tracks.add(name, bool(request.prediction))
-        self._searches.start(name, request.prompt, request.prediction, request.scope)
-        return name, _Running(request, list(request.prompt))
+        req_id = str(self._count)
+        self.planner.tracker.add(req_id, bool(request.prediction))
+        self._searches.start(req_id, request.prompt, request.prediction, request.scope)
+        return req_id, _RunningAnswer(request, list(request.prompt))
 
-    def _step(self, running: dict[str, _Running], totals: Totals, prefill: bool = False) -> None:
-        planner, names, load = self.planner, list(running), _Load(len(running))
+    def _step(
+        self, running: dict[str, _RunningAnswer], totals: ServedTotals, prefill: bool = False
+    ) -> None:
+        planner, req_ids = self.planner, list(running)
         if not (self._runner.shows_drafts or prefill):
-            width = planner.width(names)
+            width = planner.width(req_ids)
             for one in running.values():
                 one.length = width
-        last, needed = self._depth, planner.depth(load, names)
-        self._depth = self.steering.choose(load, self._now, needed).tokens
-        planner.scheduled(self._depth, names)
+        last, needed = self._depth, planner.depth(req_ids)
+        self._depth = self.steering.choose(len(req_ids), self._now, needed)
+        planner.scheduled(self._depth)
 
-        drafts = {name: one.draft for name, one in running.items()}
-        outcomes = [self._verify(name, running) for name in names]
-        verified = by_position(outcome.verified for outcome in outcomes)
-        accepted = by_position(len(outcome.given) - 1 for outcome in outcomes)
+        drafts = {req_id: one.draft for req_id, one in running.items()}
+        results = [self._verify(req_id, running) for req_id in req_ids]
+        verified = by_position(result.num_verified for result in results)
+        accepted = by_position(len(result.output) - 1 for result in results)
         passes = last if self._runner.drafts_late else self._depth
-        seconds = self._cost(sum(verified) + len(names) - 1, passes)
-        totals.tokens += len(names) + sum(accepted)
+        seconds = self._cost(sum(verified) + len(req_ids) - 1, passes)
+        totals.tokens += len(req_ids) + sum(accepted)
         totals.steps, totals.seconds = totals.steps + 1, totals.seconds + seconds
         totals.passes, totals.verified = totals.passes + passes, totals.verified + sum(verified)
         if prefill:
-            self._in_flight.append((Step(0, prompt_tokens=len(names)), [], {}, seconds))
+            self._in_flight.append((Step(0, prompt_tokens=len(req_ids)), [], {}, seconds))
         else:
             self._in_flight.append(
-                (Step(len(names), verified, accepted), outcomes, drafts, seconds)
+                (Step(len(req_ids), verified, accepted), results, drafts, seconds)
             )
         while len(self._in_flight) >= self._runner.lag:
             self._observe()
         self._draft(running)
 
-    def _verify(self, name: str, running: dict[str, _Running]) -> Outcome:
-        one = running[name]
+    def _verify(self, req_id: str, running: dict[str, _RunningAnswer]) -> VerifiedDraft:
+        one = running[req_id]
         done = len(one.context) - len(one.request.prompt)
-        rest = one.request.answer[done:]
-        accepted = common_start(one.draft.tokens[: one.length], rest) if one.draft else 0
-        given = rest[: accepted + 1]
-        one.context += given
-        if len(given) == len(rest):
-            self._searches.finish(name, one.request.answer, one.request.scope)
-            del running[name]
-        return Outcome(name, one.length, given)
+        remaining = one.request.answer[done:]
+        accepted = (
+            common_prefix_length(one.draft.tokens[: one.length], remaining) if one.draft else 0
+        )
+        output = remaining[: accepted + 1]
+        one.context += output
+        if len(output) == len(remaining):
+            self._searches.finish(req_id, one.request.answer, one.request.scope)
+            del running[req_id]
+        return VerifiedDraft(req_id, one.length, output)
 
-    def _draft(self, running: dict[str, _Running]) -> None:
-        drafts, overrules = {}, self.planner.tracks.rates.overrules
-        for name, one in running.items():
+    def _draft(self, running: dict[str, _RunningAnswer]) -> None:
+        drafts, override_lengths = {}, self.planner.tracker.acceptance.override_lengths
+        for req_id, one in running.items():
             done = len(one.context) - len(one.request.prompt)
             model = [*one.request.guesses[done : done + self._depth], *[0] * self._depth]
-            drafts[name] = one.draft = self._searches.draft(
-                name, one.context, model[: self._depth], overrules, Limits(_VOCABULARY, ())
+            drafts[req_id] = one.draft = self._searches.draft(
+                req_id,
+                one.context,
+                model[: self._depth],
+                override_lengths,
+                DraftLimits(_VOCABULARY, ()),
             )
         if self._runner.shows_drafts:
-            for name, length in self.planner.lengths(drafts, {}).items():
-                running[name].length = length
+            for req_id, length in self.planner.lengths(drafts).items():
+                running[req_id].length = length
 
     def _observe(self) -> None:
-        step, outcomes, drafts, seconds = self._in_flight.popleft()
-        for name, draft in drafts.items():
-            self.planner.tracks.by_name[name].draft = draft
+        step, results, drafts, seconds = self._in_flight.popleft()
+        for req_id, draft in drafts.items():
+            self.planner.tracker.requests[req_id].draft = draft
         self._now += seconds * self._random.lognormvariate(0, self._noise)
-        review = self.planner.review(step, outcomes, None)
-        self.planner.timed(self.steering.observe(review.step, self._now, review.departure))
+        review = self.planner.review(step, results)
+        self.planner.observe_time(self.steering.observe(review.step, self._now, review.correction))

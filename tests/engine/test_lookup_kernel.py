@@ -39,8 +39,9 @@ def test_a_report_travels_between_processes_on_the_newest_vllm():
     script = """
 import pickle
 from vllm.v1.outputs import ModelRunnerOutput
-from app.engine.lookup import output, report, wire
-sent = output.with_report(ModelRunnerOutput(["a"], [[7]]), report.Report(failure="KeyError"))
+from app.engine.messages import lookup_report, output, wire
+report = lookup_report.LookupReport(failure="KeyError")
+sent = output.with_report(ModelRunnerOutput(["a"], [[7]]), report)
 got = pickle.loads(pickle.dumps(sent))
 print(got.req_ids, got.sampled_token_ids, getattr(got, wire.REPORT).failure)
 """

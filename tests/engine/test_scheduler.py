@@ -1,6 +1,6 @@
 """What the real vLLM makes of `auto` before any weights load, and its real `AsyncScheduler`.
 
-A CPU never schedules asynchronously, so here a stand-in for the model answers, a step late.
+A CPU never schedules asynchronously, so a stand-in for the model answers here, one step late.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from app.cli.preflight import preflight
 from app.config import load_deployment
 from app.engine import engine as engine_module
-from app.engine.core import scheduler as scheduler_module
+from app.engine.core import controller as controller_module
 from app.engine.engine import Engine
 from app.engine.messages.wire import LookupSettings
 from app.errors import UsageError
@@ -199,19 +199,19 @@ class Accelerator:
         return drafted
 
     def execute(self, step):
-        names, sampled = list(step.num_scheduled_tokens), []
-        for name in names:
-            width, accepted = len(step.scheduled_spec_decode_tokens.get(name, ())), 0
+        req_ids, sampled = list(step.num_scheduled_tokens), []
+        for req_id in req_ids:
+            width, accepted = len(step.scheduled_spec_decode_tokens.get(req_id, ())), 0
             assert width in (0, self.asked)  # The model has no other drafts to put in.
             while accepted < width and self.random.random() < 0.7:
                 accepted += 1
             sampled.append([7] * (accepted + 1))
-        if names:
+        if req_ids:
             self.asked = step.num_spec_tokens_to_schedule
             seconds = 0.01 + 0.0004 * step.total_num_scheduled_tokens + 0.0003 * self.asked
             self.now += seconds * self.random.gauss(1, 0.05)
-        rows = {name: row for row, name in enumerate(names)}
-        return ModelRunnerOutput(req_ids=names, req_id_to_index=rows, sampled_token_ids=sampled)
+        rows = {req_id: row for row, req_id in enumerate(req_ids)}
+        return ModelRunnerOutput(req_ids=req_ids, req_id_to_index=rows, sampled_token_ids=sampled)
 
 
 def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeypatch):
@@ -234,13 +234,13 @@ def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeyp
     )
     assert isinstance(scheduler, AsyncScheduler)
     model = Accelerator(scheduler)
-    monkeypatch.setattr(scheduler_module, "time", SimpleNamespace(perf_counter=lambda: model.now))
+    monkeypatch.setattr(controller_module, "time", SimpleNamespace(perf_counter=lambda: model.now))
     scheduler.steer({"choices": list(range(7)), "fixed": 3})
 
-    def usual_k(at_once, waves):
+    def usual_k(concurrency, waves):
         drafted = []
         for _ in range(waves):
-            model.add(at_once, 100)
+            model.add(concurrency, 100)
             drafted += model.run()
             model.now += 60  # An idle minute is no step.
         return max(set(drafted), key=drafted.count)

@@ -67,6 +67,17 @@ def test_a_window_with_no_data_reads_nan(metrics, clock):
     assert list(map(math.isnan, values)) == [True] * 6
 
 
+def test_every_error_is_counted_and_only_the_first_is_logged(metrics, caplog):
+    for message in ("First.", "Second."):
+        try:
+            raise ZeroDivisionError
+        except ZeroDivisionError:
+            metrics.record_error(message)
+    assert scrape(metrics).value("draftgate_statistics_errors_total") == 2
+    assert caplog.messages == ["First. Later errors are only counted."]
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_a_model_name_stays_text_in_a_label():
     name = 'a"b\\c\nd{e="f"} 1'
     seen = scrape(Metrics(name, "none", 0, 60).registry)
@@ -88,12 +99,12 @@ def test_without_a_lookup_every_draft_is_the_models(metrics):
     assert seen.value("draftgate_lookup_active") == 0
 
 
-def test_the_engines_sources_are_added_up_and_positions_reach_the_widest_width():
+def test_the_engines_sources_are_added_up_and_positions_reach_the_greatest_width():
     def engine(active):
         counts = {"model": 4, "lookup": 10, "prediction": 30}
         lookup = {"active": active, "errors": int(not active), "spared_steps": 1}
         lookup |= {"drafted": counts, "accepted": {name: n // 2 for name, n in counts.items()}}
-        steering = {"tokens": 2, "auto": True, "errors": 0, "steps": [0, 0, 1]}
+        steering = {"num_spec_tokens": 2, "auto": True, "errors": 0, "steps": [0, 0, 1]}
         return steering | {"seconds": 0, "seconds_at_zero": 0, "lookup": lookup}
 
     metrics = SpeculationMetrics({"model": "m", "method": "ngram"}, 2, 60, ceiling=2, widest=15)

@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 
+from app.control.lookup.cost_model import StepCostModel, StepShape
 from app.control.lookup.draft import CONTEXT, PREDICTION, SHARED, Draft, Match
-from app.control.lookup.prices import Prices, Work
-from app.control.lookup.rates import NEVER, Rates
+from app.control.lookup.match_acceptance import NEVER, MatchAcceptance
 from app.control.lookup.search import Search
-from app.control.lookup.searches import Limits, Searches
-from app.control.lookup.texts import Answers, SharedText
-from benchmarks.lookup.simulator import V1, V2_ASYNC, Request, Simulator, gpu_like
+from app.control.lookup.searches import DraftLimits, Searches
+from app.control.lookup.texts import AnswerRing, SharedText
+from benchmarks.lookup.simulator import V1, V2_ASYNC, KnownAnswer, LookupSimulator, gpu_like
 
 ALWAYS, NOWHERE = [1] * 3, [NEVER] * 3
 RUNNERS = pytest.mark.parametrize("runner", [V1, V2_ASYNC], ids=["V1", "V2"])
@@ -56,9 +56,9 @@ def test_a_prediction_is_used_although_the_prompt_has_the_same_text():
 
 
 def test_the_three_ways_to_join_a_lookup_and_a_model():
-    def tokens(model, overrules):
+    def tokens(model, override_lengths):
         return Search([*numbers(10, 20), 5, 30, 31, 32, 10, 11], (), None).draft(
-            model, 5, overrules
+            model, 5, override_lengths
         )
 
     assert tokens([12, 13], NOWHERE).tokens == numbers(12, 17)
@@ -71,35 +71,35 @@ def test_a_draft_ends_before_a_stop_an_unknown_token_and_the_answers_limit():
         searches = Searches(6, vocabulary, shared=False)
         searches.start("a", numbers(10, 20), (), 0)
         context = [*numbers(10, 20), 10, 11]
-        return searches.draft("a", context, (), ALWAYS, Limits(room, stops)).tokens
+        return searches.draft("a", context, (), ALWAYS, DraftLimits(room, stops)).tokens
 
     assert tokens() == numbers(12, 18)
     assert tokens(vocabulary=14) == tokens(room=2) == tokens(stops={14}) == [12, 13]
 
 
 def test_shared_answers_stay_in_their_scope_even_where_hashes_collide():
-    answers = Answers(size=256, slots=1)
+    answers = AnswerRing(size=256, slots=1)
     answers.add([1, 2, 3], scope=7)
     assert found(Search([1], (), SharedText(answers, 7)), 2) == (SHARED, 2, [3])
     assert not found(Search([1], (), SharedText(answers, 8)), 2).tokens
 
 
-def test_the_oldest_shared_answers_give_way():
-    answers = Answers(size=256, slots=1 << 16)
+def test_the_oldest_shared_answers_are_overwritten():
+    answers = AnswerRing(size=256, slots=1 << 16)
     for start in range(0, 2000, 20):
         answers.add(numbers(start, start + 20), scope=7)
     assert not found(Search([0], (), SharedText(answers, 7)), 1).tokens
     assert found(Search([1980], (), SharedText(answers, 7)), 1981).tokens == numbers(1982, 1986)
 
 
-@pytest.mark.parametrize(("given", "least"), [([2], 3), ([1], NEVER)])
-def test_who_wins_a_disagreement_is_learnt(given, least):
-    rates = Rates(8)
+@pytest.mark.parametrize(("given", "threshold"), [([2], 3), ([1], NEVER)])
+def test_the_length_at_which_a_match_overrides_the_model_is_learnt(given, threshold):
+    rates = MatchAcceptance(8)
     for length in (3, 4, 6, 8, 12, 16, 24, 32) * 10:
         match = Match(CONTEXT, length, [2])
-        rates.observe(Draft([1], match, 0, match), 0, given, followed=given == [2])
-    assert rates.overrules[CONTEXT] == least
-    assert rates.overrules[PREDICTION] == 8
+        rates.observe(Draft([1], match, 0, match), 0, given, num_hits=given == [2])
+    assert rates.override_lengths[CONTEXT] == threshold
+    assert rates.override_lengths[PREDICTION] == 8
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1])
@@ -107,13 +107,13 @@ def test_depth_and_width_get_their_own_prices_through_noise_and_a_pause(scale):
     def cost(tokens, passes):
         return scale * (1 + 0.1 * max(0, tokens - 6) + 0.2 * passes)
 
-    prices, chance = Prices(), random.Random(0)
+    prices, chance = StepCostModel(), random.Random(0)
     for step in range(300):
         tokens, passes = chance.choice([1, 4, 8, 16, 32]), chance.randrange(5)
         seconds = cost(tokens, passes) * chance.lognormvariate(0, 0.08)
-        prices.observe(Work(1, tokens, passes), seconds * (50 if step == 250 else 1))
+        prices.observe(StepShape(1, tokens, passes), seconds * (50 if step == 250 else 1))
     for passes in (0, 4):
-        learnt = prices.with_drafts(Work(1, 1, passes), np.array([3, 31]))
+        learnt = prices.seconds_with_drafts(StepShape(1, 1, passes), np.array([3, 31]))
         assert learnt == pytest.approx([cost(4, passes), cost(32, passes)], rel=0.12)
 
 
@@ -131,22 +131,22 @@ def requests(kind, count, seed=0):
         prompt = text()
         answer = changed(prompt, 1 / 40) if kind == "edit" else text()
         prediction = {"right": changed(answer, 1 / 40), "wrong": text()}.get(kind, ())
-        yield Request(prompt, answer, changed(answer, 0.3), prediction)
+        yield KnownAnswer(prompt, answer, changed(answer, 0.3), prediction)
 
 
 def cpu_like(width, passes):
     return 1 + 0.1 * max(0, width - 5) + 0.15 * passes
 
 
-def serve(runner, cost, kind, at_once=1, waves=8):
-    simulator = Simulator(runner, cost, widths=(15, 31))
-    served = [list(requests(kind, at_once, seed)) for seed in range(waves)]
+def serve(runner, cost, kind, concurrency=1, waves=8):
+    simulator = LookupSimulator(runner, cost, widths=(15, 31))
+    served = [list(requests(kind, concurrency, seed)) for seed in range(waves)]
     return simulator.serve(served), simulator
 
 
 @RUNNERS
 @pytest.mark.parametrize("kind", ["edit", "right"])
-def test_a_copy_goes_wide_and_spares_the_drafter(runner, kind):
+def test_a_copy_gets_wide_drafts_and_fewer_drafter_passes(runner, kind):
     chat, _ = serve(runner, cpu_like, "chat")
     copy, _ = serve(runner, cpu_like, kind)
     assert copy.speed > 1.8 * chat.speed
@@ -155,7 +155,7 @@ def test_a_copy_goes_wide_and_spares_the_drafter(runner, kind):
 
 @RUNNERS
 def test_lookup_hits_stay_out_of_the_models_rates(runner):
-    simulator = Simulator(runner, gpu_like)
+    simulator = LookupSimulator(runner, gpu_like)
     simulator.steering.pin(2)
     totals = simulator.serve([[request] for request in requests("edit", 24)])
     assert totals.tokens / totals.steps > 6
@@ -171,11 +171,11 @@ def test_text_that_does_not_repeat_is_nearly_as_fast_as_at_the_best_k(runner, co
 
 
 @RUNNERS
-def test_where_arithmetic_is_the_limit_it_backs_off(runner):
+def test_a_compute_bound_engine_stops_drafting(runner):
     def cost(width, passes):
         return 1 + width + 8 * passes
 
-    _, simulator = serve(runner, cost, "chat", at_once=16, waves=1)
+    _, simulator = serve(runner, cost, "chat", concurrency=16, waves=1)
     totals = simulator.serve([list(requests("chat", 16, seed=1))])
     assert totals.speed > 0.97
     assert totals.verified < 0.05 * totals.tokens

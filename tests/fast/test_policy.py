@@ -2,16 +2,19 @@
 
 import json
 import math
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import mul
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.control import Steering, Step, choices_up_to
+from app.control import choices_up_to
+from app.control.cpu.low_acceptance import LowAcceptanceFilter
+from app.control.cpu.skipping import SkippingStep
 from app.errors import UsageError
 from benchmarks.adaptive import sweeps
-from testkit.simulator import Simulator, World
+from testkit.simulator import EngineSimulator, World
 from tests.support import as_saved, shared_data
 
 CHOICES = choices_up_to(6)
@@ -22,26 +25,28 @@ def seconds(batch, tokens):
     return 0.01 + TOKEN * batch * (tokens + 1) + 0.0015 * tokens
 
 
-def text(rate):
+def geometric(rate):
     return lambda tokens: [rate**position for position in range(1, tokens + 1)]
 
 
 @pytest.fixture(params=range(5))
 def simulate(request):
     def simulate(rate=0.75, scale=1, **world):
-        world = World(lambda *step: scale * seconds(*step), text(rate), **world)
-        return Simulator(world, CHOICES, 2, seed=request.param)
+        world = World(lambda *step: scale * seconds(*step), geometric(rate), **world)
+        return EngineSimulator(world, CHOICES, 2, seed=request.param)
 
     return simulate
 
 
-def share_of_best(simulator, outcome):
-    return outcome.rate / max(map(simulator.world.rate, CHOICES))
+def share_of_best(simulator, run):
+    return run.throughput / max(map(simulator.world.throughput, CHOICES))
 
 
 def settles_well(simulator, steps=100):
     world = simulator.world
-    return world.rate(simulator.run(steps).settled[-1]) > 0.9 * max(map(world.rate, CHOICES))
+    return world.throughput(simulator.run(steps).settled[-1]) > 0.9 * max(
+        map(world.throughput, CHOICES)
+    )
 
 
 @pytest.mark.parametrize("lag", [0, 1, 2])
@@ -53,32 +58,34 @@ def test_k_follows_the_load_within_100_steps(simulate, lag):
 
 
 def test_what_a_full_batch_taught_does_not_keep_the_drafter_from_a_small_one(simulate):
-    simulator = simulate(0.75, batch=64, drafter_token=0.002, length=100, lag=0)
+    simulator = simulate(0.75, batch=64, drafter_token_seconds=0.002, request_length=100, lag=0)
     # As on a CPU, where nearly all of a large step is for its tokens, the drafter's too.
     simulator.world.seconds = lambda batch, k: 0.15 + 0.03 * k + batch * (0.022 + 0.026 * k)
     simulator.world.disturbance = lambda chance: (2.2, 100) if chance.random() < 0.1 else (0, 0)
     for tokens, steps in ((2, 30), (1, 30), (None, 100)):
         simulator.steering.pin(tokens)
-        outcome = simulator.run(steps)
-    assert outcome.settled[-1] == 0
+        run = simulator.run(steps)
+    assert run.settled[-1] == 0
     simulator.world.batch = 2
     assert simulator.run(100).settled[-1] > 0
 
 
-def test_a_drafter_that_can_rest_reads_no_prompt_before_a_step_is_timed(simulate):
-    assert simulate(drafter_token=TOKEN / 10).run(2).drafted == [0, 0]
+def test_a_drafter_that_can_be_skipped_prefills_no_prompt_before_a_step_is_timed(simulate):
+    assert simulate(drafter_token_seconds=TOKEN / 10).run(2).drafted == [0, 0]
     assert simulate().run(2).drafted == [2, 2]
 
 
-@pytest.mark.parametrize("drafter_token", [0, TOKEN / 10])
+@pytest.mark.parametrize("drafter_token_seconds", [0, TOKEN / 10])
 @pytest.mark.parametrize("batch", [1, 16])
-def test_it_backs_off_and_comes_back_with_the_text_within_100_steps(simulate, batch, drafter_token):
-    simulator = simulate(0.85, batch=batch, drafter_token=drafter_token)
+def test_k_falls_to_0_and_recovers_with_acceptance_within_100_steps(
+    simulate, batch, drafter_token_seconds
+):
+    simulator = simulate(0.85, batch=batch, drafter_token_seconds=drafter_token_seconds)
     simulator.run(300)
-    simulator.world.survival = text(0.01)
+    simulator.world.survival = geometric(0.01)
     assert 0 in simulator.run(100).settled
     assert simulator.run(500).settled.count(0) > 450
-    simulator.world.survival = text(0.85)
+    simulator.world.survival = geometric(0.85)
     assert simulator.run(100).settled[-1] > 0
 
 
@@ -88,19 +95,19 @@ def test_it_backs_off_and_comes_back_with_the_text_within_100_steps(simulate, ba
         {"rate": 0.75},
         {"rate": 0.02},
         {"rate": 0.3, "batch": 64},
-        {"rate": 0.3, "batch": 64, "drafter_token": TOKEN / 10},
-        {"rate": 0.9, "batch": 16, "drafter_token": TOKEN / 10},
+        {"rate": 0.3, "batch": 64, "drafter_token_seconds": TOKEN / 10},
+        {"rate": 0.9, "batch": 16, "drafter_token_seconds": TOKEN / 10},
     ],
 )
-def test_probing_costs_under_two_percent_and_k_does_not_flap(simulate, world):
+def test_exploration_costs_under_two_percent_and_k_does_not_flap(simulate, world):
     simulator = simulate(**world)
     simulator.run(500)
-    outcome, world = simulator.run(1500), simulator.world
-    unprobed = sum(world.rate(k) * seconds(world.batch, k) for k in outcome.settled)
-    unprobed /= sum(seconds(world.batch, k) for k in outcome.settled)
-    assert outcome.rate > 0.98 * unprobed
-    assert sum(a != b for a, b in pairwise(outcome.settled)) <= 20
-    assert share_of_best(simulator, outcome) > 0.96
+    run, world = simulator.run(1500), simulator.world
+    unexplored = sum(world.throughput(k) * seconds(world.batch, k) for k in run.settled)
+    unexplored /= sum(seconds(world.batch, k) for k in run.settled)
+    assert run.throughput > 0.98 * unexplored
+    assert sum(a != b for a, b in pairwise(run.settled)) <= 20
+    assert share_of_best(simulator, run) > 0.96
 
 
 def prompts(share):
@@ -121,12 +128,12 @@ DISTURBANCES = {
 
 @pytest.mark.parametrize("batch", [4, 128])
 @pytest.mark.parametrize("world", DISTURBANCES.values(), ids=DISTURBANCES)
-def test_it_is_not_misled(simulate, world, batch):
+def test_prefill_pauses_and_noise_do_not_mislead_the_policy(simulate, world, batch):
     simulator = simulate(batch=batch, **world)
     assert share_of_best(simulator, simulator.run(1500)) > 0.93
 
 
-def test_a_machine_that_changes_speed_does_not_mislead_it(simulate):
+def test_a_machine_that_changes_speed_does_not_mislead_the_policy(simulate):
     simulator = simulate(batch=8)
     simulator.run(300)
     for factor in (1.8, 1, 0.5, 1.3):
@@ -146,25 +153,26 @@ def test_the_estimate_is_within_a_tenth_and_unknown_until_k_0_is_timed(simulate,
     assert set(simulator.run(200).drafted) == {3}
     assert simulator.steering.counters()["seconds"] == 0
     simulator.steering.pin(None)
-    outcome, counters = simulator.run(1000), simulator.steering.counters()
+    run, counters = simulator.run(1000), simulator.steering.counters()
     estimate = counters["seconds_at_zero"] / counters["seconds"]
-    assert estimate == pytest.approx(outcome.rate / simulator.world.rate(0), rel=0.1)
+    assert estimate == pytest.approx(run.throughput / simulator.world.throughput(0), rel=0.1)
 
 
-def test_the_estimate_counts_the_time_that_a_drafter_takes_to_catch_up(simulate):
-    def estimated_seconds(backlog):
-        simulator = simulate(drafter_token=TOKEN / 10)
+def test_the_estimate_counts_the_time_of_a_kv_backfill(simulate):
+    def estimated_seconds(backfill):
+        simulator = simulate(drafter_token_seconds=TOKEN / 10)
         simulator.run(300)
         steering = simulator.steering
         before = steering.counters()["seconds"]
-        steering.observe(Step(1, [1], [1], drafter_tokens=backlog), now=0)  # Too early to be timed.
+        # At a time in the past, so that the step is counted but not timed.
+        steering.observe(SkippingStep(1, [1], [1], drafter_tokens=backfill), now=0)
         return steering.counters()["seconds"] - before
 
     assert estimated_seconds(1000) > estimated_seconds(0) + 100 * TOKEN / 10
 
 
-def test_a_drafter_that_has_just_woken_and_gains_is_never_shown_as_losing(simulate):
-    simulator = simulate(0.9, drafter_token=TOKEN, lag=0)
+def test_a_drafter_that_has_just_resumed_and_gains_is_never_shown_as_losing(simulate):
+    simulator = simulate(0.9, drafter_token_seconds=TOKEN, lag=0)
     for _ in range(20):
         simulator.run(1)
         counters = simulator.steering.counters()
@@ -173,21 +181,22 @@ def test_a_drafter_that_has_just_woken_and_gains_is_never_shown_as_losing(simula
 
 def test_only_a_request_whose_drafts_keep_failing_loses_them_and_it_is_tried_again(simulate):
     simulator = simulate(0.8, batch=32, disturbance=prompts(0.2))
-    while len(set(simulator.run(50).drafted[-8:])) > 1:  # Not in a probe.
-        pass
+    # No draft is dropped during an exploration, so run until the last steps had none.
+    assert any(len(set(simulator.run(50).drafted[-8:])) == 1 for _ in range(100))
     steering, dropped, history = simulator.steering, set(), []
+    low_acceptance = LowAcceptanceFilter(steering)
     for step in range(60):
         outcomes = {"good": True, "fair": step % 4 > 0, "bad": None if dropped else False}
-        dropped = steering.laggards(outcomes)
+        dropped = low_acceptance.update(outcomes)
         history.append(dropped)
     assert set().union(*history) == {"bad"}
     assert 30 < history.count({"bad"}) < 55
     steering.pin(2)
-    assert steering.laggards({"bad": False}) == set()
+    assert low_acceptance.update({"bad": False}) == set()
 
 
 def test_a_k_between_the_choices_can_be_pinned():
-    simulator = Simulator(World(seconds, text(0.8)), choices_up_to(15), 3)
+    simulator = EngineSimulator(World(seconds, geometric(0.8)), choices_up_to(15), 3)
     simulator.steering.pin(4)
     assert set(simulator.run(50).drafted) == {4}
     assert simulator.steering.counters()["steps"][4] == 51
@@ -195,14 +204,14 @@ def test_a_k_between_the_choices_can_be_pinned():
 
 @given(st.integers(1, 128), st.booleans())
 def test_the_choices_rise_from_zero_to_the_ceiling(ceiling, graphs):
-    choices, most = choices_up_to(ceiling, graphs), 6 if graphs else 8
+    choices, max_choices = choices_up_to(ceiling, graphs), 6 if graphs else 8
     assert choices == sorted(set(choices))
-    assert (choices[0], choices[-1], len(choices)) == (0, ceiling, min(most, ceiling + 1))
+    assert (choices[0], choices[-1], len(choices)) == (0, ceiling, min(max_choices, ceiling + 1))
 
 
 def test_where_drafts_come_after_the_output_a_step_that_changes_k_is_timed():
-    world = World(seconds, text(0.8), noise=0.01, drafts_late=True)
-    simulator = Simulator(world, CHOICES, 2)
+    world = World(seconds, geometric(0.8), noise=0.01, drafts_late=True)
+    simulator = EngineSimulator(world, CHOICES, 2)
     for tokens in [2] * 5 + [0, 4] * 20:
         simulator.steering.pin(tokens)
         simulator.run(1)
@@ -223,20 +232,53 @@ STEPS = st.tuples(
 
 
 @given(st.lists(STEPS, max_size=40), st.booleans())
-def test_any_run_of_steps_gives_a_declared_k_and_a_finite_report(steps, rests):
-    steering, now, tokens = Steering(CHOICES, 2, rests), 0.0, 2
-    load = Simulator(World(seconds, text(0), drafter_token=rests), CHOICES, 2)
+def test_any_run_of_steps_gives_a_declared_k_and_a_finite_report(steps, skips):
+    world = World(seconds, geometric(0), drafter_token_seconds=skips)
+    steering, now, tokens = EngineSimulator(world, CHOICES, 2).steering, 0.0, 2
     for requests, prompt, time, offered, rate, repeats in steps:
         for _ in range(repeats):
-            load.world.batch = max(1, requests)
+            world.batch = max(1, requests)
             verified = [int(requests * offered)] * tokens
             accepted = [int(count * rate ** (n + 1)) for n, count in enumerate(verified)]
-            tokens = steering.choose(load, now).tokens
+            tokens = steering.choose(world.batch, now)
             assert tokens in CHOICES
             now += time
-            steering.observe(Step(requests, verified, accepted, prompt, prompt * rests, True), now)
+            step = SkippingStep(requests, verified, accepted, prompt, prompt * skips, True)
+            steering.observe(step, now)
     json.dumps([steering.report(), steering.counters()], allow_nan=False)
     assert all(0 <= row["step_ms"] < math.inf for row in steering.report()["table"])
+
+
+def made_up_sweep(acceptance, decay, drafter_cost, token_cost, ceiling):
+    """Not measured. Acceptance falls by `decay` at each position, and step time is linear in K."""
+    survival = list(accumulate((acceptance * decay**n for n in range(ceiling)), mul))
+    costs = {k: 1 + drafter_cost * (k > 0) + token_cost * k for k in range(ceiling + 1)}
+    name = f"made up: {acceptance}, {decay}, {drafter_cost}, {token_cost}, {ceiling}"
+    return sweeps.KSweep(name, costs, {k: survival[:k] for k in costs})
+
+
+MADE_UP_SWEEPS = [
+    made_up_sweep(acceptance, decay, *costs)
+    for acceptance, decay in [(0.3, 1), (0.6, 0.95), (0.8, 0.9), (0.9, 1)]
+    # Like a head that runs once for each token, a block drafter, and a large draft model.
+    for costs in [(0.1, 0.08, 7), (0.35, 0.015, 15), (0.2, 0.3, 5)]
+]
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_made_up_sweeps_are_followed_from_a_cold_start(batch):
+    best = {
+        max(s.costs, key=lambda k: (1 + sum(s.survival[k])) / s.costs[k]) for s in MADE_UP_SWEEPS
+    }
+    assert {0, 7, 15} < best
+    shares = [sweeps.replay(s, batch, seed).share_of_best for seed, s in enumerate(MADE_UP_SWEEPS)]
+    assert sum(shares) / len(shares) >= sweeps.MEAN_TARGET
+    assert min(shares) >= sweeps.WORST_TARGET
+
+
+def test_the_moving_average_baseline_leaves_a_poor_starting_k():
+    sweep = made_up_sweep(0.9, 1, 0.1, 0.08, 7)
+    assert sweeps.replay(sweep, 32, seed=0, baseline=True).share_of_best > 0.9
 
 
 def test_the_published_sweeps_are_followed_from_a_cold_start():
@@ -256,7 +298,7 @@ mine,2,1.25,2.5,1;0.5
 @pytest.mark.parametrize("content", as_saved(SWEEP).values(), ids=as_saved(SWEEP))
 def test_a_step_of_a_sweep_costs_its_length_over_its_speed_up(tmp_path, content):
     (path := tmp_path / "sweeps.csv").write_bytes(content)
-    assert sweeps.read_sweeps(path) == [sweeps.Sweep("mine", {0: 1, 2: 2}, {0: [], 2: [1, 0.5]})]
+    assert sweeps.read_sweeps(path) == [sweeps.KSweep("mine", {0: 1, 2: 2}, {0: [], 2: [1, 0.5]})]
 
 
 @pytest.mark.parametrize("wrong", ["two,1.25", "2,0", "2,nan", "2,-1", "0,1"])

@@ -1,4 +1,4 @@
-"""What a lookup found, and the draft that was made of it. Both runners give these."""
+"""What a lookup found, and the draft that was made of it. The same on both runners."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 # The texts: the request's prompt and output, its prediction, and other requests' answers.
 CONTEXT, PREDICTION, SHARED = TEXTS = range(3)
 # A match is measured no further back than this.
-LONGEST_MATCH = 32
+MAX_MATCH_LENGTH = 32
 
 
 class Match(NamedTuple):
     text: int
-    # How many tokens at the context's end are also there. 0 if nothing was found.
+    # How many tokens at the context's end are also in that text. 0 if nothing was found.
     length: int
-    # What follows them there.
+    # The tokens that follow the match in that text.
     tokens: Sequence[int]
 
 
@@ -21,20 +21,20 @@ NO_MATCH = Match(CONTEXT, 0, ())
 
 
 class Draft(NamedTuple):
-    """The first `own` tokens of the model's draft, and then those of `tail`."""
+    """The first `num_kept` tokens of the model's draft, and then those of `tail`."""
 
     model: Sequence[int]
-    # The lookup of the context alone. It is graded even where the draft does not use it.
+    # The match for the context without the model's draft. It is graded even if `tail` is another.
     found: Match
-    own: int
+    num_kept: int
     tail: Match
 
     @property
     def tokens(self) -> list[int]:
-        return [*self.model[: self.own], *self.tail.tokens]
+        return [*self.model[: self.num_kept], *self.tail.tokens]
 
 
-def common_start(one: Sequence[int], other: Sequence[int]) -> int:
+def common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:
     count = 0
     for a, b in zip(one, other, strict=False):
         if a != b:

@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 
 from .draft import (
     CONTEXT,
-    LONGEST_MATCH,
+    MAX_MATCH_LENGTH,
     NO_MATCH,
     PREDICTION,
     SHARED,
     Draft,
     Match,
-    common_start,
+    common_prefix_length,
 )
 from .texts import SharedText, Text
 
-# After an edit, the copy is looked for in so many positions from where it broke off. One token is
-# enough there. A match of `ANCHORING` tokens counts as a copy.
-WINDOW, ANCHORING = 64, 6
+# A match of `MIN_COPY_LENGTH` tokens counts as a copy, and leaves an anchor where it breaks off.
+# In the `WINDOW` positions after an anchor, one matching token is enough to resume the copy.
+WINDOW, MIN_COPY_LENGTH = 64, 6
 
 
 class Search:
@@ -31,37 +31,39 @@ class Search:
             self._texts[SHARED] = shared
         # The last match: its text, the position of the token that it expects next, and its length.
         self._cursor: tuple[int, int, int] | None = (PREDICTION, 0, 0) if prediction else None
-        # In the context and in the prediction: how far the last copy got.
+        # For the context and the prediction: the position where the last copy broke off.
         self._anchors: dict[int, int] = {}
 
     def extend(self, tokens: Sequence[int]) -> None:
-        """Take in new output."""
+        """Append new output, and move the cursor along it."""
         self.context.extend(tokens)
         if self._cursor is None:
             return
         text, position, length = self._cursor
-        followed = common_start(tokens, self._texts[text].after(position, len(tokens)))
-        if text != SHARED and length + followed >= ANCHORING:
+        followed = common_prefix_length(tokens, self._texts[text].after(position, len(tokens)))
+        if text != SHARED and length + followed >= MIN_COPY_LENGTH:
             self._anchors[text] = position + followed
         whole = followed == len(tokens)
         self._cursor = (text, position + followed, length + followed) if whole else None
 
-    def draft(self, model: Sequence[int], width: int, overrules: Sequence[int]) -> Draft:
-        """Where the two differ, a match wins from the length that `overrules` has for its text."""
+    def draft(self, model: Sequence[int], width: int, override_lengths: Sequence[int]) -> Draft:
+        """A match that differs from the model's draft wins at its text's override length."""
         found = self.after((), width)
-        agreed = common_start(model, found.tokens)
+        agreed = common_prefix_length(model, found.tokens)
         if found.length and (
             agreed == len(model)
-            or (agreed < len(found.tokens) and found.length + agreed >= overrules[found.text])
+            or (
+                agreed < len(found.tokens) and found.length + agreed >= override_lengths[found.text]
+            )
         ):
-            length = min(found.length + agreed, LONGEST_MATCH)
+            length = min(found.length + agreed, MAX_MATCH_LENGTH)
             return Draft(model, found, agreed, Match(found.text, length, found.tokens[agreed:]))
         tail = self.after(model, width - len(model)) if 0 < len(model) < width else NO_MATCH
         return Draft(model, found, len(model), tail)
 
     def after(self, model: Sequence[int], count: int) -> Match:
-        """What follows the context and then that draft. With no draft, the cursor moves there."""
-        end = [*self.context.tokens[-LONGEST_MATCH:], *model][-LONGEST_MATCH:]
+        """The best match for the context plus `model`. With no `model`, it moves the cursor."""
+        end = [*self.context.tokens[-MAX_MATCH_LENGTH:], *model][-MAX_MATCH_LENGTH:]
         if model:
             return self._match(self._best(end, None), count)
         self._cursor = self._best(end, self._cursor)
@@ -72,23 +74,23 @@ class Search:
             return NO_MATCH
         text, position, length = place
         tokens = self._texts[text].after(position, count)
-        if text == CONTEXT and len(tokens) < count:  # It has reached itself, so it is a cycle.
+        if text == CONTEXT and len(tokens) < count:  # It ran into the end: repeat the cycle.
             tokens = (tokens * count)[:count]
         return Match(text, length, tokens)
 
     def _best(
         self, end: Sequence[int], cursor: tuple[int, int, int] | None
     ) -> tuple[int, int, int] | None:
-        """The longest match, and of those the first.
+        """The longest match. The first candidate wins a tie.
 
-        A copy of the prediction counts double. It is often in the prompt too, where the match is
-        longer only by what leads up to it.
+        A copy of the prediction counts double, because the same text is often in the prompt too,
+        where the match is longer only by the tokens that lead up to it.
         """
         best, highest, backwards = None, 0, end[::-1]
-        unbeatable = LONGEST_MATCH * (2 if PREDICTION in self._own else 1)
+        unbeatable = MAX_MATCH_LENGTH * (2 if PREDICTION in self._own else 1)
         for text, position in self._candidates(end, cursor):
-            length = common_start(backwards, self._texts[text].before(position)[::-1])
-            score = length * (2 if text == PREDICTION and length >= ANCHORING else 1)
+            length = common_prefix_length(backwards, self._texts[text].before(position)[::-1])
+            score = length * (2 if text == PREDICTION and length >= MIN_COPY_LENGTH else 1)
             if score > highest:
                 best, highest = (text, position, length), score
                 if score == unbeatable:

@@ -5,54 +5,55 @@ from typing import NamedTuple
 
 from .draft import Draft, Match
 from .search import Search
-from .texts import Answers, SharedText
+from .texts import AnswerRing, SharedText
 
 
-class Limits(NamedTuple):
+class DraftLimits(NamedTuple):
     """Where a looked-up draft must end."""
 
-    # The tokens that the answer still has room for.
-    room: int
-    # Those that end the answer. The target gives such a token without a draft.
-    stops: Collection[int]
+    max_tokens: int
+    # The target gives a stop token without a draft, so one is never drafted.
+    stop_token_ids: Collection[int]
 
 
 class Searches:
-    def __init__(self, width: int, vocabulary: int, shared: bool) -> None:
-        self._width, self._vocabulary = width, vocabulary
-        self._answers = Answers() if shared else None
-        self.by_name: dict[str, Search] = {}
+    def __init__(self, width: int, vocab_size: int, shared: bool) -> None:
+        self._width, self._vocab_size = width, vocab_size
+        self._answers = AnswerRing() if shared else None
+        self.by_req_id: dict[str, Search] = {}
 
     def start(
-        self, name: str, prompt: Sequence[int], prediction: Sequence[int], scope: int
+        self, req_id: str, prompt: Sequence[int], prediction: Sequence[int], scope: int
     ) -> None:
         """Scope 0 sees no answers."""
         shared = SharedText(self._answers, scope) if self._answers and scope else None
-        self.by_name[name] = Search(prompt, prediction, shared)
+        self.by_req_id[req_id] = Search(prompt, prediction, shared)
 
     def draft(
         self,
-        name: str,
+        req_id: str,
         context: Sequence[int],
         model: Sequence[int],
-        overrules: Sequence[int],
-        limits: Limits,
+        override_lengths: Sequence[int],
+        limits: DraftLimits,
     ) -> Draft:
-        search = self.by_name[name]
+        search = self.by_req_id[req_id]
         search.extend(context[len(search.context.tokens) :])
-        draft = search.draft(model, self._width, overrules)
-        found = self._cut(draft.found, limits.room, limits.stops)
-        tail = self._cut(draft.tail, max(0, limits.room - draft.own), limits.stops)
-        return Draft(model, found, draft.own, tail)
+        draft = search.draft(model, self._width, override_lengths)
+        found = self._truncate(draft.found, limits.max_tokens, limits.stop_token_ids)
+        tail = self._truncate(
+            draft.tail, max(0, limits.max_tokens - draft.num_kept), limits.stop_token_ids
+        )
+        return Draft(model, found, draft.num_kept, tail)
 
-    def finish(self, name: str, answer: Sequence[int], scope: int) -> None:
-        self.by_name.pop(name, None)
+    def finish(self, req_id: str, answer: Sequence[int], scope: int) -> None:
+        self.by_req_id.pop(req_id, None)
         if self._answers and scope and answer:
             self._answers.add(answer, scope)
 
-    def _cut(self, match: Match, room: int, stops: Collection[int]) -> Match:
+    def _truncate(self, match: Match, max_tokens: int, stop_token_ids: Collection[int]) -> Match:
         # A prompt may hold a placeholder for an image that has no embedding.
         for count, token in enumerate(match.tokens):
-            if count >= room or token in stops or token >= self._vocabulary:
+            if count >= max_tokens or token in stop_token_ids or token >= self._vocab_size:
                 return match._replace(tokens=match.tokens[:count])
         return match

@@ -10,33 +10,34 @@ from typing import Any
 
 import numpy as np
 
-from .draft import LONGEST_MATCH
+from .draft import MAX_MATCH_LENGTH
 
-# The lengths of the n-grams that are indexed.
-ORDERS = (2, 4, 8)
+NGRAM_SIZES = (2, 4, 8)
 MULTIPLIER, HASH_MASK, FOLD = 1103515245, 0x7FFFFFFF, 15
 # Entries in the index of one request's context, and in that of its prediction.
 SLOTS = 1 << 16
 SHARED_TOKENS, SHARED_SLOTS = 1 << 19, 1 << 21
 # Stands before and after each shared answer. No match runs across it.
 SEPARATOR = -1
-# Up to so many positions, a loop is faster than numpy.
-_FEW = 12
+# Up to this many positions, a loop is faster than numpy.
+_MAX_LOOPED = 12
 
 
 def _hashes(backwards: Sequence[Any], seed: int, slots: int) -> Iterator[Any]:
-    """A slot for each order that the tokens reach. They are numbers, or arrays of them."""
+    """A slot for each n-gram size that `backwards` reaches. It holds tokens, or arrays of them."""
     value: Any = seed & HASH_MASK
     for count, token in enumerate(backwards, 1):
         value = ((value + token + 1) * MULTIPLIER) & HASH_MASK
-        if count in ORDERS:
+        if count in NGRAM_SIZES:
             yield (value ^ (value >> FOLD)) & (slots - 1)
 
 
-def _enter(index: np.ndarray, tokens: Sequence[int], first: int, offset: int, seed: int) -> None:
+def _add_to_index(
+    index: np.ndarray, tokens: Sequence[int], first: int, offset: int, seed: int
+) -> None:
     """Index the positions of `tokens` from `first` on, each as its number plus `offset`."""
-    longest = ORDERS[-1]
-    bulk = len(tokens) if len(tokens) - first <= _FEW else max(first, longest)
+    longest = NGRAM_SIZES[-1]
+    bulk = len(tokens) if len(tokens) - first <= _MAX_LOOPED else max(first, longest)
     for position in range(first, bulk):
         before = tokens[max(0, position - longest) : position]
         for slot in _hashes(before[::-1], seed, len(index)):
@@ -50,8 +51,8 @@ def _enter(index: np.ndarray, tokens: Sequence[int], first: int, offset: int, se
 
 
 def _candidates(index: np.ndarray, end: Sequence[int], seed: int) -> list[int]:
-    """The longest n-gram's first. 0 is an empty entry."""
-    slots = _hashes(end[: -ORDERS[-1] - 1 : -1], seed, len(index))
+    """The indexed position for each n-gram size, longest first. 0 is an empty entry."""
+    slots = _hashes(end[: -NGRAM_SIZES[-1] - 1 : -1], seed, len(index))
     return [int(index[slot]) for slot in slots][::-1]
 
 
@@ -66,22 +67,22 @@ class Text:
     def extend(self, tokens: Sequence[int]) -> None:
         first = len(self.tokens)
         self.tokens += tokens
-        _enter(self._index, self.tokens, first, 0, 0)
+        _add_to_index(self._index, self.tokens, first, 0, 0)
 
     def candidates(self, end: Sequence[int]) -> list[int]:
         return _candidates(self._index, end, 0)
 
     def before(self, position: int) -> Sequence[int]:
-        """Nothing, unless the text also goes on from there."""
+        """The tokens before `position`, or none if no token follows them to be drafted."""
         if position >= len(self.tokens):
             return ()
-        return self.tokens[max(0, position - LONGEST_MATCH) : position]
+        return self.tokens[max(0, position - MAX_MATCH_LENGTH) : position]
 
     def after(self, position: int, count: int) -> list[int]:
         return self.tokens[position : position + count]
 
 
-class Answers:
+class AnswerRing:
     """Finished answers in a ring, the oldest overwritten. Positions count on past its end."""
 
     def __init__(self, size: int = SHARED_TOKENS, slots: int = SHARED_SLOTS) -> None:
@@ -95,14 +96,14 @@ class Answers:
         answer = answer[: len(self.tokens) // 8]
         places = np.arange(self.written, self.written + len(answer) + 1) % len(self.tokens)
         self.tokens[places], self.scopes[places] = [*answer, SEPARATOR], scope
-        _enter(self.index, answer, 0, self.written, scope)
+        _add_to_index(self.index, answer, 0, self.written, scope)
         self.written += len(answer) + 1
 
 
 class SharedText:
     """The answers that one scope may see."""
 
-    def __init__(self, answers: Answers, scope: int) -> None:
+    def __init__(self, answers: AnswerRing, scope: int) -> None:
         self._answers, self._scope = answers, scope
 
     def candidates(self, end: Sequence[int]) -> list[int]:
@@ -111,11 +112,11 @@ class SharedText:
     def before(self, position: int) -> Sequence[int]:
         if not self.after(position, 1):
             return ()
-        return self._read(position - LONGEST_MATCH, position)
+        return self._read(position - MAX_MATCH_LENGTH, position)
 
     def after(self, position: int, count: int) -> list[int]:
         answers, size = self._answers, len(self._answers.tokens)
-        kept = answers.written - size + LONGEST_MATCH <= position < answers.written
+        kept = answers.written - size + MAX_MATCH_LENGTH <= position < answers.written
         if not kept or answers.scopes[position % size] != self._scope:
             return []
         tokens = [*self._read(position, position + count), SEPARATOR]

@@ -1,99 +1,104 @@
-"""The lookup's part in each step of the scheduler. This module runs in the engine core.
+"""The lookup's part in each step of the scheduler. An error in here only turns the lookup off.
 
-On the V1 runner it looks up here, in the drafts that pass through. On V2 the worker does, and this
-sets the depth and the width. No error in here reaches vLLM: it turns the lookup off.
+On the V1 runner the drafts pass through the scheduler, so `HostLookup` searches here. On V2 the
+worker searches, and `DeviceLookup` only sets the depth and the width.
 """
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...control import Load, Steering, Step
-from ...control.lookup.planner import Outcome, Planner, Review, Runner
-from ...control.lookup.searches import Limits, Searches
-from ..compat import drafts_late, uses_v1_runner
-from ..messages import skip_drafter, wire
+from ...control import Steering, Step
+from ...control.lookup.planner import LookupPlanner, RunnerTraits, StepReview
+from ...control.lookup.searches import DraftLimits, Searches
+from ..compat import drafts_late
+from ..messages import wire
 from ..patches.frontend.log_redaction import withhold_predictions
+from .step_stats import read_verified_drafts
 
 logger = logging.getLogger("vllm.draftgate")
 
 
-class Lookup:
+class SchedulerLookup:
     def __init__(
-        self, scheduler: Any, steering: Steering, settings: wire.LookupSettings, runner: Runner
+        self, scheduler: Any, settings: wire.LookupSettings, planner: LookupPlanner
     ) -> None:
-        self._scheduler, self._settings = scheduler, settings
-        self._planner = Planner(steering, settings.widths, settings.with_fixed_k, runner)
+        withhold_predictions()
+        self._scheduler, self._settings, self._planner = scheduler, settings, planner
         self._predicted: dict[str, tuple[int, int]] = {}
-        self._names: list[str] = []
+        # The requests that the step being scheduled drafts for.
+        self._req_ids: list[str] = []
 
     def report(self) -> dict[str, Any]:
         return self._planner.report()
 
-    def narrow(self) -> None:
-        """Before a step is scheduled."""
+    def set_width(self) -> None:
+        """Called before a step is scheduled."""
 
-    def depth(self, load: Load, scheduled: Any) -> int | None:
+    def depth(self, scheduled: Any) -> int | None:
         with self._guarded():
             if self._planner.active:
-                self._names = self._drafted_for(scheduled)
-                return self._planner.depth(load, self._names)
+                self._req_ids = self._drafted_for(scheduled)
+                return self._planner.depth(self._req_ids)
         return None
 
-    def order(self, scheduled: Any, depth: int) -> int:
-        """Tell the worker what to draft. Gives the most tokens that it is to return."""
-        raise NotImplementedError
-
-    def review(
-        self, step: Step, scheduled: Any, output: Any, report: skip_drafter.Report
-    ) -> Review | None:
-        """Call it before vLLM takes the output in, which cuts the tokens after a stop."""
+    def command_worker(self, scheduled: Any, depth: int) -> int:
+        """Tell the worker what to draft. Returns how many draft tokens to ask it for."""
         with self._guarded():
-            self._take_in(output, report)
             if not self._planner.has_failed:
-                passes = max(map(len, report.tenths.values())) if report.tenths else None
-                review = self._planner.review(step, _outcomes(scheduled, output), passes)
+                self._planner.scheduled(depth)
+                return self._command_worker(scheduled, depth)
+        return depth
+
+    def review(self, step: Step, scheduled: Any, output: Any) -> StepReview | None:
+        with self._guarded():
+            self._read_worker_report(output)
+            if not self._planner.has_failed:
+                review = self._planner.review(step, read_verified_drafts(scheduled, output))
                 self._predicted = review.predicted
                 return review
-        self._planner.tracks.tally.add("model", sum(step.verified), sum(step.accepted))
+        self._planner.tracker.counts.add("model", sum(step.verified), sum(step.accepted))
         return None
 
-    def timed(self, seconds: float) -> None:
+    def observe_time(self, seconds: float) -> None:
         with self._guarded():
-            self._planner.timed(seconds)
+            self._planner.observe_time(seconds)
 
-    def count_predictions(self, outputs: Mapping[int, Any]) -> None:
+    def attach_prediction_counts(self, outputs: Mapping[int, Any]) -> None:
         predicted, self._predicted = self._predicted, {}
         for output in (one for some in outputs.values() if predicted for one in some.outputs):
             if counts := predicted.get(output.request_id):
                 accepted = min(counts[1], len(output.new_token_ids))
-                ours = {wire.COUNTS: f"{accepted},{counts[0] - accepted}"}
-                output.trace_headers = {**(output.trace_headers or {}), **ours}
+                header = {wire.COUNTS: f"{accepted},{counts[0] - accepted}"}
+                output.trace_headers = {**(output.trace_headers or {}), **header}
 
     def merge(self, drafts: Any) -> None:
-        """Where the drafts pass through the scheduler."""
+        """Called where the model's drafts pass through the scheduler."""
 
     def finish(self, request: Any) -> None:
-        self._planner.tracks.by_name.pop(request.request_id, None)
+        self._planner.remove(request.request_id)
 
-    def _take_in(self, output: Any, report: skip_drafter.Report) -> None:
-        raise NotImplementedError
+    def _command_worker(self, scheduled: Any, depth: int) -> int:
+        return depth
+
+    def _read_worker_report(self, output: Any) -> None:
+        """Called before a step is graded."""
 
     def _drafted_for(self, scheduled: Any) -> list[str]:
-        """The requests whose prompts are read by the end of this step."""
-        names, requests = [], self._scheduler.requests
-        for name, tokens in scheduled.num_scheduled_tokens.items():
-            request = requests[name]
-            if request.num_computed_tokens + tokens >= request.num_tokens:
-                self._follow(request)
-                names.append(name)
-        return names
+        """The requests whose prefill is complete by the end of this step."""
+        req_ids, requests = [], self._scheduler.requests
+        for req_id, num_tokens in scheduled.num_scheduled_tokens.items():
+            request = requests[req_id]
+            if request.num_computed_tokens + num_tokens >= request.num_tokens:
+                self._track(request)
+                req_ids.append(req_id)
+        return req_ids
 
-    def _follow(self, request: Any) -> None:
-        if request.request_id not in self._planner.tracks.by_name:
-            predicted = wire.PREDICTION in wire.extra_args(request.sampling_params)
-            self._planner.tracks.add(request.request_id, predicted)
+    def _track(self, request: Any) -> None:
+        if request.request_id not in self._planner.tracker.requests:
+            has_prediction = wire.PREDICTION in wire.extra_args(request.sampling_params)
+            self._planner.tracker.add(request.request_id, has_prediction)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -104,42 +109,79 @@ class Lookup:
                 logger.exception("The lookup failed, and is off until the gateway restarts.")
 
 
-class HostLookup(Lookup):
+class DeviceLookup(SchedulerLookup):
     def __init__(self, scheduler: Any, steering: Steering, settings: wire.LookupSettings) -> None:
-        config = scheduler.vllm_config
-        can_stop = skip_drafter.backfills(config) and config.parallel_config.world_size == 1
-        super().__init__(scheduler, steering, settings, Runner(True, can_stop=can_stop))
-        vocabulary = config.model_config.get_vocab_size()
-        self._searches = Searches(settings.widths[-1], vocabulary, settings.shared)
-        self._tenths: Mapping[str, Sequence[int]] = {}
+        lag = 2 if scheduler.scheduler_config.async_scheduling else 1
+        runner = RunnerTraits(False, lag, drafts_late(scheduler.vllm_config))
+        planner = LookupPlanner(steering, settings.widths, settings.with_fixed_k, runner)
+        super().__init__(scheduler, settings, planner)
+        self._depth = 0
 
-    def order(self, scheduled: Any, depth: int) -> int:
+    def set_width(self) -> None:
+        """The worker drafts at the greatest width. Truncate only now, when more is known."""
+        wide = [r for r in self._scheduler.running if len(r.spec_token_ids) > self._depth]
+        width = self._depth
         with self._guarded():
-            if not self._planner.has_failed and (
-                stop := self._planner.scheduled(depth, self._names)
-            ):
-                setattr(scheduled, skip_drafter.STOP, stop)
-                return self._settings.depth
-        return depth
+            if wide and self._planner.active:
+                for request in wide:
+                    self._track(request)
+                width = self._planner.width([request.request_id for request in wide])
+        for request in wide:  # A new list, because vLLM gives all requests the same one.
+            request.spec_token_ids = request.spec_token_ids[:width]
+
+    def command_worker(self, scheduled: Any, depth: int) -> int:
+        self._depth = depth
+        return super().command_worker(scheduled, depth)
+
+    def _command_worker(self, scheduled: Any, depth: int) -> int:
+        if not self._planner.active:
+            return depth
+        override_lengths = tuple(self._planner.tracker.acceptance.override_lengths)
+        setattr(scheduled, wire.COMMAND, wire.LookupCommand(depth, override_lengths))
+        return self._settings.widths[-1]
+
+    def _read_worker_report(self, output: Any) -> None:
+        if (report := getattr(output, wire.REPORT, None)) is None or self._planner.has_failed:
+            return
+        if report.failure:
+            self._planner.fail(report.failure)
+            return
+        for req_id, draft in report.drafts().items():
+            if (request := self._planner.tracker.requests.get(req_id)) is not None:
+                request.draft = draft
+
+
+class HostLookup(SchedulerLookup):
+    def __init__(
+        self,
+        scheduler: Any,
+        steering: Steering,
+        settings: wire.LookupSettings,
+        planner: LookupPlanner | None = None,
+    ) -> None:
+        runner = RunnerTraits(shows_drafts=True)
+        planner = planner or LookupPlanner(steering, settings.widths, settings.with_fixed_k, runner)
+        super().__init__(scheduler, settings, planner)
+        vocab_size = scheduler.vllm_config.model_config.get_vocab_size()
+        self._searches = Searches(settings.widths[-1], vocab_size, settings.shared)
 
     def merge(self, drafts: Any) -> None:
         if not self._planner.active:
             return
         with self._guarded():
-            merged, overrules = {}, self._planner.tracks.rates.overrules
-            for name, model in zip(drafts.req_ids, drafts.draft_token_ids, strict=False):
-                request = self._scheduler.requests.get(name)
+            merged, override_lengths = {}, self._planner.tracker.acceptance.override_lengths
+            for req_id, model in zip(drafts.req_ids, drafts.draft_token_ids, strict=False):
+                request = self._scheduler.requests.get(req_id)
                 if request is None or request.is_finished() or request.is_prefill_chunk:
                     continue
                 self._start(request)
-                context = request.all_token_ids
-                merged[name] = self._searches.draft(
-                    name, context, model, overrules, _limits(request)
+                merged[req_id] = self._searches.draft(
+                    req_id, request.all_token_ids, model, override_lengths, _limits(request)
                 )
-            lengths = self._planner.lengths(merged, self._tenths)
+            lengths = self._planner.lengths(merged)
             drafts.draft_token_ids = [
-                merged[name].tokens[: lengths[name]] if name in merged else []
-                for name in drafts.req_ids
+                merged[req_id].tokens[: lengths[req_id]] if req_id in merged else []
+                for req_id in drafts.req_ids
             ]
 
     def finish(self, request: Any) -> None:
@@ -151,84 +193,20 @@ class HostLookup(Lookup):
                 request.request_id, request.output_token_ids[:] if shares else (), scope
             )
 
-    def _take_in(self, output: Any, report: skip_drafter.Report) -> None:
-        self._tenths = report.tenths or {}
-        if report.lookup_failure and not self._planner.has_failed:
-            self._planner.fail(report.lookup_failure)
-
     def _start(self, request: Any) -> None:
-        if request.request_id in self._searches.by_name:
+        if request.request_id in self._searches.by_req_id:
             return
-        self._follow(request)
-        ours = wire.extra_args(request.sampling_params)
+        self._track(request)
+        extra = wire.extra_args(request.sampling_params)
         self._searches.start(
             request.request_id,
             request.all_token_ids[: request.num_prompt_tokens],
-            ours.get(wire.PREDICTION, ()),
-            ours.get(wire.SCOPE, 0),
+            extra.get(wire.PREDICTION, ()),
+            extra.get(wire.SCOPE, 0),
         )
 
 
-class DeviceLookup(Lookup):
-    def __init__(self, scheduler: Any, steering: Steering, settings: wire.LookupSettings) -> None:
-        lag = 2 if scheduler.scheduler_config.async_scheduling else 1
-        runner = Runner(False, lag, drafts_late(scheduler.vllm_config))
-        super().__init__(scheduler, steering, settings, runner)
-        self._depth = 0
-
-    def order(self, scheduled: Any, depth: int) -> int:
-        self._depth, planner = depth, self._planner
-        with self._guarded():
-            if not planner.has_failed:
-                planner.scheduled(depth, self._names)
-            if planner.active:
-                order = wire.Order(depth, tuple(planner.tracks.rates.overrules))
-                setattr(scheduled, wire.ORDER, order)
-                return self._settings.widths[-1]
-        return depth
-
-    def narrow(self) -> None:
-        """The worker drafts at the widest. The width is set only now, when more is known."""
-        wide = [r for r in self._scheduler.running if len(r.spec_token_ids) > self._depth]
-        width = self._depth
-        with self._guarded():
-            if wide and self._planner.active:
-                for request in wide:
-                    self._follow(request)
-                width = self._planner.width([request.request_id for request in wide])
-        for request in wide:  # A new list, because vLLM gives all requests the same one.
-            request.spec_token_ids = request.spec_token_ids[:width]
-
-    def _take_in(self, output: Any, report: skip_drafter.Report) -> None:
-        if (merged := getattr(output, wire.REPORT, None)) is None or self._planner.has_failed:
-            return
-        if merged.failure:
-            self._planner.fail(merged.failure)
-            return
-        for name, draft in merged.drafts().items():
-            if (track := self._planner.tracks.by_name.get(name)) is not None:
-                track.draft = draft
-
-
-def lookup_for(scheduler: Any, steering: Steering) -> Lookup | None:
-    if (settings := wire.LookupSettings.of(scheduler.vllm_config)) is None:
-        return None
-    withhold_predictions()
-    kind = HostLookup if uses_v1_runner(scheduler.vllm_config) else DeviceLookup
-    return kind(scheduler, steering, settings)
-
-
-def _outcomes(scheduled: Any, output: Any) -> list[Outcome]:
-    """Of the requests that were decoding."""
-    drafts, counts = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
-    return [
-        Outcome(name, len(drafts.get(name, ())), given)
-        for name, given in zip(output.req_ids, output.sampled_token_ids or (), strict=False)
-        if given and (name in drafts or counts.get(name) == 1)
-    ]
-
-
-def _limits(request: Any) -> Limits:
+def _limits(request: Any) -> DraftLimits:
     params = request.sampling_params
-    room = request.max_tokens - request.num_output_tokens - 1
-    return Limits(room, () if params.ignore_eos else params.all_stop_token_ids)
+    max_tokens = request.max_tokens - request.num_output_tokens - 1
+    return DraftLimits(max_tokens, () if params.ignore_eos else params.all_stop_token_ids)

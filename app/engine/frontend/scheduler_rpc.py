@@ -1,7 +1,6 @@
-"""The front end's side: start, pin and read the steering of every engine core."""
+"""Start, pin and read the steering in every engine core, from the API process."""
 
 import asyncio
-import logging
 from dataclasses import asdict
 from typing import Any
 
@@ -12,21 +11,21 @@ from ..config.lookup import NoLookup
 from ..config.steering import Steered, Unsteered
 from ..messages.wire import LookupSettings
 
-logger = logging.getLogger(__name__)
-
 _POLL_SECONDS = 0.5
 
 
 class SchedulerRPC:
     def __init__(
-        self, plan: Steered | Unsteered, tokens: int, lookup: LookupSettings | NoLookup
+        self, plan: Steered | Unsteered, num_spec_tokens: int, lookup: LookupSettings | NoLookup
     ) -> None:
-        self._plan, self._tokens, self._lookup = plan, tokens, lookup
+        self._plan, self._num_spec_tokens, self._lookup = plan, num_spec_tokens, lookup
         self._client: Any = None
         self._metrics: SpeculationMetrics | None = None
-        self._setting: int | str = "auto" if isinstance(plan, Steered) and plan.auto else tokens
-        # Else two orders could reach two engine cores in different orders.
-        self._turn = asyncio.Lock()
+        self._setting: int | str = (
+            "auto" if isinstance(plan, Steered) and plan.auto else num_spec_tokens
+        )
+        # Without it, two concurrent pins could reach two engine cores in different orders.
+        self._lock = asyncio.Lock()
 
     @property
     def widths(self) -> list[int]:
@@ -42,26 +41,28 @@ class SchedulerRPC:
             await self._record(choices=plan.choices, fixed=plan.fixed, pin=pin)
 
     async def keep_metrics(self) -> None:
-        """vLLM's statistics have no room for ours, so they are fetched."""
+        """Poll the steering's counters, since vLLM's step statistics have no field for them."""
         while isinstance(self._plan, Steered):
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 await self._record()
             except Exception:
-                if self._client.errored:  # The watchdog reports that.
+                if self._client.errored:  # The engine has died, which the watchdog reports.
                     return
                 assert self._metrics is not None
-                self._metrics.errors += 1
-                if self._metrics.errors == 1:
-                    logger.exception("K's counters could not be read. Later errors are counted.")
+                self._metrics.record_error("K's counters could not be read.")
 
     async def describe(self) -> dict[str, Any]:
         plan = self._plan
         if isinstance(plan, Steered):
-            ceiling, choices, engines = plan.choices[-1], plan.choices, await self._ask(report=True)
+            ceiling, choices, engines = (
+                plan.choices[-1],
+                plan.choices,
+                await self._call(report=True),
+            )
         else:
-            ceiling, choices = self._tokens, []
-            engine = {"mode": "fixed", "num_speculative_tokens": self._tokens}
+            ceiling, choices = self._num_spec_tokens, []
+            engine = {"mode": "fixed", "num_speculative_tokens": self._num_spec_tokens}
             engine["reason"] = f"K cannot change, because {plan.reason}."
             engines = [engine | {"acceptance_by_position": [], "table": []}]
         estimate = self._metrics.recent().speedup if self._metrics else float("nan")
@@ -76,21 +77,21 @@ class SchedulerRPC:
             "engines": engines,
         }
 
-    async def pin(self, tokens: int | None) -> None:
-        """None is `auto`."""
+    async def pin(self, num_spec_tokens: int | None) -> None:
+        """None stands for `auto`."""
         if isinstance(plan := self._plan, Unsteered):
-            cure = "Change the deployment, and restart the gateway."
-            raise RequestError(409, f"K cannot change, because {plan.reason}. {cure}")
-        if tokens is not None and tokens > plan.choices[-1]:
+            hint = "Change the deployment, and restart the gateway."
+            raise RequestError(409, f"K cannot change, because {plan.reason}. {hint}")
+        if num_spec_tokens is not None and num_spec_tokens > plan.choices[-1]:
             raise RequestError(
                 400,
                 f"K is at most {plan.choices[-1]} on this server. "
                 "For more, restart it with a higher --max-spec-tokens.",
                 "num_speculative_tokens",
             )
-        async with self._turn:
-            await self._record(pin=tokens)
-            self._setting = "auto" if tokens is None else tokens
+        async with self._lock:
+            await self._record(pin=num_spec_tokens)
+            self._setting = "auto" if num_spec_tokens is None else num_spec_tokens
 
     def _describe_lookup(self, engines: list[dict[str, Any]]) -> dict[str, Any]:
         lookup, sources = self._lookup, self._metrics.sources if self._metrics else Sources()
@@ -109,12 +110,14 @@ class SchedulerRPC:
             **asdict(sources),
         }
 
-    async def _record(self, **order: Any) -> None:
-        engines = await self._ask(**order)
+    async def _record(self, **command: Any) -> None:
+        engines = await self._call(**command)
         if self._metrics is not None:
             self._metrics.record_steering(engines)
 
-    async def _ask(self, **order: Any) -> list[dict[str, Any]]:
+    async def _call(self, **command: Any) -> list[dict[str, Any]]:
         core = self._client.engine_core
-        answers: list[dict[str, Any]] = await core.call_utility_all_async("draftgate_steer", order)
+        answers: list[dict[str, Any]] = await core.call_utility_all_async(
+            "draftgate_steer", command
+        )
         return answers

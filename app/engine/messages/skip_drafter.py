@@ -1,7 +1,7 @@
 """Which drafters do not run at all at K=0, and what the scheduler and the worker tell each other.
 
-The others read the target's hidden states into a cache. Those states are gone after the step, so
-the drafter could never make up for a step that it had missed.
+Every other drafter builds its KV cache from the target's hidden states. Those are gone after the
+step, so the cache could not be backfilled.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,26 +12,26 @@ from vllm.platforms import current_platform
 
 from ..compat import uses_v1_runner
 
-# Attributes that ride on vLLM's `SchedulerOutput` and `ModelRunnerOutput`.
-AUDITION = "draftgate_audition"
-STOP = "draftgate_stop"
+# Attributes that we add to vLLM's `SchedulerOutput` and `ModelRunnerOutput`.
+SHADOW_REQ_ID = "draftgate_shadow_req_id"
+STOP_RULE = "draftgate_stop_rule"
 REPORT = "draftgate_report"
-# The fewest and the most tokens that a drafter is asked to guess.
-MIN_GUESSES, MAX_GUESSES = 8, 32
+# How many tokens of an answer a shadow draft predicts.
+MIN_SHADOW_TOKENS, MAX_SHADOW_TOKENS = 8, 32
 
 
 @dataclass
-class Report:
-    read_tokens: int = 0
-    guesses: Sequence[bool] = ()
+class DrafterReport:
+    backfilled_tokens: int = 0
+    shadow_hits: Sequence[bool] = ()
     failure: str | None = None
-    # Where the drafter could stop early: by request, its probability for each token, in tenths.
-    tenths: Mapping[str, Sequence[int]] | None = None
+    # Only under a stop rule: by request, the drafter's probability for each token, as a bin.
+    probability_bins: Mapping[str, Sequence[int]] | None = None
     lookup_failure: str | None = None
 
 
 def backfills(config: VllmConfig) -> bool:
-    """A draft model needs only the tokens, so it can read them later."""
+    """Whether the drafter is a draft model whose KV cache can be backfilled from the tokens."""
     speculative, target = config.speculative_config, config.model_config
     if not (
         speculative.method == "draft_model" and uses_v1_runner(config) and current_platform.is_cpu()
@@ -50,7 +50,7 @@ def backfills(config: VllmConfig) -> bool:
 
 def skips_drafter(config: VllmConfig) -> bool:
     speculative = config.speculative_config
-    # Gemma 4's assistant reads the target's cache, and has none.
+    # Gemma 4's assistant reads the target's KV cache, and has none of its own.
     checkpoint = getattr(speculative.draft_model_config, "hf_config", None)
     cacheless = getattr(checkpoint, "model_type", None) == "gemma4_mtp"
     if not uses_v1_runner(config):

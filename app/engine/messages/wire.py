@@ -5,19 +5,19 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 # Keys of `SamplingParams.extra_args`. Only the front end may set them.
-# The prompt's last few token ids, and then the prediction's. Those are at most `MAX_PREDICTED`,
-# and at most the model's length.
+# The prompt's last few token ids, and then the prediction's. The prediction is cut to
+# `MAX_PREDICTED` tokens, or to the model's length.
 PREDICTION = "draftgate_prediction"
-# From 1 to 2**62. Requests share answers only within one scope, and without one not at all.
+# From 1 to 2**62. Requests share answers only within one scope. One with no scope shares nothing.
 SCOPE = "draftgate_scope"
 MAX_PREDICTED = 32768
 
-# A key of `EngineCoreOutput.trace_headers`, since that has no field for ours. Its value is
+# A key of `EngineCoreOutput.trace_headers`, the only field with room for our data. Its value is
 # "accepted,rejected": the prediction's tokens in that step.
 COUNTS = "draftgate-prediction"
 
-# Attributes that ride on `SchedulerOutput` and `ModelRunnerOutput`, on the V2 runner.
-ORDER = "draftgate_lookup_order"
+# Attributes that we add to `SchedulerOutput` and `ModelRunnerOutput`, on the V2 runner.
+COMMAND = "draftgate_lookup_command"
 REPORT = "draftgate_lookup_report"
 
 _SETTINGS = "draftgate_lookup"
@@ -28,12 +28,12 @@ class LookupSettings:
     """Kept in vLLM's `additional_config`, which reaches every process."""
 
     shared: bool
-    # The most tokens that the drafter makes.
+    # The ceiling of the drafter's own K.
     depth: int
     # What a step may verify where the whole batch has one width. They rise from 0, and the last
     # is vLLM's `num_speculative_tokens`.
     widths: list[int]
-    # Whether it stays on while K is a number above 0.
+    # Whether the lookup stays on while K is a number above 0.
     with_fixed_k: bool
 
     def store(self, config: Any) -> None:
@@ -45,12 +45,12 @@ class LookupSettings:
         return None if stored is None else cls(**stored)
 
 
-class Order(NamedTuple):
-    """For a step that is to look up. Its `num_spec_tokens_to_schedule` is then the widest width."""
+class LookupCommand(NamedTuple):
+    """Makes the worker look up. The step's `num_spec_tokens_to_schedule` is the greatest width."""
 
     depth: int
     # See `Search.draft`.
-    overrules: Sequence[int]
+    override_lengths: Sequence[int]
 
 
 def extra_args(params: Any) -> dict[str, Any]:

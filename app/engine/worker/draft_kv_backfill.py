@@ -1,6 +1,6 @@
-"""Fill in a draft model's KV cache for the steps that it rested through. CPU, V1 runner.
+"""Backfill a draft model's KV cache for the steps in which it was skipped. CPU, V1 runner.
 
-What it has missed is marked for each slot of the cache, not for each request, because the prefix
+Missing entries are marked for each slot of the cache, not for each request, because the prefix
 cache hands one request's blocks on to others.
 """
 
@@ -13,10 +13,10 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from ..messages.skip_drafter import MAX_GUESSES, Report
+from ..messages.skip_drafter import MAX_SHADOW_TOKENS, DrafterReport
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Positions of the request in one row of the batch."""
 
     row: int
@@ -32,70 +32,72 @@ class DraftKvBackfill:
         self._stale = torch.zeros(cache.num_blocks * block, dtype=torch.bool)
         self._blocks: Any = None
         # The requests of the last step, if it drafted.
-        self._current: set[str] = set()
+        self._up_to_date: set[str] = set()
 
-    def step(self, attention: Any, drafts: bool, audition: str | None) -> Report | None:
+    def step(self, attention: Any, drafts: bool, shadow_req_id: str | None) -> DrafterReport | None:
         """Call it in every step, before the drafter would run."""
         batch, self._blocks = self._runner.input_batch, attention.block_table_tensor
         slots = attention.slot_mapping[: attention.num_actual_tokens]
         self._stale[slots[slots >= 0]] = not drafts
-        current, self._current = self._current, set(batch.req_ids if drafts else ())
+        up_to_date, self._up_to_date = self._up_to_date, set(batch.req_ids if drafts else ())
         if not drafts:
-            row = batch.req_id_to_index.get(audition)
-            return None if row is None else self._audition(row)
-        # One by one, so that a prefix that several share is read once.
-        spans = [self._claim(row) for row, name in enumerate(batch.req_ids) if name not in current]
-        for together in self._passes(spans):
-            self._read(together)
-        read = sum(span.end - span.start for span in spans)
-        return Report(read) if read else None
+            row = batch.req_id_to_index.get(shadow_req_id)
+            return None if row is None else self._shadow_draft(row)
+        # One by one, so that a prefix that several share is prefilled once.
+        spans = [
+            self._claim(row) for row, req_id in enumerate(batch.req_ids) if req_id not in up_to_date
+        ]
+        for chunk in self._passes(spans):
+            self._prefill(chunk)
+        num_tokens = sum(span.end - span.start for span in spans)
+        return DrafterReport(num_tokens) if num_tokens else None
 
-    def _audition(self, row: int) -> Report:
-        """Whether the drafter's first choice was each of the last tokens of the request's answer.
+    def _shadow_draft(self, row: int) -> DrafterReport:
+        """For each of the answer's last tokens, whether it was the drafter's first choice.
 
-        That is when a draft is accepted, for a greedy request and for a sampled one.
+        A draft token is accepted in exactly that case, whether the request is greedy or sampled.
         """
         batch = self._runner.input_batch
         end = int(batch.num_computed_tokens_cpu[row])
-        count = min(MAX_GUESSES, end + 1 - int(batch.num_prompt_tokens[row]))
-        if count <= 0:  # It is being recomputed, after a preemption.
-            return Report()
-        span = Span(row, min(self._claim(row).start, end - count), end)
-        hidden = torch.cat([self._read(together)[-count:] for together in self._passes([span])])
+        count = min(MAX_SHADOW_TOKENS, end + 1 - int(batch.num_prompt_tokens[row]))
+        if count <= 0:  # The request is being recomputed, after a preemption.
+            return DrafterReport()
+        span = TokenSpan(row, min(self._claim(row).start, end - count), end)
+        hidden = torch.cat([self._prefill(chunk)[-count:] for chunk in self._passes([span])])
         logits = self._runner.drafter.model.compute_logits(hidden[-count:])
-        if logits is None:  # Only the first rank has them.
-            return Report()
-        given = torch.from_numpy(batch.token_ids_cpu[row, end + 1 - count : end + 1])
-        return Report(guesses=(logits.argmax(dim=-1) == given).tolist())
+        if logits is None:  # Only the first rank has the logits.
+            return DrafterReport()
+        output = torch.from_numpy(batch.token_ids_cpu[row, end + 1 - count : end + 1])
+        return DrafterReport(shadow_hits=(logits.argmax(dim=-1) == output).tolist())
 
-    def _claim(self, row: int) -> Span:
-        """From the request's first stale position to this step. The caller must read it."""
+    def _claim(self, row: int) -> TokenSpan:
+        """From the request's first stale position to this step. The caller must prefill it."""
         end = int(self._runner.input_batch.num_computed_tokens_cpu[row])
-        slots = self._slots(Span(row, 0, end))
+        slots = self._slots(TokenSpan(row, 0, end))
         stale = self._stale[slots].nonzero()
         self._stale[slots] = False
-        return Span(row, int(stale[0]) if len(stale) else end, end)
+        return TokenSpan(row, int(stale[0]) if len(stale) else end, end)
 
-    def _slots(self, span: Span) -> Any:
+    def _slots(self, span: TokenSpan) -> Any:
         size, positions = self._runner.drafter.block_size, torch.arange(span.start, span.end)
         return self._blocks[span.row, positions // size].long() * size + positions % size
 
-    def _passes(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
-        """In order, and each within the tokens that the engine allows a step."""
-        room = most = self._runner.max_num_tokens
-        together: list[Span] = []
+    def _passes(self, spans: Sequence[TokenSpan]) -> Iterator[list[TokenSpan]]:
+        """Split the spans, in order, into forward passes of at most `max_num_tokens`."""
+        room = max_tokens = self._runner.max_num_tokens
+        chunk: list[TokenSpan] = []
         for row, start, end in spans:
             while start < end:
                 length = min(room, end - start)
-                together.append(Span(row, start, start + length))
+                chunk.append(TokenSpan(row, start, start + length))
                 start, room = start + length, room - length
                 if not room:
-                    yield together
-                    together, room = [], most
-        if together:
-            yield together
+                    yield chunk
+                    chunk, room = [], max_tokens
+        if chunk:
+            yield chunk
 
-    def _read(self, spans: Sequence[Span]) -> Any:
+    def _prefill(self, spans: Sequence[TokenSpan]) -> Any:
         drafter, tokens = self._runner.drafter, self._runner.input_batch.token_ids_cpu
         lengths = [span.end - span.start for span in spans]
         starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)

@@ -1,6 +1,6 @@
 """End a draft model's draft once it is unlikely to be accepted, or a lookup can take over.
 
-For the V1 runner on a CPU. On a GPU the passes are one graph, and a look at their outcome would
+For the V1 runner on a CPU. On a GPU the passes are one CUDA graph, and reading their result would
 make the host wait.
 """
 
@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from ...control.lookup.planner import Stop
+from ...control.cpu.early_stop import EarlyStopRule
 from ...control.lookup.search import Search
 from ..messages import wire
 
 logger = logging.getLogger("vllm.draftgate")
 
 
-class _Enough(Exception):
-    """vLLM's loop over the passes has no other way out."""
+class _StopDrafting(Exception):
+    """Breaks out of vLLM's loop over the draft passes, which has no other way out."""
 
 
 class EarlyStop:
-    """The scheduler may be in another process, so this follows the requests' text itself."""
+    """The scheduler may be in another process, so this keeps its own search for each request."""
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
@@ -31,68 +31,72 @@ class EarlyStop:
         self._ending: set[str] = set()
         self.failure: str | None = None
 
-    def begin(self, stop: Stop, sampled: Any) -> bool:
-        """Take in the step's tokens. False if no request has a use for the drafter."""
-        names, known = self._runner.input_batch.req_ids, self._searches
+    def begin(self, rule: EarlyStopRule, sampled: Any) -> bool:
+        """Append the step's tokens to the searches. False if no request needs the drafter."""
+        req_ids, known = self._runner.input_batch.req_ids, self._searches
         self._searches, self._ending = {}, set()
-        # As lists, they are in the requests' output already.
-        rows = sampled.tolist() if torch.is_tensor(sampled) else [[]] * len(names)
+        # If vLLM passes the tokens as lists, it has already appended them to the requests' output.
+        rows = sampled.tolist() if torch.is_tensor(sampled) else [[]] * len(req_ids)
         with self._guarded():
-            for name, row in zip(names, rows, strict=True):
-                if name in stop.takeovers:
-                    self._follow(name, known.get(name), [token for token in row if token >= 0])
-        return not all(self._needless(stop, [[]] * len(names)))
+            for req_id, row in zip(req_ids, rows, strict=True):
+                if req_id in rule.takeover_lengths:
+                    self._extend_search(
+                        req_id, known.get(req_id), [token for token in row if token >= 0]
+                    )
+        return not all(self._is_done(rule, [[]] * len(req_ids)))
 
-    def draft(self, stop: Stop, propose: Callable[[], Any]) -> tuple[torch.Tensor, list[list[int]]]:
-        """The drafts, and the drafter's probability for each of their tokens, in tenths."""
-        drafter, chances = self._runner.drafter, torch.tensor(stop.chances)
+    def draft(
+        self, rule: EarlyStopRule, propose: Callable[[], Any]
+    ) -> tuple[torch.Tensor, list[list[int]]]:
+        """The drafts, and the bin of the drafter's probability for each of their tokens."""
+        drafter, acceptance = self._runner.drafter, torch.tensor(rule.acceptance_by_bin)
         tokens: list[torch.Tensor] = []
-        tenths: list[torch.Tensor] = []
+        bins: list[torch.Tensor] = []
 
         def sample(hidden: torch.Tensor) -> torch.Tensor:
             logits = drafter.model.compute_logits(hidden)
             probability, token = logits.softmax(dim=-1, dtype=torch.float32).max(dim=-1)
             tokens.append(token)
-            tenths.append(
-                (probability.nan_to_num() * len(chances)).long().clamp(0, len(chances) - 1)
+            bins.append(
+                (probability.nan_to_num() * len(acceptance)).long().clamp(0, len(acceptance) - 1)
             )
-            needless = torch.tensor(self._needless(stop, torch.stack(tokens, dim=1).tolist()))
-            if (chances[torch.stack(tenths)].prod(dim=0) * ~needless).mean() < stop.least:
-                raise _Enough
+            done = torch.tensor(self._is_done(rule, torch.stack(tokens, dim=1).tolist()))
+            if (acceptance[torch.stack(bins)].prod(dim=0) * ~done).mean() < rule.min_survival:
+                raise _StopDrafting
             return token
 
         drafter._greedy_sample = sample
         try:
             propose()
-        except _Enough:
+        except _StopDrafting:
             pass
         finally:
             del drafter._greedy_sample
         if not tokens:
             raise RuntimeError("vLLM's draft model no longer samples in `_greedy_sample`.")
-        return torch.stack(tokens, dim=1), torch.stack(tenths, dim=1).tolist()
+        return torch.stack(tokens, dim=1), torch.stack(bins, dim=1).tolist()
 
-    def _follow(self, name: str, search: Search | None, sampled: Sequence[int]) -> None:
-        request = self._runner.requests[name]
+    def _extend_search(self, req_id: str, search: Search | None, sampled: Sequence[int]) -> None:
+        request = self._runner.requests[req_id]
         params, prompt = request.sampling_params, request.prompt_token_ids
         search = search or Search(prompt, wire.extra_args(params).get(wire.PREDICTION, ()), None)
         seen = len(search.context.tokens) - len(prompt)
         search.extend([*request.output_token_ids[seen:], *sampled])
-        self._searches[name] = search
+        self._searches[req_id] = search
         stopped = not (params.ignore_eos or params.all_stop_token_ids.isdisjoint(sampled))
         if stopped or len(search.context.tokens) + 1 >= len(prompt) + params.max_tokens:
-            self._ending.add(name)
+            self._ending.add(req_id)
 
-    def _needless(self, stop: Stop, drafts: Sequence[Sequence[int]]) -> list[bool]:
+    def _is_done(self, rule: EarlyStopRule, drafts: Sequence[Sequence[int]]) -> list[bool]:
         """For each request, whether its answer ends, or the lookup can go on from its draft."""
-        names = self._runner.input_batch.req_ids
-        needless = [name in self._ending for name in names]
+        req_ids = self._runner.input_batch.req_ids
+        done = [req_id in self._ending for req_id in req_ids]
         with self._guarded():
-            for row, name in enumerate(names):
-                if (search := self._searches.get(name)) is not None:
+            for row, req_id in enumerate(req_ids):
+                if (search := self._searches.get(req_id)) is not None:
                     match = search.after(drafts[row], 1)
-                    needless[row] |= match.length >= stop.takeovers[name][match.text]
-        return needless
+                    done[row] |= match.length >= rule.takeover_lengths[req_id][match.text]
+        return done
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -1,44 +1,48 @@
 """On the PYTHONPATH, this has `auto` change K in every step, in whichever process steers.
 
-A file in the gateway's folder asks for something else.
+So the real policy does not run in the tests that use it, unless the gateway's folder has a file
+named `real-policy`. The other file names below each turn on another fault or observation.
 """
 
 import itertools
 from functools import cache
 from pathlib import Path
 
-from draftgate.control import Choice, Steering
-from draftgate.control.lookup.prices import Prices
+from draftgate.control import Steering
+from draftgate.control.cpu.low_acceptance import LowAcceptanceFilter
+from draftgate.control.lookup.cost_model import StepCostModel
 from draftgate.control.lookup.search import Search
 from draftgate.control.policy import Policy
 
-# As shares of the ceiling. Rests of one and of two steps, and steps both up and down.
+# K as a share of the ceiling: one and two steps at K=0, and changes both up and down.
 SHARES = itertools.cycle([1, 0, 0.3, 1, 0.6, 0, 0, 0.6, 0.3])
 
 
-def choose(self, load, real=Policy.choose):
+def choose(self, batch, real=Policy.choose):
     if Path("fail-policy").exists():
         raise ZeroDivisionError
-    if Path("audition").exists():
-        return Choice(0, audition=True)
     if Path("real-policy").exists():
-        return real(self, load)
-    return Choice(round(next(SHARES) * self._choices[-1]))
+        return real(self, batch)
+    self._exploration = None  # The real policy may have been cut off in a shadow draft.
+    if Path("audition").exists():
+        self._drafter.request_shadow_draft()
+        return 0
+    return round(next(SHARES) * self._choices[-1])
 
 
 def break_even(self):
     return 0.6 if Path("dear-tokens").exists() else 0
 
 
-def with_drafts(self, work, drafts, real=Prices.with_drafts):
+def seconds_with_drafts(self, shape, drafts, real=StepCostModel.seconds_with_drafts):
     """With free tokens every draft is verified in full, and only the drafter's passes cost."""
     if Path("free-tokens").exists():
-        return 0 * drafts + 1.0 + work.passes / 2
-    return real(self, work, drafts)
+        return 0 * drafts + 1.0 + shape.passes / 2
+    return real(self, shape, drafts)
 
 
-def seconds(self, work, real=Prices.seconds):
-    return 1.0 + work.passes / 2 if Path("free-tokens").exists() else real(self, work)
+def seconds(self, shape, real=StepCostModel.seconds):
+    return 1.0 + shape.passes / 2 if Path("free-tokens").exists() else real(self, shape)
 
 
 def after(self, *args, real=Search.after):
@@ -60,11 +64,15 @@ def watch_layers():
     torch.nn.modules.module.register_module_forward_pre_hook(note_layer)
 
 
-def pin(self, tokens, real=Steering.pin):
+def pin(self, k, real=Steering.pin):
     if Path("note-layers").exists():
         watch_layers()
-    real(self, tokens)
+    real(self, k)
 
 
-Policy.choose, Policy.break_even, Steering.pin = choose, break_even, pin
-Prices.with_drafts, Prices.seconds, Search.after = with_drafts, seconds, after
+Policy.choose, LowAcceptanceFilter.break_even, Steering.pin = choose, break_even, pin
+StepCostModel.seconds_with_drafts, StepCostModel.seconds, Search.after = (
+    seconds_with_drafts,
+    seconds,
+    after,
+)

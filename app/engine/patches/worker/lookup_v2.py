@@ -1,11 +1,9 @@
 """vLLM runs one method at a time. This joins lookup drafts to any speculator of the V2 runner.
 
-vLLM's K is the widest width, and the speculator drafts no more than `LookupSettings.depth`.
+vLLM's K is the greatest width, and the speculator drafts no more than `LookupSettings.depth`.
 """
 
 import copy
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.worker.gpu import model_runner
@@ -14,28 +12,28 @@ from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
 from ...messages import wire
 from ...messages.output import with_report
-from ...worker.lookup.merger import Merger
+from ...worker.lookup.merger import DraftMerger
 
 _MERGER = "draftgate_merger"
 
 
 def apply() -> None:
     runner = model_runner.GPUModelRunner
-    build = _target(model_runner, "init_speculator", "vllm_config", "device", "req_states")
-    finish = _target(runner, "finish_requests", "scheduler_output")
-    add = _target(runner, "add_requests", "scheduler_output")
-    sample = _target(runner, "sample_tokens", "grammar_output")
-    get = _target(AsyncOutput, "get_output")
-    build_block = _target(DFlashSpeculator, "__init__", "vllm_config", "device")
+    build = model_runner.init_speculator
+    finish = runner.finish_requests
+    add = runner.add_requests
+    sample = runner.sample_tokens
+    get = AsyncOutput.get_output
+    build_block = DFlashSpeculator.__init__
 
     def init_block(self: Any, vllm_config: Any, device: Any) -> None:
-        """DFlash, DSpark and their kin draft a block of the configured K."""
+        """DFlash and its subclasses, such as DSpark, draft a block of the configured K."""
         build_block(self, _at_depth(vllm_config), device)
         _load_at_width(self, vllm_config.speculative_config)
 
     def init_speculator(vllm_config: Any, device: Any, req_states: Any) -> Any:
         speculator = build(vllm_config, device, req_states)
-        merger = Merger(_settings(vllm_config), req_states)
+        merger = DraftMerger(_settings(vllm_config), req_states)
         # The runner tests the speculator's class, so its methods are wrapped in place.
         setattr(speculator, _MERGER, merger)
         _merge_proposals(speculator, merger)
@@ -58,9 +56,9 @@ def apply() -> None:
 
     def get_output(self: Any) -> Any:
         output = get(self)
-        # That waited for this step's copy, which is queued after the last step's records.
-        unread = getattr(self, wire.REPORT, None)
-        return output if unread is None else with_report(output, unread.read())
+        # `get` waited for this step's copy to the host, which is queued after the records' copy.
+        pending = getattr(self, wire.REPORT, None)
+        return output if pending is None else with_report(output, pending.read())
 
     DFlashSpeculator.__init__, model_runner.init_speculator = init_block, init_speculator
     runner.finish_requests, runner.add_requests = finish_requests, add_requests
@@ -71,7 +69,7 @@ def apply() -> None:
 
 def _count_verified_only(runner: Any) -> None:
     """vLLM 0.35 would count every column as drafted, also those that the scheduler cut off."""
-    original = _target(runner, "_get_num_drafted_and_verified", "input_batch")
+    original = runner._get_num_drafted_and_verified
 
     def count(self: Any, input_batch: Any) -> tuple[Any, Any]:
         _, verified = original(self, input_batch)
@@ -80,15 +78,15 @@ def _count_verified_only(runner: Any) -> None:
     runner._get_num_drafted_and_verified = count
 
 
-def _merge_proposals(speculator: Any, merger: Merger) -> None:
-    original = _target(speculator, "propose", "input_batch", "dummy_run", "num_speculative_tokens")
+def _merge_proposals(speculator: Any, merger: DraftMerger) -> None:
+    original = speculator.propose
 
     def propose(
         input_batch: Any, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
     ) -> Any:
         dummy = kwargs.get("dummy_run", False)
         depth = merger.depth(num_speculative_tokens, dummy)
-        # At depth 0 too, since this also keeps the drafter's cache in step.
+        # At depth 0 too, since the call also keeps the drafter's KV cache up to date.
         models = original(input_batch, *args, num_speculative_tokens=depth, **kwargs)
         if dummy:
             return models
@@ -99,7 +97,7 @@ def _merge_proposals(speculator: Any, merger: Merger) -> None:
 
 def _load_at_width(speculator: Any, wide: Any) -> None:
     """Loading resolves the config again, and on a GPU that fails if K does not fit the graphs."""
-    original = _target(speculator, "load_model", "target_model")
+    original = speculator.load_model
 
     def load_model(target_model: Any) -> None:
         narrow = speculator.vllm_config
@@ -116,7 +114,7 @@ def _capture_at_depth(speculator: Any) -> None:
 
     Its later passes are one graph for each K in the batch-size table, up to the configured K.
     """
-    original = _target(speculator, "init_cudagraph_manager")
+    original = speculator.init_cudagraph_manager
 
     def init_cudagraph_manager(*args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -139,13 +137,3 @@ def _settings(config: Any) -> wire.LookupSettings:
     if settings is None:
         raise RuntimeError("The lookup's settings did not reach the worker.")
     return settings
-
-
-def _target(owner: Any, name: str, *parameters: str) -> Callable[..., Any]:
-    function: Callable[..., Any] | None = getattr(owner, name, None)
-    if function is None or not set(parameters) <= set(inspect.signature(function).parameters):
-        raise RuntimeError(
-            f"This vLLM has no {name}({', '.join(parameters)}), which the lookup needs. "
-            "Start with --spec-lookup=off."
-        )
-    return function

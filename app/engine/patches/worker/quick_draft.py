@@ -1,7 +1,7 @@
 """On a CPU in eager mode, half of a small draft model's pass goes to calling its operators.
 
 This runs its short passes in a few compiled loops, on a copy of its weights in 8 bits. Attention
-and the KV cache stay vLLM's. Only drafts can change by it, never the output.
+and the KV cache stay vLLM's. The quantization can change drafts, never the output.
 """
 
 import logging

@@ -8,8 +8,8 @@ from .layout import (
     FOLD,
     HASH_MASK,
     LIMIT,
-    LONG_ORDER,
-    MIDDLE_ORDER,
+    LONG_NGRAM,
+    MIDDLE_NGRAM,
     MULTIPLIER,
     PREDICTED,
     PREDICTION,
@@ -17,14 +17,14 @@ from .layout import (
     PROMPT,
     SCOPE,
     SEPARATOR,
-    SHORT_ORDER,
+    SHORT_NGRAM,
     SLOTS,
     STATE_SIZE,
 )
 
 
 @triton.jit
-def enter(
+def add_to_index(
     index: tl.tensor,
     tokens: tl.tensor,
     first: tl.tensor,
@@ -37,11 +37,11 @@ def enter(
     positions = first + tl.arange(0, BLOCK)
     entries = (positions + offset).to(index.dtype.element_ty)
     value = (tl.full([BLOCK], 0, tl.int64) + seed) & HASH_MASK
-    for back in tl.static_range(1, LONG_ORDER + 1):
+    for back in tl.static_range(1, LONG_NGRAM + 1):
         live = (positions >= back) & (positions < end)
         token = tl.load(tokens + positions - back, live, 0)
         value = ((value + token + 1) * MULTIPLIER) & HASH_MASK
-        if (back == SHORT_ORDER) | (back == MIDDLE_ORDER) | (back == LONG_ORDER):
+        if (back == SHORT_NGRAM) | (back == MIDDLE_NGRAM) | (back == LONG_NGRAM):
             # The latest position wins in any order of threads, so all ranks hold the same index.
             slot = (value ^ (value >> FOLD)) & (slots - 1)
             tl.atomic_max(index + slot, entries, live, sem="relaxed")
@@ -49,7 +49,7 @@ def enter(
 
 @triton.jit
 def index_requests(
-    places: tl.tensor,
+    req_indices: tl.tensor,
     states: tl.tensor,
     histories: tl.tensor,
     predictions: tl.tensor,
@@ -59,19 +59,19 @@ def index_requests(
 ) -> None:
     """One program for each block of each new request's prefill and prediction."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
-    place = tl.load(places + tl.program_id(1))
-    state, index = states + place * STATE_SIZE, indexes + place * 2 * SLOTS
+    req_index = tl.load(req_indices + tl.program_id(1))
+    state, index = states + req_index * STATE_SIZE, indexes + req_index * 2 * SLOTS
     prefill, predicted = tl.load(state + PREFILL), tl.load(state + PREDICTED)
     if first < prefill:
-        enter(index, histories + place * history_size, first, prefill, 0, 0, SLOTS)
+        add_to_index(index, histories + req_index * history_size, first, prefill, 0, 0, SLOTS)
     if first < predicted:
-        prediction = predictions + place * prediction_size
-        enter(index + PREDICTION * SLOTS, prediction, first, predicted, 0, 0, SLOTS)
+        prediction = predictions + req_index * prediction_size
+        add_to_index(index + PREDICTION * SLOTS, prediction, first, predicted, 0, 0, SLOTS)
 
 
-@triton.jit(do_not_specialize=["place"])
+@triton.jit(do_not_specialize=["req_index"])
 def share_answer(
-    place: tl.tensor,
+    req_index: tl.tensor,
     states: tl.tensor,
     histories: tl.tensor,
     lengths: tl.tensor,
@@ -83,12 +83,12 @@ def share_answer(
     ring_size: tl.constexpr,
     ring_slots: tl.constexpr,
 ) -> None:
-    """`Answers.add`, in one program."""
-    state = states + place * STATE_SIZE
+    """`AnswerRing.add`, in one program."""
+    state = states + req_index * STATE_SIZE
     prompt, scope, written = tl.load(state + PROMPT), tl.load(state + SCOPE), tl.load(ring_written)
-    answer = histories + place.to(tl.int64) * history_size + prompt
+    answer = histories + req_index.to(tl.int64) * history_size + prompt
     # The last step may have accepted tokens past `max_tokens`.
-    count = tl.minimum(tl.load(lengths + place), tl.load(state + LIMIT)) - prompt
+    count = tl.minimum(tl.load(lengths + req_index), tl.load(state + LIMIT)) - prompt
     count = tl.minimum(count, ring_size // 8)
     tl.debug_barrier()  # Every thread has read `ring_written` before one changes it.
     if count > 0:
@@ -99,6 +99,6 @@ def share_answer(
             cells = (written + positions) & (ring_size - 1)
             tl.store(ring + cells, tokens, positions <= count)
             tl.store(ring_scopes + cells, scope, positions <= count)
-            enter(ring_index, answer, first, count, written, scope, ring_slots)
+            add_to_index(ring_index, answer, first, count, written, scope, ring_slots)
             first += BLOCK
         tl.store(ring_written, written + count + 1)

@@ -7,9 +7,8 @@ of answers: its tokens, its scopes, its size, how much was written to it, and th
 import triton
 import triton.language as tl
 
-from .indexing import enter
+from .indexing import add_to_index
 from .layout import (
-    ANCHORING,
     BLOCK,
     CONTEXT,
     CONTEXT_ANCHOR,
@@ -21,13 +20,14 @@ from .layout import (
     FOUND_LENGTH,
     FOUND_TEXT,
     HASH_MASK,
-    LONG_ORDER,
-    LONGEST_MATCH,
+    LONG_NGRAM,
     MADE,
-    MIDDLE_ORDER,
+    MAX_MATCH_LENGTH,
+    MIDDLE_NGRAM,
+    MIN_COPY_LENGTH,
     MULTIPLIER,
     NO_TEXT,
-    OWN,
+    NUM_KEPT,
     PREDICTED,
     PREDICTION,
     PREDICTION_ANCHOR,
@@ -36,7 +36,7 @@ from .layout import (
     SEEN,
     SEPARATOR,
     SHARED,
-    SHORT_ORDER,
+    SHORT_NGRAM,
     SLOTS,
     STATE_SIZE,
     TAIL_COUNT,
@@ -46,7 +46,7 @@ from .layout import (
     WINDOW,
 )
 
-# The candidates are compared all at once, in the order of `Search._candidates`: the cursor, a
+# The candidates are compared in parallel, in the order of `Search._candidates`: the cursor, a
 # window at each anchor, and three entries from the index of each text.
 _INDEXED = tl.constexpr(1 + 2 * WINDOW.value)
 _CANDIDATES = tl.constexpr(triton.next_power_of_2(_INDEXED.value + 9))
@@ -66,7 +66,7 @@ def _read(texts: tl.tuple, text: tl.tensor, positions: tl.tensor, check: tl.cons
     )
     cells, shared = positions & (ring_size - 1), (text == SHARED) & inside
     if check:
-        shared &= (written - ring_size + LONGEST_MATCH <= positions) & (positions < written)
+        shared &= (written - ring_size + MAX_MATCH_LENGTH <= positions) & (positions < written)
         shared &= tl.load(ring_scopes + cells, shared, 0) == scope
     return tl.load(ring + cells, shared, tokens)
 
@@ -104,23 +104,23 @@ def _best(
 
     entry = lanes - _INDEXED
     text = tl.where(entry < 3, PREDICTION, tl.where(entry < 6, CONTEXT, SHARED))
-    order = tl.where(
-        entry % 3 == 0, LONG_ORDER, tl.where(entry % 3 == 1, MIDDLE_ORDER, SHORT_ORDER)
+    ngram_size = tl.where(
+        entry % 3 == 0, LONG_NGRAM, tl.where(entry % 3 == 1, MIDDLE_NGRAM, SHORT_NGRAM)
     )
     value = tl.where(text == SHARED, scope & HASH_MASK, 0)
-    for back in tl.static_range(1, LONG_ORDER + 1):
+    for back in tl.static_range(1, LONG_NGRAM + 1):
         at = total + depth - back
         token = tl.load(context + at, (at >= 0) & (at < total), 0).to(tl.int64)
         token = tl.load(model + at - total, at >= total, token)
-        value = tl.where(order >= back, ((value + token + 1) * MULTIPLIER) & HASH_MASK, value)
+        value = tl.where(ngram_size >= back, ((value + token + 1) * MULTIPLIER) & HASH_MASK, value)
     value ^= value >> FOLD
-    live = (entry >= 0) & (entry < 9) & (order <= total + depth)
+    live = (entry >= 0) & (entry < 9) & (ngram_size <= total + depth)
     # Volatile, since this program has just changed the index.
-    own = tl.load(
+    local = tl.load(
         index + text * SLOTS + (value & (SLOTS - 1)), live & (text != SHARED), 0, volatile=True
     )
     shared = live & (tl.where(text == SHARED, scope, 0) != 0)
-    positions = tl.load(ring_index + (value & (ring_slots - 1)), shared, own.to(tl.int64))
+    positions = tl.load(ring_index + (value & (ring_slots - 1)), shared, local.to(tl.int64))
 
     windowed, predicting = entry < 0, lanes <= WINDOW
     anchor = tl.where(predicting, prediction_anchor, context_anchor)
@@ -132,15 +132,15 @@ def _best(
     text = tl.where(positions > 0, text, NO_TEXT)
     text = tl.where(_read(texts, text, positions, True) >= 0, text, NO_TEXT)
 
-    backs = tl.arange(0, LONGEST_MATCH)
+    backs = tl.arange(0, MAX_MATCH_LENGTH)
     ats = total + depth - 1 - backs
     end = tl.load(context + ats, (ats >= 0) & (ats < total), SEPARATOR).to(tl.int64)
     end = tl.load(model + ats - total, ats >= total, end).to(tl.int32)
     before = _read(texts, text[:, None], positions[:, None] - 1 - backs[None, :], False)
     same = (before == end[None, :]) & (before >= 0)
-    lengths = tl.min(tl.where(same, LONGEST_MATCH, backs[None, :]), 1)
+    lengths = tl.min(tl.where(same, MAX_MATCH_LENGTH, backs[None, :]), 1)
 
-    scores = tl.where((text == PREDICTION) & (lengths >= ANCHORING), 2 * lengths, lengths)
+    scores = tl.where((text == PREDICTION) & (lengths >= MIN_COPY_LENGTH), 2 * lengths, lengths)
     ranks = scores * _CANDIDATES + (_CANDIDATES - 1 - lanes)
     won = (ranks == tl.max(ranks)) & (lengths > 0)
     length = tl.max(tl.where(won, lengths, 0))
@@ -149,33 +149,35 @@ def _best(
 
 @triton.jit
 def _match(
-    texts: tl.tuple, text: tl.tensor, position: tl.tensor, offsets: tl.tensor, most: tl.tensor
+    texts: tl.tuple, text: tl.tensor, position: tl.tensor, offsets: tl.tensor, max_count: tl.tensor
 ) -> tl.tuple:
     """`Search._match`: the tokens at `offsets` from the position, and how many there are."""
     steps = tl.maximum(offsets, 0).to(tl.int64)
     steps = tl.where(text == CONTEXT, steps % tl.maximum(texts[1] - position, 1), steps)
     tokens = _read(texts, text, position + steps, True)
-    return tokens, tl.min(tl.where((offsets >= 0) & (tokens < 0), tl.minimum(offsets, most), most))
+    return tokens, tl.min(
+        tl.where((offsets >= 0) & (tokens < 0), tl.minimum(offsets, max_count), max_count)
+    )
 
 
 @triton.jit(
     do_not_specialize=[
         "model_stride",
         "depth",
-        "context_overrules",
-        "prediction_overrules",
-        "shared_overrules",
+        "context_override_length",
+        "prediction_override_length",
+        "shared_override_length",
     ],
-    do_not_specialize_on_alignment=["places", "models"],
+    do_not_specialize_on_alignment=["req_indices", "models"],
 )
 def merge_drafts(
-    places: tl.tensor,
+    req_indices: tl.tensor,
     models: tl.tensor,
     model_stride: tl.tensor,
     depth: tl.tensor,
-    context_overrules: tl.tensor,
-    prediction_overrules: tl.tensor,
-    shared_overrules: tl.tensor,
+    context_override_length: tl.tensor,
+    prediction_override_length: tl.tensor,
+    shared_override_length: tl.tensor,
     drafts: tl.tensor,
     records: tl.tensor,
     states: tl.tensor,
@@ -196,15 +198,15 @@ def merge_drafts(
     padded_width: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    place = tl.load(places + row)
-    state, index = states + place * STATE_SIZE, indexes + place * 2 * SLOTS
-    context, model = histories + place * history_size, models + row * model_stride
+    req_index = tl.load(req_indices + row)
+    state, index = states + req_index * STATE_SIZE, indexes + req_index * 2 * SLOTS
+    context, model = histories + req_index * history_size, models + row * model_stride
     record = records + row * (TOKENS + 2 * width + depth)
-    total = tl.minimum(tl.load(lengths + place), history_size).to(tl.int64)
+    total = tl.minimum(tl.load(lengths + req_index), history_size).to(tl.int64)
     prefill = tl.load(state + PREFILL)
     columns = tl.arange(0, padded_width)
-    guesses = tl.load(model + columns, columns < depth, 0).to(tl.int32)
-    merged = guesses
+    model_tokens = tl.load(model + columns, columns < depth, 0).to(tl.int32)
+    merged = model_tokens
 
     made = total > prefill
     if made:
@@ -216,15 +218,15 @@ def merge_drafts(
         # This includes the output of steps that did not look up.
         first = tl.maximum(seen, prefill)
         while first < total:
-            enter(index, context, first, total, 0, 0, SLOTS)
+            add_to_index(index, context, first, total, 0, 0, SLOTS)
             first += BLOCK
-        # From here on the index is read and the state is written, each by other threads.
+        # Other threads read the index and write the state next, so all must be done with both.
         tl.debug_barrier()
 
         texts = (
             context,
             total,
-            predictions + place * prediction_size,
+            predictions + req_index * prediction_size,
             tl.load(state + PREDICTED),
             ring,
             ring_scopes,
@@ -233,7 +235,7 @@ def merge_drafts(
             tl.load(state + SCOPE),
         )
         followed = _followed(texts, cursor_text, cursor_position, seen)
-        reached, copied = cursor_position + followed, cursor_length + followed >= ANCHORING
+        reached, copied = cursor_position + followed, cursor_length + followed >= MIN_COPY_LENGTH
         context_anchor = tl.where(copied & (cursor_text == CONTEXT), reached, context_anchor)
         prediction_anchor = tl.where(
             copied & (cursor_text == PREDICTION), reached, prediction_anchor
@@ -243,23 +245,27 @@ def merge_drafts(
         tables = (index, ring_index, ring_slots, context_anchor, prediction_anchor)
         text, position, length = _best(texts, tables, model, 0, cursor_text, reached)
         found, count = _match(texts, text, position, columns, width)
-        agreed = tl.min(tl.where((columns < count) & (found == guesses), depth, columns))
+        agreed = tl.min(tl.where((columns < count) & (found == model_tokens), depth, columns))
         agreed = tl.minimum(agreed, depth)
-        overrules = tl.where(text == PREDICTION, prediction_overrules, shared_overrules)
-        overrules = tl.where(text == CONTEXT, context_overrules, overrules)
+        override_length = tl.where(
+            text == PREDICTION, prediction_override_length, shared_override_length
+        )
+        override_length = tl.where(text == CONTEXT, context_override_length, override_length)
         wins = (length > 0) & (
-            (agreed == depth) | ((agreed < count) & (length + agreed >= overrules))
+            (agreed == depth) | ((agreed < count) & (length + agreed >= override_length))
         )
 
-        own, tail = tl.where(wins, agreed, depth), found
+        num_kept, tail = tl.where(wins, agreed, depth), found
         tail_text, tail_count = tl.where(wins, text, NO_TEXT), tl.where(wins, count - agreed, 0)
-        tail_length = tl.where(wins, tl.minimum(length + agreed, LONGEST_MATCH), 0)
+        tail_length = tl.where(wins, tl.minimum(length + agreed, MAX_MATCH_LENGTH), 0)
         if (wins == 0) & (depth > 0) & (depth < width):
             tail_text, tail_position, tail_length = _best(texts, tables, model, depth, NO_TEXT, 0)
             tail, tail_count = _match(
                 texts, tail_text, tail_position, columns - depth, width - depth
             )
-        merged = tl.where(columns < own, guesses, tl.where(columns < own + tail_count, tail, 0))
+        merged = tl.where(
+            columns < num_kept, model_tokens, tl.where(columns < num_kept + tail_count, tail, 0)
+        )
 
         tl.store(state + SEEN, total)
         tl.store(state + CURSOR_TEXT, text)
@@ -267,7 +273,7 @@ def merge_drafts(
         tl.store(state + CURSOR_LENGTH, length)
         tl.store(state + CONTEXT_ANCHOR, context_anchor)
         tl.store(state + PREDICTION_ANCHOR, prediction_anchor)
-        tl.store(record + OWN, own)
+        tl.store(record + NUM_KEPT, num_kept)
         tl.store(record + FOUND_TEXT, tl.where(length > 0, text, CONTEXT))
         tl.store(record + FOUND_LENGTH, length)
         tl.store(record + FOUND_COUNT, count)
@@ -276,7 +282,7 @@ def merge_drafts(
         tl.store(record + TAIL_COUNT, tail_count)
         tl.store(record + TOKENS + columns, merged, columns < width)
         tl.store(record + TOKENS + width + columns, found, columns < width)
-        tl.store(record + TOKENS + 2 * width + columns, guesses, columns < depth)
+        tl.store(record + TOKENS + 2 * width + columns, model_tokens, columns < depth)
     tl.store(record + MADE, made.to(tl.int32))
     # The target embeds every column, and a prompt's image placeholder may have no embedding.
     merged = tl.where((merged >= 0) & (merged < vocabulary), merged, 0)

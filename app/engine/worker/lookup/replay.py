@@ -8,19 +8,19 @@ from functools import partial
 import torch
 
 from ....control.lookup.search import Search
-from .parity import Traffic, plain, read_drafts, require_same
-from .tables import NO_RING, Arrival, Tables
+from .parity import Traffic, comparable, read_drafts, require_same
+from .tables import NO_RING, NewRequest, Tables
 
-_DEPTH, _WIDTH, _VOCABULARY, _OVERRULES = 7, 15, 150_000, (8, 4, 8)
+_DEPTH, _WIDTH, _VOCABULARY, _OVERRIDE_LENGTHS = 7, 15, 150_000, (8, 4, 8)
 _TOKENS_A_STEP, _EDIT_EVERY = 4, 50
 _STEPS, _UNTIMED = 200, 20
-# One of each kind in `Batch`, and the last, whose addresses are the highest.
+# One of each kind in `TimingBatch`, and the last, whose addresses are the highest.
 _COMPARED_ROWS = (0, 1, 3, -1)
-# More than the last cache of an MI300X.
+# More than the last-level cache of an MI300X.
 _CACHE_BYTES = 512 << 20
 
 
-class Captured:
+class CapturedMerge:
     def __init__(self, merge: Callable[[], torch.Tensor]) -> None:
         """`merge` is recorded and not run, so no request's state moves."""
         self._graph = torch.cuda.CUDAGraph()
@@ -34,25 +34,25 @@ class Captured:
 
 
 class ReplayedTraffic(Traffic):
-    """A graph holds its scalar arguments, so each depth has one graph and one `overrules`."""
+    """A CUDA graph holds its scalar arguments, so each depth has one graph and fixed thresholds."""
 
     def __init__(self, seed: int, device: str) -> None:
         super().__init__(seed, device)
-        self._overrules: dict[int, list[int]] = {}
-        self._graphs: dict[int, Captured] = {}
+        self._override_lengths: dict[int, list[int]] = {}
+        self._graphs: dict[int, CapturedMerge] = {}
 
-    def overrules(self, depth: int) -> list[int]:
-        return self._overrules.setdefault(depth, super().overrules(depth))
+    def override_lengths(self, depth: int) -> list[int]:
+        return self._override_lengths.setdefault(depth, super().override_lengths(depth))
 
-    def merge(self, depth: int, overrules: Sequence[int]) -> torch.Tensor:
+    def merge(self, depth: int, override_lengths: Sequence[int]) -> torch.Tensor:
         if depth not in self._graphs:
-            self._graphs[depth] = Captured(partial(super().merge, depth, overrules))
+            self._graphs[depth] = CapturedMerge(partial(super().merge, depth, override_lengths))
             self.covered["graphs"] += 1
         self.covered["replays"] += 1
         return self._graphs[depth].replay()
 
 
-class Batch:
+class TimingBatch:
     """Even rows write new text. Odd ones copy their prompt with edits, half with a prediction."""
 
     def __init__(self, requests: int, tokens: int, steps: int, device: str) -> None:
@@ -67,14 +67,14 @@ class Batch:
             texts[row, :tokens].tolist() if row % 4 == 3 else [] for row in range(requests)
         ]
         self._lengths = torch.full((requests,), tokens, dtype=torch.int32, device=device)
-        self._places = torch.arange(requests, device=device)
+        self._req_indices = torch.arange(requests, device=device)
         self._models = torch.randint(_VOCABULARY, (requests, _DEPTH)).to(device)
         self._drafts = torch.zeros(requests, _WIDTH, dtype=torch.int64, device=device)
         self._tables = Tables(texts.to(device), self._lengths, _VOCABULARY, _WIDTH, NO_RING)
         self._tables.warm_up()
         self._tables.add(
             [
-                Arrival(row, tokens, tokens, tokens + output, prediction)
+                NewRequest(row, tokens, tokens, tokens + output, prediction)
                 for row, prediction in enumerate(self._predictions)
             ]
         )
@@ -84,10 +84,10 @@ class Batch:
         self._steps += 1
 
     def merge(self) -> torch.Tensor:
-        return self._tables.merge(self._places, self._models, _OVERRULES, self._drafts)
+        return self._tables.merge(self._req_indices, self._models, _OVERRIDE_LENGTHS, self._drafts)
 
     def compare(self, records: torch.Tensor) -> None:
-        """The last step's records. Every step before it must have been merged too."""
+        """Check the last step's records. Every step before it must have been merged too."""
         models = self._models.tolist()  # This waits for the device.
         reported = read_drafts(records, _DEPTH, _WIDTH, len(models))
         for row in _COMPARED_ROWS:
@@ -95,13 +95,13 @@ class Batch:
             search = Search(text[: self._prompt], self._predictions[row], None)
             for step in range(self._steps):
                 search.extend(text[self._prompt + step * _TOKENS_A_STEP :][:_TOKENS_A_STEP])
-                expected = search.draft(models[row], _WIDTH, _OVERRULES)
-            require_same(plain(reported[row]), plain(expected))
+                expected = search.draft(models[row], _WIDTH, _OVERRIDE_LENGTHS)
+            require_same(comparable(reported[row]), comparable(expected))
 
 
 def time_steps(requests: int, tokens: int, device: str) -> dict[str, float]:
     """The device's time for a step with its copy to the host, and the host's for a launch."""
-    batch = Batch(requests, tokens, 2 * _STEPS, device)
+    batch = TimingBatch(requests, tokens, 2 * _STEPS, device)
     launches = []
     for _ in range(_STEPS):
         batch.advance()
@@ -110,12 +110,12 @@ def time_steps(requests: int, tokens: int, device: str) -> dict[str, float]:
         launches.append(1e6 * (time.perf_counter() - started))
         torch.cuda.synchronize()
 
-    captured = Captured(batch.merge)
+    captured = CapturedMerge(batch.merge)
     filler = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_STEPS)]
     for start, end in events:
         batch.advance()
-        # A model's pass leaves the caches cold, and lets the host run ahead. So does this.
+        # A model's pass leaves the caches cold, and lets the host run ahead. This imitates it.
         filler.zero_()
         start.record()
         records = captured.replay()

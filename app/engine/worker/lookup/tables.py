@@ -1,4 +1,4 @@
-"""The lookup's buffers on the device, and the launches of its kernels. Nothing here waits."""
+"""The lookup's buffers on the device, and the launches of its kernels. Nothing here syncs."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,12 +18,12 @@ from .kernel import merge_drafts
 MERGE_WARPS = 8
 
 
-class Arrival(NamedTuple):
-    """A request that has just been given a place: its row in the runner's request states."""
+class NewRequest(NamedTuple):
+    """A request that has just been given `req_index`, its row in the runner's request states."""
 
-    place: int
+    req_index: int
     prompt: int
-    # More than the prompt where a preempted request comes back with its output.
+    # Longer than the prompt where a preempted request comes back with its output.
     prefill: int
     limit: int
     prediction: Sequence[int] = ()
@@ -31,7 +31,7 @@ class Arrival(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """How many tokens of shared answers are kept, and their index's entries. Powers of two."""
+    """The tokens of shared answers that are kept, and the slots of their index. Powers of two."""
 
     size: int = SHARED_TOKENS
     slots: int = SHARED_SLOTS
@@ -49,16 +49,16 @@ class Tables:
         width: int,
         ring: Ring,
     ) -> None:
-        """`histories` and `lengths` are the runner's. It keeps them up to date."""
+        """`histories` and `lengths` belong to the runner, which keeps them up to date."""
         self._histories, self._lengths = histories, lengths
         self._vocabulary, self._width, self._ring_shape = vocabulary, width, ring
         self._device = lengths.device
-        places, self._history_size = histories.shape
+        max_reqs, self._history_size = histories.shape
         self._prediction_size = min(MAX_PREDICTED, self._history_size)
-        self._states = self._filled(0, torch.int64, places, layout.STATE_SIZE.value)
-        self._predictions = self._filled(0, torch.int32, places, self._prediction_size)
-        self._indexes = self._filled(0, torch.int32, places, 2, SLOTS)
-        self._records = self._filled(0, torch.int32, places * (TOKENS + 3 * width))
+        self._states = self._filled(0, torch.int64, max_reqs, layout.STATE_SIZE.value)
+        self._predictions = self._filled(0, torch.int32, max_reqs, self._prediction_size)
+        self._indexes = self._filled(0, torch.int32, max_reqs, 2, SLOTS)
+        self._records = self._filled(0, torch.int32, max_reqs * (TOKENS + 3 * width))
         self._ring = (
             self._filled(SEPARATOR, torch.int32, ring.size),
             self._filled(0, torch.int64, ring.size),
@@ -68,28 +68,28 @@ class Tables:
 
     def warm_up(self) -> None:
         """Compile every kernel, on an empty request. Call it before the first real one."""
-        self.add([Arrival(0, 0, 0, 0)])
+        self.add([NewRequest(0, 0, 0, 0)])
         self.share(0)
         drafts = self._filled(0, torch.int64, 1, self._width)
         self.merge(self._filled(0, torch.int64, 1), drafts[:, :0], (0, 0, 0), drafts)
 
-    def add(self, arrivals: Sequence[Arrival]) -> None:
+    def add(self, new_reqs: Sequence[NewRequest]) -> None:
         states, longest = [], 1
-        for new in arrivals:
+        for new in new_reqs:
             prediction = new.prediction[: self._prediction_size]
             if prediction:
-                row = self._predictions[new.place, : len(prediction)]
+                row = self._predictions[new.req_index, : len(prediction)]
                 row.copy_(self._pinned(prediction, torch.int32), non_blocking=True)
             limit = min(new.limit, self._history_size)
             fixed = [new.prompt, new.prefill, len(prediction), limit, new.scope]
             cursor = [PREDICTION if prediction else layout.NO_TEXT.value, 0, 0]
             states.append([*fixed, new.prompt, *cursor, 0, 0])
             longest = max(longest, new.prefill, len(prediction))
-        places = self._uploaded([new.place for new in arrivals])
-        self._states.index_copy_(0, places, self._uploaded(states))
-        self._indexes.index_fill_(0, places, 0)
-        index_requests[triton.cdiv(longest, layout.BLOCK.value), len(arrivals)](
-            places,
+        req_indices = self._uploaded([new.req_index for new in new_reqs])
+        self._states.index_copy_(0, req_indices, self._uploaded(states))
+        self._indexes.index_fill_(0, req_indices, 0)
+        index_requests[triton.cdiv(longest, layout.BLOCK.value), len(new_reqs)](
+            req_indices,
             self._states,
             self._histories,
             self._predictions,
@@ -98,10 +98,10 @@ class Tables:
             self._prediction_size,
         )
 
-    def share(self, place: int) -> None:
+    def share(self, req_index: int) -> None:
         """Put a finished request's answer in the ring."""
         share_answer[(1,)](
-            place,
+            req_index,
             self._states,
             self._histories,
             self._lengths,
@@ -112,23 +112,23 @@ class Tables:
 
     def merge(
         self,
-        places: torch.Tensor,
+        req_indices: torch.Tensor,
         models: torch.Tensor,
-        overrules: Sequence[int],
+        override_lengths: Sequence[int],
         drafts: torch.Tensor,
     ) -> torch.Tensor:
         """Fill `drafts`, and start to copy the records of `lookup_report` to the host.
 
-        They have arrived once any later event on this stream has passed.
+        The records are on the host once any later event on this stream has passed.
         """
         rows, depth = models.shape
         models = models.to(torch.int64)
         merge_drafts[(rows,)](
-            places.to(torch.int64),
+            req_indices.to(torch.int64),
             models,
             models.stride(0),
             depth,
-            *overrules,
+            *override_lengths,
             drafts,
             self._records,
             self._states,

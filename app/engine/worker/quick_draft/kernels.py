@@ -9,15 +9,15 @@ from numba import njit, prange
 ROWS = 4
 
 
-class Matrix(NamedTuple):
+class QuantizedWeight(NamedTuple):
     weights: np.ndarray
-    # For each row.
+    # One for each row.
     scales: np.ndarray
 
 
 @njit(parallel=True, fastmath=True)
-def product(x: np.ndarray, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """A weight is converted once for several sums, which is most of the work."""
+def gemm(x: np.ndarray, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Converting a weight to float is most of the work, so each is converted for two tokens."""
     tokens, size = x.shape
     out = np.empty((tokens, len(weights)), np.float32)
     zero = np.float32(0)

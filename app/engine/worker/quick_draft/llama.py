@@ -8,25 +8,25 @@ import torch
 
 from .kernels import (
     ROWS,
-    Matrix,
+    QuantizedWeight,
     add_and_norm,
-    product,
+    gemm,
     rotate,
     silu_and_multiply,
 )
 
-# With more tokens, the calls weigh little, and vLLM's matrix product is the faster.
+# With more tokens, the overhead of calling operators is small, and vLLM's GEMM is faster.
 _MAX_TOKENS = 24
 
 
-class _Layer(NamedTuple):
+class _LlamaLayer(NamedTuple):
     input_norm: np.ndarray
-    qkv: Matrix
+    qkv: QuantizedWeight
     attention: Any
-    output: Matrix
+    output: QuantizedWeight
     mlp_norm: np.ndarray
-    gate_up: Matrix
-    down: Matrix
+    gate_up: QuantizedWeight
+    down: QuantizedWeight
 
 
 class QuickLlama:
@@ -35,7 +35,7 @@ class QuickLlama:
         self._model = body = model.model
         self._forward, self._compute_logits = model.forward, model.compute_logits
         self._layers = [
-            _Layer(
+            _LlamaLayer(
                 _floats(layer.input_layernorm.weight),
                 _quantized(weights[layer.self_attn.qkv_proj]),
                 layer.self_attn.attn,
@@ -63,19 +63,19 @@ class QuickLlama:
         qkv = embedded.new_empty(len(positions), sum(self._sizes))
         query, key, value = qkv.split(self._sizes, dim=-1)
         for layer in self._layers:
-            x = product(add_and_norm(residual, added, layer.input_norm, epsilon), *layer.qkv)
+            x = gemm(add_and_norm(residual, added, layer.input_norm, epsilon), *layer.qkv)
             rotate(x, cos_sin, sum(self._sizes[:2]))
             qkv.copy_(torch.from_numpy(x))
-            added = product(layer.attention(query, key, value).float().numpy(), *layer.output)
-            x = product(add_and_norm(residual, added, layer.mlp_norm, epsilon), *layer.gate_up)
-            added = product(silu_and_multiply(x), *layer.down)
+            added = gemm(layer.attention(query, key, value).float().numpy(), *layer.output)
+            x = gemm(add_and_norm(residual, added, layer.mlp_norm, epsilon), *layer.gate_up)
+            added = gemm(silu_and_multiply(x), *layer.down)
         hidden = add_and_norm(residual, added, self._norm, epsilon)
         return torch.from_numpy(hidden).to(embedded.dtype)
 
     def compute_logits(self, hidden: torch.Tensor) -> Any:
         if len(hidden) > _MAX_TOKENS:
             return self._compute_logits(hidden)
-        return torch.from_numpy(product(_floats(hidden), *self._head))[:, : self._vocabulary]
+        return torch.from_numpy(gemm(_floats(hidden), *self._head))[:, : self._vocabulary]
 
 
 def _floats(tensor: torch.Tensor) -> np.ndarray:
@@ -83,9 +83,11 @@ def _floats(tensor: torch.Tensor) -> np.ndarray:
     return array
 
 
-def _quantized(weight: torch.Tensor) -> Matrix:
+def _quantized(weight: torch.Tensor) -> QuantizedWeight:
     if len(weight) % ROWS:
         raise ValueError(f"A matrix has {len(weight)} rows, which is no multiple of {ROWS}.")
     weight = weight.float()
     scales = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
-    return Matrix((weight / scales[:, None]).round().to(torch.int8).numpy(), scales.numpy())
+    return QuantizedWeight(
+        (weight / scales[:, None]).round().to(torch.int8).numpy(), scales.numpy()
+    )
