@@ -4,7 +4,6 @@ from typing import Literal
 
 INTERRUPTED = 130  # The exit code after Ctrl-C.
 
-
 Reason = Literal[
     "key", "not_ready", "queue", "headers", "body", "bodies", "json", "n", "prompts", "timeout"
 ]
@@ -20,6 +19,14 @@ class UsageError(DraftgateError):
     """The command line, the environment or a file is wrong."""
 
     exit_code = 2
+
+
+class MisfitError(DraftgateError):
+    """The fit check found errors. `causes` has one to a line."""
+
+    def __init__(self, causes: str) -> None:
+        super().__init__(f"{causes}\nIf this check is wrong, pass --skip-check.")
+        self.causes = causes
 
 
 class RequestError(Exception):

@@ -1,4 +1,4 @@
-"""The flags, drafter keys and methods of each vLLM release, for where vLLM is not at hand.
+"""The flags, drafter keys and methods of each vLLM release, for use without importing vLLM.
 
 `make vllm-names` writes the table from the releases' own parsers.
 """
@@ -20,7 +20,9 @@ class Name(NamedTuple):
     short_for: str
     # `text`, `switch` (whose full name has a `--no-` form too) or `other`.
     kind: str
-    # The releases that have it. Empty for the oldest and for the newest.
+    # A flag's `nargs` in argparse (`0`, `1`, `?`, `+`), or `append` if each use adds one value.
+    nargs: str
+    # The first and last releases that have it. Empty means the oldest, or the newest.
     first: str
     last: str
 

@@ -26,9 +26,9 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from ..config import load_deployment
-    from ..config.fit import plan_of, refuse_near_misses
+    from ..config.fit import plan_of
     from ..config.keys import read_admin_key
-    from ..config.names import refuse_unknown_names
+    from ..config.names import refuse_near_misses, refuse_unknown_names
 
     deployment = load_deployment(rest, os.environ)
     refuse_near_misses(deployment.engine_flags, list(vars(args)))
@@ -45,7 +45,7 @@ def run(argv: Sequence[str]) -> int:
     if not (report.errors or args.vllm_version) and _is_for_here(args.platform):
         from .dry_start import dry_start
 
-        report.findings.append(dry_start(deployment, report.read))
+        report.findings.append(dry_start(deployment, report, args.platform))
     summary = _summary(report, args.platform, str(release))
     if args.json:
         print(json.dumps(summary, indent=2))

@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Iterator
 
-from drafters.fit.check import Finding
+from drafters.fit.check import Finding, Report
+from drafters.releases import installed_platform, installed_release
 
 from ..config import Deployment
-from ..config.fit import trusts_remote_code
 from ..config.keys import read_admin_key, read_keys
+from ..config.vllm_flags import engine_options
 from ..engine.installation import has_device
-from ..errors import DraftgateError
+from ..errors import DraftgateError, MisfitError
 from ..utils.text import printable
 from .preflight import preflight
 
@@ -22,9 +23,15 @@ _NAME = "start"
 _ELSEWHERE = "If this is for another machine, give --platform or --vllm-version."
 
 
-def dry_start(deployment: Deployment, readable: bool) -> Finding:
-    """Without readable checkpoints that have no code to run, vLLM only parses the options."""
-    whole = readable and not trusts_remote_code(deployment)
+def dry_start(deployment: Deployment, report: Report, platform: str | None) -> Finding:
+    """`report` is the fit check for `platform`, where None means any hardware.
+
+    vLLM only parses the options if a checkpoint is unread, or if its code could be run.
+    """
+    trusted = engine_options(deployment, installed_release()).get("trust_remote_code", False)
+    builds_config = report.read and str(trusted).lower() == "false"
+    # A check for any hardware leaves out the rules for this machine's, which `serve` applies.
+    for_here = report if platform == installed_platform() else None
     logger.info("Loading vLLM, to see whether it takes these settings.")
     try:
         with _quiet():
@@ -34,17 +41,17 @@ def dry_start(deployment: Deployment, readable: bool) -> Finding:
             from ..engine.config.arguments import make_parser, parse_arguments
 
             keys, admin_key = read_keys(deployment.server.api_key_file), read_admin_key(os.environ)
-            deployment = preflight(deployment)
-            if whole:
+            deployment = preflight(deployment, for_here)
+            if builds_config:
                 prepare(deployment, keys, admin_key)
             else:
                 parse_arguments(deployment, make_parser())
     except DraftgateError as error:
-        cause = str(error).removesuffix("If this check is wrong, pass --skip-check.")
+        cause = error.causes if isinstance(error, MisfitError) else str(error)
         return Finding("error", _NAME, f"{printable(cause).strip()} {_ELSEWHERE}")
-    if whole:
+    if builds_config:
         return Finding("ok", _NAME, "The vLLM here takes these settings.")
-    reason = "that could run a checkpoint's code" if readable else "a checkpoint is unread"
+    reason = "that could run a checkpoint's code" if report.read else "a checkpoint is unread"
     message = f"vLLM has parsed the options, but not built its config, because {reason}."
     return Finding("not checked", _NAME, message)
 

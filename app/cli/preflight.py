@@ -4,10 +4,12 @@ import logging
 import os
 
 from drafters import releases
+from drafters.fit.check import Report
 from drafters.presets import OPT_INS
 
 from ..config import Deployment
 from ..config.fit import check_here, refuse_misfit
+from ..config.vllm_flags import read_flags
 from ..errors import DraftgateError
 from ..utils import hardware
 from ..utils.text import printable
@@ -15,8 +17,11 @@ from ..utils.text import printable
 logger = logging.getLogger(__name__)
 
 
-def preflight(deployment: Deployment) -> Deployment:
-    """The deployment, with the method and the range of K that the check found."""
+def preflight(deployment: Deployment, report: Report | None = None) -> Deployment:
+    """The deployment, with the method and the range of K that the fit check found.
+
+    `report` is that check's result for this machine, if the caller already has it.
+    """
     for name, value in deployment.environment.items():
         os.environ.setdefault(name, value)
     for name in deployment.opt_ins:
@@ -31,12 +36,16 @@ def preflight(deployment: Deployment) -> Deployment:
             f"This user may not open /dev/kfd, which belongs to group {group}. Join that group: "
             f"with Compose, put RENDER_GID={group} in .env; with Helm, add it to gpus.groups."
         )
-    if deployment.model_may_be_among_flags:
-        from ..engine.config.arguments import find_model
+    flags = read_flags(deployment.engine_flags, releases.installed_release())
+    if deployment.model is None and (unknown := [f for f in flags if f.values and not f.row]):
+        logger.warning(
+            "not checked: Draftgate does not know %s, so it cannot tell which word is the model. "
+            "Put the model first.",
+            unknown[0].spelling,
+        )
+        return deployment
 
-        deployment = deployment.model_copy(update={"model": find_model(deployment)})
-
-    report = check_here(deployment)
+    report = report or check_here(deployment)
     for finding in report.findings:
         if finding.level in ("warning", "not checked"):
             logger.warning("%s: %s", finding.level, printable(finding.message))

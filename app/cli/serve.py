@@ -6,13 +6,16 @@ import os
 from collections.abc import Sequence
 
 import drafters
+from drafters.fit.lookup import CPU_WIDTH, GPU_WIDTH
 
+from .. import defaults
 from ..engine.installation import require_vllm
 from ..utils import log_queue
 
 logger = logging.getLogger(__name__)
 
-HELP = """\
+_METHODS = "\n".join(f"  {method.name:<12} {method.summary}" for method in drafters.methods())
+HELP = f"""\
 usage: draftgate serve [MODEL] [--config FILE] [--preset NAME] [any `vllm serve` flag]
 
 Serve a model, with a drafter, behind an OpenAI-compatible API.
@@ -27,11 +30,12 @@ options:
   --max-spec-tokens K        the ceiling for auto and for the admin route
   --spec-lookup MODE         also draft from the text: request, shared (others' answers too) or off;
                              default request with auto, and off with a number for K
-  --max-lookup-tokens N      the widest such draft; default 31 on a CPU and 15 on a GPU
+  --max-lookup-tokens N      the widest such draft; \
+default {CPU_WIDTH} on a CPU and {GPU_WIDTH} on a GPU
   --speculative-config JSON  the drafter, written as for vLLM
-  --host HOST                default 127.0.0.1 (`vllm serve` listens on every interface)
-  --port PORT                default 8000
-  --metrics-window SECONDS   what the gauges cover; default 60
+  --host HOST                default {defaults.HOST} (`vllm serve` listens on every interface)
+  --port PORT                default {defaults.PORT}
+  --metrics-window SECONDS   what the gauges cover; default {defaults.METRICS_WINDOW}
   --skip-check               start without running `draftgate check`
   --help=all, --help=WORD    vLLM's own flags: all, or those that match
 
@@ -39,22 +43,27 @@ access, limits and the log:
   --api-key KEY ...          close every route but /health, /ready and /metrics
   --api-key-file FILE        more keys, one to a line
   --close-metrics            /metrics needs a key too
-  --max-body-bytes SIZE      default 32MiB
-  --max-total-body-bytes SIZE  of all requests together; default 256MiB
-  --max-json-depth N         default 64
-  --max-json-items N         strings, objects and arrays in a body; default 250000
-  --max-json-numbers N       token ids and other numbers in a body; default 2500000
-  --max-n N                  answers to one prompt; default 256
-  --max-prompts N            prompts in one request; default 1024
-  --max-prompt-chars N       default 16 for each token of context, and at least 1000000
-  --max-num-queued-reqs N    sequences, waiting or running; default 4096
-  --client-timeout SECONDS   to send a request, or to go on reading; default 120
-  --stall-timeout SECONDS    for one step of the engine; default 300
-  --shutdown-timeout SECONDS for running requests after SIGTERM; default 60
+  --max-body-bytes SIZE      default {defaults.MAX_BODY_BYTES >> 20}MiB
+  --max-total-body-bytes SIZE  of all requests together; \
+default {defaults.MAX_TOTAL_BODY_BYTES >> 20}MiB
+  --max-json-depth N         default {defaults.MAX_JSON_DEPTH}
+  --max-json-items N         strings, objects and arrays in a body; \
+default {defaults.MAX_JSON_ITEMS}
+  --max-json-numbers N       token ids and other numbers in a body; \
+default {defaults.MAX_JSON_NUMBERS}
+  --max-n N                  answers to one prompt; default {defaults.MAX_N}
+  --max-prompts N            prompts in one request; default {defaults.MAX_PROMPTS}
+  --max-prompt-chars N       default {defaults.PROMPT_CHARS_PER_TOKEN} for each token of context, \
+and at least {defaults.MIN_PROMPT_CHARS}
+  --max-num-queued-reqs N    sequences, waiting or running; default {defaults.MAX_QUEUE}
+  --client-timeout SECONDS   to send a request, or to go on reading; \
+default {defaults.CLIENT_TIMEOUT}
+  --stall-timeout SECONDS    for one step of the engine; default {defaults.STALL_TIMEOUT}
+  --shutdown-timeout SECONDS for running requests after SIGTERM; default {defaults.SHUTDOWN_TIMEOUT}
   --log-format text|json     of the line for each request
 
 methods:
-{methods}
+{_METHODS}
 
 Flags beat DRAFTGATE_* variables (DRAFTGATE_SPEC_TOKENS and so on), which beat the file,
 which beats the preset. DRAFTGATE_ADMIN_KEY turns on /admin/speculation, which shows and sets K.
@@ -65,8 +74,7 @@ example:
 
 def run(argv: Sequence[str]) -> int:
     if "--help" in argv or "-h" in argv:
-        methods = (f"  {method.name:<12} {method.summary}" for method in drafters.methods())
-        print(HELP.format(methods="\n".join(methods)))
+        print(HELP)
         return 0
     if topics := [word for word in argv if word.startswith("--help=")]:
         require_vllm()

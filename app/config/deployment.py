@@ -1,6 +1,6 @@
 """The schema of a deployment."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -21,6 +21,8 @@ import drafters
 from drafters.base import fold
 from drafters.fit.pair import Lengths
 from drafters.presets import presets
+
+from .. import defaults
 
 
 def _not_boolean(value: Any) -> Any:
@@ -47,10 +49,10 @@ class Drafter(BaseModel):
 
     method: Name | None = None
     model: Name | None = None
-    # None is `auto` too, but gives way to a fixed K where that is unsafe.
+    # None means `auto`, but falls back to a fixed K where a changing K is unsafe.
     num_speculative_tokens: int | Literal["auto"] | None = None
     max_speculative_tokens: Annotated[Whole, Field(ge=1, le=MAX_STEERED_TOKENS)] | None = None
-    # None is `request` with `auto` and `off` with a fixed K, and gives way where that is unsafe.
+    # None means `request` with `auto`, and `off` with a fixed K or where the lookup is unsafe.
     lookup: Literal["request", "shared", "off"] | None = None
     max_lookup_tokens: Annotated[Whole, Field(ge=1, le=MAX_LOOKUP_TOKENS)] | None = None
 
@@ -81,7 +83,13 @@ class Drafter(BaseModel):
         return self.lookup not in (None, "off")
 
     @property
+    def asks_for_auto(self) -> bool:
+        """Whether `auto` was stated. Unlike the default, it may not fall back to a fixed K."""
+        return self.num_speculative_tokens == "auto"
+
+    @property
     def fixed_tokens(self) -> int | None:
+        """None if K is auto, whether stated or by default."""
         tokens = self.num_speculative_tokens
         return tokens if isinstance(tokens, int) else None
 
@@ -90,7 +98,7 @@ class Drafter(BaseModel):
         return dict(self.model_extra or {})
 
     def speculative_config(self, start: int | None = None) -> dict[str, Any] | None:
-        """For vLLM, with a fixed K. That is `start` unless one was given."""
+        """vLLM's speculative config. vLLM needs a number for K, so `auto` becomes `start`."""
         tokens = self.fixed_tokens or start
         if self.method is None:  # vLLM then tells the method from the checkpoint.
             config = {"model": self.model, "num_speculative_tokens": tokens, **self.options}
@@ -102,33 +110,33 @@ class Server(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     # As in vLLM, an empty host means every interface.
-    host: str = "127.0.0.1"
-    port: Whole = Field(default=8000, ge=0, le=65535)
-    metrics_window: Whole = Field(default=60, ge=1, le=3600)
+    host: str = defaults.HOST
+    port: Whole = Field(default=defaults.PORT, ge=0, le=65535)
+    metrics_window: Whole = Field(default=defaults.METRICS_WINDOW, ge=1, le=3600)
     skip_check: bool = False
     api_key_file: Name | None = None
     close_metrics: bool = False
-    max_body_bytes: Size = ByteSize(32 << 20)
-    # None is eight of the largest bodies, and at least 256 MiB.
+    max_body_bytes: Size = ByteSize(defaults.MAX_BODY_BYTES)
+    # See `body_budget`.
     max_total_body_bytes: Size | None = None
-    # Python and pydantic give up a little beyond the ceiling.
-    max_json_depth: Whole = Field(default=64, ge=4, le=200)
-    max_json_items: Limit = 250_000
-    max_json_numbers: Limit = 2_500_000
-    max_n: Limit = 256
-    max_prompts: Limit = 1024
+    # Python and pydantic hit their own recursion limits a little beyond 200.
+    max_json_depth: Whole = Field(default=defaults.MAX_JSON_DEPTH, ge=4, le=200)
+    max_json_items: Limit = defaults.MAX_JSON_ITEMS
+    max_json_numbers: Limit = defaults.MAX_JSON_NUMBERS
+    max_n: Limit = defaults.MAX_N
+    max_prompts: Limit = defaults.MAX_PROMPTS
     # None follows the model's context.
     max_prompt_chars: Limit | None = None
-    client_timeout: Limit = 120
-    stall_timeout: Limit = 300
+    client_timeout: Limit = defaults.CLIENT_TIMEOUT
+    stall_timeout: Limit = defaults.STALL_TIMEOUT
     # None follows vLLM's own log.
     log_format: LogFormat | None = None
 
     @property
     def body_budget(self) -> int:
-        """One body always fits."""
-        usual = max(256 << 20, 8 * self.max_body_bytes)
-        return max(self.max_total_body_bytes or usual, self.max_body_bytes)
+        """The limit on all request bodies together. It is never below the limit on one."""
+        default = max(defaults.MAX_TOTAL_BODY_BYTES, 8 * self.max_body_bytes)
+        return max(self.max_total_body_bytes or default, self.max_body_bytes)
 
 
 class Deployment(BaseModel):
@@ -146,8 +154,20 @@ class Deployment(BaseModel):
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
     _lengths: Lengths | None = PrivateAttr(default=None)
 
+    @classmethod
+    def from_sources(
+        cls,
+        data: Mapping[str, Any],
+        origins: Mapping[tuple[str, ...], str],
+        engine_flags: Sequence[str],
+    ) -> "Deployment":
+        """Validate `data`. The other two are not fields, because no file may set them."""
+        deployment = cls.model_validate(data)
+        deployment._origins, deployment._engine_flags = dict(origins), tuple(engine_flags)
+        return deployment
+
     def fitted(self, method: str | None, lengths: Lengths) -> "Deployment":
-        """With what the fit check read from the checkpoints."""
+        """A copy, with what the fit check read from the checkpoints."""
         drafter = self.drafter.model_copy(update={"method": method})
         fitted = self.model_copy(update={"drafter": drafter})
         fitted._lengths = lengths
@@ -161,12 +181,6 @@ class Deployment(BaseModel):
     def engine_flags(self) -> tuple[str, ...]:
         """The part of the command line that is vLLM's to parse. It beats `engine`."""
         return self._engine_flags
-
-    @property
-    def model_may_be_among_flags(self) -> bool:
-        """A bare word among vLLM's flags is a flag's value or the model. Only vLLM knows which."""
-        named = self.origin("model") == "MODEL"
-        return not named and any(not word.startswith("-") for word in self._engine_flags)
 
     @property
     def environment(self) -> Mapping[str, str]:

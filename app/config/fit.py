@@ -1,21 +1,18 @@
-"""A deployment, as the fit check needs it. That reads a few of vLLM's options without vLLM."""
+"""Run the fit check of `drafters` on a deployment. It needs no vLLM."""
 
-import contextlib
-import json
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from drafters import releases
 from drafters.fit.check import Report, check
 from drafters.fit.pair import Plan
 from drafters.releases import Release
 
-from ..errors import DraftgateError, UsageError
-from ..utils.text import nearest, printable
+from ..errors import MisfitError, UsageError
+from ..utils.text import printable
 from .deployment import Deployment
-from .names import engine_options
-from .sources.layer import OWN_OPTIONS
+from .names import refuse_near_misses as refuse_near_misses
+from .vllm_flags import engine_options
 
 
 def plan_of(
@@ -23,15 +20,13 @@ def plan_of(
 ) -> Plan:
     if deployment.model is None:
         raise UsageError("No model was given. Put MODEL first, or use --config or --preset.")
-    engine: dict[str, Any] = {}
-    for name, value in engine_options(deployment, release):
-        _set(engine, name, value)
+    engine = engine_options(deployment, release)
     for name in ("attention_config", "hf_overrides"):
         engine[name] = engine[name] if isinstance(engine.get(name), dict) else {}
     engine["attention_backend"] = engine["attention_config"].get(
         "backend", engine.get("attention_backend")
     )
-    if str(engine.get("hf_token")).lower() == "true":  # vLLM's word for the stored token.
+    if str(engine.get("hf_token")).lower() == "true":  # To vLLM, `true` means the stored token.
         del engine["hf_token"]
     drafter = deployment.drafter
     return Plan(
@@ -39,7 +34,7 @@ def plan_of(
         method=drafter.method,
         drafter=drafter.model,
         tokens=drafter.fixed_tokens,
-        auto=drafter.num_speculative_tokens == "auto",
+        auto=drafter.asks_for_auto,
         ceiling=drafter.max_speculative_tokens,
         options=drafter.options,
         lookup=drafter.lookup,
@@ -53,41 +48,10 @@ def plan_of(
 
 def check_here(deployment: Deployment) -> Report:
     """The fit check, for the vLLM and the hardware of this machine."""
-    return check(plan_of(deployment, os.environ, releases.installed_platform(), _release_here()))
-
-
-def trusts_remote_code(deployment: Deployment) -> bool:
-    options = dict(engine_options(deployment, _release_here()))
-    return str(options.get("trust_remote_code", False)).lower() != "false"
-
-
-def _release_here() -> Release:
-    return releases.nearest_release(releases.installed_version() or "")
+    platform, release = releases.installed_platform(), releases.installed_release()
+    return check(plan_of(deployment, os.environ, platform, release))
 
 
 def refuse_misfit(report: Report) -> None:
     if report.errors:
-        causes = "\n".join(printable(finding.message) for finding in report.errors)
-        raise DraftgateError(f"{causes}\nIf this check is wrong, pass --skip-check.")
-
-
-def refuse_near_misses(flags: Sequence[str], others: Sequence[str] = ()) -> None:
-    """With no vLLM to refuse it, a misspelt flag of ours would pass for one of vLLM's."""
-    names = {*OWN_OPTIONS, "config", *others} - {"log_format"}  # vLLM has --load-format.
-    ours = [f"--{name.replace('_', '-')}" for name in names]
-    for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
-        if meant := nearest(flag.replace("_", "-"), ours, cutoff=0.82):
-            raise UsageError(f"There is no flag {flag}. Did you mean {meant!r}?")
-
-
-def _set(options: dict[str, Any], name: str, value: Any) -> None:
-    """A dotted name is a path into a JSON option."""
-    *parents, last = name.split(".")
-    if isinstance(value, str) and (parents or value.lstrip().startswith("{")):
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
-    for parent in parents:
-        inner = options.get(parent)
-        options[parent] = dict(inner) if isinstance(inner, dict) else {}
-        options = options[parent]
-    options[last] = value
+        raise MisfitError("\n".join(printable(finding.message) for finding in report.errors))

@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from drafters.releases import RELEASES
+from drafters.releases import installed_release
 
 from ..errors import UsageError
 from ..utils.files import read_text
 from ..utils.text import nearest
 from .deployment import Deployment
-from .names import read_flags
 from .sources.environment import ADMIN_KEY_VARIABLE, from_kubernetes
+from .vllm_flags import read_flags
 
 _VARIABLES = ("DRAFTGATE_API_KEY", "DRAFTGATE_API_KEY_FILE", "VLLM_API_KEY")
 # What a shell, Kubernetes, Windows or a template leaves where it did not put a value.
@@ -39,11 +39,12 @@ def checked_key(given: object, where: str) -> str:
 
 
 def check_api_keys(deployment: Deployment, environ: Mapping[str, str]) -> None:
-    """Before vLLM loads. `engine` checks what its parser makes of them once more."""
-    flags = [f for f in read_flags(deployment.engine_flags, RELEASES[-1]) if f.name == "api_key"]
+    """Refuse a bad key before vLLM loads. `engine` checks the parsed keys again."""
+    given = read_flags(deployment.engine_flags, installed_release())
+    flags = [flag for flag in given if flag.name == "api_key"]
     stated = deployment.engine.get("api_key")
     if flags:
-        where, keys = "--api-key", flags[-1].values
+        where, keys = "--api-key", list(flags[-1].values)
     elif stated is not None:
         where = deployment.origin("engine", "api_key")
         keys = stated if isinstance(stated, list) else [stated]
@@ -60,7 +61,7 @@ def check_api_keys(deployment: Deployment, environ: Mapping[str, str]) -> None:
 def _refuse_lost_key(environ: Mapping[str, str]) -> None:
     """No key is set, so a variable that was meant to be one would leave the server open."""
     for variable, value in environ.items():
-        if variable in _VARIABLES and value:  # An empty one is how Compose passes one not set.
+        if variable in _VARIABLES and value:  # Compose passes an unset variable as empty.
             checked_key(value, variable)
         elif value and not from_kubernetes(variable, value) and (meant := _meant(variable.upper())):
             raise UsageError(

@@ -38,9 +38,7 @@ def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployme
     if named:
         _warn_if_overridden(layers[0], merged, named[-1])
 
-    deployment = _validate(merged)
-    deployment._engine_flags = flags.for_vllm
-    deployment._origins = {key: setting.origin for key, setting in merged.settings.items()}
+    deployment = _validate(merged, flags.for_vllm)
     _check_drafter(deployment)
     check_api_keys(deployment, environ)
     return deployment
@@ -57,12 +55,13 @@ def _warn_if_overridden(preset: Layer, merged: Layer, name: Setting) -> None:
         )
 
 
-def _validate(layer: Layer) -> Deployment:
+def _validate(layer: Layer, engine_flags: Sequence[str]) -> Deployment:
     data: dict[str, Any] = {}
     for (*section, name), setting in layer.settings.items():
         (data.setdefault(section[0], {}) if section else data)[name] = setting.value
+    origins = {key: setting.origin for key, setting in layer.settings.items()}
     try:
-        return Deployment.model_validate(data)
+        return Deployment.from_sources(data, origins, engine_flags)
     except ValidationError as error:
         raise UsageError("\n".join(_explain(item, layer) for item in error.errors())) from error
 
@@ -72,10 +71,10 @@ def _explain(error: Mapping[str, Any], layer: Layer) -> str:
     setting = layer.settings[key]
     if error["type"] == "extra_forbidden":
         otherwise = f"The keys there are {', '.join(Server.model_fields)}."
-        advice = suggest(key[-1], Server.model_fields, otherwise)
+        hint = suggest(key[-1], Server.model_fields, otherwise)
         if key[-1] == "api_key":
-            advice = "It belongs under `engine`. Or name a file of keys as `api_key_file`."
-        return f"{setting.origin}: unknown key {key[-1]!r} under `server`. {advice}"
+            hint = "It belongs under `engine`. Or name a file of keys as `api_key_file`."
+        return f"{setting.origin}: unknown key {key[-1]!r} under `server`. {hint}"
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{setting.origin}: {'.'.join(key)} cannot be {setting.value!r}: {reason}."
 

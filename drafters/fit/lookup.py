@@ -144,7 +144,7 @@ def findings(pair: Pair, method: Method, lengths: Lengths) -> Findings:
 def _setup(pair: Pair, method: Method, lengths: Lengths) -> Setup:
     plan, engine, target = pair.plan, pair.plan.engine, pair.target
     cpu = plan.platform == "cpu"
-    synchronous = engine.get("no_async_scheduling") or engine.get("async_scheduling") is False
+    synchronous = engine.get("async_scheduling") is False
     layers = " ".join([target.marks, *map(str, target.items("layer_types"))]).lower()
     limits = [context.length(engine.get(n)) for n in ("max_model_len", "max_num_batched_tokens")]
     usual = max(method.ceiling(lengths) or 0, lengths.start or 1)

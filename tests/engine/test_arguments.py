@@ -25,13 +25,16 @@ from vllm.triton_utils import HAS_TRITON
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import drafters
+from app.cli.preflight import preflight
 from app.config import load_deployment
 from app.config.export import as_yaml
 from app.config.refused import REFUSED, REFUSED_VARIABLES
 from app.config.sources.flags import split_flags
 from app.config.sources.layer import OWN_OPTIONS, option_name
+from app.config.vllm_flags import engine_options, read_flags
 from app.engine import compat
-from app.engine.config import arguments
+from app.engine.config import arguments, cpu
+from app.engine.config.process import configure_process
 from app.engine.config.speculative import speculative_config
 from app.engine.config.to_file import flags_as_options
 from app.engine.engine import Engine
@@ -53,6 +56,7 @@ MODULES_THAT_WE_RUN = [
     "serve/middleware/register.py",
     "serve/tokenize/api_router.py",
 ]
+OUR_READERS_OF_FLAGS = ("engine", "config/resolve", "config/http", "lifecycle/socket_bind")
 
 
 @pytest.fixture
@@ -76,8 +80,7 @@ def parse():
 )
 def test_a_command_line_means_what_it_means_to_vllm(parse, write, line):
     flat = "seed: 1\nmax-num-seqs: 7\ntrust-remote-code: true\nserved-model-name: [a, b]\n"
-    line = line.replace("{file}", write(flat)) + " --host 127.0.0.1 --enforce-eager"
-    line += " --shutdown-timeout 5 --allowed-media-domains images.example"
+    line = line.replace("{file}", write(flat)) + " --host 127.0.0.1 --shutdown-timeout 5"
     parser = vllm.utils.argparse_utils.FlexibleArgumentParser()
     compat.cli_args.make_arg_parser(parser.add_subparsers().add_parser("serve"))
     theirs, ours = vars(parser.parse_args(["serve", *shlex.split(line)])), vars(parse(line))
@@ -89,7 +92,7 @@ def test_a_command_line_means_what_it_means_to_vllm(parse, write, line):
 def test_every_front_end_flag_is_acted_on_or_refused():
     folder = Path(vllm.__file__).parent / "entrypoints"
     paths = [path for pattern in MODULES_THAT_WE_RUN for path in folder.glob(pattern)]
-    paths += [ROOT / f"app/engine/{name}.py" for name in ("engine", "front_end", "listener")]
+    paths += [ROOT / f"app/engine/{name}.py" for name in OUR_READERS_OF_FLAGS]
     source = "".join(path.read_text() for path in paths)
     functions = [launcher.setup_server, compat.cli_args.resolve_default_chat_template_kwargs]
     functions += filter(None, [getattr(launcher, "init_parser_plugin", None)])
@@ -170,7 +173,9 @@ def test_no_flag_of_vllm_is_taken_for_one_of_ours():
     [("", False, "0"), ("--allowed-media-domains *", True, None)],
 )
 def test_no_media_url_is_fetched_unless_the_operator_allows_it(parse, flags, fetched, redirects):
-    domains = parse(f"m {flags}").allowed_media_domains
+    args = parse(f"m {flags}")
+    configure_process(load_deployment(["m"], {}), args, {})
+    domains = args.allowed_media_domains
     image = io.BytesIO()
     Image.new("RGB", (1, 1)).save(image, "PNG")
     network = mock.Mock(**{"get_bytes.return_value": image.getvalue()})
@@ -206,11 +211,34 @@ def test_a_socket_file_is_taken_over_only_if_no_one_listens(tiny_model, tmp_path
         Engine(deployment)
 
 
-def test_cpu_choices_give_way_to_the_user(parse):
-    assert (parse("m").enforce_eager, parse("m").choose_cache_size) == (True, True)
-    assert not parse("m --no-enforce-eager").enforce_eager
-    assert not parse("m -O2").enforce_eager
-    assert not parse("m --gpu-memory-utilization 0.5").choose_cache_size
+@pytest.mark.parametrize(
+    ("flags", "eager", "sizes_cache"),
+    [
+        ("", True, True),
+        ("--no-enforce-eager", False, True),
+        ("--config {file}", False, False),
+        ("-O2", False, True),
+        ("--gpu-memory-utilization 0.5", True, False),
+    ],
+)
+def test_cpu_choices_give_way_to_the_user(parse, write, flags, eager, sizes_cache):
+    line = "m " + flags.format(file=write("no-enforce-eager: yes\ndevice-memory-utilization: 0.5"))
+    stated = engine_options(load_deployment(line.split(), {}), compat.RELEASE)
+    choices = cpu.choose_for_cpu(parse(line), stated)
+    assert (choices.enforce_eager, choices.sizes_cache) == (eager, sizes_cache)
+
+
+def test_the_cpu_choices_reach_the_config(tiny_model):
+    with contextlib.closing(Engine(load_deployment([str(tiny_model), "--port=0"], {}))) as engine:
+        assert engine._config.model_config.enforce_eager
+        assert engine._config.cache_config.kv_cache_memory_bytes
+    assert "hugetlb" in os.environ["GLIBC_TUNABLES"]
+
+
+def test_parsing_changes_no_variable_and_adds_nothing_to_the_namespace(parse):
+    before = dict(os.environ)
+    assert vars(parse("m")).keys() == vars(arguments.make_parser().parse_args([])).keys()
+    assert dict(os.environ) == before
 
 
 def test_the_method_is_told_from_the_checkpoint_when_none_is_stated(tiny_model):
@@ -296,12 +324,34 @@ def test_flags_become_options_of_a_file_that_mean_the_same(write):
     flags = ["--seed=3", "-tp", "2", "m", "--no-enable-prefix-caching", "--trust-remote", "-O1"]
     flags += ["--served-model-name", "1.10", "b", "--max_model_len", "4k", "--disable-log-stats"]
     flags += ["--hf-overrides.a.b=1", "--middleware=x.y", "--middleware=x.z", "-cc.mode", "0"]
-    flags += ["--allowed-origins", '["a"]', "--gpu-memory-utilization=0.5"]
+    flags += ["--allowed-origins", '["a"]', "--gpu-memory-utilization=0.5", "--hf-token"]
+    flags += ["--hf-overrides.a.c", "1.5k", "--hf-overrides.d+=x,y", "--hf-overrides.d+", "z"]
     given = load_deployment(flags, {})
-    model, options = flags_as_options(given)
+    model, (_, options) = given.model, flags_as_options(given)
     assert (model, options["served_model_name"], options["seed"]) == ("m", ["1.10", "b"], 3)
     file = write(as_yaml({"version": 1, "model": model, "engine": options}))
     both = (given, load_deployment(["--config", file], {}))
     parsed = (arguments.parse_arguments(one, arguments.make_parser()) for one in both)
     ours, theirs = (vars(args) | {"model_tag": None} for args in parsed)
     assert ours == theirs
+
+
+def test_the_table_has_the_number_of_values_of_each_flag():
+    for flag, action in arguments.make_parser().actions.items():
+        (read, *_) = read_flags([flag, "a", "b"], compat.RELEASE)
+        assert len(read.values) == {0: 0, None: 1, "?": 1, "+": 2, "*": 2}[action.nargs], flag
+
+
+def test_the_flags_of_a_newer_vllm_reach_its_parser(parse, monkeypatch, caplog):
+    def with_new_flags(parser, add=compat.cli_args.make_arg_parser):
+        add(parser)
+        parser.add_argument("--new-switch", action="store_true")
+        parser.add_argument("--new-sizes", nargs="+", type=int)
+
+    monkeypatch.setattr(compat.cli_args, "make_arg_parser", with_new_flags)
+    line = "--new-switch m --new-sizes 1 2"
+    args, deployment = parse(line), load_deployment(line.split(), {})
+    assert (args.model, args.new_switch, args.new_sizes) == ("m", True, [1, 2])
+    assert flags_as_options(deployment) == ("m", {"new_switch": True, "new_sizes": [1, 2]})
+    assert preflight(deployment) is deployment
+    assert "does not know --new-switch" in caplog.text

@@ -3,7 +3,9 @@ import shlex
 import pytest
 
 from app.config import load_deployment
+from app.config.vllm_flags import engine_options
 from app.errors import UsageError
+from drafters.releases import RELEASES
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 FILE = """\
@@ -46,6 +48,41 @@ def test_the_flags_of_vllm_pass_through_in_their_order():
     )
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--enforce-eager m --seed 1",
+        "--no-enable-prefix-caching m",
+        "--seed -1 m",
+        "--max_num_seq 4 m",
+        "-tp=2 m",
+        "-O3 m",
+        "-O 3 m",
+        "-cc.mode 0 m",
+        "--served-model-name a b --port 9 m",
+    ],
+)
+def test_the_model_is_found_among_the_flags_of_vllm(line):
+    deployment = load(line, MODEL="weaker")
+    assert deployment.model == "m"
+    assert "m" not in deployment.engine_flags
+
+
+def test_an_unknown_flag_keeps_its_words_for_vllm():
+    assert load("m --from-a-newer-vllm a b").engine_flags == ("--from-a-newer-vllm", "a", "b")
+
+
+def test_dotted_flags_are_read_as_vllm_reads_them(write):
+    file = write("hf-overrides.a.b: 1\nno-trust-remote-code: false\nseed: 1")
+    line = "--seed 2 --hf-overrides.a.c 2K --hf-overrides.d+ x,y --hf-overrides.d+=z"
+    assert engine_options(load(f"m --config {file} {line}"), RELEASES[-1]) == {
+        "seed": 2,
+        "trust_remote_code": True,
+        "hf_overrides": {"a": {"b": 1, "c": 2048}, "d": ["x", "y", "z"]},
+    }
+    assert load("m -sc.a.b 1 -sc.a.c x").drafter.options == {"a": {"b": 1, "c": "x"}}
+
+
 def test_flags_beat_variables_which_beat_the_file(write):
     server = load("--port 3", CONFIG=write(FILE), PORT="2", METRICS_WINDOW="2").server
     assert (server.port, server.metrics_window, server.host) == (3, 2, "file.test")
@@ -76,6 +113,8 @@ def test_a_misspelt_variable_gets_a_warning(caplog):
         ("m --port", "--port needs a value"),
         ("m --port http", "--port: .*cannot be 'http'"),
         ("a b", "Name one model"),
+        ("a --enforce-eager true", "Both 'a' and 'true'"),
+        ("m -sc.a 1 -sc.a.b 2", "a already has a plain value"),
         ("m -sc {method:ngram}", "not valid JSON"),
         ("m -sc [1]", "is a JSON object"),
         ("""m -sc '{"method": "mtp"}' --spec-method ngram""", "already set by -sc"),

@@ -13,7 +13,7 @@ from ...errors import UsageError
 from ...utils.text import nearest, suggest
 from ..deployment import Deployment, Server
 from .bounded_yaml import Loader
-from .layer import METHOD, Layer, option_name
+from .layer import METHOD, Layer, flag_of, option_name
 
 _SECTIONS = ("drafter", "engine", "server")
 # No vLLM option is named anything like these, so even a misspelt one tells the formats apart.
@@ -64,7 +64,7 @@ class _Document:
 
 
 def _is_text(name: str) -> bool:
-    spellings = (f"--{name.replace('_', '-')}", f"drafter.{name}")
+    spellings = (flag_of(name), f"drafter.{name}")
     return name in _OWN_TEXTS or any(map(vllm_names.is_text, spellings))
 
 

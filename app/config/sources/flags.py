@@ -1,14 +1,14 @@
-"""Take Draftgate's own flags out of a `vllm serve` command line.
-
-argparse cannot do it: not knowing vLLM's flags, it cannot tell their values from the model.
-"""
+"""Split a command line into the model, Draftgate's own flags, and vLLM's."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from drafters.releases import installed_release
+
 from ...errors import UsageError
 from ..deployment import Server
+from ..vllm_flags import take_flag
 from .layer import OWN_OPTIONS, Layer, option_name
 
 _NAMES = (*OWN_OPTIONS, "config")
@@ -16,7 +16,7 @@ _NAMES = (*OWN_OPTIONS, "config")
 # `--api-key` would be short for `--api-key-file`.
 _DRAFTER_FLAGS = ("max_spec_tokens", "spec_lookup", "max_lookup_tokens")
 _OURS_ALONE = {*Server.model_fields, *_DRAFTER_FLAGS} - {"host", "port"}
-_VLLMS_TOO = [name for name in _NAMES if name not in _OURS_ALONE]
+_SHARED_WITH_VLLM = [name for name in _NAMES if name not in _OURS_ALONE]
 _SWITCHES = [name for name, field in Server.model_fields.items() if field.annotation is bool]
 
 
@@ -30,13 +30,11 @@ class Flags:
 def split_flags(argv: Sequence[str]) -> Flags:
     own: dict[str, tuple[str, str]] = {}
     for_vllm: list[str] = []
-    words = deque(argv)
-    # A bare word after one of vLLM's flags may be its value, so vLLM decides there.
-    may_be_model = True
+    words, release = deque(argv), installed_release()
     while words:
-        word = words.popleft()
-        flag, equals, value = word.partition("=")
+        flag, equals, value = words[0].partition("=")
         if name := _own_name(flag):
+            words.popleft()
             if name in _SWITCHES and not equals:
                 value = "true"
             elif not equals:
@@ -44,17 +42,16 @@ def split_flags(argv: Sequence[str]) -> Flags:
                     raise UsageError(f"{flag} needs a value. Write it as `{flag} VALUE`.")
                 value = words.popleft()
             own[name] = (value, flag)  # As in vLLM, the last of a repeated flag wins.
-            may_be_model = True
-        elif may_be_model and not word.startswith("-"):
+        elif flag.startswith("-"):
+            for_vllm += take_flag(words, release)[1]
+        else:
+            word = words.popleft()
             if "model" in own and own["model"][0] != word:
                 raise UsageError(
                     f"Both {own['model'][0]!r} and {word!r} stand where the model goes. "
                     "Name one model."
                 )
             own["model"] = (word, "MODEL")
-        else:
-            for_vllm.append(word)
-            may_be_model = False
 
     config, _ = own.pop("config", (None, ""))
     layer = Layer()
@@ -70,7 +67,9 @@ def _own_name(flag: str) -> str | None:
     if not head.startswith("--"):
         return None
     name = option_name(head)
-    matches = [name] if name in _NAMES else [own for own in _VLLMS_TOO if own.startswith(name)]
+    matches = (
+        [name] if name in _NAMES else [own for own in _SHARED_WITH_VLLM if own.startswith(name)]
+    )
     if len(matches) != 1 or (dot and matches[0] != "speculative_config"):
         return None
     return matches[0] + dot + rest

@@ -8,6 +8,7 @@ import drafters
 
 from ...errors import UsageError
 from ..deployment import Server
+from ..dotted import merge, nest
 
 Key = tuple[str, ...]
 
@@ -37,6 +38,10 @@ def option_name(spelling: object) -> str:
     """`Max-Model-Len` is `max_model_len`. What follows a dot is a JSON key, and is kept."""
     name, dot, rest = str(spelling).strip().lstrip("-").partition(".")
     return name.lower().replace("-", "_") + dot + rest
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -76,22 +81,16 @@ class Layer:
             self.set(("drafter", option_name(key)), item, origin)
 
     def _set_dotted(self, path: str, value: Any, origin: str) -> None:
-        """vLLM's `--speculative-config.key value`, where `key+` takes a comma-separated list."""
-        if path.endswith("+"):
-            path, value = path[:-1], str(value).split(",")
-        elif isinstance(value, str):
-            value = json_or_text(value)
-        first, *inner = path.split(".")
-        key = ("drafter", option_name(first))
-        if not inner:
+        """vLLM's `--speculative-config.key value`."""
+        ((name, value),) = nest(path, value).items()
+        key = ("drafter", option_name(name))
+        earlier = self.settings.get(key)
+        if earlier is None or "." not in path:
             self.set(key, value, origin)
-            return
-        node = self.settings.setdefault(key, Setting({}, origin)).value
-        for name in inner[:-1]:
-            node = node.setdefault(name, {}) if isinstance(node, dict) else None
-        if not isinstance(node, dict):
-            raise UsageError(f"{origin}: {first} already has a plain value. Keep one of the two.")
-        node[inner[-1]] = value
+        elif isinstance(earlier.value, dict):
+            self.settings[key] = Setting(merge(earlier.value, value), earlier.origin)
+        else:
+            raise UsageError(f"{origin}: {name} already has a plain value. Keep one of the two.")
 
     def over(self, lower: "Layer") -> "Layer":
         """Both layers together, this one winning."""

@@ -3,6 +3,8 @@
 import argparse
 import logging
 import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
@@ -12,32 +14,36 @@ from .cpu_environment import cpu_environment
 
 logger = logging.getLogger(__name__)
 
-# These arrive as None when the user did not give them.
-CHOSEN_OPTIONS = ("enforce_eager", "gpu_memory_utilization", "optimization_level")
 DEFAULT_CACHE = 2 * hardware.GIB
 
 
-def choose_options(args: argparse.Namespace) -> None:
-    args.choose_cache_size = False
+@dataclass(frozen=True)
+class CpuChoices:
+    environment: Mapping[str, str] = field(default_factory=dict)
+    enforce_eager: bool = False
+    # The size itself needs the model's config, so `choose_cache_size` sets it later.
+    sizes_cache: bool = False
+
+
+def choose_for_cpu(args: argparse.Namespace, stated: Collection[str]) -> CpuChoices:
+    """`stated` names the options that the user set. Nothing is chosen on a GPU."""
     if not current_platform.is_cpu():
-        return
+        return CpuChoices()
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
     workers *= args.data_parallel_size_local or args.data_parallel_size
-    # The engine core is a new process, so it is not too late even for LD_PRELOAD.
-    chosen = cpu_environment(os.environ, max(1, workers))
-    os.environ.update(chosen)
-
-    wants_compiling = args.optimization_level is not None or args.compilation_config.mode
-    if args.enforce_eager is None and not wants_compiling:
-        args.enforce_eager = True  # Compiling takes minutes, and the matrix products stay the same.
-        chosen["enforce_eager"] = "true"
-    args.choose_cache_size = (
-        args.kv_cache_memory_bytes is None
-        and args.gpu_memory_utilization is None
-        and not os.environ.get("VLLM_CPU_KVCACHE_SPACE")
+    wants_compiling = "optimization_level" in stated or args.compilation_config.mode
+    choices = CpuChoices(
+        environment=cpu_environment(os.environ, max(1, workers)),
+        # Compiling takes minutes, and leaves the GEMMs as they are.
+        enforce_eager=not ("enforce_eager" in stated or wants_compiling),
+        sizes_cache=args.kv_cache_memory_bytes is None
+        and "gpu_memory_utilization" not in stated
+        and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"),
     )
-    if chosen:
-        logger.info("Chosen for this CPU: %s", " ".join(f"{k}={v}" for k, v in chosen.items()))
+    shown = [f"{name}={value}" for name, value in choices.environment.items()]
+    if shown := shown + ["enforce_eager=true"] * choices.enforce_eager:
+        logger.info("Chosen for this CPU: %s", " ".join(shown))
+    return choices
 
 
 def choose_cache_size(config: VllmConfig) -> None:
@@ -45,9 +51,9 @@ def choose_cache_size(config: VllmConfig) -> None:
     per_token = _bytes_per_token(config.model_config)
     speculative = config.speculative_config
     drafter = speculative and speculative.draft_model_config
-    if drafter and drafter is not config.model_config:  # For n-gram it is the target's.
+    if drafter and drafter is not config.model_config:  # n-gram reuses the target's config.
         per_token += _bytes_per_token(drafter)
-    # vLLM keeps one block back, and a drafter looks into the next.
+    # Spare blocks: vLLM reserves one, and a drafter allocates slots past the last token.
     one_request = per_token * (
         config.model_config.max_model_len + 4 * config.cache_config.block_size
     )

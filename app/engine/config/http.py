@@ -4,16 +4,15 @@ import argparse
 from dataclasses import dataclass, field
 from typing import Any
 
+from ... import defaults
 from ...config.keys import checked_key
-
-DEFAULT_QUEUE = 4096
 
 
 @dataclass(frozen=True)
 class FrontEnd:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     max_headers: int = 256
-    max_queue: int = DEFAULT_QUEUE
+    max_queue: int = defaults.MAX_QUEUE
     grace: int = 0
     log_requests: bool = True
     log_format: str = "text"
@@ -23,18 +22,19 @@ class FrontEnd:
 
 
 def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
-    from vllm import envs  # `api` is tested without vLLM, and needs the class.
+    from vllm import envs  # Not at the top: `api` imports `FrontEnd` where there is no vLLM.
 
     keys = [checked_key(key, "--api-key") for key in args.api_key or ()]
     if not keys and envs.VLLM_API_KEY:
         keys = [checked_key(envs.VLLM_API_KEY, "VLLM_API_KEY")]
-    at_once = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
+    scheduler = config.scheduler_config
+    concurrency = scheduler.max_num_seqs * config.parallel_config.data_parallel_size
     quiet = args.uvicorn_log_level in ("critical", "error", "warning")
     unlogged = (args.disable_access_log_for_endpoints or "").split(",")
     return FrontEnd(
         api_keys=tuple(keys),
         max_headers=args.h11_max_header_count,
-        max_queue=config.scheduler_config.max_num_queued_reqs or max(DEFAULT_QUEUE, 2 * at_once),
+        max_queue=scheduler.max_num_queued_reqs or max(defaults.MAX_QUEUE, 2 * concurrency),
         grace=config.shutdown_timeout,
         log_requests=not (quiet or args.disable_uvicorn_access_log),
         log_format=config.logging_config.formatter,

@@ -10,8 +10,9 @@ from vllm.config import VllmConfig
 from vllm.logger import configure_logging_from_args
 
 from ...config import Deployment
+from ...config.vllm_flags import engine_options
 from ...errors import UsageError
-from ..compat import cli_args, cli_env_setup
+from ..compat import RELEASE, cli_args
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
 from ..messages.wire import LookupSettings
@@ -20,6 +21,7 @@ from .arguments import make_parser, parse_arguments
 from .graphs import Graphs, announce, count_graphs
 from .http import FrontEnd, read_front_end
 from .lookup import NoLookup, plan_lookup
+from .process import configure_process
 from .speculative import RunningDrafter, running_drafter
 from .steered import steered_config
 from .steering import Steered, Unsteered, plan_steering
@@ -45,8 +47,10 @@ def resolve_config(
     admin: bool,
     listens: bool,
 ) -> ResolvedConfig:
-    cli_env_setup()
     args = parse_arguments(deployment, make_parser())
+    choices = cpu.choose_for_cpu(args, stated=engine_options(deployment, RELEASE))
+    args.enforce_eager = args.enforce_eager or choices.enforce_eager
+    configure_process(deployment, args, choices.environment)
     if not listens:  # vLLM checks some options only as it takes a port, so it gets a spare one.
         args.host, args.port, args.uds = "127.0.0.1", 0, None
     with explained():
@@ -80,6 +84,6 @@ def resolve_config(
     front_end = read_front_end(args, config)
     # `api` enforces this limit, because it can refuse a request before reading the body.
     config.scheduler_config.max_num_queued_reqs = None
-    if args.choose_cache_size:
+    if choices.sizes_cache:
         cpu.choose_cache_size(config)
     return ResolvedConfig(args, listener, config, drafter, steering, lookup, graphs, front_end)

@@ -11,8 +11,8 @@ from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 import drafters
 
 from ...config import Deployment
+from ...config.names import refuse_unknown_drafter
 from ...errors import UsageError
-from ...utils.text import suggest
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +22,11 @@ class RunningDrafter:
     method: str = "none"
     model: str | None = None
     tokens: int = 0
-    # Set where K may move.
+    # The highest K. None unless K is steered.
     ceiling: int | None = None
     auto: bool = False
     lookup: str = "off"
-    # Set where the lookup runs.
+    # The lookup's widest draft. None if the lookup is off.
     widest: int | None = None
 
     def __str__(self) -> str:
@@ -41,32 +41,16 @@ class RunningDrafter:
 def speculative_config(deployment: Deployment) -> dict[str, Any] | None:
     """The deployment's drafter, checked against what the installed vLLM knows."""
     keys = [field.name for field in dataclasses.fields(SpeculativeConfig)]
-    for key in deployment.drafter.options:
-        if key not in keys:
-            raise UsageError(
-                f"{deployment.origin('drafter', key)}: unknown drafter key {key!r}. "
-                + suggest(key, keys, f"vLLM {vllm.__version__} has none like it, so remove it.")
-            )
-    lengths = deployment.lengths
-    config = deployment.drafter.speculative_config(lengths.start if lengths else None)
-    if config is None or deployment.drafter.method is None:
-        return config
-
-    method = drafters.find(deployment.drafter.method)
-    if method.vllm_name not in get_args(SpeculativeMethod):
-        names = [known.name for known in drafters.methods()]
-        raise UsageError(
-            f"{deployment.origin('drafter', 'method')}: vLLM {vllm.__version__} has no drafting "
-            f"method {deployment.drafter.method!r}. "
-            + suggest(method.name, names, f"Upgrade vLLM, or choose one of {', '.join(names)}.")
-        )
+    refuse_unknown_drafter(deployment, keys, get_args(SpeculativeMethod), vllm.__version__)
+    method = drafters.find(deployment.drafter.method or "none")
     if not drafters.is_known(method):
         logger.warning("Draftgate does not know the method %r, and passes it to vLLM.", method.name)
-    return config
+    lengths = deployment.lengths
+    return deployment.drafter.speculative_config(lengths.start if lengths else None)
 
 
 def running_drafter(deployment: Deployment, config: VllmConfig) -> RunningDrafter:
-    """What the engine will run. vLLM overrides a stated method without a word, so check."""
+    """What the engine will run. Refuses a stated method that vLLM has silently overridden."""
     resolved = config.speculative_config
     if resolved is None:
         return RunningDrafter()

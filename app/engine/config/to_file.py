@@ -1,53 +1,21 @@
-"""Turn vLLM's flags into the options of a deployment file, with vLLM's own parser."""
+"""Turn vLLM's flags into the options of a deployment file, for `tune` and `verify`."""
 
-import argparse
-import json
+from dataclasses import replace
 from typing import Any
 
 from ...config import Deployment
-from ..compat import cli_args
-from .arguments import Parser
-
-
-class _Recorder(Parser):
-    """Notes each flag's words, once vLLM has resolved short, dotted and abbreviated forms."""
-
-    given: list[tuple[argparse.Action, list[str]]]
-
-    def _get_values(self, action: argparse.Action, words: list[str]) -> Any:
-        if action.option_strings:
-            self.given.append((action, list(words)))
-        return super()._get_values(action, words)
+from ...config.vllm_flags import options_of, read_flags
+from ..compat import RELEASE
+from .arguments import make_parser
 
 
 def flags_as_options(deployment: Deployment) -> tuple[str | None, dict[str, Any]]:
-    """The model, if it stands among the flags, and the options."""
-    parser = _Recorder(prog="draftgate serve")
-    parser.given = []
-    cli_args.make_arg_parser(parser)
-    # The last word keeps vLLM's parser from reading past a dotted flag with no value.
-    args = parser.parse_args([*deployment.engine_flags, "--port=0"])
-    options: dict[str, Any] = {}
-    for action, words in parser.given:
-        flag = next(flag for flag in action.option_strings if flag.startswith("--"))
-        name, values = flag[2:].replace("-", "_"), list(map(_typed, words))
-        if isinstance(action, argparse.BooleanOptionalAction):
-            options[name] = getattr(args, action.dest)
-        elif isinstance(action, argparse._AppendAction):
-            options.setdefault(name, []).extend(values)
-        elif action.nargs in ("+", "*"):
-            options[name] = values
-        else:
-            options[name] = values[0] if values else True
-    del options["port"]
-    return args.model_tag, options
-
-
-def _typed(word: str) -> Any:
-    """A number or an object, unless that would change the word: a model may be named 1.10."""
-    try:
-        value = json.loads(word)
-    except ValueError:
-        return word
-    number = type(value) in (int, float) and str(value) == word
-    return value if number or isinstance(value, dict) else word
+    """The model, if it follows a flag that only the installed vLLM knows, and the options."""
+    # vLLM's parser refuses a wrong value now, where an engine would only as it starts. The last
+    # word keeps that parser from reading past a dotted flag with no value.
+    model = make_parser().parse_args([*deployment.engine_flags, "--port=0"]).model_tag
+    flags = (
+        flag if flag.row else replace(flag, values=tuple(v for v in flag.values if v != model))
+        for flag in read_flags(deployment.engine_flags, RELEASE)
+    )
+    return model, options_of(flags)
