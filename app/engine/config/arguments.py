@@ -86,6 +86,8 @@ def _words(flag: str, value: Any, actions: dict[str, argparse.Action]) -> list[s
             return [flag]
         opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
         return [opposite] if opposite in actions else []
+    if value is True and action.nargs == "?":  # A bare --hf-token means the stored token.
+        return [flag]
     if isinstance(value, list) and action.nargs in ("+", "*"):
         return [flag, *map(_text, value)] if value else []
     if isinstance(value, list) and isinstance(action, argparse._AppendAction):
