@@ -13,8 +13,8 @@ from benchmarks import tune, verify
 from benchmarks.adaptive import parts
 from benchmarks.lookup import parts as lookup
 from benchmarks.paired import parts as paired
-from benchmarks.paired.run import RIVALS
-from benchmarks.paired.workloads import WORKS
+from benchmarks.paired.run import BASELINES
+from benchmarks.paired.workloads import PAIRED_WORKLOADS
 from benchmarks.serving import measure
 from benchmarks.serving.report import COMPARISONS, report
 from testkit.servers import describe_hardware
@@ -29,7 +29,7 @@ def pair(args: argparse.Namespace, folder: Path) -> bool:
     return _compare(rows, args.rounds, folder)
 
 
-# Each says whether its targets are met.
+# Each part returns whether its targets are met.
 PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "simulated": parts.simulated,
     "front-end": front_end,
@@ -83,8 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--waves", type=int, choices=range(1, 100), default=1, metavar="N", help="N times the turns"
     )
-    add("--rival", choices=RIVALS, action="append", help="have auto meet only these")
-    add("--work", choices=WORKS, action="append", help="on these, not on edits and chat")
+    add("--rival", choices=BASELINES, action="append", help="compare auto only with these")
+    add("--work", choices=PAIRED_WORKLOADS, action="append", help="on these, not on edits and chat")
     add("--folder", type=Path, help="add to the results that are there")
     add("--data", type=Path, default=Path("../shared/data"), help="public prompts and sweeps")
     add("--sweeps", type=Path, metavar="CSV", help="other sweeps for the simulator")

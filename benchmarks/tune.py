@@ -1,6 +1,6 @@
 """`draftgate tune` beside the sweep that it replaces: a start of `vllm serve` for each K.
 
-Both have the same prompts, lengths, repeats and matrix product.
+Both have the same prompts, lengths, repeats and GEMM kernel.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from app.lab.tune.results import Results
 from app.lab.workloads import read_workload
 from benchmarks.serving.measure import pair_setup
 from scripts import models
-from testkit.servers import PEER, Setup, describe_hardware, same_product
+from testkit.servers import PEER, ServerSetup, describe_hardware, same_gemm_flags
 
 TIME_TARGET, CHOICE_TARGET = 1 / 3, 0.97
 _TOKENS = (1, 2, 3, 4, 5, 6)
@@ -58,7 +58,7 @@ def measure(args: argparse.Namespace, folder: Path) -> bool:
     return _report(results, rows)
 
 
-def _tune(setup: Setup, out: Path) -> Results:
+def _tune(setup: ServerSetup, out: Path) -> Results:
     if not (out / "report.html").exists():
         command = [str(Path(sys.executable).with_name("draftgate")), "tune", setup.model]
         command += ["--spec-lookup=off"]  # The sweep has none either.
@@ -69,8 +69,8 @@ def _tune(setup: Setup, out: Path) -> Results:
     return read_results(out / RESULTS)
 
 
-def _restart(setup: Setup, method: str, tokens: int, results: Results, folder: Path) -> Swept:
-    flags = [*setup.flags, *same_product()]
+def _restart(setup: ServerSetup, method: str, tokens: int, results: Results, folder: Path) -> Swept:
+    flags = [*setup.flags, *same_gemm_flags()]
     if tokens:
         flags += [f"--spec-method={method.replace('-', '_')}", f"--spec-tokens={tokens}"]
         flags += [f"--spec-model={setup.drafter}"] * (method == "draft-model")

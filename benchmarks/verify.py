@@ -14,7 +14,7 @@ from typing import Any
 from app.errors import DraftgateError
 from scripts import models
 from testkit.process import Server
-from testkit.servers import GATEWAY, PEER, Setup, describe_hardware
+from testkit.servers import GATEWAY, PEER, ServerSetup, describe_hardware
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HONEST_RUNS = 20
@@ -25,35 +25,39 @@ _DRAFTERS = {
 }
 _FLAGS = ["--dtype=bfloat16", "--enforce-eager", "--max-model-len=1024"]
 # Nothing is timed, and two such small models do more on a core each than in turn on both.
-_SETUP = Setup(
+_SETUP = ServerSetup(
     MODEL, MODEL, 0, [*_FLAGS, f"--kv-cache-memory-bytes={1 << 29}"], {"OMP_NUM_THREADS": "1"}
 )
 
-Result = dict[str, Any]
+VerifyJson = dict[str, Any]
 
 
 def measure(args: argparse.Namespace, folder: Path) -> bool:
     models.download(MODEL)
     numbers = iter(range(HONEST_RUNS))
     with ThreadPoolExecutor() as pool:
-        lanes = list(pool.map(lambda name: _lane(name, numbers, folder / name), _DRAFTERS))
-    honest = [run for _, runs in lanes for run in runs]
+        by_drafter = list(
+            pool.map(lambda name: _verify_drafter(name, numbers, folder / name), _DRAFTERS)
+        )
+    honest = [run for _, runs in by_drafter for run in runs]
     checks = [check for run in honest for check in run["checks"]]
     margins = [one["margin"] for check in checks for one in check["differences"]]
     print(f"{describe_hardware()}\n")
-    for name, (stock, runs) in zip(_DRAFTERS, lanes, strict=True):
+    for name, (stock, runs) in zip(_DRAFTERS, by_drafter, strict=True):
         print(f"Draftgate, {name}: {dict(Counter(run['verdict'] for run in runs))}")
         print(f"vllm serve, {name}: {stock['verdict']}")
         for check in stock["checks"]:
             print(f"  {check['verdict']}, {check['name']}: {check['message']}")
     print(f"Honest greedy answers that parted: {len(margins)}, by up to {max(margins, default=0)}")
     print(f"Least honest p-value: {min(check['p_value'] or 1 for check in checks):.2g}")
-    caught = all(stock["verdict"] == "fails" for stock, _ in lanes)
+    caught = all(stock["verdict"] == "fails" for stock, _ in by_drafter)
     return caught and all(run["verdict"] != "fails" for run in honest)
 
 
-def _lane(name: str, numbers: Iterator[int], folder: Path) -> tuple[Result, list[Result]]:
-    """The stock server's result, and the honest ones."""
+def _verify_drafter(
+    name: str, numbers: Iterator[int], folder: Path
+) -> tuple[VerifyJson, list[VerifyJson]]:
+    """For one drafter: the result of stock `vllm serve`, and the results of the gateway."""
     drafting = replace(_SETUP, flags=[*_SETUP.flags, *_DRAFTERS[name]])
     (folder / "reference").mkdir(parents=True, exist_ok=True)
     with _SETUP.start(GATEWAY, folder / "reference") as reference:
@@ -66,13 +70,13 @@ def _lane(name: str, numbers: Iterator[int], folder: Path) -> tuple[Result, list
             ]
 
 
-def _verify(server: Server, reference: Server, path: Path, workload: str = "code") -> Result:
+def _verify(server: Server, reference: Server, path: Path, workload: str = "code") -> VerifyJson:
     command = [str(Path(sys.executable).with_name("draftgate")), "verify", "--json"]
     command += [f"--url={server.url}", f"--reference-url={reference.url}", f"--workload={workload}"]
     outcome = subprocess.run(command, capture_output=True, text=True)
     if not outcome.stdout:
         raise DraftgateError(outcome.stderr)
     path.write_text(outcome.stdout)
-    result: Result = json.loads(outcome.stdout)
+    result: VerifyJson = json.loads(outcome.stdout)
     print(f"{path}: {result['verdict']}", file=sys.stderr)
     return result

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from app.engine.config.cpu_environment import cpu_environment
 from app.utils import hardware
+from drafters.releases import installed_version
 from testkit.process import Server, started
 
 _THREADS = ("VLLM_CPU_OMP_THREADS_BIND", "OMP_NUM_THREADS", "LD_PRELOAD")
 
 
 @dataclass(frozen=True)
-class Side:
+class ServerKind:
     program: str
     drafts: bool
     # Without the gateway's other CPU settings: slower, and with one more process.
@@ -28,15 +29,15 @@ class Side:
         return f"{name}, same threads and dtype only" if self.threads_only else name
 
 
-PEER = Side("vllm", drafts=False)
-PEER_DRAFTING = Side("vllm", drafts=True)
-PEER_THREADS_ONLY = Side("vllm", drafts=True, threads_only=True)
-GATEWAY = Side("draftgate", drafts=False)
-GATEWAY_DRAFTING = Side("draftgate", drafts=True)
+PEER = ServerKind("vllm", drafts=False)
+PEER_DRAFTING = ServerKind("vllm", drafts=True)
+PEER_THREADS_ONLY = ServerKind("vllm", drafts=True, threads_only=True)
+GATEWAY = ServerKind("draftgate", drafts=False)
+GATEWAY_DRAFTING = ServerKind("draftgate", drafts=True)
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServerSetup:
     model: str
     drafter: str
     tokens: int | str
@@ -44,12 +45,12 @@ class Setup:
     variables: Mapping[str, str]
 
     @contextlib.contextmanager
-    def start(self, side: Side, folder: Path) -> Iterator[Server]:
+    def start(self, side: ServerKind, folder: Path) -> Iterator[Server]:
         with self.launch(side, folder) as server:
             server.wait_for("/ready")
             yield server
 
-    def launch(self, side: Side, folder: Path) -> contextlib.AbstractContextManager[Server]:
+    def launch(self, side: ServerKind, folder: Path) -> contextlib.AbstractContextManager[Server]:
         command = [str(Path(sys.executable).with_name(side.program)), "serve", self.model]
         command += ["--host=127.0.0.1", "--port={port}", *self.flags]
         if side.drafts:
@@ -64,18 +65,21 @@ class Setup:
         return started(command, log_of(side, folder), environ)
 
 
-def log_of(side: Side, folder: Path) -> Path:
+Setup = ServerSetup  # tests/engine imports this name.
+
+
+def log_of(side: ServerKind, folder: Path) -> Path:
     return folder / f"{re.sub('[, ]+', '-', str(side))}.log"
 
 
 def describe_hardware() -> str:
     facts = hardware.describe()
     vectors = "AVX-512" if has_avx512() else "AVX2"
-    return f"{facts['cpu']}, {facts['cores']} cores, {vectors}, vLLM {version('vllm-cpu')}"
+    return f"{facts['cpu']}, {facts['cores']} cores, {vectors}, vLLM {installed_version()}"
 
 
-def same_product() -> list[str]:
-    """The flag that gives `vllm serve` the gateway's matrix product, where that has one."""
+def same_gemm_flags() -> list[str]:
+    """The flag that gives `vllm serve` the gateway's GEMM patch, on a CPU that gets it."""
     return (
         []
         if has_avx512()
@@ -92,7 +96,7 @@ def _version_lookup(folder: Path) -> dict[str, str]:
     with contextlib.suppress(PackageNotFoundError):
         version("vllm")
         return {}
-    release = version("vllm-cpu")
+    release = installed_version()
     record = folder / "path" / f"vllm-{release}+cpu.dist-info"
     record.mkdir(parents=True, exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {release}+cpu\n")

@@ -33,7 +33,7 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from ..lab.bench.run import bench
     from ..lab.client.context_filter import fitting
     from ..lab.client.endpoint import Endpoint
-    from ..lab.client.load import Load
+    from ..lab.client.load import LoadSpec
 
     requests = requests_of(args)
     prompts = read_prompts(args)
@@ -45,7 +45,7 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     count = 2 * max(requests.values())
     fitted = await fitting(endpoint, model, prompts, count, args.max_tokens, chat)
     options = {"temperature": args.temperature, "chat": chat, "ignore_eos": args.ignore_eos}
-    load = Load.of(model, fitted.prompts, args.max_tokens, **options)
+    load = LoadSpec.of(model, fitted.prompts, args.max_tokens, **options)
     settings = ("workload", "endpoint", "max_tokens", "temperature", "ignore_eos", "repeats")
     return {
         "version": 1,
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--url", required=True, help="the server, such as http://127.0.0.1:8000")
     add_workload(parser)
-    add_load(parser, levels=[1], least_repeats=1)
+    add_load(parser, levels=[1], min_repeats=1)
     add("--model", help="(default: the first that the server lists)")
     add("--api-key", metavar="KEY", help="(default: $DRAFTGATE_API_KEY)")
     return parser

@@ -14,8 +14,8 @@ from ..lab.workloads import Prompt, read_workload
 from .numbers import at_least, duration
 
 if TYPE_CHECKING:
-    from ..lab.gpu_test.report import Report
-    from ..lab.gpu_test.servers import Subject
+    from ..lab.gpu_test.report import GpuTestReport
+    from ..lab.gpu_test.servers import DeploymentUnderTest
 
 _OF_SERVERS = ("auto", "lookup", "fixed-k", "race")
 _STAGES = ("kernels", "graph", "timing", *_OF_SERVERS)
@@ -29,11 +29,11 @@ def run(argv: Sequence[str]) -> int:
     prompts = read_workload(args.workload)
 
     from ..lab.gpu_test.redaction import Redactor
-    from ..lab.gpu_test.report import Report
+    from ..lab.gpu_test.report import GpuTestReport
 
     stages = ["device", *(name for name in _STAGES if name in (args.only or _STAGES))]
-    report = Report(args.out.absolute(), stages, os.environ, Redactor(os.environ))
-    # Compose names its own, large deployment in these.
+    report = GpuTestReport(args.out.absolute(), stages, os.environ, Redactor(os.environ))
+    # Under Compose these name the production deployment, which may be too large to test.
     for name in [name for name in os.environ if name.startswith("DRAFTGATE_")]:
         del os.environ[name]
     report.write()  # A path that cannot be written is refused now.
@@ -49,40 +49,45 @@ def run(argv: Sequence[str]) -> int:
     return int(not report.passes)
 
 
-def _finish(report: "Report", shown: Path) -> None:
+def _finish(report: "GpuTestReport", shown: Path) -> None:
     report.write()
     print(*report.lines(), f"The file to attach to a bug report is {shown}.", sep="\n")
 
 
 def _test(
-    report: "Report", logs: Path, args: argparse.Namespace, rest: list[str], prompts: list[Prompt]
+    report: "GpuTestReport",
+    logs: Path,
+    args: argparse.Namespace,
+    rest: list[str],
+    prompts: list[Prompt],
 ) -> None:
     from ..lab.gpu_test import stages
-    from ..lab.gpu_test.report import Result
+    from ..lab.gpu_test.report import StageResult
     from ..lab.launch.launcher import run_to_end
 
-    environ, subject = dict(os.environ), None
+    environ, under_test = dict(os.environ), None
     run_to_end(stages.find_device(report, logs, environ))
     if wanted := [name for name in _OF_SERVERS if name in report.stages]:
         try:
-            subject = _subject(rest, args, report.has_gpu)
-            report.redactor.hide(subject.launcher.secrets)
+            under_test = _under_test(rest, args, report.has_gpu)
+            report.redactor.hide(under_test.launcher.secrets)
         except DraftgateError as error:
             if rest and isinstance(error, UsageError):
                 raise
-            report.stages |= dict.fromkeys(wanted, Result("fails", str(error)))
+            report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
     run_to_end(stages.try_kernels(report, logs, environ))
-    if subject:
-        size = stages.ON_GPU if report.has_gpu else stages.ON_CPU
-        size = replace(size, course=replace(size.course, turns=args.turns or size.course.turns))
-        run_to_end(stages.try_servers(report, logs, subject, prompts, size))
+    if under_test:
+        settings = stages.ON_GPU if report.has_gpu else stages.ON_CPU
+        if args.turns:
+            settings = replace(settings, race=replace(settings.race, turns=args.turns))
+        run_to_end(stages.try_servers(report, logs, under_test, prompts, settings))
 
 
-def _subject(rest: list[str], args: argparse.Namespace, gpu: bool) -> "Subject":
+def _under_test(rest: list[str], args: argparse.Namespace, gpu: bool) -> "DeploymentUnderTest":
     from ..config import load_deployment
     from ..config.export import with_engine
     from ..engine.config.cpu_environment import cpu_environment
-    from ..lab.gpu_test.servers import Subject
+    from ..lab.gpu_test.servers import DeploymentUnderTest
     from ..lab.launch.fit import require_fit
     from .under_test import read_deployment
 
@@ -99,7 +104,7 @@ def _subject(rest: list[str], args: argparse.Namespace, gpu: bool) -> "Subject":
     require_fit(deployment, launcher.secrets)
     preset = {k: v for k, v in given.environment.items() if k not in launcher.environ}
     variables = preset | ({} if gpu else cpu_environment(launcher.environ))
-    return Subject(deployment, launcher, variables)
+    return DeploymentUnderTest(deployment, launcher, variables)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -107,8 +112,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="draftgate gpu-test",
         usage="%(prog)s [the arguments of `draftgate serve`] [options]",
         description="Try the kernels, verify the output and race `vllm serve` on this machine, "
-        "and write one file for a bug report. With no model named, it serves a small pair. "
-        "It exits 0 only if it passes.",
+        "and write one file for a bug report. With no model named, it serves a small target "
+        "and draft model. It exits 0 only if it passes.",
         epilog="example: draftgate gpu-test --preset qwen3-8b-dspark",
         allow_abbrev=False,
     )

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from ..errors import UsageError
-from ..lab.verify.cases import Options
+from ..lab.verify.cases import VerifyOptions
 from ..lab.workloads import Prompt, names, read_workload
 from .numbers import at_least, duration, several
 
@@ -33,7 +33,7 @@ def add_workload(parser: argparse.ArgumentParser, default: str | None = None) ->
     add("--json", action="store_true", help="print JSON in place of the text")
 
 
-def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], least_repeats: int) -> None:
+def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], min_repeats: int) -> None:
     add = parser.add_argument
     add(
         "--concurrency",
@@ -49,7 +49,7 @@ def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], least_repea
         help="in a run, or one number for each concurrency (default 4 x concurrency, or 8)",
     )
     add("--max-tokens", type=COUNT, default=128, metavar="N", help="in an answer (default 128)")
-    repeats = at_least(least_repeats, int)
+    repeats = at_least(min_repeats, int)
     add("--repeats", type=repeats, default=3, metavar="N", help="runs of each (default 3)")
     add(
         "--warm-up",
@@ -66,15 +66,15 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--samples",
-        type=at_least(Options.samples, int),
-        default=Options.samples,
+        type=at_least(VerifyOptions.samples, int),
+        default=VerifyOptions.samples,
         metavar="N",
         help="for each sampled check; more find smaller faults (default %(default)s)",
     )
     add(
         "--tie-margin",
         type=at_least(0, float),
-        default=Options.tie_margin,
+        default=VerifyOptions.tie_margin,
         metavar="NATS",
         help="the widest margin that rounding may overturn (default %(default)s)",
     )

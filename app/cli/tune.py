@@ -24,7 +24,7 @@ from .load_options import (
 from .numbers import at_least, duration, several
 
 if TYPE_CHECKING:
-    from ..lab.tune.results import Settings
+    from ..lab.tune.results import TuneSettings
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def run(argv: Sequence[str]) -> int:
 
     from ..config.deployment import MAX_STEERED_TOKENS
     from ..control import choices_up_to
-    from ..lab.tune.candidates import Planner
-    from ..lab.tune.folder import Folder
+    from ..lab.tune.candidates import CandidatePlanner
+    from ..lab.tune.folder import OutputFolder
     from ..lab.tune.plan import plan
     from ..lab.tune.run import tune, write_outputs
     from .under_test import read_deployment
@@ -46,10 +46,12 @@ def run(argv: Sequence[str]) -> int:
         raise UsageError(f"K is at most {MAX_STEERED_TOKENS}. Lower --k.")
     base, launcher = read_deployment(rest, args)
     gpu = releases.installed_platform() in ("rocm", "cuda")
-    planner = Planner(base, launcher.secrets, args.k, partial(choices_up_to, graphs=gpu), gpu)
+    planner = CandidatePlanner(
+        base, launcher.secrets, args.k, partial(choices_up_to, graphs=gpu), gpu
+    )
     planned = plan(planner, args.candidate, settings)
 
-    folder = Folder(args.out.expanduser())
+    folder = OutputFolder(args.out.expanduser())
     with folder.locked():
         if args.overwrite and (place := folder.set_aside()):
             logger.info("The earlier files are now in %s.", printable(str(place)))
@@ -61,16 +63,16 @@ def run(argv: Sequence[str]) -> int:
     return int(results.recommendation.candidate is None or not compared)
 
 
-def _settings(args: argparse.Namespace, workload: Sequence[Prompt]) -> "Settings":
+def _settings(args: argparse.Namespace, workload: Sequence[Prompt]) -> "TuneSettings":
     from ..lab.tune.plan import workload_sha256
-    from ..lab.tune.results import Settings
+    from ..lab.tune.results import TuneSettings
 
     if args.objective == "latency" and (args.latency_limit or args.first_token_limit):
         raise UsageError("A limit goes with the objective throughput. Drop --objective latency.")
     if args.max_tokens < 2:
         raise UsageError("The first token is never drafted. Raise --max-tokens.")
-    given = {name: value for name, value in vars(args).items() if name in Settings.model_fields}
-    return Settings.model_validate(
+    given = {name: value for name, value in vars(args).items() if name in TuneSettings.model_fields}
+    return TuneSettings.model_validate(
         given
         | {
             "workload": printable(args.workload),
@@ -115,6 +117,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--first-token-limit", type=limit, metavar="MS", help="on the p95 time to the first token")
     add("--budget", type=duration, metavar="TIME", help="finish within it, such as 45m or 2h")
     add_workload(parser)
-    add_load(parser, levels=[1, 4, 16], least_repeats=2)
+    add_load(parser, levels=[1, 4, 16], min_repeats=2)
     add_verification(parser)
     return parser

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
-from ..lab.verify.cases import Options
+from ..lab.verify.cases import VerifyOptions
 from ..lab.workloads import Prompt
 from ..utils.text import printable
 from .load_options import COUNT, add_verification, add_workload, read_prompts
 
 if TYPE_CHECKING:
-    from ..lab.verify.run import Outcome
+    from ..lab.verify.run import VerifyOutcome
 
 _TOKENS_FOR_AN_ANSWER = 256
 
@@ -25,10 +25,11 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
     prompts = read_prompts(args)
     graded = any(prompt.answer for prompt in prompts[: args.requests])
-    options = Options(
+    options = VerifyOptions(
         requests=args.requests,
         concurrency=args.concurrency,
-        max_tokens=args.max_tokens or (_TOKENS_FOR_AN_ANSWER if graded else Options.max_tokens),
+        max_tokens=args.max_tokens
+        or (_TOKENS_FOR_AN_ANSWER if graded else VerifyOptions.max_tokens),
         samples=args.samples,
         tie_margin=args.tie_margin,
         chat=args.endpoint == "chat",
@@ -51,8 +52,8 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _deployment(
-    args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: Options
-) -> "Outcome":
+    args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: VerifyOptions
+) -> "VerifyOutcome":
     from ..lab.launch.fit import require_fit
     from ..lab.launch.launcher import run_to_end
     from ..lab.verify.run import verify_deployment
@@ -73,8 +74,8 @@ def _deployment(
 
 
 def _servers(
-    args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: Options
-) -> "Outcome":
+    args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: VerifyOptions
+) -> "VerifyOutcome":
     import asyncio
 
     from ..lab.client.endpoint import Endpoint
@@ -87,17 +88,17 @@ def _servers(
     access, others = parser.parse_known_args(rest)
     if others or not (args.url and args.reference_url):
         raise UsageError("Give either a deployment, or both --url and --reference-url.")
-    ours = Endpoint(args.url, access.api_key.strip(), args.timeout)
+    candidate = Endpoint(args.url, access.api_key.strip(), args.timeout)
     key = access.api_key if args.reference_api_key is None else args.reference_api_key
     flags = ("--reference-url", "--reference-api-key")
-    theirs = Endpoint(args.reference_url, key.strip(), args.timeout, flags=flags)
-    if ours.url == theirs.url:
+    reference = Endpoint(args.reference_url, key.strip(), args.timeout, flags=flags)
+    if candidate.url == reference.url:
         raise UsageError("Both URLs are one server. Name one with no drafter as the reference.")
 
-    async def compare() -> "Outcome":
-        model = await ours.find_model(access.model)
-        reference_model = await theirs.find_model(args.reference_model or access.model)
-        servers = (ours, model), (theirs, reference_model)
+    async def compare() -> "VerifyOutcome":
+        model = await candidate.find_model(access.model)
+        reference_model = await reference.find_model(args.reference_model or access.model)
+        servers = (candidate, model), (reference, reference_model)
         return await verify_servers(*servers, prompts, options)
 
     return asyncio.run(compare())

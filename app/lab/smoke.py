@@ -11,22 +11,22 @@ from typing import Literal
 import httpx
 
 from ..errors import DraftgateError
-from .bench.results import Run
+from .bench.results import LoadResult
 from .client.endpoint import Endpoint
-from .client.load import Load, run_load
+from .client.load import LoadSpec, run_load
 
 # Any model can go on with this, and any drafter that fits can guess it.
 _WORDS = "red, green, blue, " * 8
 _PROMPT = [{"role": "user", "content": f"{_WORDS}red"}]
 _TOKENS = 16
-_AT_ONCE = 4
+_CONCURRENCY = 4
 _ENOUGH_DRAFT_TOKENS = 8
 _MONITORING_SECONDS = 60
 _NO_USABLE_ANSWER = (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError)
 
 
 @dataclass(frozen=True)
-class Finding:
+class SmokeCheck:
     name: str
     level: Literal["ok", "failed", "note"]
     message: str
@@ -40,12 +40,12 @@ class Stack:
     wait: float
 
 
-async def smoke(stack: Stack) -> AsyncIterator[Finding]:
+async def smoke(stack: Stack) -> AsyncIterator[SmokeCheck]:
     gateway = stack.gateway
-    async with httpx.AsyncClient(timeout=10) as stranger:
+    async with httpx.AsyncClient(timeout=10) as anonymous:
 
         async def succeeds(url: str) -> bool:
-            return (await stranger.get(url)).is_success
+            return (await anonymous.get(url)).is_success
 
         if not await _eventually(lambda: succeeds(f"{gateway.root}/ready"), stack.wait):
             raise DraftgateError(
@@ -53,19 +53,19 @@ async def smoke(stack: Stack) -> AsyncIterator[Finding]:
                 "Read the gateway's log, and check --url."
             )
         model = await gateway.find_model(None)
-        yield Finding("ready", "ok", f"It serves {model}.")
-        yield await _access(stranger, gateway)
-        chat = await run_load(gateway, Load(model, [_PROMPT], _TOKENS), 1, 1)
-        text = Load(model, [_PROMPT], _TOKENS, chat=False, ignore_eos=True)
-        batch = await run_load(gateway, text, _AT_ONCE, _AT_ONCE)
+        yield SmokeCheck("ready", "ok", f"It serves {model}.")
+        yield await _access(anonymous, gateway)
+        chat = await run_load(gateway, LoadSpec(model, [_PROMPT], _TOKENS), 1, 1)
+        text = LoadSpec(model, [_PROMPT], _TOKENS, chat=False, ignore_eos=True)
+        batch = await run_load(gateway, text, _CONCURRENCY, _CONCURRENCY)
         yield _answers("chat", chat)
         yield _answers("batch", batch)
-        yield _drafts(batch, await _metrics(stranger, gateway))
+        yield _drafts(batch, await _metrics(anonymous, gateway))
         wait = min(stack.wait, _MONITORING_SECONDS)
         if stack.prometheus:
-            yield await _prometheus(stranger, stack.prometheus.rstrip("/"), model, wait)
+            yield await _prometheus(anonymous, stack.prometheus.rstrip("/"), model, wait)
         if stack.grafana:
-            yield await _grafana(stranger, stack.grafana.rstrip("/"), wait)
+            yield await _grafana(anonymous, stack.grafana.rstrip("/"), wait)
 
 
 async def _eventually(condition: Callable[[], Awaitable[bool]], seconds: float) -> bool:
@@ -79,16 +79,16 @@ async def _eventually(condition: Callable[[], Awaitable[bool]], seconds: float) 
         await asyncio.sleep(1)
 
 
-async def _access(stranger: httpx.AsyncClient, gateway: Endpoint) -> Finding:
-    if (await stranger.get(f"{gateway.url}/models")).status_code == httpx.codes.UNAUTHORIZED:
-        return Finding("access", "ok", "A request with no key is refused.")
-    return Finding("access", "note", "No key is needed. Set one before you publish the port.")
+async def _access(anonymous: httpx.AsyncClient, gateway: Endpoint) -> SmokeCheck:
+    if (await anonymous.get(f"{gateway.url}/models")).status_code == httpx.codes.UNAUTHORIZED:
+        return SmokeCheck("access", "ok", "A request with no key is refused.")
+    return SmokeCheck("access", "note", "No key is needed. Set one before you publish the port.")
 
 
-def _answers(name: str, run: Run) -> Finding:
+def _answers(name: str, run: LoadResult) -> SmokeCheck:
     if run.failures:
-        return Finding(name, "failed", f"A request failed ({run.failures[0]}). Read the log.")
-    return Finding(name, "ok", f"{run.tokens} tokens were streamed in {run.seconds:.1f} s.")
+        return SmokeCheck(name, "failed", f"A request failed ({run.failures[0]}). Read the log.")
+    return SmokeCheck(name, "ok", f"{run.tokens} tokens were streamed in {run.seconds:.1f} s.")
 
 
 async def _metrics(client: httpx.AsyncClient, gateway: Endpoint) -> str:
@@ -97,22 +97,22 @@ async def _metrics(client: httpx.AsyncClient, gateway: Endpoint) -> str:
     return ""
 
 
-def _drafts(run: Run, metrics: str) -> Finding:
+def _drafts(run: LoadResult, metrics: str) -> SmokeCheck:
     counters = run.counters
     if not counters.accepted and (counters.verified or 0) < _ENOUGH_DRAFT_TOKENS:
         why = "That is right if no drafter is set, or if K is 0 at this load."
-        return Finding("drafts", "note", f"Too few were verified to tell. {why}")
+        return SmokeCheck("drafts", "note", f"Too few were verified to tell. {why}")
     if not counters.accepted and re.search(r'[{,]method="(ngram|suffix)"', metrics):
         why = "That is right for n-gram and suffix where an answer repeats nothing."
-        return Finding("drafts", "note", f"No draft token was accepted. {why}")
+        return SmokeCheck("drafts", "note", f"No draft token was accepted. {why}")
     if not counters.accepted:
-        cure = "Check that the drafter was made for this model, or try another attention backend."
-        return Finding("drafts", "failed", f"No draft token was accepted. {cure}")
+        hint = "Check that the drafter was made for this model, or try another attention backend."
+        return SmokeCheck("drafts", "failed", f"No draft token was accepted. {hint}")
     share = f"{counters.accepted:g} of {counters.verified:g}"
-    return Finding("drafts", "ok", f"{share} draft tokens were accepted.")
+    return SmokeCheck("drafts", "ok", f"{share} draft tokens were accepted.")
 
 
-async def _prometheus(client: httpx.AsyncClient, url: str, model: str, wait: float) -> Finding:
+async def _prometheus(client: httpx.AsyncClient, url: str, model: str, wait: float) -> SmokeCheck:
     series = None
 
     async def scraped() -> bool:
@@ -122,13 +122,15 @@ async def _prometheus(client: httpx.AsyncClient, url: str, model: str, wait: flo
         return any(one["metric"]["model"] == model for one in series)
 
     if await _eventually(scraped, wait):
-        return Finding("prometheus", "ok", "It has counted the gateway's tokens.")
+        return SmokeCheck("prometheus", "ok", "It has counted the gateway's tokens.")
     if series is None:
-        return Finding("prometheus", "failed", "It answers no query. Check the URL and its log.")
-    return Finding("prometheus", "failed", "It has no tokens of this model. See its /targets page.")
+        return SmokeCheck("prometheus", "failed", "It answers no query. Check the URL and its log.")
+    return SmokeCheck(
+        "prometheus", "failed", "It has no tokens of this model. See its /targets page."
+    )
 
 
-async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> Finding:
+async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> SmokeCheck:
     status = None
 
     async def answers() -> bool:
@@ -137,7 +139,7 @@ async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> Finding:
         return status in (httpx.codes.OK, httpx.codes.UNAUTHORIZED)
 
     if not await _eventually(answers, wait):
-        return Finding("grafana", "failed", "It serves no dashboard. Check the URL and its log.")
+        return SmokeCheck("grafana", "failed", "It serves no dashboard. Check the URL and its log.")
     if status == httpx.codes.OK:
-        return Finding("grafana", "ok", "It serves the dashboard.")
-    return Finding("grafana", "note", "It needs a login, so the dashboard was not looked at.")
+        return SmokeCheck("grafana", "ok", "It serves the dashboard.")
+    return SmokeCheck("grafana", "note", "It needs a login, so the dashboard was not looked at.")

@@ -10,20 +10,20 @@ from pathlib import Path
 
 from benchmarks.paired import predictions
 from benchmarks.paired.ratios import MIX, ratios, report
-from benchmarks.paired.run import RIVALS, Pair, meet
-from benchmarks.paired.workloads import CHAT, EDITS, WORKS
+from benchmarks.paired.run import BASELINES, PairedSpeeds, run_against
+from benchmarks.paired.workloads import CHAT, EDITS, PAIRED_WORKLOADS
 from testkit.servers import describe_hardware, has_avx512
 
-# The least ratio to the best rival, by work.
-_TARGETS = {**dict.fromkeys(WORKS, 1.0), MIX: 1.35, "chat-16": 0.97, "chat-64": 0.97}
+# The minimum ratio to the best baseline, by workload.
+_TARGETS = {**dict.fromkeys(PAIRED_WORKLOADS, 1.0), MIX: 1.35, "chat-16": 0.97, "chat-64": 0.97}
 
 
 def rivals(args: argparse.Namespace, folder: Path) -> bool:
-    works = [WORKS[name] for name in args.work or (EDITS, CHAT)]
+    works = [PAIRED_WORKLOADS[name] for name in args.work or (EDITS, CHAT)]
     pairs = (
         pair
-        for rival in args.rival or RIVALS
-        for pair in meet(rival, works, args.waves, args.data, folder)
+        for rival in args.rival or BASELINES
+        for pair in run_against(rival, works, args.waves, args.data, folder)
     )
     return _keep(pairs, folder / "rivals.jsonl", _TARGETS)
 
@@ -35,7 +35,7 @@ def prediction(args: argparse.Namespace, folder: Path) -> bool:
     return _keep(pairs, folder / "prediction.jsonl", targets)
 
 
-def _keep(new: Iterable[Pair], record: Path, targets: Mapping[str, float]) -> bool:
+def _keep(new: Iterable[PairedSpeeds], record: Path, targets: Mapping[str, float]) -> bool:
     record.touch()
     try:
         for pair in new:
@@ -43,12 +43,12 @@ def _keep(new: Iterable[Pair], record: Path, targets: Mapping[str, float]) -> bo
                 for stream in (file, sys.stderr):
                     print(json.dumps(dataclasses.asdict(pair)), file=stream, flush=True)
     finally:
-        pairs = [Pair(**json.loads(line)) for line in record.read_text().splitlines()]
+        pairs = [PairedSpeeds(**json.loads(line)) for line in record.read_text().splitlines()]
         print(f"{describe_hardware()}\n\n{report(pairs)}\n")
     missed = [
         f"{work} ({targets[work]})"
-        for work, by_rival in ratios(pairs).items()
-        if min(by_rival.values()).value < targets.get(work, -math.inf)
+        for work, by_baseline in ratios(pairs).items()
+        if min(by_baseline.values()).value < targets.get(work, -math.inf)
     ]
     if missed:
         print(f"Targets missed: {', '.join(missed)}.\n")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import httpx
 
-from app.lab.client.load import Load
-from benchmarks.paired.run import Pair, gateway_setup, run, speed
+from app.lab.client.load import LoadSpec
+from benchmarks.paired.run import PairedSpeeds, gateway_setup, run, speed
 from benchmarks.paired.workloads import CHAT, prompts_of
 from benchmarks.serving.measure import in_turn
 from testkit.servers import GATEWAY_DRAFTING
@@ -29,10 +29,10 @@ def predictions(answer: str, other: str) -> dict[str, str | None]:
     }
 
 
-def measure(times: int, data: Path, folder: Path) -> Iterator[Pair]:
+def measure(times: int, data: Path, folder: Path) -> Iterator[PairedSpeeds]:
     setup = gateway_setup()
     prompts = prompts_of(CHAT, data)[: _REQUESTS * times]
-    loads = [Load(setup.model, [prompt], _MAX_TOKENS) for prompt in prompts]
+    loads = [LoadSpec(setup.model, [prompt], _MAX_TOKENS) for prompt in prompts]
     with setup.start(GATEWAY_DRAFTING, folder) as server:
         answers = [_answer(server.url, load) for load in loads]
         for number, load in enumerate(loads):
@@ -43,9 +43,11 @@ def measure(times: int, data: Path, folder: Path) -> Iterator[Pair]:
                     run(server, replace(load, extras=[{"prediction": prediction}]))
                 )
             without = speeds.pop(WITHOUT)
-            yield from (Pair(WITHOUT, kind, without, ours) for kind, ours in sorted(speeds.items()))
+            yield from (
+                PairedSpeeds(WITHOUT, kind, without, ours) for kind, ours in sorted(speeds.items())
+            )
 
 
-def _answer(url: str, load: Load) -> str:
+def _answer(url: str, load: LoadSpec) -> str:
     response = httpx.post(f"{url}/v1{load.route}", json=load.bodies(1)[0], timeout=None)
     return str(response.raise_for_status().json()["choices"][0]["message"]["content"])

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 from app.lab.intervals import Ratio, mean_ratio
-from benchmarks.paired.run import Pair
+from benchmarks.paired.run import PairedSpeeds
 from benchmarks.paired.workloads import CHAT, EDITS
 from benchmarks.serving.report import table
 
 MIX = "half edits, half chat"
 
 
-def ratio(*groups: Sequence[Pair]) -> Ratio:
+def ratio(*groups: Sequence[PairedSpeeds]) -> Ratio:
     return mean_ratio(*([pair.ours / pair.theirs for pair in group] for group in groups))
 
 
-def ratios(pairs: Sequence[Pair]) -> dict[str, dict[str, Ratio]]:
-    """By work, and then by rival."""
-    groups: dict[str, dict[str, list[Pair]]] = {}
+def ratios(pairs: Sequence[PairedSpeeds]) -> dict[str, dict[str, Ratio]]:
+    """By workload, and then by baseline."""
+    groups: dict[str, dict[str, list[PairedSpeeds]]] = {}
     for pair in pairs:
         groups.setdefault(pair.work, {}).setdefault(pair.rival, []).append(pair)
     found = {work: {r: ratio(some) for r, some in by.items()} for work, by in groups.items()}
@@ -26,15 +26,15 @@ def ratios(pairs: Sequence[Pair]) -> dict[str, dict[str, Ratio]]:
     return found
 
 
-def report(pairs: Sequence[Pair]) -> str:
-    """The lowest ratio of each work is in bold: that rival is the best there."""
+def report(pairs: Sequence[PairedSpeeds]) -> str:
+    """The lowest ratio of each workload is in bold: that baseline is the best there."""
     found = ratios(pairs)
     lines = []
     for rival in dict.fromkeys(pair.rival for pair in pairs):
         cells = []
-        for by_rival in found.values():
-            one = by_rival.get(rival)
-            best = len(by_rival) > 1 and one == min(by_rival.values())
+        for by_baseline in found.values():
+            one = by_baseline.get(rival)
+            best = len(by_baseline) > 1 and one == min(by_baseline.values())
             cells.append(f"**{one}**" if best else str(one or ""))
         lines.append((rival, *cells))
     return table(("Draftgate ÷", *found), lines)

@@ -1,7 +1,7 @@
 """Two servers are up, and take each request or wave in turn.
 
-Only two fit in memory, so each rival meets a gateway of its own, which starts with nothing learnt.
-Both have the same matrix product.
+Only two fit in memory, so each baseline (a setting of `vllm serve`) runs against a fresh gateway,
+which starts with nothing learnt. Both have the same GEMM kernel.
 """
 
 import asyncio
@@ -12,20 +12,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app.errors import DraftgateError
-from app.lab.bench.results import Run
+from app.lab.bench.results import LoadResult
 from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import Load, run_load
+from app.lab.client.load import LoadSpec, run_load
 from app.utils import hardware
-from benchmarks.paired.workloads import Work
+from benchmarks.paired.workloads import PairedWorkload
 from benchmarks.serving.measure import in_turn, pair_setup
 from scripts import models
 from testkit.process import Server
-from testkit.servers import GATEWAY_DRAFTING, PEER, Setup, same_product
+from testkit.servers import GATEWAY_DRAFTING, PEER, ServerSetup, same_gemm_flags
 
 _DRAFT_MODEL = {"method": "draft_model", "model": pair_setup().drafter}
 _NGRAM = {"method": "ngram", "prompt_lookup_max": 5}
-# Their --speculative-config.
-RIVALS: dict[str, dict[str, object] | None] = {
+# Each baseline's --speculative-config.
+BASELINES: dict[str, dict[str, object] | None] = {
     "none": None,
     **{f"K={k}": _DRAFT_MODEL | {"num_speculative_tokens": k} for k in (2, 3, 6)},
     "ngram-8": _NGRAM | {"num_speculative_tokens": 8, "prompt_lookup_min": 2},
@@ -41,8 +41,11 @@ _WARM_UP = [[{"role": "user", "content": "Tell me a story."}]]
 
 
 @dataclass(frozen=True)
-class Pair:
-    """Tokens a second in one turn."""
+class PairedSpeeds:
+    """Tokens a second in one turn: `theirs` for the baseline `rival`, `ours` for the gateway.
+
+    The fields are the keys of the stored JSON Lines.
+    """
 
     rival: str
     work: str
@@ -50,7 +53,7 @@ class Pair:
     ours: float
 
 
-def gateway_setup() -> Setup:
+def gateway_setup() -> ServerSetup:
     """What `make run` serves, with room for 64 requests, so that none is preempted."""
     cache = f"--kv-cache-memory-bytes={4 * hardware.GIB}"
     setup = replace(
@@ -61,11 +64,13 @@ def gateway_setup() -> Setup:
     return setup
 
 
-def meet(rival: str, works: Iterable[Work], times: int, data: Path, folder: Path) -> Iterator[Pair]:
+def run_against(
+    rival: str, works: Iterable[PairedWorkload], times: int, data: Path, folder: Path
+) -> Iterator[PairedSpeeds]:
     waves = {work: work.waves(data, times) for work in works}
     setup, folder = gateway_setup(), folder / rival
-    flags = [*setup.flags, *same_product()]
-    if (drafter := RIVALS[rival]) is not None:
+    flags = [*setup.flags, *same_gemm_flags()]
+    if (drafter := BASELINES[rival]) is not None:
         flags.append(f"--speculative-config={json.dumps(drafter)}")
     folder.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -73,16 +78,16 @@ def meet(rival: str, works: Iterable[Work], times: int, data: Path, folder: Path
         ours = stack.enter_context(setup.launch(GATEWAY_DRAFTING, folder))
         for server in (theirs, ours):
             server.wait_for("/ready")
-        run(theirs, Load(setup.model, _WARM_UP, 8))  # The gateway warms itself up.
+        run(theirs, LoadSpec(setup.model, _WARM_UP, 8))  # The gateway warms itself up.
         for work, turns in waves.items():
             for number, wave in enumerate(turns):
-                load = Load(setup.model, wave, work.max_tokens)
+                load = LoadSpec(setup.model, wave, work.max_tokens)
                 speeds = {s.url: speed(run(s, load)) for s in in_turn([theirs, ours], number)}
-                yield Pair(rival, str(work), speeds[theirs.url], speeds[ours.url])
+                yield PairedSpeeds(rival, str(work), speeds[theirs.url], speeds[ours.url])
 
 
-def run(server: Server, load: Load) -> Run:
-    """All its prompts at once."""
+def run(server: Server, load: LoadSpec) -> LoadResult:
+    """Send all of the load's prompts concurrently."""
     count = len(load.prompts)
     result = asyncio.run(run_load(Endpoint(server.url), load, count, count))
     if result.failures:
@@ -90,8 +95,8 @@ def run(server: Server, load: Load) -> Run:
     return result
 
 
-def speed(result: Run) -> float:
-    """One request's is from its first token on. A wave's prefill cannot be told apart."""
+def speed(result: LoadResult) -> float:
+    """Decode speed for one request. In a batch prefill overlaps decode, so it is included."""
     samples = result.samples
     if len(samples) > 1 or not samples[0].seconds_per_token:
         return result.tokens_per_second

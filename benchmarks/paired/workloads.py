@@ -1,4 +1,4 @@
-"""What both sides are given, as a list of turns."""
+"""What both servers are given, as a list of turns."""
 
 import json
 from collections.abc import Sequence
@@ -15,36 +15,36 @@ _WITH_DOCUMENT = ("rag", "summarization")
 
 
 @dataclass(frozen=True)
-class Work:
+class PairedWorkload:
     text: str
-    at_once: int
+    concurrency: int
     turns: int
     max_tokens: int
 
     def __str__(self) -> str:
-        return self.text if self.at_once == 1 else f"{self.text}-{self.at_once}"
+        return self.text if self.concurrency == 1 else f"{self.text}-{self.concurrency}"
 
     def waves(self, data: Path, times: int = 1) -> list[list[Conversation]]:
         prompts = cycle(prompts_of(self.text, data))
-        return [list(islice(prompts, self.at_once)) for _ in range(self.turns * times)]
+        return [list(islice(prompts, self.concurrency)) for _ in range(self.turns * times)]
 
 
-WORKS = {
+PAIRED_WORKLOADS = {
     str(work): work
     for work in (
-        Work(EDITS, 1, 6, 80),
-        Work(CHAT, 1, 6, 48),
-        Work(DOCUMENTS, 1, 4, 48),
-        Work(CHAT, 16, 3, 24),
-        Work(EDITS, 16, 3, 48),
-        Work(CHAT, 64, 2, 16),
-        Work(EDITS, 64, 2, 32),
+        PairedWorkload(EDITS, 1, 6, 80),
+        PairedWorkload(CHAT, 1, 6, 48),
+        PairedWorkload(DOCUMENTS, 1, 4, 48),
+        PairedWorkload(CHAT, 16, 3, 24),
+        PairedWorkload(EDITS, 16, 3, 48),
+        PairedWorkload(CHAT, 64, 2, 16),
+        PairedWorkload(EDITS, 64, 2, 32),
     )
 }
 
 
 def prompts_of(text: str, data: Path) -> Sequence[Conversation]:
-    """Spec-Bench's come from each category in turn."""
+    """Spec-Bench's prompts are interleaved by category."""
     if text == EDITS:
         return load_workload("code-edit")
     path = data / "workloads" / "spec_bench.jsonl"

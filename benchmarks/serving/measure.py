@@ -11,7 +11,7 @@ from app.config import load_deployment
 from app.errors import DraftgateError
 from app.lab.bench.results import summarise
 from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import Load, run_load
+from app.lab.client.load import LoadSpec, run_load
 from app.lab.workloads import load_workload
 from app.utils import hardware
 from scripts import models
@@ -23,8 +23,8 @@ from testkit.servers import (
     PEER,
     PEER_DRAFTING,
     PEER_THREADS_ONLY,
-    Setup,
-    Side,
+    ServerKind,
+    ServerSetup,
 )
 from testkit.tiny_model import write_tiny_model
 
@@ -52,45 +52,45 @@ class Row:
     front_end_ms: float
 
 
-def pair_setup() -> Setup:
-    """What `make run` serves, at a fixed K, with the gateway's choices spelt out for the peer."""
+def pair_setup() -> ServerSetup:
+    """What `make run` serves, at a fixed K, with the gateway's defaults spelt out as flags."""
     deployment = load_deployment(["--config", str(PAIR)], {})
     drafter = deployment.drafter
     flags = ["--dtype=bfloat16", "--enforce-eager", f"--kv-cache-memory-bytes={2 * hardware.GIB}"]
-    return Setup(str(deployment.model), str(drafter.model), FIXED_TOKENS, flags, {})
+    return ServerSetup(str(deployment.model), str(drafter.model), FIXED_TOKENS, flags, {})
 
 
 def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[Row]:
-    """One server at a time, since they do not all fit in memory."""
+    """A real target and draft model. One server at a time, since they do not all fit in memory."""
     setup = pair_setup()
     for name in (setup.model, setup.drafter):
         models.download(name)
-    loads = {name: Load(setup.model, load_workload(name), max_tokens) for name in WORKLOADS}
+    loads = {name: LoadSpec(setup.model, load_workload(name), max_tokens) for name in WORKLOADS}
     # Without the prompts that are in the prefix cache by then.
-    batch = Load(setup.model, load_workload("chat")[requests:], max_tokens // 2)
-    warm_up = Load(setup.model, [[{"role": "user", "content": "Tell me a story."}]], 8)
+    batch = LoadSpec(setup.model, load_workload("chat")[requests:], max_tokens // 2)
+    warm_up = LoadSpec(setup.model, [[{"role": "user", "content": "Tell me a story."}]], 8)
     for number in range(rounds):
         sides = [PEER, GATEWAY_DRAFTING, GATEWAY, PEER_DRAFTING, PEER_THREADS_ONLY]
         for side in in_turn(sides, number):
             with setup.start(side, folder) as server:
                 yield _run(server, side, WARM_UP, number, warm_up, 1, 1)
-                if side.threads_only:  # It is there for its memory.
+                if side.threads_only:  # Only its memory is compared.
                     continue
                 for name, load in loads.items():
                     yield _run(server, side, name, number, load, requests, 1)
-                if side.program == "draftgate" or number == 0:  # The peer can take six minutes.
+                if side.program == "draftgate" or number == 0:  # `vllm serve` can take 6 minutes.
                     yield _run(server, side, BATCH, number, batch, 16, 16)
 
 
 def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
     """Both servers stay up, and take short runs in turn."""
     model = str(write_tiny_model(folder / "tiny"))
-    # In float32 the gateway leaves vLLM's matrix product alone, so only the front ends differ.
+    # In float32 the gateway leaves vLLM's GEMM alone, so only the front ends differ.
     flags = ["--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={hardware.GIB // 8}"]
     # One thread for the engine, so that the front end and the client have the other cores.
     variables = {"OMP_NUM_THREADS": "1", "VLLM_API_KEY": KEY}
-    setup = Setup(model, model, pair_setup().tokens, flags, variables)
-    load = Load(model, load_workload("chat"), 64)
+    setup = ServerSetup(model, model, pair_setup().tokens, flags, variables)
+    load = LoadSpec(model, load_workload("chat"), 64)
     for number in range(rounds):
         sides = in_turn([PEER_DRAFTING, GATEWAY_DRAFTING], number)
         with contextlib.ExitStack() as stack:
@@ -103,18 +103,24 @@ def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
 
 
 def in_turn(sides: Sequence[T], number: int) -> Sequence[T]:
-    """Forwards, then backwards, so that a machine that drifts favours no side."""
+    """Forwards, then backwards, so that a machine that drifts favours no server."""
     return sides[::-1] if number % 2 else sides
 
 
 def _run(
-    server: Server, side: Side, name: str, number: int, load: Load, requests: int, at_once: int
+    server: Server,
+    side: ServerKind,
+    name: str,
+    number: int,
+    load: LoadSpec,
+    requests: int,
+    concurrency: int,
 ) -> Row:
     before = server.front_end_seconds()
-    run = asyncio.run(run_load(Endpoint(server.url, KEY), load, requests, at_once))
+    run = asyncio.run(run_load(Endpoint(server.url, KEY), load, requests, concurrency))
     if run.failures:
         raise DraftgateError(f"A request to {side} failed: {run.failures[0]}. See {server.log}.")
-    summary = summarise(at_once, [run])
+    summary = summarise(concurrency, [run])
     return Row(
         side=str(side),
         load=name,

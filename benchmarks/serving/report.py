@@ -1,4 +1,4 @@
-"""The benchmark's rows as Markdown tables. Sides are compared only within one round."""
+"""The benchmark's rows as Markdown tables. Servers are compared only within one round."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from benchmarks.serving.measure import BATCH, STREAMS, WARM_UP, WORKLOADS, Row
-from testkit.servers import GATEWAY, GATEWAY_DRAFTING, PEER, PEER_DRAFTING, PEER_THREADS_ONLY, Side
+from testkit.servers import (
+    GATEWAY,
+    GATEWAY_DRAFTING,
+    PEER,
+    PEER_DRAFTING,
+    PEER_THREADS_ONLY,
+    ServerKind,
+)
 
 SPEED = "tokens_per_second"
 
@@ -16,7 +23,7 @@ class Comparison:
     """The gateway with its drafter, against `other`."""
 
     title: str
-    other: Side
+    other: ServerKind
     loads: Sequence[str]
     field: str = SPEED
     at_least: float | None = None
@@ -25,9 +32,9 @@ class Comparison:
     def by_round(self, rows: Sequence[Row]) -> list[float]:
         """A ratio for speed, and a difference for the rest."""
         compare = operator.truediv if self.field == SPEED else operator.sub
-        ours = by_round(rows, GATEWAY_DRAFTING, self.loads, self.field)
-        theirs = by_round(rows, self.other, self.loads, self.field)
-        return list(map(compare, ours, theirs))
+        gateway = by_round(rows, GATEWAY_DRAFTING, self.loads, self.field)
+        other = by_round(rows, self.other, self.loads, self.field)
+        return list(map(compare, gateway, other))
 
     def missed(self, rows: Sequence[Row]) -> bool:
         if not (values := self.by_round(rows)):
@@ -57,7 +64,9 @@ COMPARISONS = (
 )
 
 
-def by_round(rows: Sequence[Row], side: Side, loads: Sequence[str], field: str) -> list[float]:
+def by_round(
+    rows: Sequence[Row], side: ServerKind, loads: Sequence[str], field: str
+) -> list[float]:
     """For each round, the geometric mean over the loads of the median over that load's runs."""
     values: dict[int, dict[str, list[float]]] = {}
     for row in rows:
@@ -93,14 +102,14 @@ def report(rows: Sequence[Row]) -> str:
     }
     tables = [
         table(("Draftgate with the drafter", "against", "median (range)", "target"), verdicts),
-        _by_side(rows, "Output tokens/s", speeds, _spread),
-        _by_side(rows, "One request", details, lambda values, style: f"{median(values):{style}}"),
-        _by_side(rows, "Tiny model, 64 streams", tiny, _spread),
+        _by_server(rows, "Output tokens/s", speeds, _spread),
+        _by_server(rows, "One request", details, lambda values, style: f"{median(values):{style}}"),
+        _by_server(rows, "Tiny model, 64 streams", tiny, _spread),
     ]
     return "\n\n".join(filter(None, tables))
 
 
-def _by_side(
+def _by_server(
     rows: Sequence[Row],
     title: str,
     columns: Mapping[str, tuple[Sequence[str], str, str]],

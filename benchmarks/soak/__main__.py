@@ -9,7 +9,7 @@ from pathlib import Path
 
 from app.errors import INTERRUPTED, DraftgateError
 from benchmarks.soak.parts import PARTS
-from benchmarks.soak.servers import Servers
+from benchmarks.soak.servers import SoakServers
 from testkit.servers import describe_hardware
 
 
@@ -27,7 +27,7 @@ def main() -> int:
     args = parser.parse_args()
     folder = Path("build", time.strftime("soak-%Y%m%d-%H%M%S")).absolute()
     print(f"The results, and the servers' logs, go to {folder}.", file=sys.stderr)
-    servers, missed = Servers(folder), 0
+    servers, missed = SoakServers(folder), 0
     print(describe_hardware())
     try:
         with (folder / "results.jsonl").open("w") as record:

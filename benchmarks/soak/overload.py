@@ -51,7 +51,7 @@ def _outcome(answer: Answer) -> str:
 
 
 async def _leave(client: aiohttp.ClientSession, route: str, body: dict[str, Any]) -> None:
-    """After a stream's first chunk, or 50 ms into an answer that would be far longer."""
+    """Disconnect after a stream's first chunk, or 50 ms into a long answer."""
     body |= {"max_output_tokens" if route == "/v1/responses" else "max_tokens": 250}
     try:
         async with (

@@ -14,32 +14,32 @@ from typing import Any
 import httpx
 
 from benchmarks.soak import bodies, overload, stalls, stops
-from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, Servers
+from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, SoakServers
 from testkit.fuzz import generated
 from testkit.fuzz.answers import SECRET
 from testkit.fuzz.mutations import odd_values
 from testkit.process import Server
-from testkit.servers import Side, log_of
+from testkit.servers import ServerKind, log_of
 
-OURS, PEER = PROGRAMS
-_STOPS = {OURS: 20, PEER: 2}
+DRAFTGATE, PEER = PROGRAMS
+_STOPS = {DRAFTGATE: 20, PEER: 2}
 # Requests for each drafter.
 _GENERATORS = {generated.from_openapi: 1000, odd_values: 3000, generated.mixed_batches: 1500}
 
 
 @dataclass(frozen=True)
-class Result:
+class SoakResult:
     program: str
     figures: dict[str, Any]
     misses: list[str]
 
 
-def _result(program: str, figures: dict[str, Any], targets: dict[str, bool]) -> Result:
+def _result(program: str, figures: dict[str, Any], targets: dict[str, bool]) -> SoakResult:
     misses = [target for target, met in targets.items() if not met]
-    return Result(program, figures, misses if program == OURS else [])
+    return SoakResult(program, figures, misses if program == DRAFTGATE else [])
 
 
-def _overload(servers: Servers, scale: float) -> Iterator[Result]:
+def _overload(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
     for program in PROGRAMS:
         with servers.start(program, f"--max-num-queued-reqs={overload.QUEUE}") as server:
             seen = overload.overload(server, math.ceil(10_000 * scale))
@@ -53,9 +53,9 @@ def _overload(servers: Servers, scale: float) -> Iterator[Result]:
 
 
 def _stops(
-    stop: Callable[[Server, int], stops.Stop], servers: Servers, scale: float
-) -> Iterator[Result]:
-    def once(program: str, seed: int) -> stops.Stop:
+    stop: Callable[[Server, int], stops.StopOutcome], servers: SoakServers, scale: float
+) -> Iterator[SoakResult]:
+    def once(program: str, seed: int) -> stops.StopOutcome:
         with servers.start(program) as server:
             return stop(server, seed)
 
@@ -81,7 +81,7 @@ def _stops(
         yield _result(program, figures | {"leftovers": left}, targets)
 
 
-def _generate(servers: Servers, scale: float, program: str, drafter: str) -> Result:
+def _generate(servers: SoakServers, scale: float, program: str, drafter: str) -> SoakResult:
     seed, tallies = DRAFTERS.index(drafter), {}
     with servers.start(program, drafter=drafter) as server:
         for send, count in _GENERATORS.items():
@@ -103,7 +103,7 @@ def _generate(servers: Servers, scale: float, program: str, drafter: str) -> Res
     return _result(program, figures, targets)
 
 
-def _generated(servers: Servers, scale: float) -> Iterator[Result]:
+def _generated(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
     with ProcessPoolExecutor(len(DRAFTERS)) as pool:  # Generating is slower than serving.
         for program in PROGRAMS:
             yield from pool.map(partial(_generate, servers, scale, program), DRAFTERS)
@@ -116,10 +116,10 @@ def _healthy(server: Server) -> bool:
         return False
 
 
-def _bodies(servers: Servers, _: float) -> Iterator[Result]:
-    with servers.start(OURS) as ours, servers.start(PEER) as peer:
+def _bodies(servers: SoakServers, _: float) -> Iterator[SoakResult]:
+    with servers.start(DRAFTGATE) as gateway, servers.start(PEER) as peer:
         for kind in bodies.KINDS:
-            for program, server in zip(PROGRAMS, (ours, peer), strict=True):
+            for program, server in zip(PROGRAMS, (gateway, peer), strict=True):
                 too_much = program == PEER and kind in bodies.TOO_MUCH_FOR_VLLM
                 bodies.cost(server, kind, 100)  # Each route loads code at its first use.
                 for size in [bodies.LIMIT // 100] if too_much else bodies.SIZES:
@@ -127,8 +127,8 @@ def _bodies(servers: Servers, _: float) -> Iterator[Result]:
                     yield _result(program, asdict(seen), {"no 500": seen.status < 500})
 
 
-def _beside_bodies(servers: Servers, _: float) -> Iterator[Result]:
-    with servers.start(OURS) as server, ProcessPoolExecutor(1) as sender:
+def _beside_bodies(servers: SoakServers, _: float) -> Iterator[SoakResult]:
+    with servers.start(DRAFTGATE) as server, ProcessPoolExecutor(1) as sender:
         sender.submit(int).result()  # It forks now, while there is no other thread.
         for kind, count in [*((kind, 4) for kind in stalls.KINDS), ("served, with padding", 20)]:
             rise = bodies.peak_from_now(server)
@@ -136,20 +136,22 @@ def _beside_bodies(servers: Servers, _: float) -> Iterator[Result]:
                 statuses = sender.submit(stalls.send_at_once, server.url, kind, count).result()
             figures = {"kind": kind, "statuses": dict(statuses), "peak_mb": rise(), **asdict(gaps)}
             targets = _flowing(gaps) | {"no 500": 500 not in statuses}
-            yield _result(OURS, figures, targets)
+            yield _result(DRAFTGATE, figures, targets)
         rise = bodies.peak_from_now(server)
         with stalls.stalled_uploads(server, 60) as held, stalls.watched(server) as gaps:
             time.sleep(1)
         figures = {"kind": "60 stalled uploads", "held": held, "peak_mb": rise(), **asdict(gaps)}
-        yield _result(OURS, figures, _flowing(gaps) | {"those past the budget go": held <= 8})
+        yield _result(DRAFTGATE, figures, _flowing(gaps) | {"those past the budget go": held <= 8})
 
 
-def _stuck_reader(servers: Servers, scale: float) -> Iterator[Result]:
+def _stuck_reader(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
     logs = servers.folder / "stuck-reader"
     logs.mkdir()
     with (
-        stalls.reader_that_can_stop(log_of(Side(OURS, drafts=False), logs)) as stop_reading,
-        servers.start(OURS, logs=logs) as server,
+        stalls.reader_that_can_stop(
+            log_of(ServerKind(DRAFTGATE, drafts=False), logs)
+        ) as stop_reading,
+        servers.start(DRAFTGATE, logs=logs) as server,
     ):
         stop_reading()
         with stalls.watched(server, patience=10) as gaps:
@@ -160,14 +162,14 @@ def _stuck_reader(servers: Servers, scale: float) -> Iterator[Result]:
         started, code = time.monotonic(), server.process.wait(120)
         figures = {"statuses": dict(statuses), "dropped_lines": float(dropped.split()[-1])}
         figures |= asdict(gaps) | {"exit_seconds": round(time.monotonic() - started, 1)}
-        yield _result(OURS, figures, _flowing(gaps) | {"SIGTERM ends it with 0": code == 0})
+        yield _result(DRAFTGATE, figures, _flowing(gaps) | {"SIGTERM ends it with 0": code == 0})
 
 
 def _flowing(gaps: stalls.Gaps) -> dict[str, bool]:
     return {"streams and probes wait under 1 s": 0 < max(gaps.stream, gaps.probe) < 1}
 
 
-PARTS: dict[str, Callable[[Servers, float], Iterator[Result]]] = {
+PARTS: dict[str, Callable[[SoakServers, float], Iterator[SoakResult]]] = {
     "overload": _overload,
     "sigterm": partial(_stops, stops.terminate),
     "kill": partial(_stops, stops.kill_engine),

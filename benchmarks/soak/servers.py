@@ -9,7 +9,7 @@ from pathlib import Path
 
 from app.utils import hardware
 from testkit.process import Server
-from testkit.servers import Setup, Side
+from testkit.servers import ServerKind, ServerSetup
 from testkit.tiny_model import write_tiny_model
 
 MODEL = "tiny"
@@ -19,7 +19,7 @@ DRAFTERS = ("ngram", "draft_model")
 
 
 @dataclass(frozen=True)
-class Servers:
+class SoakServers:
     folder: Path
 
     def __post_init__(self) -> None:
@@ -38,7 +38,7 @@ class Servers:
         flags += (f"--speculative-config={json.dumps(config)}",)
         flags += ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
         # One thread for the engine, so that the front end and the client have the other cores.
-        setup = Setup(model, model, 0, flags, {"OMP_NUM_THREADS": "1"})
+        setup = ServerSetup(model, model, 0, flags, {"OMP_NUM_THREADS": "1"})
         logs = logs or Path(tempfile.mkdtemp(prefix=f"{program}-", dir=self.folder))
-        with setup.start(Side(program, drafts=False), logs) as server:
+        with setup.start(ServerKind(program, drafts=False), logs) as server:
             yield server

@@ -44,7 +44,7 @@ _PATIENCE = 120
 
 @dataclass
 class Gaps:
-    """The longest, in seconds."""
+    """The longest waits, in seconds."""
 
     stream: float = 0
     probe: float = 0
@@ -54,7 +54,7 @@ class Gaps:
 
 @contextlib.contextmanager
 def watched(server: Server, patience: float = _PATIENCE) -> Iterator[Gaps]:
-    """One stream after another runs beside the block, and so does a probe."""
+    """Time the gaps in a series of streams, and the health probe, while the block runs."""
     gaps, done = Gaps(), Event()
     request = {"model": MODEL, "prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
@@ -92,7 +92,7 @@ def body_of(kind: str) -> tuple[str, bytes]:
 
 
 def send_at_once(url: str, kind: str, count: int) -> Counter[int]:
-    """Run it in another process than `watched`, or they would share the GIL."""
+    """Run this in another process than `watched`, or they would share the GIL."""
     route, body = body_of(kind)
 
     def send(_: int) -> int:
@@ -105,7 +105,7 @@ def send_at_once(url: str, kind: str, count: int) -> Counter[int]:
 
 @contextlib.contextmanager
 def stalled_uploads(server: Server, count: int) -> Iterator[int]:
-    """Each sends all but its last byte. Gives how many of them the server still waits for."""
+    """Uploads that hold back their last byte. Yields how many the server still waits for."""
     route, body = body_of("served, with padding")
     head = f"POST {route} HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n".encode()
     with contextlib.ExitStack() as stack:
@@ -136,7 +136,7 @@ def reader_that_can_stop(pipe: Path) -> Iterator[Callable[[], None]]:
 
 
 async def probe_often(url: str, count: int) -> Counter[int]:
-    """Each is a line of the log."""
+    """Each probe makes the server write a line of log."""
     statuses: Counter[int] = Counter()
     async with session(url, 10) as client:
         for _ in range(count):

@@ -22,8 +22,8 @@ PATIENCE = 30
 
 
 @dataclass(frozen=True)
-class Stop:
-    # Of the streams that had begun and not ended when the signal was sent.
+class StopOutcome:
+    # The outcomes of the streams that were running when the signal was sent.
     streams: dict[str, int]
     clients_seconds: float
     probe_seconds: float
@@ -32,22 +32,22 @@ class Stop:
     leftovers: list[str]
 
 
-def terminate(server: Server, seed: int) -> Stop:
+def terminate(server: Server, seed: int) -> StopOutcome:
     return _stop(server, lambda: server.process.send_signal(signal.SIGTERM), "/ready", seed)
 
 
-def kill_engine(server: Server, seed: int) -> Stop:
+def kill_engine(server: Server, seed: int) -> StopOutcome:
     return _stop(server, server.engine_core().kill, "/health", seed)
 
 
-def _stop(server: Server, act: Callable[[], None], probe: str, seed: int) -> Stop:
+def _stop(server: Server, act: Callable[[], None], probe: str, seed: int) -> StopOutcome:
     children = psutil.Process(server.process.pid).children(recursive=True)
     streams, sent, clients, probed = asyncio.run(_under_load(server.url, act, probe, seed))
     with contextlib.suppress(subprocess.TimeoutExpired):
         server.process.wait(PATIENCE)
     ended = time.monotonic()
     time.sleep(1)
-    return Stop(
+    return StopOutcome(
         streams=dict(streams),
         clients_seconds=round(clients - sent, 2),
         probe_seconds=round(probed - sent, 2),

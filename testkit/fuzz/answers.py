@@ -35,7 +35,7 @@ class Answer:
 
     @property
     def fault(self) -> str | None:
-        """What is wrong with it, if it is neither complete nor a clean refusal."""
+        """What is wrong with the answer, if it is neither complete nor a clean refusal."""
         if self.status == 200:
             # Only generating shows that no output fits a format.
             clean = self.complete or '"code":400' in (self.error_event or "")
@@ -74,7 +74,7 @@ async def post(client: aiohttp.ClientSession, route: str, body: Any) -> Answer:
 
 
 def plain_request(route: str, model: str, text: str, tokens: int) -> dict[str, Any]:
-    """The least that each route that generates will take."""
+    """The smallest valid body for a route that generates text."""
     messages = [{"role": "user", "content": text}]
     fields: dict[str, dict[str, Any]] = {
         "/v1/completions": {"prompt": text, "max_tokens": tokens},

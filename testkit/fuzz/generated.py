@@ -24,7 +24,7 @@ _COMPLETIONS = "/v1/completions"
 
 
 @dataclass
-class Tally:
+class FuzzResults:
     statuses: Counter[int] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
 
@@ -62,8 +62,8 @@ def _examples(strategy: st.SearchStrategy[Any], count: int, seed: int) -> list[A
     return drawn
 
 
-def mixed_batches(url: str, model: str, count: int, seed: int) -> Tally:
-    """Each batch also holds a greedy witness, whose answer its neighbours must not change."""
+def mixed_batches(url: str, model: str, count: int, seed: int) -> FuzzResults:
+    """Each batch also holds a greedy request, whose answer the others must not change."""
     requests = _examples(options.request(model), count, seed)
     random.Random(seed).shuffle(requests)  # hypothesis draws runs of near twins.
     plain = plain_request(_COMPLETIONS, model, "abab abab abab", 24) | {"temperature": 0}
@@ -72,16 +72,16 @@ def mixed_batches(url: str, model: str, count: int, seed: int) -> Tally:
         plain | {"logprobs": 2},
         plain | {"structured_outputs": {"regex": "[a-f]+"}},
     ]
-    tally = Tally()
+    tally = FuzzResults()
 
     async def send() -> None:
         async with session(url) as client:
             alone = [_said(await post(client, _COMPLETIONS, one)) for one in witnesses]
             turns = itertools.cycle(zip(witnesses, alone, strict=True))
             for start in range(0, len(requests), BATCH):
-                batch, (witness, expected) = requests[start : start + BATCH], next(turns)
+                batch, (control, expected) = requests[start : start + BATCH], next(turns)
                 seen, *answers = await asyncio.gather(
-                    *(post(client, *one) for one in [(_COMPLETIONS, witness), *batch])
+                    *(post(client, *one) for one in [(_COMPLETIONS, control), *batch])
                 )
                 for answer, request in zip(answers, batch, strict=True):
                     tally.add(answer, request)
@@ -101,13 +101,13 @@ def _said(answer: Answer) -> tuple[str, list[set[str]]]:
     return choice["text"], list(map(set, (choice["logprobs"] or {}).get("top_logprobs", [])))
 
 
-def from_openapi(url: str, model: str, count: int, seed: int) -> Tally:
+def from_openapi(url: str, model: str, count: int, seed: int) -> FuzzResults:
     """Bodies that fit the document and bodies that break it, shared among the routes."""
     schema = schemathesis.openapi.from_url(f"{url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations()]  # type: ignore[union-attr]
     modes = list(schemathesis.GenerationMode)
     share = -(-count // (sum(bool(one.body) for one in operations) * len(modes)))
-    chance, tally = random.Random(seed), Tally()
+    chance, tally = random.Random(seed), FuzzResults()
 
     async def send(case: Any, body: bytes | None) -> None:
         query = {name: str(value) for name, value in (case.query or {}).items()}
@@ -139,7 +139,7 @@ def from_openapi(url: str, model: str, count: int, seed: int) -> Tally:
 
 
 def _lend(body: dict[str, Any], good: dict[str, Any], chance: random.Random) -> dict[str, Any]:
-    """A random body seldom gets past the model's name, so it also lends fields to a good one."""
+    """A random body seldom names the right model, so its fields also go into a valid body."""
     lent = dict(chance.sample(list(body.items()), min(len(body), chance.randint(1, 3))))
     good |= {"stream": chance.random() < 0.3, "temperature": round(chance.uniform(0, 1), 1)}
     return good | lent | {"model": good["model"]}

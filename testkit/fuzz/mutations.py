@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from testkit.fuzz.answers import SECRET, plain_request, post, session
-from testkit.fuzz.generated import BATCH, Tally
+from testkit.fuzz.generated import BATCH, FuzzResults
 
 _ODD: list[Any] = [
     None,
@@ -92,9 +92,9 @@ def _requests(document: dict[str, Any], model: str) -> Iterator[tuple[str, dict[
             yield from ((route, good | nested | {field: one}) for one in _variants(value))
 
 
-def odd_values(url: str, model: str, count: int, seed: int) -> Tally:
+def odd_values(url: str, model: str, count: int, seed: int) -> FuzzResults:
     document = httpx.get(f"{url}/openapi.json", timeout=60, trust_env=False).json()
-    chance, requests, tally = random.Random(seed), list(_requests(document, model)), Tally()
+    chance, requests, tally = random.Random(seed), list(_requests(document, model)), FuzzResults()
     chance.shuffle(requests)
     requests = [
         (route, {"stream": chance.random() < 0.3} | body) for route, body in requests[:count]

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.lab.bench.results import Run, percentile, summarise
+from app.lab.bench.results import LoadResult, percentile, summarise
 from app.lab.client.counters import Counters
 from app.lab.client.stream import Sample, timed_request
 
@@ -31,7 +31,8 @@ def server(serve):
     app = FastAPI()
     state = app.state
     state.events, state.status, state.bodies = [ROLE, TEXT, TEXT, END, USAGE], 200, []
-    state.barrier, state.in_flight, state.most_in_flight, state.key = None, 0, 0, None
+    state.tokenize_error = None
+    state.barrier, state.in_flight, state.max_in_flight, state.key = None, 0, 0, None
 
     @app.get("/v1/models")
     async def models(request: Request):
@@ -41,6 +42,8 @@ def server(serve):
 
     @app.post("/tokenize")
     async def tokenize(request: Request):
+        if state.tokenize_error:
+            return JSONResponse(*state.tokenize_error)
         return {
             "count": len((await request.json())["messages"][0]["content"]),
             "max_model_len": 999,
@@ -62,7 +65,7 @@ def server(serve):
     async def chat(request: Request):
         state.bodies.append(await request.json())
         state.in_flight += 1
-        state.most_in_flight = max(state.most_in_flight, state.in_flight)
+        state.max_in_flight = max(state.max_in_flight, state.in_flight)
         if state.barrier:
             await state.barrier.wait()
         state.in_flight -= 1
@@ -100,6 +103,21 @@ def test_a_prompt_with_no_room_for_its_answer_is_named_and_never_cut(bench, serv
     assert "No prompt leaves room" in bench(f"--workload={workload}", "--max-tokens=101").err
 
 
+@pytest.mark.parametrize(
+    ("error", "status", "too_long"),
+    [
+        ({"param": "prompt"}, 400, True),
+        ({}, 413, True),
+        ({"param": None}, 400, False),
+        ("No.", 404, False),
+    ],
+)
+def test_only_a_refusal_for_size_counts_as_too_long(bench, server, error, status, too_long):
+    server.tokenize_error = {"error": error}, status
+    outcome = bench("--requests=1", "--repeats=1")
+    assert ("No prompt leaves room" in outcome.err, bool(server.bodies)) == (too_long, not too_long)
+
+
 def test_a_conversation_is_refused_for_the_completions_route(bench, write):
     turns = [{"role": role, "content": "a"} for role in ("system", "user")]
     workload = write(f'"a"\n{json.dumps({"messages": turns})}', "w.jsonl")
@@ -111,7 +129,7 @@ def test_the_concurrency_is_reached_and_never_passed(bench, server):
     server.barrier = asyncio.Barrier(4)
     outcome = bench("--concurrency=4", "--requests=8", "--timeout=20")
     assert outcome.out.splitlines()[-1].split()[-5:] == ["50.0%", "3.00", "0", "of", "24"]
-    assert server.most_in_flight == 4
+    assert server.max_in_flight == 4
 
 
 @pytest.mark.parametrize(
@@ -186,7 +204,7 @@ def test_the_first_token_is_the_first_text_not_the_role():
 
 
 def test_the_summary_matches_a_case_worked_out_on_paper():
-    runs = [Run(s, [Sample(101, s / 10, s / 2)], [], Counters()) for s in (1.0, 2.0, 4.0)]
+    runs = [LoadResult(s, [Sample(101, s / 10, s / 2)], [], Counters()) for s in (1.0, 2.0, 4.0)]
     summary = summarise(1, runs)
     speeds = {"median": 50.5, "spread": 1.5, "runs": [101, 50.5, 25.25]}
     assert summary["output_tokens_per_second"] == speeds

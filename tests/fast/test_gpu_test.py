@@ -14,7 +14,7 @@ import pytest
 from app.lab.client.endpoint import Endpoint
 from app.lab.gpu_test import stages
 from app.lab.gpu_test.kernels import Kernels
-from app.lab.gpu_test.race import Heat, judge
+from app.lab.gpu_test.race import SpeedRatio, race_result
 from app.lab.gpu_test.redaction import HIDDEN, Redactor
 from app.lab.launch.launcher import EngineFailed, Gateway, Launcher
 from app.utils import hardware
@@ -165,9 +165,9 @@ def test_a_lost_race_or_a_failed_request_fails(gpu_test, here, speeds):
 
 
 def test_a_race_too_noisy_to_tell_is_inconclusive():
-    heat = Heat.of(1, [20, 5, 10], [10, 10, 10])
-    assert (heat.ratio, heat.low, heat.high) == pytest.approx((1, 0.1787, 5.595), rel=1e-3)
-    assert judge([heat], 3).verdict == "inconclusive"
+    speed = SpeedRatio.of(1, [20, 5, 10], [10, 10, 10])
+    assert (speed.ratio, speed.low, speed.high) == pytest.approx((1, 0.1787, 5.595), rel=1e-3)
+    assert race_result([speed], 3).verdict == "inconclusive"
 
 
 def test_each_kernel_stage_can_fail_alone(gpu_test, here):

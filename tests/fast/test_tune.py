@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from app.config import load_deployment
-from app.lab.tune.folder import Folder, read_results
+from app.lab.tune.folder import OutputFolder, read_results
 from app.lab.tune.report.outputs import deployment_file, table_file
 from app.lab.tune.report.page import report_file
 from tests.fast.world import Drafting
@@ -35,7 +35,7 @@ def statuses(outcome):
 
 
 def methods(world):
-    """But for the starts with the lookup, which test_tune_lookup.py looks at."""
+    """The method of each start, except those with the lookup: test_tune_lookup.py has them."""
     drafters = (document["drafter"] for document, _ in world.starts)
     return [one["method"] for one in drafters if one.get("lookup", "off") == "off"]
 
@@ -58,7 +58,7 @@ def test_the_best_setting_is_confirmed_with_the_file_that_is_written(tune, world
     assert outcome.results["versions"]["vllm"]
 
 
-def test_hopeless_values_are_pruned_and_predicted_but_auto_is_always_run(tune):
+def test_values_predicted_to_lose_are_pruned_and_predicted_but_auto_is_always_run(tune):
     outcome = tune("--k=1,2,3,4,5,6,8,12")
     eagle = outcome.results["candidates"][1]
     assert [one["tokens"] for one in eagle["omitted"]] == [4, 5, 6, 8]
@@ -224,7 +224,7 @@ def test_nothing_is_overwritten_unasked(tune):
     again = tune()
     assert (again.code, "a finished run" in again.err) == (2, True)
     assert before == {name: (tune.out / name).read_bytes() for name in FILES}
-    with Folder(tune.out).locked():
+    with OutputFolder(tune.out).locked():
         assert "Another `draftgate tune`" in tune("--overwrite").err
 
 

@@ -7,8 +7,8 @@ import yaml
 
 from app.config import load_deployment
 from app.control import choices_up_to
-from app.lab.tune.candidates import Planner
-from app.lab.tune.folder import Folder, read_results
+from app.lab.tune.candidates import CandidatePlanner
+from app.lab.tune.folder import OutputFolder, read_results
 from drafters.fit.check import Report
 from tests.fast.world import Drafting
 from tests.support import ROOT
@@ -139,6 +139,6 @@ def test_the_stored_run_is_still_the_one_that_its_command_plans(tmp_path, monkey
     (tmp_path / "results.json").write_bytes(stored.read_bytes())
     saved = read_results(stored)
     given = ["draft-model:HuggingFaceTB/SmolLM2-135M-Instruct", "ngram"]
-    candidates = Planner(saved.baseline, {}, range(1, 7), choices_up_to).candidates(given)
+    candidates = CandidatePlanner(saved.baseline, {}, range(1, 7), choices_up_to).candidates(given)
     planned = saved.model_copy(update={"candidates": candidates, "runs": []})
-    assert Folder(tmp_path).resume(planned) == saved
+    assert OutputFolder(tmp_path).resume(planned) == saved

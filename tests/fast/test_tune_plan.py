@@ -9,8 +9,8 @@ from app.config import load_deployment
 from app.config.export import standalone, with_drafter, with_engine
 from app.control import choices_up_to
 from app.lab.tune import sweep as sweeping
-from app.lab.tune.candidates import Planner
-from app.lab.tune.predict import Line
+from app.lab.tune.candidates import CandidatePlanner
+from app.lab.tune.predict import StepCostLine
 from app.lab.tune.results import Figures
 from app.utils import hardware
 from benchmarks.adaptive.sweeps import read_sweeps
@@ -21,7 +21,9 @@ from tests.support import shared_data
 def plan(*argv, given=(), tokens=None, gpu=False):
     base = standalone(load_deployment(list(map(str, argv)), {}))
     base = with_drafter(base, method=base.drafter.method or "none")
-    return Planner(base, {}, tokens, partial(choices_up_to, graphs=gpu), gpu).candidates(given)
+    return CandidatePlanner(base, {}, tokens, partial(choices_up_to, graphs=gpu), gpu).candidates(
+        given
+    )
 
 
 @pytest.fixture
@@ -93,7 +95,7 @@ def test_adaptive_verification_is_tried_on_a_gpu(checkpoints, monkeypatch, gpu, 
     base = standalone(load_deployment([str(checkpoints / "qwen3")], {}))
     base = with_drafter(base, method="eagle3", model=str(checkpoints / "eagle3"))
     base = with_engine(base, {"enable_lora": True} if flags else {})
-    found = Planner(base, {}, None, partial(choices_up_to, graphs=gpu), gpu).candidates([])
+    found = CandidatePlanner(base, {}, None, partial(choices_up_to, graphs=gpu), gpu).candidates([])
     adaptive = [
         one for one in found if "enable_adaptive_verification" in one.deployment.drafter.options
     ]
@@ -118,23 +120,23 @@ def test_prefill_is_no_part_of_a_steps_cost():
         seconds = 1 + (1 + k / 4) / (1 + sum(accepted[:k]))
         return figures(1 / seconds, 1 / seconds)
 
-    predicted = Line((1, true(1)), (5, true(5)), accepted).at(3)
+    predicted = StepCostLine((1, true(1)), (5, true(5)), accepted).at(3)
     assert predicted.tokens_per_second == pytest.approx(true(3).tokens_per_second)
 
 
-def test_on_the_published_sweeps_the_line_is_close_and_pruning_keeps_the_best():
+def test_on_the_published_sweeps_the_prediction_is_close_and_pruning_keeps_the_best():
     errors, losses = [], []
     for sweep in read_sweeps(shared_data("mi300x_sweeps.csv")):
         speeds = {k: (1 + sum(sweep.survival[k])) / sweep.costs[k] for k in sweep.costs if k}
         low, *between, high = sorted(speeds)
-        line = Line(
+        line = StepCostLine(
             (low, figures(speeds[low])), (high, figures(speeds[high])), sweep.survival[high]
         )
-        hopes = {k: line.at(k).tokens_per_second for k in between}
-        errors += [abs(hopes[k] / speeds[k] - 1) for k in between]
+        predictions = {k: line.at(k).tokens_per_second for k in between}
+        errors += [abs(predictions[k] / speeds[k] - 1) for k in between]
         best = max(speeds[low], speeds[high])
-        for k in sorted(hopes, key=hopes.get, reverse=True):
-            if hopes[k] > best * (1 - sweeping._HOPE):
+        for k in sorted(predictions, key=predictions.get, reverse=True):
+            if predictions[k] > best * (1 - sweeping._PRUNE_MARGIN):
                 best = max(best, speeds[k])
         losses.append(1 - best / max(speeds.values()))
     assert median(errors) < 0.035

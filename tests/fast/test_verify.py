@@ -7,8 +7,8 @@ from difflib import SequenceMatcher
 import pytest
 
 from app.lab.verify import sampled
-from app.lab.verify.cases import PREDICTED, Options, trials_for
-from app.lab.verify.collect import Answer, Token
+from app.lab.verify.cases import PREDICTED, VerifyOptions, cases_for
+from app.lab.verify.collect import Completion, Token
 from app.lab.verify.greedy import difference
 from app.lab.verify.predictions import with_predictions
 from app.lab.workloads import Prompt
@@ -24,8 +24,8 @@ def verify(draftgate, serve, write, prompt_counters):
 
     def verify(*flags, reference=None, **faults):
         urls = serve(Toy(1, **faults).app()), serve(Toy(2, drafts=False, **reference or {}).app())
-        sides = [f"--url={urls[0]}", f"--reference-url={urls[1]}"]
-        return draftgate("verify", *sides, f"--workload={workload}", "--max-tokens=8", *flags)
+        servers = [f"--url={urls[0]}", f"--reference-url={urls[1]}"]
+        return draftgate("verify", *servers, f"--workload={workload}", "--max-tokens=8", *flags)
 
     return verify
 
@@ -101,17 +101,17 @@ def test_a_server_with_no_counters_can_pass_on_the_operators_word(verify):
     assert verify("--assume-drafting", metrics=False).code == 0
 
 
-def test_an_error_on_one_side_only_fails(verify):
+def test_an_error_on_one_server_only_fails(verify):
     outcome = verify(refuses=("top_k", 500))
     assert (
         "fails         sampled, top_k: Only the reference answered: HTTP 500: no [2J" in outcome.out
     )
 
 
-def test_each_side_has_its_own_key(verify):
-    sides = {"key": "Bearer a", "reference": {"key": "Bearer b"}}
-    assert "--reference-api-key" in verify("--api-key=a", **sides).err
-    assert verify("--api-key=a", "--reference-api-key=b", **sides).code == 0
+def test_each_server_has_its_own_key(verify):
+    servers = {"key": "Bearer a", "reference": {"key": "Bearer b"}}
+    assert "--reference-api-key" in verify("--api-key=a", **servers).err
+    assert verify("--api-key=a", "--reference-api-key=b", **servers).code == 0
 
 
 @pytest.mark.parametrize(
@@ -133,11 +133,11 @@ def test_wrong_usage_exits_2(draftgate, flags, message):
 
 def answer(*tokens):
     """Each token is its text and its lead over the second choice, which is `other`."""
-    return Answer("", [Token(t, -1, [(t, -1), ("other", -1 - lead)]) for t, lead in tokens])
+    return Completion("", [Token(t, -1, [(t, -1), ("other", -1 - lead)]) for t, lead in tokens])
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "margin"),
+    ("candidate", "reference", "margin"),
     [
         ([("a", 1), ("unlisted", 0)], [("a", 1), ("b", 3)], 3),
         ([("a", 1)], [("a", 1), ("b", 3)], 3),
@@ -146,8 +146,10 @@ def answer(*tokens):
         ([("", 0.25), ("\u4e2d", 5)], [("", 0.25), ("\u6587", 5)], 0.25),
     ],
 )
-def test_the_margin_in_awkward_places(ours, theirs, margin):
-    found = difference(answer(*ours), answer(*theirs), Prompt([], "line 1"), Options())
+def test_the_margin_in_awkward_places(candidate, reference, margin):
+    found = difference(
+        answer(*candidate), answer(*reference), Prompt([], "line 1"), VerifyOptions()
+    )
     assert (found.position, found.margin) == (2, margin)
 
 
@@ -161,12 +163,12 @@ def test_honest_p_values_are_as_rare_as_they_say(test, monkeypatch):
     monkeypatch.setattr(sampled, "_SHUFFLES", 40)
     draw = random.Random(0)
 
-    def side():
+    def server():
         # Each stratum has a distribution of its own.
         ranks = ((n % 4, int(draw.expovariate(1 / (1 + n % 4)))) for n in range(32))
         return [sampled.Observation(stratum, str(rank), rank) for stratum, rank in ranks]
 
-    p_values = [test(side(), side()) for _ in range(300)]
+    p_values = [test(server(), server()) for _ in range(300)]
     assert 15 <= sum(p <= 0.1 for p in p_values) <= 45
 
 
@@ -209,8 +211,8 @@ def test_a_source_that_drafted_nothing_is_not_said_to_be_covered(verify):
 
 def test_predictions_are_right_nearly_right_and_wrong():
     prompts, text = [Prompt([], "line 1", extra={"tools": []})], " ".join(map(str, range(40)))
-    trial = trials_for(prompts, Options(lookup=True))[PREDICTED]
-    asked = [prompt.extra for prompt in with_predictions(trial, {"line 1": text}).prompts]
+    case = cases_for(prompts, VerifyOptions(lookup=True))[PREDICTED]
+    asked = [prompt.extra for prompt in with_predictions(case, {"line 1": text}).prompts]
     right, near, wrong = (SequenceMatcher(a=text, b=one["prediction"]["content"]) for one in asked)
     assert wrong.ratio() < 0.5 < 0.8 < near.ratio() < right.ratio() == 1
     assert {"insert", "delete"} <= {step[0] for step in near.get_opcodes()}

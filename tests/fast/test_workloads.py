@@ -11,7 +11,7 @@ import pytest
 from fastapi import FastAPI, Response
 
 from app.errors import UsageError
-from app.lab.client.load import Load
+from app.lab.client.load import LoadSpec
 from app.lab.workloads import built_in, load_workload, read_workload
 from app.lab.workloads.answers import is_right
 from tests.support import ENVIRON, as_saved, shared_data
@@ -138,7 +138,9 @@ def test_a_cell_may_exceed_the_csv_modules_limit_which_stays_as_it_was(write):
 
 def test_a_batch_requests_tools_go_with_it_and_its_model_does_not(write):
     body = {"model": "theirs", "messages": chat(TURNS[1]), "tools": [{"type": "function"}]}
-    (sent,) = Load.of("ours", read_workload(write(json.dumps({"body": body}), "w")), 8).bodies(1)
+    (sent,) = LoadSpec.of("ours", read_workload(write(json.dumps({"body": body}), "w")), 8).bodies(
+        1
+    )
     assert (sent["model"], sent["tools"]) == ("ours", body["tools"])
 
 

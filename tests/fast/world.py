@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass, field
 
 from app.config.export import document_of
-from app.lab.bench.results import Run
+from app.lab.bench.results import LoadResult
 from app.lab.client.counters import Counters
 from app.lab.client.endpoint import Endpoint
 from app.lab.client.stream import Sample
@@ -103,4 +103,4 @@ class World:
         )
         seconds = each * sum(lengths) / level
         self.now += seconds
-        return Run(seconds, samples, [], counters)
+        return LoadResult(seconds, samples, [], counters)

@@ -12,7 +12,7 @@ from ..client.stream import Sample
 
 
 @dataclass(frozen=True)
-class Run:
+class LoadResult:
     """One pass over the requests, at one concurrency."""
 
     seconds: float
@@ -38,7 +38,7 @@ def percentile(values: Sequence[float], share: float) -> float:
     return low + (high - low) * (place % 1)
 
 
-def summarise(concurrency: int, runs: Sequence[Run]) -> dict[str, Any]:
+def summarise(concurrency: int, runs: Sequence[LoadResult]) -> dict[str, Any]:
     samples = [sample for run in runs for sample in run.samples]
     failures = Counter(reason for run in runs for reason in run.failures)
     counters = sum((run.counters for run in runs), Counters())

@@ -7,14 +7,18 @@ from typing import Any
 from tqdm import tqdm
 
 from ..client.endpoint import Endpoint
-from ..client.load import Load, run_load
-from .results import Run, summarise
+from ..client.load import LoadSpec, run_load
+from .results import LoadResult, summarise
 
 WARM_UP_TOKENS = 16
 
 
 async def bench(
-    endpoint: Endpoint, load: Load, requests: Mapping[int, int], repeats: int, warm_up: int | None
+    endpoint: Endpoint,
+    load: LoadSpec,
+    requests: Mapping[int, int],
+    repeats: int,
+    warm_up: int | None,
 ) -> list[dict[str, Any]]:
     """`requests` gives the number of requests for each concurrency."""
     warm_ups = {level: level if warm_up is None else warm_up for level in requests}
@@ -25,7 +29,7 @@ async def bench(
         extras=load.extras[::-1],
         max_tokens=min(load.max_tokens, WARM_UP_TOKENS),
     )
-    runs: dict[int, list[Run]] = {level: [] for level in requests}
+    runs: dict[int, list[LoadResult]] = {level: [] for level in requests}
     total = sum(warm_ups.values()) + repeats * sum(requests.values())
     with tqdm(total=total, unit="request", desc="warm-up", leave=False, mininterval=0.5) as bar:
         for level, count in warm_ups.items():

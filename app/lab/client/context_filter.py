@@ -9,7 +9,7 @@ import httpx
 from ...errors import UsageError
 from ..workloads import Prompt
 from .endpoint import Endpoint
-from .load import Load
+from .load import LoadSpec
 
 _NAMED = 5
 
@@ -17,14 +17,14 @@ _NAMED = 5
 @dataclass(frozen=True)
 class Fitted:
     prompts: list[Prompt]
-    # The places of those that were passed over on the way.
+    # The places of the prompts that were skipped.
     too_long: list[str]
 
 
 async def fitting(
     endpoint: Endpoint, model: str, prompts: Sequence[Prompt], count: int, tokens: int, chat: bool
 ) -> Fitted:
-    """The first `count` that leave room for an answer of `tokens`.
+    """The first `count` prompts that leave room for an answer of `tokens`.
 
     A server with no /tokenize is sent them all, and its refusals count as failed requests.
     """
@@ -33,7 +33,7 @@ async def fitting(
         for prompt in prompts:
             if len(fitted.prompts) == count:
                 break
-            (body,) = Load.of(model, [prompt], tokens, chat=chat).bodies(1)
+            (body,) = LoadSpec.of(model, [prompt], tokens, chat=chat).bodies(1)
             fits = await _fits(client, f"{endpoint.root}/tokenize", json.dumps(body), tokens)
             if fits:
                 fitted.prompts.append(prompt)
@@ -58,8 +58,9 @@ async def _fits(client: httpx.AsyncClient, url: str, body: str, tokens: int) -> 
             url, content=body, headers={"Content-Type": "application/json"}
         )
         answer = response.json()
-        if response.is_error:  # Draftgate does not tokenize what is far too long.
-            return response.status_code != 413 and "--max-prompt-chars" not in response.text
+        if response.is_error:
+            # Draftgate refuses to tokenize a body or a prompt that is over its limits.
+            return response.status_code != 413 and answer["error"]["param"] != "prompt"
         return bool(answer["count"] + tokens <= answer["max_model_len"])
     except (httpx.HTTPError, ValueError, LookupError, TypeError):
         return True

@@ -20,7 +20,7 @@ class Counters:
     # Only Draftgate has these.
     accepted_by_position: tuple[float, ...] = ()
     verified_by_position: tuple[float, ...] = ()
-    # The drafts that were looked up in the text, and in a prediction.
+    # Draft tokens that the lookup found in the request's text, and in its prediction.
     lookup_verified: float = 0
     lookup_accepted: float = 0
     prediction_verified: float = 0
@@ -36,10 +36,10 @@ class Counters:
         return self._plus(other, -1)
 
     def _plus(self, other: "Counters", sign: int) -> "Counters":
-        def plus(ours: Any, theirs: Any) -> Any:
-            if isinstance(ours, tuple):
-                return tuple(plus(*pair) for pair in zip_longest(ours, theirs, fillvalue=0))
-            return ours + sign * theirs
+        def plus(left: Any, right: Any) -> Any:
+            if isinstance(left, tuple):
+                return tuple(plus(*pair) for pair in zip_longest(left, right, fillvalue=0))
+            return left + sign * right
 
         return Counters(*map(plus, vars(self).values(), vars(other).values()))
 

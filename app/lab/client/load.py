@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from ..bench.results import Run
+from ..bench.results import LoadResult
 from ..workloads import Conversation, Prompt
 from .counters import Counters
 from .endpoint import Endpoint
@@ -17,7 +17,7 @@ from .stream import RequestFailed, Sample, timed_request
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadSpec:
     model: str
     prompts: Sequence[Conversation]
     max_tokens: int
@@ -26,11 +26,11 @@ class Load:
     ignore_eos: bool = False
     # More fields for each prompt's request.
     extras: Sequence[Mapping[str, Any]] = ()
-    # With a salt that is new, vLLM's prefix cache holds nothing from an earlier run.
+    # With a new salt, vLLM's prefix cache holds nothing from an earlier run.
     salt: str | None = None
 
     @classmethod
-    def of(cls, model: str, prompts: Sequence[Prompt], max_tokens: int, **more: Any) -> "Load":
+    def of(cls, model: str, prompts: Sequence[Prompt], max_tokens: int, **more: Any) -> "LoadSpec":
         extras = [prompt.extra for prompt in prompts]
         return cls(
             model, [prompt.messages for prompt in prompts], max_tokens, extras=extras, **more
@@ -41,13 +41,13 @@ class Load:
         return "/chat/completions" if self.chat else "/completions"
 
     def bodies(self, count: int) -> list[dict[str, Any]]:
-        """The first `count` requests. The prompts come round again if there are fewer."""
+        """The first `count` requests. The prompts are cycled if there are fewer."""
         common: dict[str, Any] = {
             "model": self.model,
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
         }
-        if self.ignore_eos:  # Not OpenAI's, so only when asked for.
+        if self.ignore_eos:  # It is not in OpenAI's API, so other servers may refuse it.
             common["ignore_eos"] = True
         bodies = []
         for number in range(count):
@@ -64,13 +64,16 @@ class Load:
         return {"messages": prompt} if self.chat else {"prompt": prompt[0]["content"]}
 
 
+Load = LoadSpec  # benchmarks/adaptive imports this name.
+
+
 async def run_load(
     endpoint: Endpoint,
-    load: Load,
+    load: LoadSpec,
     requests: int,
     concurrency: int,
     on_done: Callable[[], object] = lambda: None,
-) -> Run:
+) -> LoadResult:
     url = endpoint.url + load.route
     waiting = enumerate(load.bodies(requests))
     answered: dict[int, Sample] = {}
@@ -93,4 +96,6 @@ async def run_load(
         seconds = time.perf_counter() - started
     after = await endpoint.counters()
     samples = [answered[number] for number in sorted(answered)]
-    return Run(seconds, samples, failures, after - before if before and after else Counters())
+    return LoadResult(
+        seconds, samples, failures, after - before if before and after else Counters()
+    )

@@ -1,4 +1,4 @@
-"""The gateway on `auto` against `vllm serve` with the same drafter. They take turns."""
+"""The gateway on `auto` against `vllm serve` with the same drafter. The two take turns."""
 
 import logging
 from collections.abc import Sequence
@@ -6,29 +6,29 @@ from dataclasses import asdict, dataclass
 from secrets import token_hex
 
 from ..client.context_filter import fitting
-from ..client.load import Load, run_load
+from ..client.load import LoadSpec, run_load
 from ..intervals import mean_ratio
 from ..launch.launcher import Gateway
 from ..workloads import Prompt
-from .report import Result, Verdict
-from .servers import Servers
+from .report import StageResult, Verdict
+from .servers import StageServers
 
 logger = logging.getLogger(__name__)
 
-# Under load the two are about level, so only a loss beyond this is taken for a fault.
+# Under load the two servers are about level, so only a ratio under this counts as a fault.
 MIN_RATIO = 0.8
 
 
 @dataclass(frozen=True)
-class Course:
+class RaceSettings:
     concurrencies: Sequence[int]
     turns: int
     max_tokens: int
 
 
 @dataclass(frozen=True)
-class Heat:
-    """One concurrency. The ratio is a geometric mean, with Student's 95% interval."""
+class SpeedRatio:
+    """At one concurrency. The ratio is a geometric mean, with Student's 95% interval."""
 
     concurrency: int
     ratio: float
@@ -39,9 +39,9 @@ class Heat:
     vllm_serve: Sequence[float]
 
     @classmethod
-    def of(cls, concurrency: int, ours: Sequence[float], theirs: Sequence[float]) -> "Heat":
-        ratio, low, high = mean_ratio([a / b for a, b in zip(ours, theirs, strict=True)])
-        return cls(concurrency, ratio, low, high, ours, theirs)
+    def of(cls, concurrency: int, gateway: Sequence[float], stock: Sequence[float]) -> "SpeedRatio":
+        ratio, low, high = mean_ratio([a / b for a, b in zip(gateway, stock, strict=True)])
+        return cls(concurrency, ratio, low, high, gateway, stock)
 
     def __str__(self) -> str:
         return (
@@ -49,42 +49,53 @@ class Heat:
         )
 
 
-async def race(servers: Servers, prompts: Sequence[Prompt], course: Course) -> Result:
-    ours = await servers.on_auto()
-    count = (course.turns + 1) * max(course.concurrencies)
-    fitted = await fitting(ours.endpoint, ours.model, prompts, count, course.max_tokens, chat=True)
-    async with servers.rival() as theirs:
-        heats = [await _heat(ours, theirs, fitted.prompts, n, course) for n in course.concurrencies]
-    return judge(heats, servers.tokens)
+async def race(
+    servers: StageServers, prompts: Sequence[Prompt], settings: RaceSettings
+) -> StageResult:
+    gateway = await servers.on_auto()
+    count = (settings.turns + 1) * max(settings.concurrencies)
+    fitted = await fitting(
+        gateway.endpoint, gateway.model, prompts, count, settings.max_tokens, chat=True
+    )
+    async with servers.stock_vllm() as stock:
+        ratios = [
+            await _speed_ratio(gateway, stock, fitted.prompts, n, settings)
+            for n in settings.concurrencies
+        ]
+    return race_result(ratios, servers.tokens)
 
 
-def judge(heats: Sequence[Heat], tokens: int) -> Result:
-    message = f"Speed over that of `vllm serve` at K={tokens}: {'; '.join(map(str, heats))}."
+def race_result(ratios: Sequence[SpeedRatio], tokens: int) -> StageResult:
+    message = f"Speed over that of `vllm serve` at K={tokens}: {'; '.join(map(str, ratios))}."
     verdict: Verdict = "passes"
-    if any(heat.high < MIN_RATIO for heat in heats):
+    if any(ratio.high < MIN_RATIO for ratio in ratios):
         verdict, message = "fails", f"{message} It should be at least {MIN_RATIO}."
-    elif any(heat.low < MIN_RATIO for heat in heats):
-        doubt = f"It may be under {MIN_RATIO}. Raise --turns, or use a quiet machine."
-        verdict, message = "inconclusive", f"{message} {doubt}"
-    return Result(verdict, message, {"heats": [asdict(heat) for heat in heats]})
+    elif any(ratio.low < MIN_RATIO for ratio in ratios):
+        hint = f"It may be under {MIN_RATIO}. Raise --turns, or use a quiet machine."
+        verdict, message = "inconclusive", f"{message} {hint}"
+    return StageResult(verdict, message, {"heats": [asdict(ratio) for ratio in ratios]})
 
 
-async def _heat(
-    ours: Gateway, theirs: Gateway, prompts: Sequence[Prompt], concurrency: int, course: Course
-) -> Heat:
+async def _speed_ratio(
+    gateway: Gateway,
+    stock: Gateway,
+    prompts: Sequence[Prompt],
+    concurrency: int,
+    settings: RaceSettings,
+) -> SpeedRatio:
     speeds: tuple[list[float], list[float]] = [], []
-    for turn in range(course.turns + 1):  # The first only warms both up.
-        logger.info("Racing, %d at once, turn %d of %d.", concurrency, turn, course.turns)
+    for turn in range(settings.turns + 1):  # Turn 0 only warms both servers up.
+        logger.info("Racing at concurrency %d, turn %d of %d.", concurrency, turn, settings.turns)
         wave = [prompts[(turn * concurrency + n) % len(prompts)] for n in range(concurrency)]
-        sides = list(zip((ours, theirs), speeds, strict=True))
-        for server, measured in reversed(sides) if turn % 2 else sides:
-            measured.append(await _speed(server, wave, course.max_tokens))
-    return Heat.of(concurrency, speeds[0][1:], speeds[1][1:])
+        order = list(zip((gateway, stock), speeds, strict=True))
+        for server, measured in reversed(order) if turn % 2 else order:
+            measured.append(await _speed(server, wave, settings.max_tokens))
+    return SpeedRatio.of(concurrency, speeds[0][1:], speeds[1][1:])
 
 
 async def _speed(server: Gateway, wave: Sequence[Prompt], max_tokens: int) -> float:
     # With a new salt, since the gateway's prefix cache has these prompts from earlier stages.
-    load = Load.of(server.model, wave, max_tokens, salt=token_hex(8))
+    load = LoadSpec.of(server.model, wave, max_tokens, salt=token_hex(8))
     run = await run_load(server.endpoint, load, len(wave), len(wave))
     if run.failures:
         raise server.failed(f"A request failed: {run.failures[0]}.")

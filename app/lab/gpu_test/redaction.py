@@ -16,7 +16,7 @@ _SECRET_SHAPE = re.compile(
     re.I,
 )
 # A shorter value is a switch such as 1 or off, and is in every other line.
-_SHORTEST = 4
+_MIN_LENGTH = 4
 
 
 class Redactor:
@@ -25,20 +25,22 @@ class Redactor:
         self.hide([value for name, value in environ.items() if _SECRET_NAME.search(name)])
 
     def hide(self, value: Any) -> None:
-        """Every string in it, from now on."""
+        """Treat every string in `value` as a secret from now on."""
         if isinstance(value, Mapping | list | tuple):
             for item in value.values() if isinstance(value, Mapping) else value:
                 self.hide(item)
-        elif isinstance(value, str) and len(value.strip()) >= _SHORTEST:
+        elif isinstance(value, str) and len(value.strip()) >= _MIN_LENGTH:
             self._secrets.add(value.strip())
 
     def text(self, text: str) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):  # One may hold another.
+        for secret in sorted(
+            self._secrets, key=len, reverse=True
+        ):  # One secret may contain another.
             text = text.replace(secret, HIDDEN)
         return _SECRET_SHAPE.sub(HIDDEN, text)
 
     def within(self, value: Any) -> Any:
-        """Before it becomes JSON, whose escapes would disguise a secret."""
+        """Redact before `value` is serialised: JSON's escapes would disguise a secret."""
         if isinstance(value, Mapping):
             return {key: self.within(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The one file: the machine, each stage's verdict, and each process's log."""
+"""The file that `gpu-test` writes: the machine, each stage's verdict, and each process's log."""
 
 import json
 import platform
@@ -21,13 +21,13 @@ Verdict = Literal["passes", "fails", "inconclusive", "skipped", "not run"]
 _PACKAGES = re.compile(r"draftgate|vllm.*|torch|.*triton.*|transformers|amd.aiter|flashinfer.*")
 _SETTINGS = ("VLLM_", "HIP_", "ROCR_", "ROCM_", "HSA_", "CUDA_", "NCCL_", "TRITON_", "PYTORCH_")
 _BANNER = re.compile(r"^Draftgate is ready at .*(?:\n  .*)*", re.M)
-# A test's own requests would push a failure out of the tail.
+# Successful requests are dropped, or they would push a failure out of the log's tail.
 _ROUTINE = re.compile(r'"(?:GET|POST|PUT) /\S* HTTP/[\d.]+" 200|\bstatus=200\b')
 _TAIL_LINES, _LINE_LENGTH = 200, 2000
 
 
 @dataclass(frozen=True)
-class Result:
+class StageResult:
     verdict: Verdict
     message: str
     figures: Mapping[str, Any] = field(default_factory=dict)
@@ -35,23 +35,25 @@ class Result:
 
 
 @dataclass
-class Process:
+class ProcessRecord:
     log: Path
-    # A server's.
+    # Only for a server: the contents of its deployment file.
     deployment: Mapping[str, Any] | None = None
     seconds_to_ready: float | None = None
-    # Where the log stops being of use.
+    # If set, the log is reported only up to here.
     log_bytes: int | None = None
 
 
-class Report:
+class GpuTestReport:
     def __init__(
         self, path: Path, stages: Sequence[str], environ: Mapping[str, str], redactor: Redactor
     ) -> None:
         self.path, self.redactor = path, redactor
-        self.stages = dict.fromkeys(stages, Result("not run", "The run ended before this did."))
-        self.processes: dict[str, Process] = {}
-        # As torch sees it.
+        self.stages = dict.fromkeys(
+            stages, StageResult("not run", "The run ended before this did.")
+        )
+        self.processes: dict[str, ProcessRecord] = {}
+        # The GPUs and the build, as torch reports them.
         self.device: dict[str, Any] = {}
         self._about = {
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -91,7 +93,7 @@ class Report:
         result = self.stages[stage]
         return printable(self.redactor.text(f"{result.verdict:<14}{stage}: {result.message}"))
 
-    def _describe(self, process: Process) -> dict[str, Any]:
+    def _describe(self, process: ProcessRecord) -> dict[str, Any]:
         try:
             log = process.log.read_bytes()[: process.log_bytes].decode(errors="replace")
         except OSError:

@@ -13,28 +13,28 @@ from ...config.export import document_of, with_drafter, with_engine, without_dra
 from ...errors import DraftgateError
 from ...utils import hardware
 from ..launch.launcher import Gateway, Launcher
-from .report import Process, Report
+from .report import GpuTestReport, ProcessRecord
 
 logger = logging.getLogger(__name__)
 
-REFERENCE, ON_AUTO, FIXED, RIVAL = "no-drafter", "auto", "fixed-k", "vllm-serve"
+REFERENCE, ON_AUTO, FIXED, STOCK_VLLM = "no-drafter", "auto", "fixed-k", "vllm-serve"
 _DEFAULT_TOKENS = 3
-# Two servers are up in the race, and graphs take memory beyond their shares.
+# Two servers are up in the race, and CUDA graphs take memory beyond their shares.
 _GPU_SHARE = 0.4
 
 
 @dataclass(frozen=True)
-class Subject:
+class DeploymentUnderTest:
     deployment: Deployment
     launcher: Launcher
     # The variables that the gateway sets for itself, and `vllm serve` must be given.
-    rival_variables: Mapping[str, str]
+    vllm_variables: Mapping[str, str]
 
 
-class Servers:
-    def __init__(self, subject: Subject, report: Report, logs: Path) -> None:
-        self._subject, self._report, self._logs = subject, report, logs
-        self._deployment = _sharing_memory(subject.deployment, report.has_gpu)
+class StageServers:
+    def __init__(self, under_test: DeploymentUnderTest, report: GpuTestReport, logs: Path) -> None:
+        self._under_test, self._report, self._logs = under_test, report, logs
+        self._deployment = _sharing_memory(under_test.deployment, report.has_gpu)
         drafter = self._deployment.drafter
         ceiling = drafter.max_speculative_tokens or _DEFAULT_TOKENS
         self.tokens = drafter.fixed_tokens or min(_DEFAULT_TOKENS, ceiling)
@@ -45,8 +45,8 @@ class Servers:
     def reference(self) -> AbstractAsyncContextManager[Gateway]:
         return self._serving(REFERENCE, without_drafter(self._deployment))
 
-    def rival(self) -> AbstractAsyncContextManager[Gateway]:
-        return self._serving(RIVAL, self._with_tokens(self.tokens))
+    def stock_vllm(self) -> AbstractAsyncContextManager[Gateway]:
+        return self._serving(STOCK_VLLM, self._with_tokens(self.tokens))
 
     async def on_auto(self) -> Gateway:
         if self._auto_failure:
@@ -60,7 +60,7 @@ class Servers:
         return gateway
 
     async def with_fixed_k(self) -> tuple[Gateway, str]:
-        """With how K is held. Where `auto` cannot start, vLLM's own scheduler still may."""
+        """A gateway, and how its K is fixed. If `auto` fails, vLLM's scheduler may still start."""
         try:
             gateway = await self.on_auto()
         except DraftgateError:
@@ -86,21 +86,23 @@ class Servers:
 
     @contextlib.asynccontextmanager
     async def _serving(self, kind: str, deployment: Deployment) -> AsyncIterator[Gateway]:
-        name, launcher = kind, self._subject.launcher
+        name, launcher = kind, self._under_test.launcher
         while name in self._report.processes:
             name += "-again"
-        process = Process(self._logs / f"{name}.log", document_of(deployment))
+        process = ProcessRecord(self._logs / f"{name}.log", document_of(deployment))
         self._report.processes[name] = process
         logger.info("Starting the server %s. Its log is %s.", name, process.log)
-        if kind == RIVAL:
-            serving = launcher.serving_vllm(deployment, process.log, self._subject.rival_variables)
+        if kind == STOCK_VLLM:
+            serving = launcher.serving_vllm(
+                deployment, process.log, self._under_test.vllm_variables
+            )
         else:
             serving = launcher.serving(deployment, process.log, admin=kind == ON_AUTO)
         started = time.monotonic()
         async with serving as gateway:
             process.seconds_to_ready = round(time.monotonic() - started, 1)
             yield gateway
-            if kind == RIVAL:  # It answers SIGTERM with an EngineDeadError, which would mislead.
+            if kind == STOCK_VLLM:  # `vllm serve` logs a misleading EngineDeadError on SIGTERM.
                 process.log_bytes = process.log.stat().st_size
 
 

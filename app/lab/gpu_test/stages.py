@@ -8,34 +8,38 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import DraftgateError
-from ..verify.cases import Options
+from ..verify.cases import VerifyOptions
 from ..workloads import Prompt
 from .kernels import Kernels
 from .outputs import Outputs
-from .race import Course, race
-from .report import Report, Result
-from .servers import Servers, Subject
+from .race import RaceSettings, race
+from .report import GpuTestReport, StageResult
+from .servers import DeploymentUnderTest, StageServers
 
 logger = logging.getLogger(__name__)
 
-Stage = Callable[[], Awaitable[Result]]
+Stage = Callable[[], Awaitable[StageResult]]
 
 
 @dataclass(frozen=True)
-class Size:
-    options: Options
-    course: Course
+class StageSettings:
+    options: VerifyOptions
+    race: RaceSettings
 
 
-ON_GPU = Size(Options(), Course(concurrencies=(1, 16), turns=16, max_tokens=128))
-ON_CPU = Size(Options(requests=4, max_tokens=32), Course((1,), turns=6, max_tokens=32))
+ON_GPU = StageSettings(
+    VerifyOptions(), RaceSettings(concurrencies=(1, 16), turns=16, max_tokens=128)
+)
+ON_CPU = StageSettings(
+    VerifyOptions(requests=4, max_tokens=32), RaceSettings((1,), turns=6, max_tokens=32)
+)
 
 
-async def find_device(report: Report, logs: Path, environ: Mapping[str, str]) -> None:
+async def find_device(report: GpuTestReport, logs: Path, environ: Mapping[str, str]) -> None:
     await _run(report, {"device": Kernels(report, logs, environ).device})
 
 
-async def try_kernels(report: Report, logs: Path, environ: Mapping[str, str]) -> None:
+async def try_kernels(report: GpuTestReport, logs: Path, environ: Mapping[str, str]) -> None:
     kernels = Kernels(report, logs, environ)
     await _run(
         report, {"kernels": kernels.parity, "graph": kernels.graph, "timing": kernels.timing}
@@ -43,16 +47,20 @@ async def try_kernels(report: Report, logs: Path, environ: Mapping[str, str]) ->
 
 
 async def try_servers(
-    report: Report, logs: Path, subject: Subject, prompts: Sequence[Prompt], size: Size
+    report: GpuTestReport,
+    logs: Path,
+    under_test: DeploymentUnderTest,
+    prompts: Sequence[Prompt],
+    settings: StageSettings,
 ) -> None:
-    servers = Servers(subject, report, logs)
-    outputs = Outputs(servers, prompts, size.options)
+    servers = StageServers(under_test, report, logs)
+    outputs = Outputs(servers, prompts, settings.options)
     # `auto` is first: a policy that has learnt nothing tries several values of K.
     stages: dict[str, Stage] = {
         "auto": outputs.auto,
         "lookup": outputs.lookup,
         "fixed-k": outputs.fixed_k,
-        "race": lambda: race(servers, prompts, size.course),
+        "race": lambda: race(servers, prompts, settings.race),
     }
     try:
         await _run(report, stages)
@@ -60,7 +68,7 @@ async def try_servers(
         await servers.close()
 
 
-async def _run(report: Report, stages: Mapping[str, Stage]) -> None:
+async def _run(report: GpuTestReport, stages: Mapping[str, Stage]) -> None:
     for name, stage in stages.items():
         if name not in report.stages:
             continue
@@ -69,10 +77,10 @@ async def _run(report: Report, stages: Mapping[str, Stage]) -> None:
         try:
             result = await stage()
         except DraftgateError as error:
-            result = Result("fails", str(error))
-        except Exception as error:  # A fault of our own belongs in the report most of all.
+            result = StageResult("fails", str(error))
+        except Exception as error:  # A bug in the test itself must reach the report too.
             figures = {"traceback": traceback.format_exc().splitlines()}
-            result = Result("fails", f"The test itself raised {error!r}.", figures)
+            result = StageResult("fails", f"The test itself raised {error!r}.", figures)
         report.stages[name] = replace(result, seconds=round(time.monotonic() - started, 1))
         logger.info("%s", report.line(name))
-        report.write()  # Now, since a GPU's fault may take the whole machine with it.
+        report.write()  # After each stage, since a GPU fault may hang the whole machine.

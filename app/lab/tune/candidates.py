@@ -36,30 +36,30 @@ _DEFAULT_CEILING = 8
 
 
 @dataclass(frozen=True)
-class Wish:
-    """A candidate as it was asked for."""
+class CandidateSpec:
+    """A candidate as it was asked for: the settings that it lays over the base deployment."""
 
     drafter: Mapping[str, Any]
     engine: Mapping[str, Any] = field(default_factory=dict)
-    # What its name shows beside the method.
+    # What the candidate's name shows after the method.
     details: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Planner:
+class CandidatePlanner:
     base: Deployment
     secrets: Mapping[str, Any]
     # The values of K that were asked for.
     tokens: Sequence[int] | None
-    # The values that an engine with this ceiling captures graphs for.
+    # From a ceiling, the values of K that the engine captures CUDA graphs for.
     choices: Callable[[int], Sequence[int]]
     gpu: bool = False
 
     def candidates(self, given: Sequence[str]) -> list[Candidate]:
         found: list[Candidate] = []
-        wishes = list(map(self._parse, given) if given else self._usual())
-        for wish in wishes:
-            for candidate in self._planned(wish):
+        specs = list(map(self._parse, given) if given else self._default_specs())
+        for spec in specs:
+            for candidate in self._planned(spec):
                 alike = (c.deployment == candidate.deployment for c in found)
                 if candidate.deployment == without_drafter(self.base) or any(alike):
                     continue
@@ -72,35 +72,37 @@ class Planner:
     def stated_lookup(self) -> dict[str, Any]:
         return _lookup_of(drafter_settings(self.base))
 
-    def _usual(self) -> Iterator[Wish]:
+    def _default_specs(self) -> Iterator[CandidateSpec]:
         own = _without_lookup(drafter_settings(self.base))
-        wishes = [Wish(own)]
+        specs = [CandidateSpec(own)]
         for preset in presets_for(str(self.base.model)):
             if not _is_same(preset.drafter, own):
-                wishes.append(self._from_preset(preset))
-        yield from wishes
-        for wish in wishes if self.gpu else ():
-            method = drafters.find(wish.drafter.get("method") or "unknown")
-            if method.checkpoint != "never" and _ADAPTIVE not in wish.drafter:
-                details = [*wish.details, "adaptive verification"]
-                yield Wish({**wish.drafter, _ADAPTIVE: True}, wish.engine, details)
-        yield Wish({"method": "ngram"})
+                specs.append(self._from_preset(preset))
+        yield from specs
+        for spec in specs if self.gpu else ():
+            method = drafters.find(spec.drafter.get("method") or "unknown")
+            if method.checkpoint != "never" and _ADAPTIVE not in spec.drafter:
+                details = [*spec.details, "adaptive verification"]
+                yield CandidateSpec({**spec.drafter, _ADAPTIVE: True}, spec.engine, details)
+        yield CandidateSpec({"method": "ngram"})
 
-    def _from_preset(self, preset: Preset) -> Wish:
-        """Its other engine options, such as the number of GPUs, would not be the baseline's."""
+    def _from_preset(self, preset: Preset) -> CandidateSpec:
+        """Only its drafter and attention backend: other options must match the baseline's."""
         engine = {k: v for k, v in preset.engine.items() if k == "attention_backend"}
         if self.base.engine.keys() & {"attention_backend", "attention_config"}:
             engine = {}
-        return Wish(preset.drafter, engine, [f"{k}={v}" for k, v in engine.items()])
+        return CandidateSpec(preset.drafter, engine, [f"{k}={v}" for k, v in engine.items()])
 
-    def _parse(self, text: str) -> Wish:
+    def _parse(self, text: str) -> CandidateSpec:
         head, *pairs = re.split(r",\s*(?=[\w.-]+=)", text.strip())
         name, _, model = head.partition(":")
         if fold(name) in presets() and not model:
-            wish = self._from_preset(presets()[fold(name)])
+            spec = self._from_preset(presets()[fold(name)])
         else:
-            wish = Wish({"method": _method(name), **({"model": model.strip()} if model else {})})
-        drafter, engine, details = dict(wish.drafter), dict(wish.engine), list(wish.details)
+            spec = CandidateSpec(
+                {"method": _method(name), **({"model": model.strip()} if model else {})}
+            )
+        drafter, engine, details = dict(spec.drafter), dict(spec.engine), list(spec.details)
         for spelling, _, value in (pair.partition("=") for pair in pairs):
             key = option_name(spelling.removeprefix("drafter."))
             if key in (_K, _CEILING, *OWN_OPTIONS) and key not in _LOOKUP:
@@ -110,20 +112,20 @@ class Planner:
             own = spelling.startswith("drafter.") or key.startswith(_DRAFTERS_OWN)
             (drafter if own else engine)[key] = json_or_text(value.strip())
             details.append(f"{spelling}={value}")
-        return Wish(drafter, engine, details)
+        return CandidateSpec(drafter, engine, details)
 
-    def _planned(self, wish: Wish) -> Iterator[Candidate]:
-        own, drafter = _without_lookup(drafter_settings(self.base)), dict(wish.drafter)
-        if drafter.get("method") == own.get("method"):  # As a flag adds to a file.
+    def _planned(self, spec: CandidateSpec) -> Iterator[Candidate]:
+        own, drafter = _without_lookup(drafter_settings(self.base)), dict(spec.drafter)
+        if drafter.get("method") == own.get("method"):  # It inherits the base drafter's settings.
             drafter = own | drafter
         lookup = {"lookup": "request"} | self.stated_lookup | _lookup_of(drafter)
-        if "lookup" in drafter:  # A candidate that says whether it looks up is measured only so.
+        if "lookup" in drafter:  # A candidate that states a mode is measured only in that mode.
             drafter, lookup = drafter | lookup, {"lookup": "off"}
         else:
             drafter = _without_lookup(drafter)
         stated, ceiling = drafter.pop(_K, None), drafter.pop(_CEILING, own.get(_CEILING))
         method = drafters.find(drafter.get("method") or "unknown")
-        if method.name == "suffix":  # Else it would draft each repeat from the one before.
+        if method.name == "suffix":  # Or its cache would draft each repeat from the last one.
             drafter.setdefault("suffix_decoding_max_cached_requests", 0)
         try:
             validated = Drafter.model_validate({k: v for k, v in drafter.items() if v is not None})
@@ -135,15 +137,15 @@ class Planner:
                 "Write METHOD or METHOD:MODEL, as in ngram or eagle3:owner/name."
             ) from error
 
-        deployment = with_engine(self.base, wish.engine).model_copy(update={"drafter": validated})
+        deployment = with_engine(self.base, spec.engine).model_copy(update={"drafter": validated})
         if method.name == "none":
             deployment = without_drafter(deployment)
         short = PurePath(validated.model).name if validated.model else None
-        name = printable(" ".join(filter(None, [method.name, short, *wish.details])))
+        name = printable(" ".join(filter(None, [method.name, short, *spec.details])))
         weight = NO_CHECKPOINT if method.checkpoint == "never" else MODEL_DRAFTER
         weight = NO_DRAFTER if method.name == "none" else weight
         plain = Candidate(
-            name=name, deployment=deployment, tokens=[0], complexity=(weight, len(wish.details))
+            name=name, deployment=deployment, tokens=[0], complexity=(weight, len(spec.details))
         )
         report = check_fit(deployment, self.secrets)
         if report.errors and not deployment.server.skip_check:
@@ -153,13 +155,14 @@ class Planner:
             yield plain
         else:
             values = self._values(report, stated, ceiling)
-            if drafter.get(_ADAPTIVE) and not self.tokens:  # It shortens drafts itself.
+            if drafter.get(_ADAPTIVE) and not self.tokens:
+                # Adaptive verification shortens the drafts itself, so one K will do.
                 start = report.lengths.start if report.lengths else None
                 values = [stated if isinstance(stated, int) else start or values[-1]]
             for one in self._with_tokens(plain, values, report):
-                yield one if lookup["lookup"] == "off" else self._trying(one, lookup)
+                yield one if lookup["lookup"] == "off" else self._with_lookup_to_try(one, lookup)
 
-    def _trying(self, candidate: Candidate, lookup: dict[str, Any]) -> Candidate:
+    def _with_lookup_to_try(self, candidate: Candidate, lookup: dict[str, Any]) -> Candidate:
         if obstacle := lookup_obstacle(with_drafter(candidate.deployment, **lookup), self.secrets):
             return candidate.model_copy(update={"lookup_unsafe": printable(obstacle)})
         return candidate.model_copy(update={"lookup_to_try": lookup})
@@ -170,7 +173,7 @@ class Planner:
         ceiling = ceiling or max([method.ceiling(lengths) or _DEFAULT_CEILING, *fixed])
         values = self.tokens or [k for k in (*self.choices(ceiling), *fixed) if 0 < k <= ceiling]
         step = lengths.multiple_of if lengths else 1
-        # The admin route takes any K, but vLLM would not start with the others.
+        # The admin route takes any K, but vLLM starts only with a K up to `step` or a multiple.
         return sorted({k for k in values if k <= step or k % step == 0}) or [step]
 
     def _with_tokens(

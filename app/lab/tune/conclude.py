@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from .objective import Objective, average
-from .ranking import Standing, Standings
+from .ranking import Ranking, ScoredSetting
 from .results import (
     BASELINE,
     Candidate,
@@ -27,10 +27,10 @@ _VERIFIED = {
 
 
 def conclude(results: Results) -> None:
-    standings = Standings(results, Objective.of(results.settings))
-    results.points = list(_points(results, standings.objective))
-    results.drift = math.exp(standings.visits[-1] - standings.visits[0])
-    results.recommendation = _recommendation(standings)
+    ranking = Ranking(results, Objective.of(results.settings))
+    results.points = list(_points(results, ranking.objective))
+    results.drift = math.exp(ranking.baseline_scores[-1] - ranking.baseline_scores[0])
+    results.recommendation = _recommendation(ranking)
 
 
 def describe_gain(gain: Gain) -> str:
@@ -38,21 +38,23 @@ def describe_gain(gain: Gain) -> str:
 
 
 def _points(results: Results, objective: Objective) -> Iterator[Point]:
-    at = {level: Standings(results, objective.at(level)) for level in objective.levels}
+    at = {level: Ranking(results, objective.at(level)) for level in objective.levels}
 
-    def point(name: str, stage: Stage, tokens: Tokens, level: int, guess: Figures | None) -> Point:
+    def point(
+        name: str, stage: Stage, tokens: Tokens, level: int, prediction: Figures | None
+    ) -> Point:
         runs = [run for run in results.runs_of(name, stage, tokens) if run.concurrency == level]
-        figures = [guess] if guess else [run.figures for run in runs]
+        figures = [prediction] if prediction else [run.figures for run in runs]
         scores = at[level].objective.scores([{level: one} for one in figures])
-        baseline, counters = at[level].baseline, counters_of([] if guess else runs)
+        baseline, counters = at[level].baseline, counters_of([] if prediction else runs)
         assert baseline is not None
-        gain = at[level].gain(Standing(name, stage, tokens, scores), baseline)
+        gain = at[level].gain(ScoredSetting(name, stage, tokens, scores), baseline)
         return Point(
             candidate=name,
             stage=stage,
             tokens=tokens,
             concurrency=level,
-            repeats=0 if guess else len(runs),
+            repeats=0 if prediction else len(runs),
             figures=average(figures),
             speedup=_SAME if stage == "baseline" else gain,
             within_limits=objective.allows(average(figures)),
@@ -71,42 +73,45 @@ def _points(results: Results, objective: Objective) -> Iterator[Point]:
                 if results.rounds(candidate.name, stage, tokens):
                     yield from (point(candidate.name, stage, tokens, level, None) for level in at)
                 elif stage == "sweep" and tokens in predicted:
-                    guesses = predicted[tokens].items()
-                    yield from (point(candidate.name, stage, tokens, *guess) for guess in guesses)
+                    predictions = predicted[tokens].items()
+                    yield from (
+                        point(candidate.name, stage, tokens, *prediction)
+                        for prediction in predictions
+                    )
 
 
-def _recommendation(standings: Standings) -> Recommendation:
-    winner, baseline = standings.winner(), standings.baseline
+def _recommendation(ranking: Ranking) -> Recommendation:
+    winner, baseline = ranking.winner(), ranking.baseline
     if winner:
-        return _for_winner(standings, *winner)
+        return _for_winner(ranking, *winner)
     if baseline is None:
         sentence = "Nothing keeps to the limit at any concurrency. Raise it, or lower the load."
         return Recommendation(sentence=sentence, candidate=None)
-    finalists = [standing for _, standing in standings.finalists()]
-    if best := max(finalists, key=lambda standing: standing.score, default=None):
-        gain = standings.gain(best, baseline)
+    settings = [setting for _, setting in ranking.best_per_candidate()]
+    if best := max(settings, key=lambda setting: setting.score, default=None):
+        gain = ranking.gain(best, baseline)
         why = (
             f"the best other setting, {label(best.candidate, best.tokens)}, gives "
-            f"{describe_gain(gain)} its {_measure(standings.objective)}, "
+            f"{describe_gain(gain)} its {_measure(ranking.objective)}, "
             f"which is {'a tie' if gain.high >= 1 else 'a loss'}"
         )
     else:
-        statuses = {one.status for one in standings.results.candidates}
+        statuses = {one.status for one in ranking.results.candidates}
         why = "no other setting keeps to the limit"
-        if not any(one.competes for one in standings.results.candidates):
+        if not any(one.competes for one in ranking.results.candidates):
             why = f"no candidate is left to compare ({', '.join(sorted(statuses))})"
-    level = _level(standings, baseline)
+    level = _level(ranking, baseline)
     sentence = f"Use no drafter{_load(level)}: {why}."
     return Recommendation(sentence=sentence, candidate=BASELINE, tokens=0, concurrency=level)
 
 
-def _for_winner(standings: Standings, candidate: Candidate, best: Standing) -> Recommendation:
+def _for_winner(ranking: Ranking, candidate: Candidate, best: ScoredSetting) -> Recommendation:
     assert candidate.verification is not None
-    gain = standings.gain(best, standings.baseline) if standings.baseline else None
+    gain = ranking.gain(best, ranking.baseline) if ranking.baseline else None
     why = "it keeps to the limit, and no drafter does not"
     if gain:
-        why = f"it gives {describe_gain(gain)} the {_measure(standings.objective)} of no drafter"
-    level = _level(standings, best)
+        why = f"it gives {describe_gain(gain)} the {_measure(ranking.objective)} of no drafter"
+    level = _level(ranking, best)
     return Recommendation(
         sentence=f"Use {label(candidate.name, best.tokens)}{_load(level)}: {why}. "
         + _VERIFIED[candidate.verification.verdict],
@@ -117,9 +122,9 @@ def _for_winner(standings: Standings, candidate: Candidate, best: Standing) -> R
     )
 
 
-def _level(standings: Standings, standing: Standing) -> int | None:
-    rounds = standings.results.rounds(standing.candidate, standing.stage, standing.tokens)
-    return standings.objective.counted(rounds)[0] if standings.objective.limited else None
+def _level(ranking: Ranking, setting: ScoredSetting) -> int | None:
+    rounds = ranking.results.rounds(setting.candidate, setting.stage, setting.tokens)
+    return ranking.objective.counted(rounds)[0] if ranking.objective.limited else None
 
 
 def _load(level: int | None) -> str:

@@ -18,11 +18,11 @@ from .results import VERSION, Results
 
 RESULTS, DEPLOYMENT, TABLE, REPORT = "results.json", "deployment.yaml", "results.csv", "report.html"
 _LOGS = "logs"
-_CURE = "Choose another --out, or pass --overwrite."
+_HINT = "Choose another --out, or pass --overwrite."
 
 
 @dataclass(frozen=True)
-class Folder:
+class OutputFolder:
     path: Path
 
     @contextlib.contextmanager
@@ -45,7 +45,7 @@ class Folder:
             os.close(descriptor)
 
     def set_aside(self) -> Path | None:
-        """Move an earlier run's files into a folder of their own, and name it."""
+        """Move an earlier run's files into a folder of their own, and return its path."""
         names = [n for n in (RESULTS, DEPLOYMENT, TABLE, REPORT, _LOGS) if (self.path / n).exists()]
         if not names:
             return None
@@ -62,13 +62,13 @@ class Folder:
         present = [name for name in (DEPLOYMENT, TABLE, REPORT) if (self.path / name).exists()]
         saved = read_results(self.path / RESULTS) if (self.path / RESULTS).exists() else None
         if saved and saved.recommendation and REPORT in present:
-            raise UsageError(f"{self.path} holds a finished run. {_CURE}")
+            raise UsageError(f"{self.path} holds a finished run. {_HINT}")
         if present and not (saved and saved.recommendation):
-            raise UsageError(f"{self.path / present[0]} is there already. {_CURE}")
-        if saved is None or not saved.runs:  # So that a mistake in the command can be put right.
+            raise UsageError(f"{self.path / present[0]} is there already. {_HINT}")
+        if saved is None or not saved.runs:  # With nothing measured, the options may change.
             return planned
         if changed := [k for k, v in _identity(saved).items() if v != _identity(planned)[k]]:
-            raise UsageError(f"{self.path} holds a run with other {' and '.join(changed)}. {_CURE}")
+            raise UsageError(f"{self.path} holds a run with other {' and '.join(changed)}. {_HINT}")
         return saved
 
     def save(self, results: Results) -> None:
@@ -112,11 +112,11 @@ def read_results(path: Path) -> Results:
             )
         return Results.model_validate(data)
     except ValueError as error:
-        raise UsageError(f"{path} is not a file that `draftgate tune` wrote. {_CURE}") from error
+        raise UsageError(f"{path} is not a file that `draftgate tune` wrote. {_HINT}") from error
 
 
 def _identity(results: Results) -> dict[str, object]:
-    """What must be the same for old runs to stand beside new ones."""
+    """What must be unchanged for the saved runs to be comparable with new ones."""
     hardware = {k: v for k, v in results.hardware.items() if k != "memory_bytes"}
     return {
         "hardware": hardware,

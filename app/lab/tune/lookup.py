@@ -5,28 +5,29 @@ from collections.abc import Iterator
 from ...config.export import with_drafter
 from .conclude import describe_gain
 from .objective import Objective
-from .ranking import Standings
+from .ranking import Ranking
 from .results import Candidate, Results, Tokens
 from .sweep import counters_of
 
 
 def next_with_lookup(results: Results) -> Candidate | None:
-    """Each costs a start, so it is only the leader and the best model drafter. Where answers
-    repeat their input n-gram leads, and a model drafter has the most to gain.
+    """Each try costs an engine start, so only the leader and the best model drafter get one.
+
+    Where answers repeat their input, n-gram leads, yet a model drafter has the most to gain.
     """
-    standings = Standings(results, Objective.of(results.settings))
-    ranked = sorted(standings.finalists(), key=lambda pair: -pair[1].score)
+    ranking = Ranking(results, Objective.of(results.settings))
+    ranked = sorted(ranking.best_per_candidate(), key=lambda pair: -pair[1].score)
     able = [candidate for candidate, _ in ranked if candidate.lookup_to_try]
     tried = {one.adds_lookup_to for one in results.candidates}
     for group in (able, [one for one in able if one.has_model]):
         if group and not any(one.name in tried for one in group):
-            return _with_lookup(group[0], standings, stated=bool(results.stated_lookup))
+            return _with_lookup(group[0], ranking, stated=bool(results.stated_lookup))
     return None
 
 
-def _with_lookup(plain: Candidate, standings: Standings, stated: bool) -> Candidate:
-    """At its best fixed K, and on `auto`. A tie goes to the lookup only if that was asked for."""
-    fixed = (one.tokens for one in standings.swept(plain) if one.tokens != "auto")
+def _with_lookup(plain: Candidate, ranking: Ranking, stated: bool) -> Candidate:
+    """At the best fixed K, and on `auto`. The lookup wins a tie only if it was `stated`."""
+    fixed = (one.tokens for one in ranking.swept(plain) if one.tokens != "auto")
     tokens: list[Tokens] = [next(fixed, plain.tokens[0])]
     if "auto" in plain.tokens:
         tokens.append("auto")
@@ -41,19 +42,19 @@ def _with_lookup(plain: Candidate, standings: Standings, stated: bool) -> Candid
 
 
 def lookup_notes(results: Results) -> Iterator[str]:
-    standings = Standings(results, Objective.of(results.settings))
+    ranking = Ranking(results, Objective.of(results.settings))
     by_name = {one.name: one for one in results.candidates}
     for one in results.candidates:
         if one.lookup_unsafe:
             yield f"{one.name}: the lookup was not tried. {one.lookup_unsafe}"
         if one.adds_lookup_to is None or not one.competes:
             continue
-        ours, plain = standings.swept(one), standings.swept(by_name[one.adds_lookup_to])
-        if ours and plain:
-            counters = counters_of(results.runs_of(one.name, "sweep", ours[0].tokens))
+        with_lookup, plain = ranking.swept(one), ranking.swept(by_name[one.adds_lookup_to])
+        if with_lookup and plain:
+            counters = counters_of(results.runs_of(one.name, "sweep", with_lookup[0].tokens))
             share = counters.lookup_accepted / max(1, counters.decode_tokens)
             yield (
                 f"{one.adds_lookup_to}: with the lookup it gives "
-                f"{describe_gain(standings.gain(ours[0], plain[0]))} what it gives without. "
+                f"{describe_gain(ranking.gain(with_lookup[0], plain[0]))} what it gives without. "
                 f"The lookup drafted {share:.0%} of the output."
             )

@@ -4,32 +4,34 @@ import dataclasses
 from collections.abc import Sequence
 from secrets import token_hex
 
-from ..bench import results as measured
-from ..bench.results import percentile
+from ..bench.results import LoadResult, percentile
 from ..bench.run import WARM_UP_TOKENS
 from ..client.context_filter import fitting
-from ..client.load import Load, run_load
+from ..client.load import LoadSpec, run_load
 from ..launch.launcher import Gateway
 from ..workloads import Prompt
-from .results import Figures, Prompts, Settings
+from .results import Figures, Prompts, TuneSettings
 
 _MIN_MS = 0.001  # A whole answer may come in one chunk.
 
 
 class Meter:
-    def __init__(self, gateway: Gateway, settings: Settings, workload: Sequence[Prompt]) -> None:
+    def __init__(
+        self, gateway: Gateway, settings: TuneSettings, workload: Sequence[Prompt]
+    ) -> None:
         self._gateway, self._settings, self._workload = gateway, settings, workload
 
     async def choose_prompts(self) -> Prompts:
-        """On the baseline. Running every answer to --max-tokens would flatter a drafter, since a
-        model repeats itself past its end. So each is held to the length that it has here.
+        """Run on the baseline, whose answers fix the lengths that every candidate generates.
+
+        Running to --max-tokens would flatter a drafter: a model repeats itself past its end.
         """
         settings, gateway = self._settings, self._gateway
-        count, most = max(settings.requests.values()), settings.max_tokens
+        count, max_tokens = max(settings.requests.values()), settings.max_tokens
         fitted = await fitting(
-            gateway.endpoint, gateway.model, self._workload, count, most, settings.chat
+            gateway.endpoint, gateway.model, self._workload, count, max_tokens, settings.chat
         )
-        lengths = [most] * len(fitted.prompts)
+        lengths = [max_tokens] * len(fitted.prompts)
         if not settings.ignore_eos:
             run = await self._run(fitted.prompts, None, len(lengths), max(settings.requests))
             lengths = [max(2, sample.tokens) for sample in run.samples]
@@ -38,25 +40,25 @@ class Meter:
 
     async def warm_up(self, prompts: Prompts, whole: bool) -> None:
         """A new engine gets a full batch that shrinks to one, and a new K a single request."""
-        most = max(self._settings.requests)
+        concurrency = max(self._settings.requests)
         count = self._settings.warm_up
         if count is None:
-            count = most if whole else 1
+            count = concurrency if whole else 1
         longest = min(WARM_UP_TOKENS, self._settings.max_tokens)
         used = used_prompts(self._workload, prompts)
         lengths = [max(1, longest // 2 - number % longest) for number in range(len(used))]
-        await self._run(used, lengths, count, most)
+        await self._run(used, lengths, count, concurrency)
 
-    async def measure(self, prompts: Prompts, level: int) -> measured.Run:
+    async def measure(self, prompts: Prompts, level: int) -> LoadResult:
         used, count = used_prompts(self._workload, prompts), self._settings.requests[level]
         return await self._run(used, prompts.output_tokens, count, level)
 
     async def _run(
         self, prompts: Sequence[Prompt], lengths: Sequence[int] | None, count: int, level: int
-    ) -> measured.Run:
+    ) -> LoadResult:
         settings, gateway = self._settings, self._gateway
         options = {"temperature": settings.temperature, "chat": settings.chat, "salt": token_hex(8)}
-        load = Load.of(gateway.model, prompts, settings.max_tokens, **options)
+        load = LoadSpec.of(gateway.model, prompts, settings.max_tokens, **options)
         if lengths:
             extras = [{**p.extra, "max_tokens": n} for p, n in zip(prompts, lengths, strict=True)]
             load = dataclasses.replace(load, extras=extras, ignore_eos=True)
@@ -76,7 +78,7 @@ def used_prompts(workload: Sequence[Prompt], prompts: Prompts) -> list[Prompt]:
     return [prompt for prompt in looked_at if prompt.where not in too_long]
 
 
-def figures_of(run: measured.Run) -> Figures:
+def figures_of(run: LoadResult) -> Figures:
     first = [sample.first_token_seconds for sample in run.samples]
     each = [sample.seconds_per_token or 0 for sample in run.samples]
 

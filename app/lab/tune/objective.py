@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, mean
 
-from .results import Figures, Settings
+from .results import Figures, TuneSettings
 
 Round = Mapping[int, Figures]
 
@@ -18,7 +18,7 @@ class Objective:
     first_token_limit: float | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> "Objective":
+    def of(cls, settings: TuneSettings) -> "Objective":
         limits = settings.latency_limit_ms, settings.first_token_limit_ms
         return cls(list(settings.requests), settings.objective == "latency", *limits)
 
@@ -38,7 +38,7 @@ class Objective:
         return all(limit is None or value <= limit * (1 + slack) for value, limit in pairs)
 
     def counted(self, rounds: Sequence[Round], slack: float = 0) -> Sequence[int]:
-        """Every concurrency. Under a limit, only the fastest that keeps to it, if any does."""
+        """Every concurrency. Under a limit, only the fastest one within it, if there is one."""
         if not self.limited:
             return self.levels
         typical = {level: average([one[level] for one in rounds]) for level in self.levels}
@@ -46,7 +46,7 @@ class Objective:
         return sorted(allowed, key=lambda level: typical[level].tokens_per_second)[-1:]
 
     def scores(self, rounds: Sequence[Round], slack: float = 0) -> list[float]:
-        """One for each round, or none. They are logarithms, so a difference is a ratio."""
+        """A log score for each round. Empty if no concurrency keeps to the limit."""
         levels = self.counted(rounds, slack) if rounds else ()
         return [mean(self._score(one[level]) for level in levels) for one in rounds if levels]
 

@@ -15,11 +15,11 @@ from ...errors import DraftgateError, UsageError
 from ...utils import hardware
 from ..launch.fit import require_fit
 from ..workloads import Prompt
-from .candidates import Planner
-from .results import Results, Settings
+from .candidates import CandidatePlanner
+from .results import Results, TuneSettings
 
 
-def plan(planner: Planner, given: Sequence[str], settings: Settings) -> Results:
+def plan(planner: CandidatePlanner, given: Sequence[str], settings: TuneSettings) -> Results:
     """`given` are the values of --candidate."""
     baseline = without_drafter(planner.base)
     require_fit(baseline, planner.secrets)

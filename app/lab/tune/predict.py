@@ -11,7 +11,7 @@ from .results import Figures
 
 
 @dataclass(frozen=True)
-class Line:
+class StepCostLine:
     low: tuple[int, Figures]
     high: tuple[int, Figures]
     # At the largest K: the tokens accepted at each position, per decode step.

@@ -21,10 +21,10 @@ Status = Literal["waiting", "unfit", "failed", "skipped", "swept", "rejected", "
 StoredDeployment = Annotated[Deployment, PlainSerializer(document_of)]
 
 
-class Settings(BaseModel):
+class TuneSettings(BaseModel):
     workload: str
     workload_sha256: str
-    # For each concurrency.
+    # The number of requests, by concurrency.
     requests: dict[int, int]
     max_tokens: int
     repeats: int
@@ -41,7 +41,7 @@ class Settings(BaseModel):
 
     @property
     def baseline_repeats(self) -> int:
-        """In each visit. There are at least two, so it has no fewer than any other setting."""
+        """In each baseline pass. There are two passes or more, so at least `repeats` in all."""
         return max(2, (self.repeats + 1) // 2)
 
 
@@ -88,18 +88,18 @@ class Omitted(BaseModel):
 class Candidate(BaseModel):
     name: str
     deployment: StoredDeployment
-    # Where there is only one, the engine starts with it, and K never moves.
+    # The values of K. If there is only one, the engine starts with it fixed.
     tokens: list[Tokens]
-    # Of two that tie, the lower wins.
+    # The kind of drafter and the number of options. Of two candidates that tie, the lower wins.
     complexity: tuple[int, int]
     status: Status = "waiting"
     reason: str | None = None
     omitted: list[Omitted] = []
     verification: Verification | None = None
-    # The drafter's settings that it is measured with again if it leads, or else why it is not.
+    # The lookup settings to measure it with if it leads, or else why the lookup is unsafe.
     lookup_to_try: dict[str, Any] = {}
     lookup_unsafe: str | None = None
-    # The candidate that this one is, but for the lookup. It was not in the plan.
+    # For a candidate that the run added: the name of the planned one, without the lookup.
     adds_lookup_to: str | None = None
 
     @property
@@ -117,7 +117,7 @@ class Candidate(BaseModel):
 
 
 class Prompts(BaseModel):
-    """Their places in the workload, never their text."""
+    """The prompts' places in the workload, never their text."""
 
     used: list[str]
     too_long: list[str]
@@ -164,11 +164,11 @@ class Recommendation(BaseModel):
 class Results(BaseModel):
     version: Literal[1] = 1
     began: str
-    # Of work, over every time that it was resumed.
+    # The time spent tuning, summed over resumptions.
     seconds: float = 0
     hardware: dict[str, Any]
     versions: dict[str, str]
-    settings: Settings
+    settings: TuneSettings
     baseline: StoredDeployment
     # The names of the engine options that hold a secret, and so are in no file.
     withheld: list[str]
@@ -180,7 +180,7 @@ class Results(BaseModel):
     runs: list[Run] = []
     # These are filled in at the end.
     points: list[Point] = []
-    # The baseline's last visit / its first, on the objective.
+    # The baseline's last pass / its first, on the objective.
     drift: float | None = None
     recommendation: Recommendation | None = None
 
@@ -192,7 +192,7 @@ class Results(BaseModel):
         ]
 
     def rounds(self, candidate: str, stage: Stage, tokens: Tokens) -> list[dict[int, Figures]]:
-        """The repeats that have visited every concurrency."""
+        """The repeats that have run at every concurrency."""
         repeats: dict[int, dict[int, Figures]] = {}
         for run in self.runs_of(candidate, stage, tokens):
             repeats.setdefault(run.repeat, {})[run.concurrency] = run.figures

@@ -9,7 +9,7 @@ from ...errors import DraftgateError
 from ..launch.launcher import Launcher, run_to_end
 from ..workloads import Prompt
 from .conclude import conclude
-from .folder import DEPLOYMENT, REPORT, TABLE, Folder
+from .folder import DEPLOYMENT, REPORT, TABLE, OutputFolder
 from .report.outputs import deployment_file, summary, table_file
 from .report.page import report_file
 from .results import Results
@@ -22,7 +22,7 @@ _RESUME = "Run the same command, without --overwrite, to resume."
 
 def tune(
     planned: Results,
-    folder: Folder,
+    folder: OutputFolder,
     launcher: Launcher,
     workload: Sequence[Prompt],
     budget: float | None,
@@ -46,7 +46,7 @@ def tune(
     return results
 
 
-def write_outputs(results: Results, folder: Folder) -> list[str]:
+def write_outputs(results: Results, folder: OutputFolder) -> list[str]:
     """Return the lines to print: the summary, and where the files are."""
     lines = [*summary(results), f"Report: {folder.path / REPORT}"]
     if deployment := deployment_file(results):

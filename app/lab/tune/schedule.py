@@ -5,15 +5,15 @@ import time
 from collections.abc import Iterator
 from statistics import mean
 
-from ..verify.cases import Options, rough_tokens
+from ..verify.cases import VerifyOptions, rough_tokens
 from .results import BASELINE, Candidate, Results
 from .sweep import CONTENDERS
 
 
 class Schedule:
-    """Time is counted in starts and in rounds. A round visits every concurrency once."""
+    """Time is counted in starts and in rounds. A round is one run at each concurrency."""
 
-    def __init__(self, results: Results, verify: Options, budget: float | None) -> None:
+    def __init__(self, results: Results, verify: VerifyOptions, budget: float | None) -> None:
         self._results, self._verify = results, verify
         self._began, self._earlier = time.monotonic(), results.seconds
         self._deadline = self._began + (budget or math.inf)
@@ -89,7 +89,7 @@ class Schedule:
         return self._results.settings.repeats + self._results.settings.baseline_repeats
 
     def _cost(self, starts: int, rounds: float) -> float:
-        # The slowest, because an engine with a drafter loads more.
+        # Assume the slowest start, because an engine with a drafter loads more.
         start = max((one.seconds_to_ready for one in self._results.starts), default=0)
         return starts * start + rounds * self._round_seconds()
 
@@ -103,8 +103,8 @@ class Schedule:
             run.figures.tokens_per_second for run in self._results.runs_of(BASELINE, "baseline")
         ]
         alone, batched = rough_tokens(self._verify)
-        sides = max(0, 2 - sum(bool(one.verify_seconds) for one in self._results.starts))
-        return sides * (alone / min(speeds) + batched / max(speeds)) if speeds else 0
+        servers = max(0, 2 - sum(bool(one.verify_seconds) for one in self._results.starts))
+        return servers * (alone / min(speeds) + batched / max(speeds)) if speeds else 0
 
 
 def as_time(seconds: float) -> str:

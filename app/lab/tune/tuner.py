@@ -9,19 +9,19 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from ...config import Deployment
 from ..client.context_filter import describe_too_long
 from ..launch.launcher import EngineFailed, Gateway, Launcher
-from ..verify.cases import Options, trials_for
-from ..verify.collect import record_drafting, record_reference
-from ..verify.compare import Judge
+from ..verify.cases import VerifyOptions, cases_for
+from ..verify.collect import collect_drafting, collect_reference
+from ..verify.compare import Comparator
 from ..workloads import Prompt
 from .candidates import with_stated_lookup, with_tokens
-from .folder import Folder
+from .folder import OutputFolder
 from .lookup import next_with_lookup
 from .measure import Meter, figures_of, used_prompts
 from .objective import Objective
-from .ranking import Standings
+from .ranking import Ranking
 from .results import BASELINE, Candidate, Results, Run, Stage, Start, Tokens, label
 from .schedule import Schedule
-from .sweep import Sweep
+from .sweep import KSweep
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Tuner:
     def __init__(
         self,
         results: Results,
-        folder: Folder,
+        folder: OutputFolder,
         launcher: Launcher,
         workload: Sequence[Prompt],
         budget: float | None,
@@ -38,8 +38,8 @@ class Tuner:
         self._results, self._folder = results, folder
         self._launcher, self._workload = launcher, workload
         settings = self._settings = results.settings
-        self._verify = Options(
-            requests=min(Options.requests, max(settings.requests.values())),
+        self._verify = VerifyOptions(
+            requests=min(VerifyOptions.requests, max(settings.requests.values())),
             max_tokens=settings.max_tokens,
             samples=settings.samples,
             tie_margin=settings.tie_margin,
@@ -52,40 +52,40 @@ class Tuner:
         for line in self._schedule.plan():
             logger.info("%s", line)
         try:
-            await self._visit_baseline(1)
-            await self._settle()
+            await self._baseline_pass(1)
+            await self._find_winner()
         finally:
             self._save()
 
-    async def _settle(self) -> None:
-        """Each fresh start, and the drift that the baseline then shows, may change the winner."""
+    async def _find_winner(self) -> None:
+        """Loop until the winner is confirmed: a fresh start or a baseline pass may change it."""
         while True:
             waiting = (one for one in self._results.candidates if one.status == "waiting")
             if candidate := next(waiting, None):
-                with self._surviving(candidate):
+                with self._recording_failure(candidate):
                     await self._sweep(candidate)
                 continue
             if with_lookup := next_with_lookup(self._results):
                 self._results.candidates.append(with_lookup)
                 continue
-            winner = Standings(self._results, Objective.of(self._settings)).winner()
+            winner = Ranking(self._results, Objective.of(self._settings)).winner()
             if winner and winner[0].status == "swept":
                 await self._confirm(winner[0], winner[1].tokens)
-            elif self._visits() < 2:
-                await self._visit_baseline(2)
+            elif self._baseline_passes() < 2:
+                await self._baseline_pass(2)
             else:
                 return
 
-    async def _visit_baseline(self, visit: int) -> None:
-        if self._visits() < visit:
+    async def _baseline_pass(self, number: int) -> None:
+        if self._baseline_passes() < number:
             async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
-                await self._rounds(gateway, 0, visit * self._settings.baseline_repeats)
+                await self._rounds(gateway, 0, number * self._settings.baseline_repeats)
 
-    def _visits(self) -> int:
+    def _baseline_passes(self) -> int:
         return len(self._results.rounds(BASELINE, "baseline", 0)) // self._settings.baseline_repeats
 
     async def _sweep(self, candidate: Candidate) -> None:
-        sweep, end = Sweep(self._results, candidate), self._schedule.share_ends()
+        sweep, end = KSweep(self._results, candidate), self._schedule.share_ends()
         steered = len(candidate.tokens) > 1
         if end is not None and sweep.next() is not None:
             deployment = with_stated_lookup(candidate.deployment)
@@ -108,29 +108,29 @@ class Tuner:
             logger.info("%s: %s.", label(candidate.name, one.tokens), one.reason)
 
     async def _confirm(self, candidate: Candidate, tokens: Tokens) -> None:
-        """The baseline's next visit is also the reference for the winner's output."""
+        """The baseline's next pass is also the reference for the winner's output."""
         assert self._results.prompts is not None
         options = dataclasses.replace(
             self._verify, assume_drafting=not tokens, lookup=candidate.looks_up
         )
         prompts = used_prompts(self._workload, self._results.prompts)[: options.requests]
-        trials, auto = trials_for(prompts, options), tokens == "auto"
+        cases, auto = cases_for(prompts, options), tokens == "auto"
         deployment = with_tokens(candidate.deployment, tokens)
-        with self._surviving(candidate):
+        with self._recording_failure(candidate):
             async with self._engine(candidate.name, "confirm", deployment, auto) as gateway:
                 await self._rounds(gateway, tokens, self._settings.repeats)
                 async with self._verifying():
-                    ours = await record_drafting(gateway, trials, auto)
+                    actual = await collect_drafting(gateway, cases, auto)
         if candidate.status == "failed":
             return
-        repeats = (self._visits() + 1) * self._settings.baseline_repeats
+        repeats = (self._baseline_passes() + 1) * self._settings.baseline_repeats
         async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
             await self._rounds(gateway, 0, repeats)
             async with self._verifying():
-                theirs = await record_reference(gateway.endpoint, gateway.model, trials)
-            if failure := next((one.failure for one in theirs.values() if one.failure), None):
+                expected = await collect_reference(gateway.endpoint, gateway.model, cases)
+            if failure := next((one.failure for one in expected.values() if one.failure), None):
                 raise gateway.failed(f"The baseline failed as the reference: {failure}.")
-        candidate.verification = Judge(trials, ours, theirs, options).verification()
+        candidate.verification = Comparator(cases, actual, expected, options).verification()
         failed = [check for check in candidate.verification.checks if check.verdict == "fails"]
         candidate.status = "rejected" if failed else "confirmed"
         if failed:
@@ -140,9 +140,9 @@ class Tuner:
         self._save()
 
     def _reopen(self) -> None:
-        """What was pruned for being behind a leader may be the best, now that the leader is out."""
+        """A candidate has dropped out, so the values of K pruned against it get their runs."""
         for other in self._results.candidates:
-            if other.status == "swept" and Sweep(self._results, other).next() is not None:
+            if other.status == "swept" and KSweep(self._results, other).next() is not None:
                 other.status = "waiting"
         self._save()
 
@@ -166,7 +166,7 @@ class Tuner:
         self._results.starts[-1].verify_seconds = time.monotonic() - began
 
     @contextlib.contextmanager
-    def _surviving(self, candidate: Candidate) -> Iterator[None]:
+    def _recording_failure(self, candidate: Candidate) -> Iterator[None]:
         try:
             yield
         except EngineFailed as failure:
@@ -181,7 +181,7 @@ class Tuner:
             self._results.prompts = await meter.choose_prompts()
             if too_long := self._results.prompts.too_long:
                 logger.warning("%s", describe_too_long(too_long))
-            whole = self._settings.ignore_eos  # Else finding the lengths was a whole batch.
+            whole = self._settings.ignore_eos  # Else `choose_prompts` has just run a full batch.
         await meter.warm_up(self._results.prompts, whole)
 
     async def _rounds(self, gateway: Gateway, tokens: Tokens, total: int) -> None:

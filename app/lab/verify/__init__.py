@@ -1,5 +1,5 @@
 """Does a drafter leave the output alone?
 
-Each side answers the same trials, with no knowledge of the other, so one GPU can serve them in
-turn. The two records are compared afterwards.
+The candidate (with the drafter) and the reference (without) answer the same cases independently,
+so one GPU can serve them in turn. Their answers are compared afterwards.
 """

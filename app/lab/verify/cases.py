@@ -1,4 +1,4 @@
-"""The requests that both sides answer."""
+"""The requests that both servers answer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ OF_LOOKUP = (REPEATING, SAMPLED_REPEATING, PREDICTED, SAMPLED_PREDICTED)
 SETTINGS: dict[str, dict[str, float]] = {
     "temperature": {"temperature": 0.5},
     "top_p": {"temperature": 1, "top_p": 0.4},
-    # Last, because it ends the engine of a stock vLLM 0.32 on a CPU.
+    # Last, because top_k crashes the engine of a stock vLLM 0.32 on a CPU.
     "top_k": {"temperature": 1, "top_k": 2},
 }
 # Model-written. The first token is nearly certain, and completes a repeat of five or more, so that
@@ -29,8 +29,8 @@ PROBES = (
     "They will not be able to sing. We will not be able",
     "This is mostly made up of tin. That is mostly made up",
 )
-# Model-written. Each has begun to repeat itself, which even a base model goes on with. The copy
-# is to be left at a changed name, at the end of the text, and at a stop string.
+# Model-written. Each prompt has begun to repeat itself, which even a base model goes on with. The
+# output must stop copying at a changed name, at the end of the text, and at a stop string.
 _CODE = "def area({0}):\n    width = {0}.right - {0}.left\n    height = {0}.top - {0}.bottom\n"
 _VERSE = "The owl left the barn at dusk, flew over nine wet fields, and came home with a mouse.\n"
 _ROW = '{"city": "Lima", "river": "Rimac", "founded": 1535, "coastal": true}\n'
@@ -41,20 +41,20 @@ REPEATS: Sequence[tuple[str, Mapping[str, Any]]] = (
     (f"{_VERSE * 2}The owl", {"stop": ["came home"]}),
 )
 _REPEATED_TOKENS = 24
-# Under more load the lookup may not be expected to pay, and is then not used.
-_LOOKING_AT_ONCE = 4
+# At a higher concurrency the gateway may decide that the lookup does not pay, and skip it.
+_MAX_LOOKUP_CONCURRENCY = 4
 _PREDICTIONS = 3
 _MAX_ALONE = 4
 _SAMPLED_PROMPTS, _SAMPLED_TOKENS = 4, 16
 
 
 @dataclass(frozen=True)
-class Options:
+class VerifyOptions:
     requests: int = 16
     concurrency: int = 16
     max_tokens: int = 64
     samples: int = 64
-    # In nats. See docs/tuning.md for how far rounding was seen to reach.
+    # In nats. See docs/performance.md for how far rounding was seen to reach.
     tie_margin: float = 0.5
     chat: bool = True
     assume_drafting: bool = False
@@ -63,7 +63,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Case:
     name: str
     # One for each request.
     prompts: Sequence[Prompt]
@@ -71,7 +71,7 @@ class Trial:
     max_tokens: int
     chat: bool
     sampling: Mapping[str, Any] = field(default_factory=lambda: {"temperature": 0})
-    # The reference is not asked a trial with predictions. Its answers to this other one serve.
+    # For a case with predictions: the same case without them, which is all the reference answers.
     predicts: str | None = None
 
 
@@ -83,14 +83,20 @@ def on_workload(setting: str) -> str:
     return f"{setting}, workload"
 
 
-def trials_for(prompts: Sequence[Prompt], options: Options) -> dict[str, Trial]:
-    at_once, chat, tokens = options.concurrency, options.chat, options.max_tokens
+def cases_for(prompts: Sequence[Prompt], options: VerifyOptions) -> dict[str, Case]:
+    concurrency, chat, tokens = options.concurrency, options.chat, options.max_tokens
     # The requests with predictions run alone too, so one fewer here keeps the time down.
     alone = _MAX_ALONE - options.lookup
-    trials = [
-        Trial(ALONE, prompts[:alone], 1, tokens, chat),
+    cases = [
+        Case(ALONE, prompts[:alone], 1, tokens, chat),
         # Even a workload of one prompt makes a batch.
-        Trial(BATCHED, _cycled(prompts, max(len(prompts), min(4, at_once))), at_once, tokens, chat),
+        Case(
+            BATCHED,
+            _cycled(prompts, max(len(prompts), min(4, concurrency))),
+            concurrency,
+            tokens,
+            chat,
+        ),
     ]
     probes = [
         Prompt([{"role": "user", "content": text}], f"probe {number}")
@@ -101,41 +107,43 @@ def trials_for(prompts: Sequence[Prompt], options: Options) -> dict[str, Trial]:
     probed, sampled = _cycled(probes, options.samples), _cycled(own, options.samples // 4)
     for name, sampling in SETTINGS.items():
         # Three tokens, because a server may not draft a request's last.
-        trials.append(Trial(on_probes(name), probed, at_once, 3, False, sampling))
+        cases.append(Case(on_probes(name), probed, concurrency, 3, False, sampling))
         length = min(tokens, _SAMPLED_TOKENS)
-        trials.append(Trial(on_workload(name), sampled, at_once, length, chat, sampling))
-    named = {trial.name: trial for trial in trials}
+        cases.append(Case(on_workload(name), sampled, concurrency, length, chat, sampling))
+    named = {case.name: case for case in cases}
     if options.lookup:
-        named |= {trial.name: trial for trial in _for_lookup(named, options)}
+        named |= {case.name: case for case in _for_lookup(named, options)}
     return named
 
 
-def _for_lookup(trials: Mapping[str, Trial], options: Options) -> list[Trial]:
-    at_once = min(options.concurrency, _LOOKING_AT_ONCE)
+def _for_lookup(cases: Mapping[str, Case], options: VerifyOptions) -> list[Case]:
+    concurrency = min(options.concurrency, _MAX_LOOKUP_CONCURRENCY)
     repeats = [
         Prompt([{"role": "user", "content": text}], f"repeat {number}", extra=extra)
         for number, (text, extra) in enumerate(REPEATS, 1)
     ]
     many = _cycled(repeats, options.samples // 4)
     # Forced JSON and tool calls first, since a wide draft is hardest on a grammar.
-    own = sorted(trials[BATCHED].prompts, key=lambda prompt: not prompt.extra)
+    own = sorted(cases[BATCHED].prompts, key=lambda prompt: not prompt.extra)
     predicted = _cycled(own, _PREDICTIONS)
-    # Of the sampled trials, this one leaves the greedy answer most often.
-    sampled = trials[on_workload("top_k")]
+    # Of the sampled cases, this one departs from the greedy answer most often.
+    sampled = cases[on_workload("top_k")]
     return [
-        Trial(REPEATING, repeats, min(at_once, 2), _REPEATED_TOKENS, False),
-        # Hot, or a copy would never be left.
-        Trial(SAMPLED_REPEATING, many, at_once, _REPEATED_TOKENS // 3, False, {"temperature": 1.3}),
-        Trial(PREDICTED, predicted, 1, options.max_tokens, options.chat, predicts=BATCHED),
-        replace(sampled, name=SAMPLED_PREDICTED, concurrency=at_once, predicts=sampled.name),
+        Case(REPEATING, repeats, min(concurrency, 2), _REPEATED_TOKENS, False),
+        # A high temperature, or sampling would never depart from the copy.
+        Case(
+            SAMPLED_REPEATING, many, concurrency, _REPEATED_TOKENS // 3, False, {"temperature": 1.3}
+        ),
+        Case(PREDICTED, predicted, 1, options.max_tokens, options.chat, predicts=BATCHED),
+        replace(sampled, name=SAMPLED_PREDICTED, concurrency=concurrency, predicts=sampled.name),
     ]
 
 
-def rough_tokens(options: Options) -> tuple[int, int]:
-    """The work of one side, alone and batched, for an estimate of its time."""
+def rough_tokens(options: VerifyOptions) -> tuple[int, int]:
+    """The tokens that one server generates, alone and batched, for an estimate of its time."""
     sampled = options.samples * (3 + _SAMPLED_TOKENS // 4) * len(SETTINGS)
     alone = min(options.requests, _MAX_ALONE) * options.max_tokens
-    # Twice, since answers that short are mostly prefill.
+    # Sampled tokens count twice, since answers that short are mostly prefill.
     return alone, options.requests * options.max_tokens + 2 * sampled
 
 

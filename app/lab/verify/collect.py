@@ -1,4 +1,4 @@
-"""Put the trials to one server, and keep what it answered."""
+"""Send the cases to one server, and keep what it answered."""
 
 import asyncio
 import dataclasses
@@ -12,17 +12,17 @@ import httpx
 
 from ..client.counters import Counters
 from ..client.endpoint import Endpoint
-from ..client.load import Load
+from ..client.load import LoadSpec
 from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
-from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Trial
+from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Case
 from .predictions import with_predictions
 
 logger = logging.getLogger(__name__)
 
 # How many alternatives to ask for at each position: the first that the server allows.
 _ALTERNATIVES = (20, 5, 2)
-# Deep enough to verify several positions in a step. `auto` might not draft at all.
+# K is pinned, since `auto` might not draft at all. This verifies several positions in a step.
 _PINNED_TOKENS = 3
 # The counts by source are fetched from the engine twice a second.
 _SOURCES_LAG_SECONDS = 0.7
@@ -38,13 +38,13 @@ class Token:
 
     @property
     def rank(self) -> int:
-        """Tied tokens get ranks of their own. In bfloat16, a tie may be on one side only."""
+        """Tied tokens get ranks of their own. In bfloat16, a tie may be on one server only."""
         mine = (-self.logprob, self.text)
         return sum((-logprob, text) < mine for text, logprob in self.top if text != self.text)
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     text: str
     # None from a server that gives no logprobs.
     tokens: Sequence[Token] | None
@@ -64,61 +64,65 @@ class Unanswered(Exception):
 
 
 @dataclass(frozen=True)
-class Recording:
-    answers: Sequence[Answer]
+class CaseResult:
+    answers: Sequence[Completion]
     counters: Counters | None = None
     failure: Unanswered | None = None
-    # Since the server started, because an earlier error has turned the lookup off as well.
+    # Counted since the server started, because an earlier error also leaves the lookup off.
     lookup_errors: float = 0
 
 
-Record = dict[str, Recording]
+CaseResults = dict[str, CaseResult]
 
 
-async def record(endpoint: Endpoint, model: str, trials: Mapping[str, Trial], side: str) -> Record:
-    recordings: Record = {}
-    looking = any(trial.predicts for trial in trials.values())
+async def collect(
+    endpoint: Endpoint, model: str, cases: Mapping[str, Case], server: str
+) -> CaseResults:
+    results: CaseResults = {}
+    looking = any(case.predicts for case in cases.values())
     greedy: dict[str, str] = {}
-    alternatives = await _most_alternatives(endpoint, model, next(iter(trials.values())))
-    for number, (name, trial) in enumerate(trials.items(), 1):
-        logger.info("Verifying, %s, %d of %d: %s.", side, number, len(trials), name)
+    alternatives = await _max_alternatives(endpoint, model, next(iter(cases.values())))
+    for number, (name, case) in enumerate(cases.items(), 1):
+        logger.info("Verifying, %s, %d of %d: %s.", server, number, len(cases), name)
         before = await endpoint.counters()
         try:
-            asked = with_predictions(trial, greedy) if trial.predicts else trial
+            asked = with_predictions(case, greedy) if case.predicts else case
             answers = await _answers(endpoint, model, asked, alternatives)
         except Unanswered as failure:
-            recordings[name] = Recording([], failure=failure)
+            results[name] = CaseResult([], failure=failure)
             continue
-        if trial.name == BATCHED:
-            greedy = {p.where: a.written for p, a in zip(trial.prompts, answers, strict=True)}
+        if case.name == BATCHED:
+            greedy = {p.where: a.written for p, a in zip(case.prompts, answers, strict=True)}
         if looking:
             await asyncio.sleep(_SOURCES_LAG_SECONDS)
         after = await endpoint.counters()
         counters = after - before if before and after else None
-        recordings[name] = Recording(answers, counters, None, after.lookup_errors if after else 0)
-    return recordings
+        results[name] = CaseResult(answers, counters, None, after.lookup_errors if after else 0)
+    return results
 
 
-async def record_reference(endpoint: Endpoint, model: str, trials: Mapping[str, Trial]) -> Record:
-    asked = {name: trial for name, trial in trials.items() if not trial.predicts}
-    return await record(endpoint, model, asked, "the reference")
+async def collect_reference(
+    endpoint: Endpoint, model: str, cases: Mapping[str, Case]
+) -> CaseResults:
+    asked = {name: case for name, case in cases.items() if not case.predicts}
+    return await collect(endpoint, model, asked, "the reference")
 
 
-async def record_drafting(gateway: Gateway, trials: Mapping[str, Trial], auto: bool) -> Record:
-    """`record`, for a gateway of our own. With `auto`, it needs the admin route."""
+async def collect_drafting(gateway: Gateway, cases: Mapping[str, Case], auto: bool) -> CaseResults:
+    """`collect`, for a gateway of our own. With `auto`, it needs the admin route."""
     ask = gateway.endpoint, gateway.model
     if not auto or not (state := await gateway.speculation())["choices"]:
-        return await record(*ask, trials, "with the drafter")
-    on_auto = {ON_AUTO: trials[BATCHED]}
-    if PREDICTED in trials:  # Only `auto` lets the drafter rest while the lookup drafts.
-        on_auto[PREDICTED_ON_AUTO] = trials[PREDICTED]
-    moving = await record(*ask, on_auto, "with the drafter")
+        return await collect(*ask, cases, "with the drafter")
+    on_auto = {ON_AUTO: cases[BATCHED]}
+    if PREDICTED in cases:  # Only `auto` skips the drafter while the lookup drafts.
+        on_auto[PREDICTED_ON_AUTO] = cases[PREDICTED]
+    moving = await collect(*ask, on_auto, "with the drafter")
     await gateway.speculation(pin=min(_PINNED_TOKENS, state["max_speculative_tokens"]))
-    return moving | await record(*ask, trials, "with the drafter")
+    return moving | await collect(*ask, cases, "with the drafter")
 
 
-async def _most_alternatives(endpoint: Endpoint, model: str, trial: Trial) -> int:
-    short = dataclasses.replace(trial, prompts=trial.prompts[:1], max_tokens=1)
+async def _max_alternatives(endpoint: Endpoint, model: str, case: Case) -> int:
+    short = dataclasses.replace(case, prompts=case.prompts[:1], max_tokens=1)
     for count in _ALTERNATIVES:
         try:
             await _answers(endpoint, model, short, count)
@@ -128,15 +132,17 @@ async def _most_alternatives(endpoint: Endpoint, model: str, trial: Trial) -> in
     return 0
 
 
-async def _answers(endpoint: Endpoint, model: str, trial: Trial, alternatives: int) -> list[Answer]:
-    load = Load.of(model, trial.prompts, trial.max_tokens, chat=trial.chat)
-    more = dict(trial.sampling)
-    if alternatives and trial.chat:
+async def _answers(
+    endpoint: Endpoint, model: str, case: Case, alternatives: int
+) -> list[Completion]:
+    load = LoadSpec.of(model, case.prompts, case.max_tokens, chat=case.chat)
+    more = dict(case.sampling)
+    if alternatives and case.chat:
         more |= {"logprobs": True, "top_logprobs": alternatives}
     elif alternatives:
         more |= {"logprobs": alternatives}
-    waiting = enumerate(load.bodies(len(trial.prompts)))
-    answers: dict[int, Answer] = {}
+    waiting = enumerate(load.bodies(len(case.prompts)))
+    answers: dict[int, Completion] = {}
     failures: list[Unanswered] = []
 
     async def work() -> None:
@@ -149,13 +155,13 @@ async def _answers(endpoint: Endpoint, model: str, trial: Trial, alternatives: i
                 except Unanswered as failure:
                     failures.append(failure)
 
-    await asyncio.gather(*(work() for _ in range(min(trial.concurrency, len(trial.prompts)))))
+    await asyncio.gather(*(work() for _ in range(min(case.concurrency, len(case.prompts)))))
     if failures:
         raise failures[0]
     return [answers[number] for number in sorted(answers)]
 
 
-async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Answer:
+async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Completion:
     headers = {"Content-Type": "application/json"}
     try:
         response = await client.post(url, content=json.dumps(body), headers=headers)
@@ -169,7 +175,7 @@ async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Ans
         choice = response.json()["choices"][0]
         text = choice["message"].get("content") if "message" in choice else choice["text"]
         tokens = _tokens(choice.get("logprobs") or {})
-        return Answer(str(text or ""), tokens, choice.get("finish_reason") == "length")
+        return Completion(str(text or ""), tokens, choice.get("finish_reason") == "length")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Unanswered("the answer is not in OpenAI's format") from error
 

@@ -1,4 +1,4 @@
-"""Compare the two records, and give a verdict."""
+"""Compare the candidate's answers with the reference's, and give a verdict."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +16,12 @@ from .cases import (
     SAMPLED_PREDICTED,
     SAMPLED_REPEATING,
     SETTINGS,
-    Options,
-    Trial,
+    Case,
+    VerifyOptions,
     on_probes,
     on_workload,
 )
-from .collect import Answer, Record, Recording
+from .collect import CaseResult, CaseResults, Completion
 from .findings import (
     LOOKUP_ERRORS,
     Accuracy,
@@ -37,7 +37,7 @@ from .greedy import difference
 # where there is a lookup.
 FALSE_ALARM_RATE = 0.001
 _TESTS, _LOOKUP_TESTS = 2 * len(SETTINGS) + 1, 2
-# A sampled trial counts if this share of its decode steps had a draft.
+# A sampled case counts if this share of its decode steps had a draft.
 _DRAFTED_SHARE = 0.25
 
 _NO_COUNTERS = (
@@ -47,23 +47,23 @@ _NO_DRAFTS = "Too little was drafted and accepted to tell. Check the drafter, an
 
 
 @dataclass(frozen=True)
-class Judge:
-    trials: Mapping[str, Trial]
-    ours: Record
-    theirs: Record
-    options: Options
+class Comparator:
+    cases: Mapping[str, Case]
+    candidate: CaseResults
+    reference: CaseResults
+    options: VerifyOptions
 
     def verification(self) -> Verification:
         checks = [
             self._greedy(ALONE, ALONE),
             self._greedy(BATCHED, BATCHED),
-            *([self._greedy(ON_AUTO, BATCHED)] if ON_AUTO in self.ours else []),
+            *([self._greedy(ON_AUTO, BATCHED)] if ON_AUTO in self.candidate else []),
             *map(self._sampled, SETTINGS),
         ]
         return self._summed(checks + (self._of_lookup() if self.options.lookup else []))
 
     def of_auto(self) -> Verification:
-        """The greedy trials alone. `auto` may rightly draft nothing in one, but not in both."""
+        """The greedy cases only. `auto` may rightly draft nothing in one, but not in both."""
         lenient = replace(self, options=replace(self.options, assume_drafting=True, lookup=False))
         checks = [lenient._greedy(ALONE, ALONE), lenient._greedy(BATCHED, BATCHED)]
         if not any(check.accepted_tokens for check in checks):
@@ -71,11 +71,13 @@ class Judge:
         return lenient._summed(checks)
 
     def of_lookup(self) -> Verification:
-        """The lookup's trials alone."""
+        """The lookup's cases only."""
         return self._summed(self._of_lookup())
 
     def _summed(self, checks: list[Check]) -> Verification:
-        looked_up = _looked_up(_total(list(self.ours.values()))) if self.options.lookup else None
+        looked_up = (
+            _looked_up(_total(list(self.candidate.values()))) if self.options.lookup else None
+        )
         worst_first: Sequence[Verdict] = ("fails", "inconclusive", "passes")
         return Verification(
             verdict=min((check.verdict for check in checks), key=worst_first.index),
@@ -98,9 +100,9 @@ class Judge:
             _needing("prediction", self._greedy(PREDICTED, PREDICTED)),
             _needing("prediction", self._sampled_lookup(SAMPLED_PREDICTED)),
         ]
-        if PREDICTED_ON_AUTO in self.ours:
+        if PREDICTED_ON_AUTO in self.candidate:
             checks.append(self._greedy(PREDICTED_ON_AUTO, PREDICTED))
-        if errors := max(one.lookup_errors for one in self.ours.values()):
+        if errors := max(one.lookup_errors for one in self.candidate.values()):
             message = (
                 f"An error turned the lookup off ({errors:.0f} counted). The engine's log names "
                 "it. Serve with --spec-lookup off until it is mended."
@@ -108,47 +110,44 @@ class Judge:
             checks.append(_check(LOOKUP_ERRORS, "fails", message, []))
         return checks
 
-    def _reference(self, name: str) -> Recording:
-        trial = self.trials[name]
-        if trial.predicts is None:
-            return self.theirs[name]
-        whole = self.theirs[trial.predicts]
-        if whole.failure or trial.prompts == self.trials[trial.predicts].prompts:
+    def _reference(self, name: str) -> CaseResult:
+        case = self.cases[name]
+        if case.predicts is None:
+            return self.reference[name]
+        whole = self.reference[case.predicts]
+        if whole.failure or case.prompts == self.cases[case.predicts].prompts:
             return whole
-        places = [prompt.where for prompt in self.trials[trial.predicts].prompts]
-        return Recording([whole.answers[places.index(prompt.where)] for prompt in trial.prompts])
+        places = [prompt.where for prompt in self.cases[case.predicts].prompts]
+        return CaseResult([whole.answers[places.index(prompt.where)] for prompt in case.prompts])
 
     def _sampled_lookup(self, name: str) -> Check:
-        ours, theirs = self.ours[name], self._reference(name)
-        if unanswered := _unanswered(name, ours, theirs):
+        candidate, reference = self.candidate[name], self._reference(name)
+        if unanswered := _unanswered(name, candidate, reference):
             return unanswered
-        places = [prompt.where for prompt in self.trials[name].prompts]
+        places = [prompt.where for prompt in self.cases[name].prompts]
         a, b = (
-            list(filter(None, map(sampled.later_tokens, places, side.answers)))
-            for side in (ours, theirs)
+            list(filter(None, map(sampled.later_tokens, places, server.answers)))
+            for server in (candidate, reference)
         )
         if not (a and b):
             message = "It needs logprobs from both servers, and answers of two tokens or more."
-            return _check(name, "inconclusive", message, [ours])
-        # Where a copy is all but certain, samples that never vary are what both sides should give.
+            return _check(name, "inconclusive", message, [candidate])
+        # Where a copy is all but certain, it is right that the samples never vary.
         p_value = sampled.same_depth(a, b) or 1
-        if p_value <= self._threshold:
-            check = _check(name, "fails", f"The distribution differs (p = {p_value:.2g}).", [ours])
-        else:
-            check = _check(name, "passes", f"No difference was found (p = {p_value:.2g}).", [ours])
-        check.p_value = p_value
-        return check
+        return self._by_p_value(name, p_value, [candidate])
 
-    def _greedy(self, name: str, trial: str) -> Check:
-        ours, theirs = self.ours[name], self._reference(trial)
-        if unanswered := _unanswered(name, ours, theirs):
+    def _greedy(self, name: str, case: str) -> Check:
+        candidate, reference = self.candidate[name], self._reference(case)
+        if unanswered := _unanswered(name, candidate, reference):
             return unanswered
-        pairs = zip(ours.answers, theirs.answers, self.trials[trial].prompts, strict=True)
+        pairs = zip(candidate.answers, reference.answers, self.cases[case].prompts, strict=True)
         differences = list(filter(None, (difference(*pair, self.options) for pair in pairs)))
         ties = sum(one.near_tie for one in differences)
         unknown = sum(one.margin is None for one in differences)
         clear = len(differences) - ties - unknown
-        facts = [f"{len(ours.answers) - len(differences)} of {len(ours.answers)} are the same."]
+        facts = [
+            f"{len(candidate.answers) - len(differences)} of {len(candidate.answers)} are the same."
+        ]
         facts += [f"At a near tie: {ties}."] * bool(ties)
         verdict: Verdict = "passes"
         if clear:
@@ -156,53 +155,68 @@ class Judge:
         elif unknown:
             cause = "Without logprobs from both servers, the rest cannot be told from rounding."
             verdict, facts = "inconclusive", [*facts, cause]
-        elif name in (ALONE, BATCHED) and (doubt := self._doubt(ours.counters, 0)):
-            verdict, facts = "inconclusive", [*facts, doubt]
-        check = _check(name, verdict, " ".join(facts), [ours])
+        elif name in (ALONE, BATCHED) and (reason := self._why_inconclusive(candidate.counters, 0)):
+            verdict, facts = "inconclusive", [*facts, reason]
+        check = _check(name, verdict, " ".join(facts), [candidate])
         check.differences = sorted(differences, key=lambda one: (one.near_tie, -(one.margin or 0)))
         return check
 
     def _sampled(self, setting: str) -> Check:
-        name, trials = f"sampled, {setting}", (on_probes(setting), on_workload(setting))
-        ours = [self.ours[trial] for trial in trials]
-        unanswered = [_unanswered(name, self.ours[trial], self.theirs[trial]) for trial in trials]
+        name, cases = f"sampled, {setting}", (on_probes(setting), on_workload(setting))
+        candidate = [self.candidate[case] for case in cases]
+        unanswered = [
+            _unanswered(name, self.candidate[case], self.reference[case]) for case in cases
+        ]
         if failed := next((one for one in unanswered if one and one.verdict == "fails"), None):
             return failed
         tested = list(self._tests(setting))
         if not tested:
             message = "The samples do not vary, so they show nothing."
-            return next(filter(None, unanswered), _check(name, "inconclusive", message, ours))
-        least = min(p_value for _, p_value in tested)
-        doubts = [self._doubt(self.ours[trial].counters, _DRAFTED_SHARE) for trial, _ in tested]
-        if least <= self._threshold:
-            check = _check(name, "fails", f"The distribution differs (p = {least:.2g}).", ours)
-        elif doubts[0] and all(doubts):
-            check = _check(name, "inconclusive", doubts[0], ours)
+            return next(filter(None, unanswered), _check(name, "inconclusive", message, candidate))
+        min_p_value = min(p_value for _, p_value in tested)
+        reasons = [
+            self._why_inconclusive(self.candidate[case].counters, _DRAFTED_SHARE)
+            for case, _ in tested
+        ]
+        check = self._by_p_value(name, min_p_value, candidate)
+        if check.verdict == "passes" and reasons[0] and all(reasons):
+            check.verdict, check.message = "inconclusive", reasons[0]
+        return check
+
+    def _by_p_value(self, name: str, p_value: float, candidate: Sequence[CaseResult]) -> Check:
+        if p_value <= self._threshold:
+            verdict: Verdict = "fails"
+            message = "The distribution differs"
         else:
-            check = _check(name, "passes", f"No difference was found (p = {least:.2g}).", ours)
-        check.p_value = least
+            verdict, message = "passes", "No difference was found"
+        check = _check(name, verdict, f"{message} (p = {p_value:.2g}).", candidate)
+        check.p_value = p_value
         return check
 
     def _tests(self, setting: str) -> Iterator[tuple[str, float]]:
-        """Each p-value, with its trial."""
-        for trial, observe in (
+        """Each p-value, with its case."""
+        for case, observe in (
             (on_probes(setting), sampled.second_token),
             (on_workload(setting), sampled.later_tokens),
         ):
-            sides = [side[trial].answers for side in (self.ours, self.theirs)]
-            if not all(sides):
+            servers = [server[case].answers for server in (self.candidate, self.reference)]
+            if not all(servers):
                 continue
-            ranked = all(any(answer.tokens for answer in side) for side in sides)
+            ranked = all(any(answer.tokens for answer in server) for server in servers)
             if not ranked:  # Then only the texts can be compared.
-                sides = [[Answer(a.text, None) for a in side] for side in sides]
-            places = [prompt.where for prompt in self.trials[trial].prompts]
-            ours, theirs = (list(filter(None, map(observe, places, side))) for side in sides)
+                servers = [[Completion(a.text, None) for a in server] for server in servers]
+            places = [prompt.where for prompt in self.cases[case].prompts]
+            candidate, reference = (
+                list(filter(None, map(observe, places, server))) for server in servers
+            )
             tests = [sampled.same_depth] if ranked else []
-            if trial == on_probes("temperature") or not ranked:
+            if case == on_probes("temperature") or not ranked:
                 tests.append(sampled.same_outcomes)
-            yield from ((trial, p) for test in tests if (p := test(ours, theirs)) is not None)
+            yield from (
+                (case, p) for test in tests if (p := test(candidate, reference)) is not None
+            )
 
-    def _doubt(self, counters: Counters | None, share: float) -> str | None:
+    def _why_inconclusive(self, counters: Counters | None, share: float) -> str | None:
         if self.options.assume_drafting:
             return None
         if counters is None:
@@ -211,35 +225,39 @@ class Judge:
         return None if drafted else _NO_DRAFTS
 
     def _accuracy(self) -> Accuracy | None:
-        prompts = self.trials[BATCHED].prompts
-        # By place, because the prompts of a small workload come round again.
+        prompts = self.cases[BATCHED].prompts
+        # By place, because the prompts of a small workload are cycled.
         asked = {p.where: (number, p.answer) for number, p in enumerate(prompts) if p.answer}
-        sides = [side[BATCHED].answers for side in (self.ours, self.theirs)]
-        if not asked or not all(sides):
+        servers = [server[BATCHED].answers for server in (self.candidate, self.reference)]
+        if not asked or not all(servers):
             return None
-        ours, theirs = (
+        candidate, reference = (
             Score(
-                right=sum(is_right(side[number].text, answer) for number, answer in asked.values()),
-                cut_short=sum(side[number].cut_short for number, _ in asked.values()),
+                right=sum(
+                    is_right(server[number].text, answer) for number, answer in asked.values()
+                ),
+                cut_short=sum(server[number].cut_short for number, _ in asked.values()),
             )
-            for side in sides
+            for server in servers
         )
-        return Accuracy(questions=len(asked), deployment=ours, reference=theirs)
+        return Accuracy(questions=len(asked), deployment=candidate, reference=reference)
 
 
-def _unanswered(name: str, ours: Recording, theirs: Recording) -> Check | None:
-    if theirs.failure:
-        return _check(name, "inconclusive", f"The reference did not answer: {theirs.failure}.", [])
-    if ours.failure:
-        message = f"Only the reference answered: {ours.failure}."
-        return _check(name, "inconclusive" if ours.failure.busy else "fails", message, [])
+def _unanswered(name: str, candidate: CaseResult, reference: CaseResult) -> Check | None:
+    if reference.failure:
+        return _check(
+            name, "inconclusive", f"The reference did not answer: {reference.failure}.", []
+        )
+    if candidate.failure:
+        message = f"Only the reference answered: {candidate.failure}."
+        return _check(name, "inconclusive" if candidate.failure.busy else "fails", message, [])
     return None
 
 
-def _check(name: str, verdict: Verdict, message: str, ours: Sequence[Recording]) -> Check:
+def _check(name: str, verdict: Verdict, message: str, candidate: Sequence[CaseResult]) -> Check:
     check = Check(name=name, verdict=verdict, message=message)
-    if any(one.counters for one in ours):
-        total = _total(ours)
+    if any(one.counters for one in candidate):
+        total = _total(candidate)
         check.verified_tokens, check.accepted_tokens = total.verified, total.accepted
         if total.lookup_verified or total.prediction_verified:
             check.looked_up = _looked_up(total)
@@ -254,8 +272,8 @@ def _needing(source: str, check: Check, otherwise: Verdict = "inconclusive") -> 
     return check
 
 
-def _total(recordings: Sequence[Recording]) -> Counters:
-    return sum((one.counters for one in recordings if one.counters), Counters())
+def _total(results: Sequence[CaseResult]) -> Counters:
+    return sum((one.counters for one in results if one.counters), Counters())
 
 
 def _looked_up(counters: Counters) -> LookedUp:

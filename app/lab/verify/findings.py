@@ -10,7 +10,7 @@ LOOKUP_ERRORS = "lookup errors"
 
 
 class Difference(BaseModel):
-    """The first token at which two greedy answers part."""
+    """The first token at which two greedy answers diverge."""
 
     where: str
     # From 1. Without logprobs it counts characters.

@@ -1,23 +1,32 @@
-"""Where two greedy answers part, and whether rounding explains it."""
+"""Where two greedy answers diverge, and whether rounding explains it."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
 
 from ..workloads import Prompt
-from .cases import Options
-from .collect import Answer, Token
+from .cases import VerifyOptions
+from .collect import Completion, Token
 from .findings import Difference
 
 
-def difference(ours: Answer, theirs: Answer, prompt: Prompt, options: Options) -> Difference | None:
-    a: Sequence[str] = ours.text
-    b: Sequence[str] = theirs.text
-    if ours.tokens and theirs.tokens:
-        a, b = [token.text for token in ours.tokens], [token.text for token in theirs.tokens]
+def difference(
+    candidate: Completion, reference: Completion, prompt: Prompt, options: VerifyOptions
+) -> Difference | None:
+    a: Sequence[str] = candidate.text
+    b: Sequence[str] = reference.text
+    if candidate.tokens and reference.tokens:
+        a, b = (
+            [token.text for token in candidate.tokens],
+            [token.text for token in reference.tokens],
+        )
     if a == b:
         return None
     place = next(place for place, (x, y) in enumerate(zip_longest(a, b)) if x != y)
-    margin = _margin(ours.tokens, theirs.tokens, place) if ours.tokens and theirs.tokens else None
+    margin = (
+        _margin(candidate.tokens, reference.tokens, place)
+        if candidate.tokens and reference.tokens
+        else None
+    )
     return Difference(
         where=prompt.where,
         position=place + 1,
@@ -30,18 +39,20 @@ def difference(ours: Answer, theirs: Answer, prompt: Prompt, options: Options) -
     )
 
 
-def _margin(ours: Sequence[Token], theirs: Sequence[Token], place: int) -> float | None:
-    if place >= min(len(ours), len(theirs)):
-        # One ended, and did not list its end token. That was at best the other's second choice.
-        margin = _lead(max(ours, theirs, key=len)[place])
-    elif top := theirs[place].top:
+def _margin(candidate: Sequence[Token], reference: Sequence[Token], place: int) -> float | None:
+    if place >= min(len(candidate), len(reference)):
+        # One answer ended, with its EOS unlisted. EOS was at best the other answer's second choice.
+        margin = _lead(max(candidate, reference, key=len)[place])
+    elif top := reference[place].top:
         # A token that is not listed is at most as likely as the last that is.
-        chosen = next((logprob for text, logprob in top if text == ours[place].text), top[-1][1])
-        margin = max(0, theirs[place].logprob - chosen)
+        chosen = next(
+            (logprob for text, logprob in top if text == candidate[place].text), top[-1][1]
+        )
+        margin = max(0, reference[place].logprob - chosen)
     else:
         return None
-    # Parts of a character all read alike, so the answers may have parted at one of those.
-    for token in reversed(theirs[:place]):
+    # Tokens that are part of a character all decode alike, so the divergence may be at one.
+    for token in reversed(reference[:place]):
         if token.text and not token.text.endswith("\ufffd"):
             break
         margin = min(margin, _lead(token))

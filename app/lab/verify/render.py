@@ -73,9 +73,11 @@ def describe_check(check: Check) -> str:
 
 
 def describe_difference(one: Difference) -> str:
-    ours, theirs = ("the end" if t is None else repr(t) for t in (one.token, one.reference_token))
+    candidate, reference = (
+        "the end" if t is None else repr(t) for t in (one.token, one.reference_token)
+    )
     text = f"{one.where}, {'character' if one.margin is None else 'token'} {one.position}: "
-    text += f"{ours} where the reference has {theirs}"
+    text += f"{candidate} where the reference has {reference}"
     if one.margin is not None:
         text += f", by a margin of {one.margin:.3f} ({'a near tie' if one.near_tie else 'clear'})"
     if one.prompt is not None:
@@ -84,11 +86,12 @@ def describe_difference(one: Difference) -> str:
 
 
 def describe_accuracy(accuracy: Accuracy) -> str:
-    ours, theirs, asked = accuracy.deployment, accuracy.reference, accuracy.questions
+    candidate, reference, asked = accuracy.deployment, accuracy.reference, accuracy.questions
     text = (
-        f"Accuracy on {asked} questions: {ours.right / asked:.1%}, "
-        f"and {theirs.right / asked:.1%} for the reference."
+        f"Accuracy on {asked} questions: {candidate.right / asked:.1%}, "
+        f"and {reference.right / asked:.1%} for the reference."
     )
-    if ours.cut_short or theirs.cut_short:
-        text += f" --max-tokens cut {ours.cut_short} and {theirs.cut_short} of the answers short."
+    if candidate.cut_short or reference.cut_short:
+        counts = f"{candidate.cut_short} and {reference.cut_short}"
+        text += f" --max-tokens cut {counts} of the answers short."
     return text

@@ -12,30 +12,34 @@ from ..client.endpoint import Endpoint
 from ..launch.fit import runs_lookup
 from ..launch.launcher import Launcher
 from ..workloads import Prompt
-from .cases import Options, trials_for
-from .collect import record, record_drafting, record_reference
-from .compare import Judge
+from .cases import VerifyOptions, cases_for
+from .collect import collect, collect_drafting, collect_reference
+from .compare import Comparator
 from .findings import Verification
 
 logger = logging.getLogger(__name__)
 
-Server = tuple[Endpoint, str]
-# With the places of the prompts that were too long.
-Outcome = tuple[Verification, list[str]]
+# An endpoint, and the name of the model there.
+ServedModel = tuple[Endpoint, str]
+# The verification, and the places of the prompts that were too long.
+VerifyOutcome = tuple[Verification, list[str]]
 
 
 async def verify_servers(
-    ours: Server, theirs: Server, prompts: Sequence[Prompt], options: Options
-) -> Outcome:
-    fitted = await fitting(*theirs, prompts, options.requests, options.max_tokens, options.chat)
-    if (counters := await ours[0].counters()) and (
+    candidate: ServedModel,
+    reference: ServedModel,
+    prompts: Sequence[Prompt],
+    options: VerifyOptions,
+) -> VerifyOutcome:
+    fitted = await fitting(*reference, prompts, options.requests, options.max_tokens, options.chat)
+    if (counters := await candidate[0].counters()) and (
         counters.lookup_active or counters.lookup_errors
     ):
         options = replace(options, lookup=True)
-    trials = trials_for(fitted.prompts, options)
-    expected = await record_reference(*theirs, trials)
-    drafting = await record(*ours, trials, "with the drafter")
-    return Judge(trials, drafting, expected, options).verification(), fitted.too_long
+    cases = cases_for(fitted.prompts, options)
+    expected = await collect_reference(*reference, cases)
+    drafting = await collect(*candidate, cases, "with the drafter")
+    return Comparator(cases, drafting, expected, options).verification(), fitted.too_long
 
 
 async def verify_deployment(
@@ -43,8 +47,8 @@ async def verify_deployment(
     launcher: Launcher,
     logs: Path,
     prompts: Sequence[Prompt],
-    options: Options,
-) -> Outcome:
+    options: VerifyOptions,
+) -> VerifyOutcome:
     """The deployment has a drafter. It starts before the reference, as it is likelier to fail."""
     auto = deployment.drafter.fixed_tokens is None
     if runs_lookup(deployment, launcher.secrets):
@@ -55,10 +59,10 @@ async def verify_deployment(
     async with launcher.serving(deployment, logs / "deployment.log", admin=auto) as gateway:
         server = gateway.endpoint, gateway.model
         fitted = await fitting(*server, prompts, options.requests, options.max_tokens, options.chat)
-        trials = trials_for(fitted.prompts, options)
-        drafting = await record_drafting(gateway, trials, auto)
+        cases = cases_for(fitted.prompts, options)
+        drafting = await collect_drafting(gateway, cases, auto)
     logger.info("Starting it again, without its drafter.")
     plain = without_drafter(deployment)
     async with launcher.serving(plain, logs / "reference.log", admin=False) as gateway:
-        expected = await record_reference(gateway.endpoint, gateway.model, trials)
-    return Judge(trials, drafting, expected, options).verification(), fitted.too_long
+        expected = await collect_reference(gateway.endpoint, gateway.model, cases)
+    return Comparator(cases, drafting, expected, options).verification(), fitted.too_long

@@ -13,7 +13,7 @@ from statistics import mean
 import numpy as np
 from numpy.typing import NDArray
 
-from .collect import Answer
+from .collect import Completion
 
 _BATCHES, _SHUFFLES = 10, 5000
 
@@ -28,7 +28,7 @@ class Observation:
     depth: float | None
 
 
-def second_token(prompt: str, answer: Answer) -> Observation | None:
+def second_token(prompt: str, answer: Completion) -> Observation | None:
     """The first token comes from prefill, and is never drafted."""
     if answer.tokens is None:
         return Observation(prompt, answer.text, None)
@@ -38,23 +38,25 @@ def second_token(prompt: str, answer: Answer) -> Observation | None:
     return Observation((prompt, first.text), second.text, math.log1p(second.rank))
 
 
-def later_tokens(prompt: str, answer: Answer) -> Observation | None:
+def later_tokens(prompt: str, answer: Completion) -> Observation | None:
     if answer.tokens is None or len(answer.tokens) < 2:
         return None
     return Observation(prompt, "", mean(math.log1p(token.rank) for token in answer.tokens[1:]))
 
 
-def same_depth(ours: Sequence[Observation], theirs: Sequence[Observation]) -> float | None:
+def same_depth(candidate: Sequence[Observation], reference: Sequence[Observation]) -> float | None:
     """Temperature, top-p and top-k all change how far down the order a sample reaches.
 
     Rounding can swap two tokens at the edge of top-p or top-k, but does not change that.
     """
-    return _p_value(ours, theirs, _depths, lambda sums: np.abs(sums.sum(axis=1)))
+    return _p_value(candidate, reference, _depths, lambda sums: np.abs(sums.sum(axis=1)))
 
 
-def same_outcomes(ours: Sequence[Observation], theirs: Sequence[Observation]) -> float | None:
+def same_outcomes(
+    candidate: Sequence[Observation], reference: Sequence[Observation]
+) -> float | None:
     """Chi-square, on the counts of each outcome."""
-    return _p_value(ours, theirs, _outcomes, lambda sums: (sums**2).sum(axis=1))
+    return _p_value(candidate, reference, _outcomes, lambda sums: (sums**2).sum(axis=1))
 
 
 def _depths(stratum: Sequence[Observation]) -> Array:
@@ -69,16 +71,16 @@ def _outcomes(stratum: Sequence[Observation]) -> Array:
 
 
 def _p_value(
-    ours: Sequence[Observation],
-    theirs: Sequence[Observation],
+    candidate: Sequence[Observation],
+    reference: Sequence[Observation],
     features: Callable[[Sequence[Observation]], Array],
     statistic: Callable[[Array], Array],
 ) -> float | None:
     """None if no exchange changes anything, so that the test could never have failed."""
     strata: defaultdict[Hashable, tuple[list[Observation], ...]] = defaultdict(lambda: ([], []))
-    for side, observations in enumerate((ours, theirs)):
+    for server, observations in enumerate((candidate, reference)):
         for one in observations:
-            strata[one.stratum][side].append(one)
+            strata[one.stratum][server].append(one)
     parts = []
     for a, b in strata.values():
         table = features([*a, *b])
@@ -86,12 +88,12 @@ def _p_value(
             parts.append((np.arange(len(table)) < len(a), table - table.mean(axis=0)))
     if not parts:
         return None
-    seen = statistic(np.hstack([is_ours[None] @ table for is_ours, table in parts]))[0]
+    seen = statistic(np.hstack([is_candidate[None] @ table for is_candidate, table in parts]))[0]
     random, as_far = np.random.default_rng(0), 0
     for _ in range(_BATCHES):
         sums = [
-            random.permuted(np.tile(is_ours, (_SHUFFLES, 1)), axis=1) @ table
-            for is_ours, table in parts
+            random.permuted(np.tile(is_candidate, (_SHUFFLES, 1)), axis=1) @ table
+            for is_candidate, table in parts
         ]
         as_far += int((statistic(np.hstack(sums)) >= seen - 1e-9).sum())
     return (1 + as_far) / (1 + _BATCHES * _SHUFFLES)

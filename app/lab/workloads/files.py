@@ -19,7 +19,7 @@ from .prompt import PROMPT_KEYS, SHAPES
 Records = Iterator[tuple[str, Any]]
 Rows = list[tuple[int, list[str]]]
 
-_GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined have a mark in each part.
+_GAP = re.compile(r"[\s\ufeff]*")  # Files joined with no newline have a BOM within a line.
 _COLUMNS = {*PROMPT_KEYS, "messages"}
 
 
@@ -34,7 +34,7 @@ def read_records(path: Path) -> Records:
     text = decode_text(data, path, "workload")
     if name.endswith(".txt"):
         # Not splitlines(), which also splits at characters that a prompt may hold.
-        lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+        lines = (line.strip() for line in text.split("\n"))
         return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line)
     return _table(text, path) if name.endswith((".csv", ".tsv")) else _json(text, path)
 
@@ -113,13 +113,13 @@ def _table(text: str, path: Path) -> Records:
     if twice := [name for name in names if name in _COLUMNS and names.count(name) > 1]:
         raise UsageError(f"{path}, line {rows[0][0]}: two columns are {twice[0]!r}. Rename one.")
     for number, cells in body:
-        if cells != header:  # Files that were joined have it in each part.
+        if cells != header:  # Files that were joined repeat the header.
             yield f"line {number}", dict(zip(names, cells, strict=False))
 
 
 def _read_table(text: str, separator: str) -> tuple[Rows, str | None]:
     """The rows from the header on, up to the first fault."""
-    lines = io.StringIO(text.replace("\n\ufeff", "\n"))
+    lines = io.StringIO(text)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     rows: Rows = []
     number = 1

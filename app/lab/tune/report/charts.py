@@ -9,7 +9,7 @@ from plotly.subplots import make_subplots
 
 from ..results import BASELINE, Point, Results, label
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _GREY = "#555555"
 _COLUMNS = 3
