@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from hypothesis import settings
 from app.cli.main import main
 from tests.support import ENVIRON
 
+pytest_plugins = ["tests.parallel"]
+
+gc.set_threshold(200_000, 50, 100)  # As in startup/sitecustomize.py: each worker imports vLLM.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

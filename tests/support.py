@@ -9,6 +9,12 @@ ROOT = Path(__file__).parent.parent
 DRAFTGATE = Path(sys.executable).with_name("draftgate")
 # Taken before any test imports vLLM, and without the developer's own settings.
 ENVIRON = {k: v for k, v in os.environ.items() if not k.startswith(("DRAFTGATE_", "VLLM_API_KEY"))}
+STARTUP = str(ROOT / "tests/startup")
+ENVIRON["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, ENVIRON.get("PYTHONPATH")]))
+# Tests run in parallel, and an OpenMP thread spins while it waits for one that has no core.
+ENVIRON["OMP_NUM_THREADS"] = "1"
+# Else every process compiles Draftgate, and any other release of vLLM, from source.
+ENVIRON.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 class Scrape:

@@ -53,7 +53,7 @@ def gateways(tmp_path_factory, tiny_model):
             "engine": {"tensor_parallel_size": 2},
         },
     }
-    variables = {"OMP_NUM_THREADS": "1", "DRAFTGATE_METRICS_WINDOW": "3600"}
+    variables = {"DRAFTGATE_METRICS_WINDOW": "3600"}
     with contextlib.ExitStack() as stack:
         gateways = {}
         for method, file in files.items():

@@ -30,7 +30,7 @@ class Replica:
         command += [f"--spec-method={method}", "--spec-tokens=3"]
         command += [f"--spec-model={self._model}"] if method == "draft-model" else []
         (folder := self._folder / f"{self.port}-{method}").mkdir()
-        launch = starting(command, folder, port=self.port, OMP_NUM_THREADS="1")
+        launch = starting(command, folder, port=self.port)
         self.gateway = self._stack.enter_context(launch)
 
     def stop_with_work_running(self):

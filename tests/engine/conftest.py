@@ -1,4 +1,4 @@
-"""Real engines. A start takes most of a minute, so three are shared by all the tests."""
+"""Real engines. A start takes half a minute, so a group of tests (parallel.py) shares them."""
 
 import contextlib
 import json
@@ -8,7 +8,8 @@ import pytest
 
 from scripts import models
 from testkit.tiny_model import write_tiny_model
-from tests.engine.gateway import OTHER_MODEL, REASONING, TARGET, starting
+from tests.engine.gateway import FAULTS, OTHER_MODEL, PLUGINS, REASONING, TARGET, moving, starting
+from tests.parallel import group_of
 from tests.support import DRAFTGATE
 
 # float32, because in bfloat16 the width of a step can tip a near tie between two tokens.
@@ -19,7 +20,6 @@ engine:
   dtype: float32
   max_model_len: 1024
   max_num_seqs: 32
-  kv_cache_memory_bytes: {640 << 20}
   enable_auto_tool_choice: true
   tool_call_parser: hermes
   reasoning_config: {json.dumps(REASONING)}
@@ -34,48 +34,90 @@ DRAFTERS = {
     # The larger model drafts here, so that all three engines have the same quick target.
     "draft_model": f"{{method: draft-model, model: {OTHER_MODEL}, num_speculative_tokens: 2}}",
 }
+# Room for one block of each of the 32 sequences, and a few more.
+KV_CACHE = {"plain": "256M", "ngram": "256M", "draft_model": "640M"}
+_ENGINES = pytest.StashKey()
 
 
-def start(tmp_path_factory, drafter):
+class Engines:
+    """Those that run between tests. Each starts when a test first needs it."""
+
+    def __init__(self, tmp_path_factory):
+        self._tmp_path_factory = tmp_path_factory
+        self._running = {}
+
+    def get(self, slot, command, files, **variables):
+        """The engine in this slot is replaced if it was started with another command."""
+        if slot in self._running and self._running[slot][0] != command:
+            self.stop(slot)
+        if slot not in self._running:
+            folder, stack = self._tmp_path_factory.mktemp(slot), contextlib.ExitStack()
+            for name, text in files.items():
+                (folder / name).write_text(text)
+            gateway = stack.enter_context(starting(command, folder, **variables))
+            self._running[slot] = command, gateway, stack
+        gateway = self._running[slot][1]
+        gateway.server.wait_for("/ready")
+        return gateway
+
+    def stop(self, *slots):
+        for slot in slots or list(self._running):
+            self._running.pop(slot)[2].close()
+
+
+@pytest.fixture(scope="session")
+def engines(pytestconfig, tmp_path_factory):
     for name in (TARGET, OTHER_MODEL):
         models.download(name)
-    folder = tmp_path_factory.mktemp("gateway")
-    (folder / "deployment.yaml").write_text(f"{DEPLOYMENT}  {drafter}\n")
-    return starting([DRAFTGATE, "serve", "--config", "deployment.yaml", "--port={port}"], folder)
+    engines = pytestconfig.stash[_ENGINES] = Engines(tmp_path_factory)
+    yield engines
+    engines.stop()
 
 
-@pytest.fixture(scope="session")
-def shared(tmp_path_factory):
-    """A start keeps only one core busy, so all three start together."""
-    with contextlib.ExitStack() as stack:
-        gateways = {n: stack.enter_context(start(tmp_path_factory, d)) for n, d in DRAFTERS.items()}
-        for gateway in gateways.values():
-            gateway.server.wait_for("/ready")
-        yield gateways
+def pytest_runtest_teardown(item, nextitem):
+    """An engine holds 2 GB or more, so it ends with its group and not with the session."""
+    if nextitem and group_of(nextitem) != group_of(item) and _ENGINES in item.config.stash:
+        item.config.stash[_ENGINES].stop()
 
 
-@pytest.fixture(scope="session")
-def plain(shared):
-    return shared["plain"]
-
-
-@pytest.fixture(scope="session")
-def ngram(shared):
-    return shared["ngram"]
-
-
-@pytest.fixture(scope="session")
-def draft_model(shared):
-    return shared["draft_model"]
+def with_fixed_k(engines, name, *flags, **variables):
+    command = [DRAFTGATE, "serve", "--config", "deployment.yaml", "--port={port}", *flags]
+    command += [f"--kv-cache-memory-bytes={KV_CACHE[name]}"]
+    files = {"deployment.yaml": f"{DEPLOYMENT}  {DRAFTERS[name]}\n"}
+    return engines.get(name, command, files, **variables)
 
 
 @pytest.fixture
-def suffix(tmp_path_factory):
-    if find_spec("arctic_inference") is None:
+def plain(engines):
+    return with_fixed_k(engines, "plain")
+
+
+@pytest.fixture
+def ngram(engines):
+    return with_fixed_k(engines, "ngram", FAULTS, PYTHONPATH=PLUGINS)
+
+
+@pytest.fixture
+def draft_model(engines):
+    return with_fixed_k(engines, "draft_model")
+
+
+@pytest.fixture
+def drafter():
+    """That of `steered`, unless a test is parametrized with another."""
+    return "draft-model"
+
+
+@pytest.fixture
+def steered(engines, drafter):
+    """Gives the engine that runs this command under `moving`, with these of its switches on."""
+    if drafter == "suffix" and find_spec("arctic_inference") is None:
         pytest.skip("arctic-inference is not installed; `make suffix` builds it")
-    with start(tmp_path_factory, "{method: suffix, num_speculative_tokens: 4}") as gateway:
-        gateway.server.wait_for("/ready")
-        yield gateway
+
+    def steered(command, *switches):
+        return engines.get("steered", command, dict.fromkeys(switches, ""), **moving())
+
+    return steered
 
 
 @pytest.fixture(params=["ngram", "draft_model"])

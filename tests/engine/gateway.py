@@ -27,7 +27,7 @@ FAULTS = "--worker-extension-cls=faults.Extension"
 
 def moving(variables=ENVIRON):
     """These variables too, with the admin route on, and K changing in every step of `auto`."""
-    paths = filter(None, [f"{ROOT}/tests/engine/moving", variables.get("PYTHONPATH")])
+    paths = filter(None, [variables.get("PYTHONPATH"), f"{ROOT}/tests/engine/moving"])
     return variables | {"PYTHONPATH": os.pathsep.join(paths), "DRAFTGATE_ADMIN_KEY": ADMIN_KEY}
 
 
@@ -113,7 +113,9 @@ class Gateway:
 
 @contextlib.contextmanager
 def starting(command, folder, tls=None, port=None, **variables):
-    with started(command, folder / "log", ENVIRON | variables, folder, tls, port) as server:
+    """A variable that is None is unset."""
+    environ = {name: value for name, value in (ENVIRON | variables).items() if value is not None}
+    with started(command, folder / "log", environ, folder, tls, port) as server:
         gateway = Gateway(server)
         with gateway.http, gateway.openai:
             yield gateway

@@ -13,6 +13,8 @@ import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
 
+from filelock import FileLock
+
 from tests.support import ENVIRON, ROOT
 
 (IMAGE_VERSION,) = re.findall(r"(?m)^ARG VLLM_VERSION=(.+)", (ROOT / "Dockerfile.rocm").read_text())
@@ -28,9 +30,12 @@ def on_v2(*first):
 
 def sources(version):
     folder = ROOT / "build" / f"vllm-{version}"
-    if folder.exists():
-        return folder
     folder.parent.mkdir(exist_ok=True)
+    with FileLock(f"{folder}.lock"):  # Tests run in parallel.
+        return folder if folder.exists() else _download(version, folder)
+
+
+def _download(version, folder):
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"]
         pip += ["--no-deps", "--only-binary=:all:", "--dest", scratch, f"vllm=={version}"]

@@ -72,6 +72,7 @@ def gateway(tmp_path_factory, tiny_model):
     command += ["--worker-extension-cls", "operators_own.Extension"]
     (folder / "keys").write_text("# Team A\r\nfrom-the-file\r\n", encoding="utf-8-sig")
     variables = {"DRAFTGATE_API_KEY_FILE": "keys", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    variables["OMP_NUM_THREADS"] = None  # The one engine here with the threads that users get.
     with serving(command, folder, PYTHONPATH=PLUGINS, **variables) as gateway:
         gateway.before_any_request = gateway.scrape()
         gateway.tokens(*PAPER["request"])
@@ -88,7 +89,11 @@ def test_the_gauges_match_a_case_worked_out_on_paper_under_disable_log_stats(gat
 
 
 def test_the_warm_up_drafted_and_is_in_no_exported_figure(gateway):
-    assert re.search("Warm-up: (no draft token was|[0-9]+ of [0-9]+ draft tokens)", gateway.log)
+    # Without a draft this line would be a warning. A random model need not repeat itself, so only
+    # one that drafts for itself is sure to accept. `make run` shows acceptance with n-gram.
+    tally = re.search("Warm-up: ([0-9]+) of ([0-9]+) draft tokens were accepted", gateway.log)
+    accepted, verified = map(int, tally.groups())
+    assert 0 < accepted <= verified if INTERPRETED else accepted <= verified
     counted = re.compile(r"(vllm:|draftgate_).*(tokens|steps|drafts|queries|success)_total")
     samples = [s for s in gateway.before_any_request.samples if counted.fullmatch(s.name)]
     assert len(samples) > 15
@@ -163,7 +168,7 @@ def test_a_browser_preflight_needs_no_key(gateway):
     assert refused.headers["access-control-allow-origin"] == "https://app.example"
 
 
-def test_the_operator_keeps_their_worker_extension_beside_our_repairs(gateway):
+def test_the_operator_keeps_their_worker_extension_beside_our_patches(gateway):
     assert gateway.http.get("/own/greet").json() == ["hello from the worker"]
-    if not INTERPRETED:  # Unrepaired, this would end the engine.
+    if not INTERPRETED:  # Unpatched, this would end the engine.
         assert len(gateway.tokens("xyz", 4, {"top_k": 5}, temperature=1)[0]) == 4

@@ -12,7 +12,6 @@ def test_every_stage_runs_on_three_starts(tiny_model, tmp_path, write):
     command += ["--config", write(deployment), "--workload", write("Why?\nHow so?\n", "w.txt")]
     # As Compose sets it. It is not the deployment to test.
     environ = ENVIRON | {"DRAFTGATE_PRESET": "qwen3-8b-dspark", "HF_TOKEN": "s3cret"}
-    environ["OMP_NUM_THREADS"] = "1"  # A second thread only spins beside so small a model.
     done = subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True)
 
     text = (tmp_path / "gpu-test.json").read_text()

@@ -51,7 +51,7 @@ def gateway(tmp_path_factory):
     paths = f"{write_vision_model(folder / 'tiny')}:{PLUGINS}"
     (folder / "deployment.yaml").write_text(DEPLOYMENT)
     command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}", FAULTS]
-    variables = {"OMP_NUM_THREADS": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    variables = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     with serving(command, folder, PYTHONPATH=paths, **variables) as gateway:
         yield gateway
 

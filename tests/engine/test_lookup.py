@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-from importlib.util import find_spec
 
 import pytest
 
-from scripts import models
 from tests.engine.distribution import FALSE_ALARM, p_value
-from tests.engine.gateway import KEY, REASONING, TARGET, moving, starting
+from tests.engine.gateway import KEY, REASONING, TARGET
 from tests.engine.test_options import SEEDED, THINKING, thinking
 from tests.engine.test_output_is_unchanged import (
     OPEN_ENDED,
@@ -36,34 +34,14 @@ CODE = (
 )
 EDIT = f"# Before\n{CODE}\n# The same again\n{CODE}\n# The same again\ndef"
 STORY = "Once upon a time"
-
-
-@pytest.fixture(scope="module")
-def gateways(tmp_path_factory):
-    models.download(TARGET)
-    with contextlib.ExitStack() as stack:
-        gateways = {}
-        for method, flags in DRAFTERS.items():
-            if method != "suffix" or find_spec("arctic_inference"):
-                folder = tmp_path_factory.mktemp("gateway")
-                gateways[method] = stack.enter_context(starting(SERVE + flags, folder, **moving()))
-                # Else what is verified would depend on this machine's speed.
-                stack.enter_context(gateways[method].fault("free-tokens"))
-        for gateway in gateways.values():
-            gateway.server.wait_for("/ready")
-        yield gateways
-
-
-@pytest.fixture(params=DRAFTERS)
-def each(gateways, request):
-    if request.param not in gateways:
-        pytest.skip("arctic-inference is not installed; `make suffix` builds it")
-    return gateways[request.param]
+on_each_drafter = pytest.mark.parametrize("drafter", DRAFTERS)
+on_ngram = pytest.mark.parametrize("drafter", ["ngram"])
 
 
 @pytest.fixture
-def gateway(gateways):
-    return gateways["draft-model"]
+def gateway(steered, drafter):
+    # Without free tokens, what is verified would depend on this machine's speed.
+    return steered(SERVE + DRAFTERS[drafter], "free-tokens")
 
 
 @contextlib.contextmanager
@@ -94,10 +72,11 @@ def complete(gateway, prompt, extra=None, **options):
     return gateway.openai.completions.create(prompt=prompt, extra_body=extra, **options)
 
 
-def test_greedy_tokens_are_unchanged_and_the_sources_add_up(each, plain):
+@on_each_drafter
+def test_greedy_tokens_are_unchanged_and_the_sources_add_up(gateway, plain):
     prompts = [EDIT, *PROMPTS]
-    with growth(each) as grown:
-        assert each.tokens(prompts, 40) == plain.tokens(prompts, 40)
+    with growth(gateway) as grown:
+        assert gateway.tokens(prompts, 40) == plain.tokens(prompts, 40)
     assert 0 < grown["accepted", "lookup"] < grown["draft", "lookup"]
     assert grown["draft", "model"] + grown["draft", "lookup"] == grown["verified_tokens"]
     assert grown["accepted", "model"] + grown["accepted", "lookup"] == grown["accepted_tokens"]
@@ -112,12 +91,13 @@ def test_a_copy_goes_far_wider_than_the_drafter_and_spares_it(gateway):
     assert gateway.speculation()["engines"][0]["lookup"]["spared_steps"] > before
 
 
-def test_a_prediction_realigns_after_an_insertion_and_a_deletion(each, plain):
+@on_each_drafter
+def test_a_prediction_realigns_after_an_insertion_and_a_deletion(gateway, plain):
     expected = complete(plain, STORY)
     words = expected.choices[0].text.split(" ")
     nearly = " ".join([*words[:10], "quite", "needless", "words", *words[10:22], *words[25:]])
-    with growth(each) as grown:
-        answer = complete(each, STORY, predicting(nearly) | {"cache_salt": "unshared"})
+    with growth(gateway) as grown:
+        answer = complete(gateway, STORY, predicting(nearly) | {"cache_salt": "unshared"})
     assert answer.choices[0].text == expected.choices[0].text
     details = answer.usage.completion_tokens_details
     assert details.accepted_prediction_tokens == grown["accepted", "prediction"] > 24
@@ -146,8 +126,9 @@ def test_a_chat_takes_a_prediction_in_parts(gateway, plain, stream):
 
 
 @pytest.mark.parametrize("setting", ["temperature", "top_p"])
-def test_a_prediction_does_not_pull_sampled_tokens_to_itself(gateways, plain, setting):
-    gateway, extra = gateways["ngram"], SETTINGS[setting] | predicting(" York is big.")
+@on_ngram
+def test_a_prediction_does_not_pull_sampled_tokens_to_itself(gateway, plain, setting):
+    extra = SETTINGS[setting] | predicting(" York is big.")
     with growth(gateway) as grown:
         ours = gateway.tokens(OPEN_ENDED, 4, extra, n=SAMPLES)
     assert 0 < grown["accepted", "prediction"] < grown["draft", "prediction"]
@@ -166,10 +147,11 @@ def test_penalties_count_the_tokens_of_a_wide_draft(gateway, plain, options):
     assert grown["draft", "lookup"] > 0
 
 
-def test_a_seed_gives_the_answer_of_no_drafter_while_k_and_the_width_move(each, plain):
+@on_each_drafter
+def test_a_seed_gives_the_answer_of_no_drafter_while_k_and_the_width_move(gateway, plain):
     expected = plain.tokens(EDIT, 32, **SEEDED)
-    with each.must_accept_and_reject():
-        assert [each.tokens(EDIT, 32, **SEEDED) for _ in range(3)] == [expected] * 3
+    with gateway.must_accept_and_reject():
+        assert [gateway.tokens(EDIT, 32, **SEEDED) for _ in range(3)] == [expected] * 3
 
 
 @pytest.mark.parametrize("budget", [0, 3])
@@ -218,28 +200,29 @@ def test_preempted_requests_go_on_unchanged(gateway, plain):
     assert grown["accepted", "lookup"] > 100
 
 
-def test_shared_answers_never_cross_a_salt_or_a_key(gateways):
-    def steps(gateway, salt, key=KEY):
+@on_ngram
+def test_shared_answers_never_cross_a_salt_or_a_key(gateway):
+    def steps(salt, key=KEY):
         with growth(gateway) as grown:
             headers = {"Authorization": f"Bearer {key}"}
             complete(gateway, "A poem on rain:", {"cache_salt": salt}, extra_headers=headers)
         return grown["decode_steps"]
 
-    shared = gateways["ngram"]
-    first = steps(shared, "a")
-    assert steps(shared, "a") < 8 < first
-    assert steps(shared, "b") == steps(shared, "a", OTHER_KEY) == first
+    first = steps("a")
+    assert steps("a") < 8 < first
+    assert steps("b") == steps("a", OTHER_KEY) == first
 
 
-def test_a_pin_turns_off_a_lookup_that_was_not_asked_for_and_k_0_any(gateways):
-    for method, tokens, back in (("draft-model", 2, "auto"), ("ngram", 0, 2)):
-        gateway = gateways[method]
-        assert not gateway.pin(tokens)["engines"][0]["lookup"]["active"]
-        with growth(gateway) as grown:
-            answer = complete(gateway, EDIT, predicting(CODE), max_tokens=12)
-        assert grown["verified_tokens"] == grown["draft", "model"] <= tokens * grown["decode_steps"]
-        assert answer.usage.completion_tokens_details.accepted_prediction_tokens == 0
-        assert gateway.pin(back)["engines"][0]["lookup"]["active"]
+@pytest.mark.parametrize(
+    ("drafter", "tokens", "back"), [("draft-model", 2, "auto"), ("ngram", 0, 2)]
+)
+def test_a_pin_turns_off_a_lookup_that_was_not_asked_for_and_k_0_any(gateway, tokens, back):
+    assert not gateway.pin(tokens)["engines"][0]["lookup"]["active"]
+    with growth(gateway) as grown:
+        answer = complete(gateway, EDIT, predicting(CODE), max_tokens=12)
+    assert grown["verified_tokens"] == grown["draft", "model"] <= tokens * grown["decode_steps"]
+    assert answer.usage.completion_tokens_details.accepted_prediction_tokens == 0
+    assert gateway.pin(back)["engines"][0]["lookup"]["active"]
 
 
 def test_the_draft_models_own_passes_draft_what_the_target_gives(gateway):
@@ -253,10 +236,9 @@ def test_the_draft_models_own_passes_draft_what_the_target_gives(gateway):
     assert grown["accepted_tokens"] > 0.75 * grown["verified_tokens"] > 0
 
 
-@pytest.mark.parametrize("method", ["draft-model", "ngram"], ids=["worker", "scheduler"])
-def test_an_error_turns_the_lookup_off_and_the_drafter_goes_on(gateways, plain, method):
+@pytest.mark.parametrize("drafter", ["draft-model", "ngram"], ids=["worker", "scheduler"])
+def test_an_error_turns_the_lookup_off_and_the_drafter_goes_on(gateway, plain):
     """The last test here, because the lookup stays off."""
-    gateway = gateways[method]
     with growth(gateway) as grown, gateway.fault("fail-lookup"):
         assert gateway.tokens(EDIT, 24) == plain.tokens(EDIT, 24)
     assert (grown["lookup_errors"], grown["draft", "lookup"]) == (1, 0)

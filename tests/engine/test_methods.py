@@ -1,11 +1,13 @@
 """The five trained methods, through the gateway, with K moving in every step, beside no drafter.
 
-The lookup drafts beside each. `make test-vllm VERSION=...` runs all five on the V2 runner.
+`moving` replaces the policy with a fixed cycle of K, so the policy itself is not tested here.
+The lookup drafts beside each method. `make test-vllm VERSION=...` runs all five on V2.
 """
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 
 import pytest
 import yaml
@@ -26,7 +28,7 @@ NEWEST = f"eagle3 on {RELEASES[-1]}"
 # As a GPU runs them: the image's vLLM, on the V2 runner, scheduled asynchronously.
 IN_IMAGE = [f"{method} on {nearest_release(IMAGE_VERSION)}" for method in ("eagle3", "dspark")]
 VERSIONS = {NEWEST: f"{RELEASES[-1]}.0", **dict.fromkeys(IN_IMAGE, IMAGE_VERSION)}
-# It has a repair for each runner.
+# It has a patch for each runner.
 GEMMA_ON_V2 = "gemma4-mtp on V2"
 FIRST_K = {"mtp": 2, "gemma4-mtp": 4}
 ALL_ON_V2 = "TRITON_INTERPRET" in ENVIRON
@@ -35,12 +37,10 @@ ON_V2 = [case for case in CASES if ALL_ON_V2 or case == "dspark" or case not in 
 AS_ON_GPU = ROOT / "tests/engine/as_on_gpu"
 # The one that also meets preemption, a grammar, shared answers and an error in the lookup.
 THOROUGH = "eagle3" if ALL_ON_V2 else IN_IMAGE[0]
-# On V2, the oldest and the newest release differ in what they need repaired.
+# On V2, the oldest and the newest release differ in the patches that they need.
 WITH_OPTIONS = ["eagle3" if ALL_ON_V2 else NEWEST, "dspark"]
 # GPUs schedule asynchronously unless told not to.
 SYNCHRONOUS = ["gemma4-mtp"] if ALL_ON_V2 else ["dspark"]
-# Starting an engine keeps one core busy.
-AT_ONCE = 2
 
 
 def release_of(case):
@@ -79,10 +79,7 @@ def observe(folder, case, target, drafter, variables):
     deployment = {"version": 1, "model": target, "drafter": drafter, "engine": engine}
     (folder / "deployment.yaml").write_text(yaml.safe_dump(deployment))
     command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}"]
-    variables = moving(ENVIRON | variables) | {
-        "OMP_NUM_THREADS": "1",
-        "DRAFTGATE_METRICS_WINDOW": "3600",
-    }
+    variables = moving(ENVIRON | variables) | {"DRAFTGATE_METRICS_WINDOW": "3600"}
     with serving(command, folder, **variables) as gateway:
         preempting = gateway.fault("no-room") if thorough else nullcontext()
         with preempting, ThreadPoolExecutor(len(PROMPTS)) as clients:
@@ -109,34 +106,37 @@ def observe(folder, case, target, drafter, variables):
 
 
 @pytest.fixture(scope="module")
-def runs(request, tmp_path_factory):
-    """Only the selected cases run."""
+def runs(tmp_path_factory):
+    """Each engine is observed once, for the first test that needs it. A failure is kept too."""
     root = write_checkpoints(tmp_path_factory.mktemp("checkpoints"))
-    items = (item for item in request.session.items if item.module is request.module)
-    futures = {}
-    with ThreadPoolExecutor(AT_ONCE) as pool:
 
-        def submit(name, target, drafter, variables):
-            if name not in futures:
-                folder = tmp_path_factory.mktemp("gateway")
-                model = str(root / target)
-                futures[name] = pool.submit(observe, folder, name, model, drafter, variables)
+    def run(name):
+        folder = tmp_path_factory.mktemp("gateway")
+        if name.split()[0] not in PAIRS:  # A target, with no drafter.
+            variables = on_v2(AS_ON_GPU) if ALL_ON_V2 else {}
+            return observe(folder, name, str(root / name), "none", variables)
+        method = name.split()[0]
+        target, model = PAIRS[method]
+        # Without a method or K where there is a checkpoint to tell them from.
+        drafter = {"model": str(root / model)} if model else {"method": method}
+        variables = on_v2(AS_ON_GPU) if name in ON_V2 else {}
+        if name in VERSIONS:
+            variables = on_v2(sources(VERSIONS[name]), AS_ON_GPU)
+        return observe(folder, name, str(root / target), drafter, variables)
 
-        # The last cases are the slowest, so they start first.
-        for case in reversed(dict.fromkeys(item.callspec.params["case"] for item in items)):
-            method = case.split()[0]
-            target, model = PAIRS[method]
-            # Without a method or K where there is a checkpoint to tell them from.
-            drafter = {"model": str(root / model)} if model else {"method": method}
-            variables = on_v2(AS_ON_GPU) if case in ON_V2 else {}
-            if case in VERSIONS:
-                variables = on_v2(sources(VERSIONS[case]), AS_ON_GPU)
-            submit(target, target, "none", on_v2(AS_ON_GPU) if ALL_ON_V2 else {})
-            submit(case, target, drafter, variables)
-        yield futures
+    with ThreadPoolExecutor(1) as pool:
+        yield cache(partial(pool.submit, run))
 
 
-@pytest.fixture(params=CASES)
+def grouped(cases):
+    """The cases of one target run on one worker, where they share its run with no drafter."""
+    return [
+        pytest.param(case, marks=pytest.mark.xdist_group(PAIRS[case.split()[0]][0]))
+        for case in cases
+    ]
+
+
+@pytest.fixture(params=grouped(CASES))
 def case(request):
     return request.param
 
@@ -148,12 +148,12 @@ def method(case):
 
 @pytest.fixture
 def ours(runs, case):
-    return runs[case].result()
+    return runs(case).result()
 
 
 @pytest.fixture
 def plain(runs, method):
-    return runs[PAIRS[method][0]].result()
+    return runs(PAIRS[method][0]).result()
 
 
 def test_greedy_tokens_are_those_without_a_drafter(ours, plain):
@@ -220,24 +220,24 @@ def test_a_nearly_right_prediction_saves_steps_and_changes_nothing(ours):
 
 
 @pytest.mark.parametrize("option", options.CASES)
-@pytest.mark.parametrize("case", WITH_OPTIONS)
+@pytest.mark.parametrize("case", grouped(WITH_OPTIONS))
 def test_on_v2_an_option_gives_what_it_gives_with_no_draft(ours, option):
     undrafted, drafted, accepted = ours.options[option]
     assert drafted == undrafted
     assert accepted > 0 or option == "beams"
 
 
-@pytest.mark.parametrize("case", ON_V2)
+@pytest.mark.parametrize("case", grouped(ON_V2))
 def test_v2_is_scheduled_as_intended(ours, case):
     assert ("SteeredAsyncScheduler" in ours.log) == (case not in SYNCHRONOUS)
 
 
-@pytest.mark.parametrize("case", [THOROUGH])
+@pytest.mark.parametrize("case", grouped([THOROUGH]))
 def test_those_tokens_were_made_under_preemption(ours):
     assert ours.after_greedy.value("vllm:num_preemptions_total") > 0
 
 
-@pytest.mark.parametrize("case", [THOROUGH])
+@pytest.mark.parametrize("case", grouped([THOROUGH]))
 def test_a_grammar_holds_against_a_prediction(ours, plain):
     assert [answer.tokens for answer in ours.constrained] == [a.tokens for a in plain.constrained]
     right, forbidden = ours.constrained[1:]
@@ -245,14 +245,14 @@ def test_a_grammar_holds_against_a_prediction(ours, plain):
     assert forbidden.drafted["prediction"] > forbidden.accepted["prediction"]
 
 
-@pytest.mark.parametrize("case", [THOROUGH])
+@pytest.mark.parametrize("case", grouped([THOROUGH]))
 def test_an_answer_is_shared_only_within_its_scope(ours):
     first, stranger, again = ours.shared
     assert first.tokens == stranger.tokens == again.tokens
     assert 2 * again.steps < min(first.steps, stranger.steps)
 
 
-@pytest.mark.parametrize("case", [THOROUGH])
+@pytest.mark.parametrize("case", grouped([THOROUGH]))
 def test_after_an_error_in_the_lookup_the_drafter_goes_on(ours, plain):
     during, after, report, log = ours.failed
     assert [during.tokens] == [after.tokens] == plain.greedy[0]

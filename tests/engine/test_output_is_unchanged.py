@@ -3,7 +3,6 @@ from functools import cache
 import pytest
 
 from tests.engine.distribution import FALSE_ALARM, p_value
-from tests.engine.gateway import assert_gauges_agree_with_vllm
 
 PROMPTS = [
     "def add(a, b):\n    return a + b\n\ndef subtract(a, b):\n",
@@ -59,16 +58,3 @@ def test_top_k_on_a_step_with_no_draft_leaves_the_engine_alive(ngram, plain):
     expected = plain.tokens("Once upon", 4)
     assert ngram.tokens("Once upon", 4, {"top_k": 1}, temperature=0.7) == expected
     assert ngram.http.get("/health").status_code == 200
-
-
-def test_suffix_drafts_from_earlier_answers_and_leaves_the_output_alone(suffix, plain):
-    expected, theirs = plain.tokens(PROMPTS, 24), reference(plain, "temperature")
-    with suffix.must_accept_and_reject():
-        assert suffix.tokens(PROMPTS, 24) == expected
-    # Nothing repeats within this answer, but the same one has been given before.
-    before = suffix.scrape().value("draftgate_decode_steps_total")
-    assert suffix.tokens(PROMPTS[2], 24) == expected[2:3]
-    assert suffix.scrape().value("draftgate_decode_steps_total") - before < 16
-    with suffix.must_accept_and_reject():
-        assert p_value(sample(suffix, "temperature"), theirs) > FALSE_ALARM
-    assert_gauges_agree_with_vllm(suffix.scrape(), method="suffix")

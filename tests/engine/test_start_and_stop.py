@@ -1,4 +1,4 @@
-"""The life cycle. Each case needs an engine of its own, so they run two at a time."""
+"""The life cycle. Each test needs an engine of its own."""
 
 import json
 import os
@@ -21,13 +21,7 @@ from tests.engine.installing import OFFLINE, environment_with_vllm, pip_install,
 from tests.support import DRAFTGATE, ROOT
 
 SMALL = ["--port={port}", "--max-num-seqs=4"]
-VARIABLES = {"PYTHONPATH": PLUGINS, "OMP_NUM_THREADS": "1"}
-CASES = []
-
-
-def case(function):
-    CASES.append(function)
-    return function
+VARIABLES = {"PYTHONPATH": PLUGINS}
 
 
 def command(model, *flags, program=DRAFTGATE):
@@ -45,19 +39,23 @@ def last_line(gateway, code, children=()):
     return gateway.log.splitlines()[-1]
 
 
-@case
-def the_wheel_serves_and_sigterm_lets_a_stream_finish(folder, model):
-    source = repository(folder / "source")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", *OFFLINE, source, cwd=folder)
-    environment = environment_with_vllm(folder / "venv")
-    assert pip_install(environment, *folder.glob("*.whl")) == ["draftgate"]
+def test_the_wheel_serves_at_the_oldest_dependencies_and_sigterm_drains(tmp_path, tiny_model):
+    source = repository(tmp_path / "source")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", *OFFLINE, source, cwd=tmp_path)
+    environment = environment_with_vllm(tmp_path / "venv")
+    assert pip_install(environment, *tmp_path.glob("*.whl")) == ["draftgate"]
     requires = run(environment / "bin/python", "-m", "pip", "show", "draftgate")
     assert not re.search("^Requires:.*(vllm|torch)", requires, re.MULTILINE)
 
     program = environment / "bin/draftgate"
-    with serving(command(model, program=program), folder, **VARIABLES) as gateway:
+    paths = f"{at_the_floors(tmp_path / 'floors', beside_vllm=True)}{os.pathsep}{PLUGINS}"
+    with serving(command(tiny_model, program=program), tmp_path, PYTHONPATH=paths) as gateway:
+        wrong = gateway.http.post("/v1/chat/completions", json={"messages": [1]})
+        assert wrong.json()["error"]["param"].startswith("messages.0")
+        assert gateway.http.post("/v1/completions", content=b"[" * 99).status_code == 400
+        assert gateway.total("draftgate_requests_total", status="400") == 2
         flags = ["--url", gateway.url, "--workload=chat", "--max-tokens=4"]
-        assert "0 of 24" in run(program, "bench", *flags, cwd=folder)
+        assert "0 of 24" in run(program, "bench", *flags, cwd=tmp_path)
         children = gateway.children()
         with gateway.fault("pause"):
             stream = open_stream(gateway)
@@ -72,10 +70,9 @@ def the_wheel_serves_and_sigterm_lets_a_stream_finish(folder, model):
         assert "Traceback" not in gateway.log
 
 
-@case
-def make_run_prints_a_curl_line_that_works(folder, _):
+def test_make_run_prints_a_curl_line_that_works(tmp_path):
     make = ["make", "-C", ROOT, "run", f"MODEL={TARGET}", f"ARGS={' '.join(SMALL)}"]
-    with serving(make, folder, OMP_NUM_THREADS="1") as gateway:
+    with serving(make, tmp_path) as gateway:
         assert f"ready at {gateway.url}\n" in gateway.log
         assert "Drafter: ngram, K=auto (0 to 12)" in gateway.log
         assert re.search("Warm-up: [1-9][0-9]* of [0-9]+ draft tokens were accepted", gateway.log)
@@ -83,9 +80,8 @@ def make_run_prints_a_curl_line_that_works(folder, _):
     assert "def reverse" in answer["choices"][0]["message"]["content"]
 
 
-@case
-def ctrl_c_spares_the_engine_and_the_end_of_the_grace_is_an_error_event(folder, model):
-    with serving(command(model, "--shutdown-timeout=3"), folder, **VARIABLES) as gateway:
+def test_ctrl_c_spares_the_engine_and_the_end_of_the_grace_is_an_error_event(tmp_path, tiny_model):
+    with serving(command(tiny_model, "--shutdown-timeout=3"), tmp_path, **VARIABLES) as gateway:
         with gateway.fault("slow"):
             stream = open_stream(gateway)
             os.killpg(gateway.process.pid, signal.SIGINT)
@@ -96,14 +92,13 @@ def ctrl_c_spares_the_engine_and_the_end_of_the_grace_is_an_error_event(folder, 
         assert "Traceback" not in gateway.log
 
 
-@case
-def over_tls_every_waiting_client_hears_of_a_dead_engine(folder, model):
+def test_over_tls_every_waiting_client_hears_of_a_dead_engine(tmp_path, tiny_model):
     authority, trust = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trust)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     flags = ["--ssl-certfile=pem", "--ssl-keyfile=pem"]
     routes = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"]
-    with serving(command(model, *flags), folder, trust, **VARIABLES) as gateway:
+    with serving(command(tiny_model, *flags), tmp_path, trust, **VARIABLES) as gateway:
         assert f"ready at {gateway.url}\n" in gateway.log
         children = [child for child in gateway.children() if "tracker" not in str(child.cmdline())]
         requests = [
@@ -121,10 +116,9 @@ def over_tls_every_waiting_client_hears_of_a_dead_engine(folder, model):
         assert len(re.findall("method=POST .* status=503", gateway.log)) == len(requests)
 
 
-@case
-def a_long_prefill_is_no_hang_and_a_step_that_never_ends_is_one(folder, model):
+def test_a_long_prefill_is_no_hang_and_a_step_that_never_ends_is_one(tmp_path, tiny_model):
     flags = ["--stall-timeout=3", "--max-num-batched-tokens=16"]
-    with serving(command(model, *flags), folder, **VARIABLES) as gateway:
+    with serving(command(tiny_model, *flags), tmp_path, **VARIABLES) as gateway:
         with gateway.fault("slow"):  # 20 steps, so 5 s before the first token.
             assert len(gateway.tokens("a" * 320, 1)[0]) == 1
         core = gateway.server.engine_core()
@@ -135,11 +129,11 @@ def a_long_prefill_is_no_hang_and_a_step_that_never_ends_is_one(folder, model):
             assert re.search("The engine hung.*--stall-timeout", last_line(gateway, 1, [core]))
 
 
-def while_loading(folder, model, end, code):
-    (folder / "pause-loading").touch()
-    with starting(command(model), folder, **VARIABLES) as gateway:
+def while_loading(tmp_path, tiny_model, end, code):
+    (tmp_path / "pause-loading").touch()
+    with starting(command(tiny_model), tmp_path, **VARIABLES) as gateway:
         gateway.server.wait_for("/health")
-        eventually((folder / "waiting").exists)
+        eventually((tmp_path / "waiting").exists)
         assert gateway.probes() == (200, 503)
         assert gateway.total("draftgate_ready") == 0
         assert "still loading" in gateway.http.post("/v1/completions", json={}).text
@@ -152,23 +146,20 @@ def while_loading(folder, model, end, code):
             gateway.probes()
 
 
-@case
-def health_answers_while_loading_and_sigterm_then_leaves_nothing(folder, model):
-    while_loading(folder, model, lambda process: process.terminate(), 0)
+def test_health_answers_while_loading_and_sigterm_then_leaves_nothing(tmp_path, tiny_model):
+    while_loading(tmp_path, tiny_model, lambda process: process.terminate(), 0)
 
 
-@case
-def sigkill_leaves_nothing(folder, model):
-    while_loading(folder, model, lambda process: process.kill(), -signal.SIGKILL)
+def test_sigkill_leaves_nothing(tmp_path, tiny_model):
+    while_loading(tmp_path, tiny_model, lambda process: process.kill(), -signal.SIGKILL)
 
 
-@case
-def a_log_that_nobody_reads_and_one_on_a_full_disk_stop_nothing(folder, model):
-    os.mkfifo(folder / "pipe")
-    pipe = os.open(folder / "pipe", os.O_RDWR | os.O_NONBLOCK)
+def test_a_log_that_nobody_reads_and_one_on_a_full_disk_stop_nothing(tmp_path, tiny_model):
+    os.mkfifo(tmp_path / "pipe")
+    pipe = os.open(tmp_path / "pipe", os.O_RDWR | os.O_NONBLOCK)
     os.write(pipe, bytes(1 << 20))  # It takes what fits, and is then full.
-    redirected = ["sh", "-c", 'exec "$@" >pipe 2>/dev/full', "sh", *command(model)]
-    with os.fdopen(pipe), serving(redirected, folder, **VARIABLES) as gateway:
+    redirected = ["sh", "-c", 'exec "$@" >pipe 2>/dev/full', "sh", *command(tiny_model)]
+    with os.fdopen(pipe), serving(redirected, tmp_path, **VARIABLES) as gateway:
         assert list(open_stream(gateway))[-1].choices[0].finish_reason == "length"
         assert gateway.probes() == (200, 200)
         assert gateway.total("draftgate_log_dropped_lines_total") > 0
@@ -178,22 +169,10 @@ def a_log_that_nobody_reads_and_one_on_a_full_disk_stop_nothing(folder, model):
         eventually(lambda: not leftovers(children))
 
 
-@case
-def it_serves_with_the_oldest_dependencies_that_are_allowed(folder, model):
-    paths = f"{at_the_floors(folder / 'floors', beside_vllm=True)}{os.pathsep}{PLUGINS}"
-    with serving(command(model), folder, **VARIABLES | {"PYTHONPATH": paths}) as gateway:
-        assert list(open_stream(gateway))[-1].choices[0].finish_reason == "length"
-        wrong = gateway.http.post("/v1/chat/completions", json={"messages": [1]})
-        assert wrong.json()["error"]["param"].startswith("messages.0")
-        assert gateway.http.post("/v1/completions", content=b"[" * 99).status_code == 400
-        assert gateway.total("draftgate_requests_total", status="400") == 2
-        gateway.process.terminate()
-        assert gateway.process.wait(120) == 0
-
-
-@case
-def too_little_memory_ends_in_one_cause(folder, model):
-    with starting(command(model, "--kv-cache-memory-bytes=100000"), folder, **VARIABLES) as gateway:
+def test_too_little_memory_ends_in_one_cause(tmp_path, tiny_model):
+    with starting(
+        command(tiny_model, "--kv-cache-memory-bytes=100000"), tmp_path, **VARIABLES
+    ) as gateway:
         line = last_line(gateway, 1)
         assert re.match(
             "draftgate serve: The engine did not start.*KV cache.*--max-model-len", line
@@ -201,22 +180,8 @@ def too_little_memory_ends_in_one_cause(folder, model):
         assert "Traceback" not in gateway.log
 
 
-@case
-def a_drafter_that_fails_on_its_first_draft_is_never_ready(folder, model):
-    (folder / "fail-on-a-draft").touch()
-    with starting(command(model, "--spec-method=ngram"), folder, **VARIABLES) as gateway:
+def test_a_drafter_that_fails_on_its_first_draft_is_never_ready(tmp_path, tiny_model):
+    (tmp_path / "fail-on-a-draft").touch()
+    with starting(command(tiny_model, "--spec-method=ngram"), tmp_path, **VARIABLES) as gateway:
         assert re.search("The warm-up failed.*no kernel verifies a draft", last_line(gateway, 1))
         assert "is ready" not in gateway.log
-
-
-@pytest.fixture(scope="module")
-def runs(request, tmp_path_factory, tiny_model):
-    items = (item for item in request.session.items if item.module is request.module)
-    chosen = [item.callspec.params["function"] for item in items]
-    with ThreadPoolExecutor(2) as pool:
-        yield {one: pool.submit(one, tmp_path_factory.mktemp("life"), tiny_model) for one in chosen}
-
-
-@pytest.mark.parametrize("function", CASES)
-def test_that(runs, function):
-    runs[function].result()  # Raises what the case asserted.

@@ -1,18 +1,29 @@
-"""`auto` and the admin route, on real engines. The five trained methods are in test_methods."""
+"""`auto` and the admin route, on real engines. The five trained methods are in test_methods.
+
+`moving` replaces the policy with a fixed cycle of K, so that these tests do not depend on timing.
+Only the test with the switch "real-policy" runs the policy itself.
+"""
 
 import contextlib
 import math
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import httpx
 import pytest
 
-from scripts import models
 from tests.checkpoints import write_checkpoints
-from tests.engine.gateway import ADMIN_KEY, KEY, TARGET, eventually, moving, serving, starting
+from tests.engine.distribution import FALSE_ALARM, p_value
+from tests.engine.gateway import (
+    ADMIN_KEY,
+    KEY,
+    TARGET,
+    assert_gauges_agree_with_vllm,
+    eventually,
+    moving,
+    serving,
+)
 from tests.engine.releases import on_v2
-from tests.engine.test_output_is_unchanged import PROMPTS
+from tests.engine.test_output_is_unchanged import PROMPTS, reference, sample
 from tests.support import DRAFTGATE
 
 SERVE = [DRAFTGATE, "serve", "--port={port}", "--dtype=float32", f"--api-key={KEY}"]
@@ -29,25 +40,12 @@ DRAFTERS = {
 LONG = "".join(f"Shelf {n} holds {n * 7 % 31} jars. " for n in range(30)) + "\nShelf 3 holds"
 
 
-@pytest.fixture(scope="module")
-def gateways(tmp_path_factory):
-    models.download(TARGET)
-    with contextlib.ExitStack() as stack:
-        gateways = {}
-        for method, flags in DRAFTERS.items():
-            if method != "suffix" or find_spec("arctic_inference"):
-                command = [*SERVE, *SMALL, *flags, "--max-spec-tokens=3", "--metrics-window=3600"]
-                folder = tmp_path_factory.mktemp("gateway")
-                gateways[method] = stack.enter_context(starting(command, folder, **moving()))
-        for gateway in gateways.values():
-            gateway.server.wait_for("/ready")
-        yield gateways
-
-
 @pytest.fixture
-def gateway(gateways):
-    yield gateways["draft-model"]
-    gateways["draft-model"].pin("auto")
+def gateway(steered, drafter):
+    flags = [*DRAFTERS[drafter], "--max-spec-tokens=3", "--metrics-window=3600"]
+    gateway = steered([*SERVE, *SMALL, *flags])
+    yield gateway
+    gateway.pin("auto")
 
 
 @contextlib.contextmanager
@@ -67,22 +65,33 @@ def growth(gateway):
     grown.update({name: count - before[name] for name, count in read().items()})
 
 
-@pytest.mark.parametrize("method", DRAFTERS)
-def test_greedy_tokens_are_unchanged_while_k_moves_in_every_step(gateways, plain, method):
-    if method not in gateways:
-        pytest.skip("arctic-inference is not installed; `make suffix` builds it")
-    with growth(gateways[method]) as grown:
-        assert gateways[method].tokens(PROMPTS, 32) == plain.tokens(PROMPTS, 32)
+@pytest.mark.parametrize("drafter", ["suffix"])
+def test_suffix_drafts_from_earlier_answers_and_leaves_the_output_alone(gateway, plain):
+    """The first test of this engine, because suffix decoding remembers its answers."""
+    gateway.pin(3)
+    expected, theirs = plain.tokens(PROMPTS, 24), reference(plain, "temperature")
+    with gateway.must_accept_and_reject():
+        assert gateway.tokens(PROMPTS, 24) == expected
+    # Nothing repeats within this answer, but the same one has been given before.
+    before = gateway.scrape().value("draftgate_decode_steps_total")
+    assert gateway.tokens(PROMPTS[2], 24) == expected[2:3]
+    assert gateway.scrape().value("draftgate_decode_steps_total") - before < 16
+    with gateway.must_accept_and_reject():
+        assert p_value(sample(gateway, "temperature"), theirs) > FALSE_ALARM
+    assert_gauges_agree_with_vllm(gateway.scrape(), method="suffix")
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_greedy_tokens_are_unchanged_while_k_moves_in_every_step(gateway, plain):
+    with growth(gateway) as grown:
+        assert gateway.tokens(PROMPTS, 32) == plain.tokens(PROMPTS, 32)
     assert all(grown[k] for k in range(4))
     assert grown["accepted_tokens"] > 0
     assert grown["policy_errors"] == 0
 
 
-@pytest.mark.parametrize("method", DRAFTERS)
-def test_no_draft_is_longer_than_the_pinned_k(gateways, method):
-    if method not in gateways:
-        pytest.skip("arctic-inference is not installed; `make suffix` builds it")
-    gateway = gateways[method]
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_no_draft_is_longer_than_the_pinned_k(gateway):
     for tokens in (0, 2):
         assert gateway.pin(tokens)["engines"][0]["mode"] == "pinned"
         before = gateway.scrape().values("draftgate_position_verified_tokens_total")

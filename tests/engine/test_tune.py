@@ -11,8 +11,7 @@ import yaml
 
 from testkit.process import leftovers
 from testkit.servers import PEER, Setup
-from tests.engine.conftest import DEPLOYMENT, DRAFTERS
-from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually, serving
+from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually
 from tests.support import DRAFTGATE, ENVIRON
 
 SMALL = ["--max-model-len=256", "--kv-cache-memory-bytes", str(64 << 20)]
@@ -113,11 +112,9 @@ def test_ngram_drafts_on_the_probes_and_passes(draftgate, ngram, plain):
     assert [checks[name]["verdict"] for name in checks if "sampled" in name] == ["passes"] * 3
 
 
-def test_each_sampled_check_fails_if_its_setting_is_lost(draftgate, plain, tmp_path):
-    (tmp_path / "deployment.yaml").write_text(f"{DEPLOYMENT}  {DRAFTERS['ngram']}\n")
-    command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}", FAULTS]
-    with serving(command, tmp_path, PYTHONPATH=PLUGINS) as gateway, gateway.fault("lose-sampling"):
-        checks = verify_servers(draftgate, gateway.url, plain)
+def test_each_sampled_check_fails_if_its_setting_is_lost(draftgate, ngram, plain):
+    with ngram.fault("lose-sampling"):
+        checks = verify_servers(draftgate, ngram.url, plain)
     assert checks["greedy, batched"]["differences"] == []
     assert [checks[name]["verdict"] for name in checks if "sampled" in name] == ["fails"] * 3
 
@@ -126,7 +123,7 @@ def test_a_stock_vllm_that_samples_wrongly_fails(draftgate, plain, tmp_path):
     if not plain.http.get("/version").json()["version"].startswith("0.32"):
         pytest.skip("the fault is known in vLLM 0.32")
     flags = ["--dtype=float32", "--enforce-eager", "--max-model-len=1024", "--spec-method=ngram"]
-    flags += ["--spec-tokens=3", f"--kv-cache-memory-bytes={640 << 20}"]
+    flags += ["--spec-tokens=3", f"--kv-cache-memory-bytes={256 << 20}"]
     with Setup(TARGET, TARGET, 0, flags, {}).start(PEER, tmp_path) as stock:
         checks = verify_servers(draftgate, stock.url, plain)
     assert checks["greedy, batched"]["differences"] == []
