@@ -4,6 +4,9 @@ BIN := .venv/bin
 export PYTHON MODEL
 
 SUFFIX_PYTHON ?= $(BIN)/python
+# One more than two cores, because a test often waits for its engine. WORKERS=0 runs in series.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image lint benchmark soak \
 	dashboard lock vllm-names gpu-test gpu-test-compose
@@ -59,20 +62,20 @@ suffix: $(if $(filter $(BIN)/python,$(SUFFIX_PYTHON)),setup)
 
 # Without a C++ compiler, the one test that needs arctic-inference skips.
 test: lint $(if $(shell command -v c++),suffix)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-fast: lint
-	$(BIN)/pytest tests/fast $(ARGS)
+	$(PYTEST) tests/fast $(ARGS)
 
 test-vllm: setup
 	$(BIN)/python -m tests.engine.releases '$(VERSION)' $(ARGS)
 
-build/tools/installed: scripts/install_tools.sh deploy/compose/router.yml | setup
+build/tools/installed: scripts/install_tools.sh deploy/compose/router.yml
 	@bash scripts/install_tools.sh build/tools
 	@touch $@
 
-test-deploy: build/tools/installed
-	$(BIN)/pytest tests/deploy $(ARGS)
+test-deploy: setup build/tools/installed
+	$(PYTEST) tests/deploy $(ARGS)
 
 test-image: setup
 	$(BIN)/pytest tests/image $(ARGS)

@@ -56,7 +56,10 @@ pip_install --require-hashes -r requirements/cpu.lock || explain 'the package in
 echo "[2/3] Installing $torch."
 pip_install "$torch" || pip_install --index-url "$torch_index" "$torch" || explain "$torch_index"
 
-echo '[3/3] Installing Draftgate, and compiling the packages.'
+echo '[3/3] Installing Draftgate.'
 pip_install --quiet --no-build-isolation --editable . || explain 'the package index'
-# On every core, where pip would use one. Some packages hold files that are not meant to compile.
-"$venv/bin/python" -W ignore -m compileall -qq -j 0 "$venv"/lib/python*/site-packages || true
+# Python compiles a module when it is first imported, and a start imports only a third of them.
+# If it may not keep the result, compile them all now. Some files are not meant to compile.
+if [[ -n ${PYTHONDONTWRITEBYTECODE:-} ]]; then
+  "$venv/bin/python" -W ignore -m compileall -qq -j 0 "$venv"/lib/python*/site-packages || true
+fi

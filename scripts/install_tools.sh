@@ -35,6 +35,6 @@ ln -sf "$tools"/debian/usr/bin/{prometheus,promtool} "$tools/bin"
 
 echo '[3/3] Installing vllm-router and kubernetes-validate.'
 router=$(grep -o 'vllm-router==[0-9.]*' deploy/compose/router.yml)
-.venv/bin/python -m venv "$tools/python"
+"${PYTHON:-python3}" -m venv "$tools/python"
 "$tools/python/bin/pip" install --quiet --disable-pip-version-check "$router" 'kubernetes-validate==1.37.0'
 ln -sf "$tools"/python/bin/{vllm-router,kubernetes-validate} "$tools/bin"

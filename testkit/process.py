@@ -28,7 +28,8 @@ class Server:
 
     def wait_for(self, probe: str) -> None:
         deadline = time.monotonic() + START_SECONDS
-        with httpx.Client(trust_env=False, verify=self.tls or True) as client:
+        # Plain HTTP needs no certificates, and loading them is slow.
+        with httpx.Client(trust_env=False, verify=self.tls or False) as client:
             while self.process.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(httpx.TransportError):
                     # `vllm serve` has no /ready, and answers nothing until it is.

@@ -38,11 +38,11 @@ def group_of(item):
 def _position(item):
     group = group_of(item)
     rank = next((n for n, prefix in enumerate(_FIRST) if group.startswith(prefix)), len(_FIRST))
-    if group != "steered":
-        return (rank,)
-    # One steered engine runs at a time, so the tests of each are kept together.
+    # One engine with a drafter runs at a time, so the tests of each are kept together.
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return rank, item.path.name, parameters.get("drafter", "draft-model")
+    if group == "steered":
+        return rank, item.path.name, parameters.get("drafter", "draft-model")
+    return rank, "", parameters.get("drafting", "ngram")
 
 
 def pytest_configure(config):

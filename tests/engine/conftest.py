@@ -8,7 +8,16 @@ import pytest
 
 from scripts import models
 from testkit.tiny_model import write_tiny_model
-from tests.engine.gateway import FAULTS, OTHER_MODEL, PLUGINS, REASONING, TARGET, moving, starting
+from tests.engine.gateway import (
+    FAULTS,
+    OTHER_MODEL,
+    PLUGINS,
+    REASONING,
+    TARGET,
+    Reference,
+    moving,
+    starting,
+)
 from tests.parallel import group_of
 from tests.support import DRAFTGATE
 
@@ -40,13 +49,13 @@ _ENGINES = pytest.StashKey()
 
 
 class Engines:
-    """Those that run between tests. Each starts when a test first needs it."""
+    """Those that run between tests: one with no drafter and one with, each in its slot."""
 
     def __init__(self, tmp_path_factory):
         self._tmp_path_factory = tmp_path_factory
         self._running = {}
 
-    def get(self, slot, command, files, **variables):
+    def get(self, slot, command, files, **options):
         """The engine in this slot is replaced if it was started with another command."""
         if slot in self._running and self._running[slot][0] != command:
             self.stop(slot)
@@ -54,7 +63,7 @@ class Engines:
             folder, stack = self._tmp_path_factory.mktemp(slot), contextlib.ExitStack()
             for name, text in files.items():
                 (folder / name).write_text(text)
-            gateway = stack.enter_context(starting(command, folder, **variables))
+            gateway = stack.enter_context(starting(command, folder, **options))
             self._running[slot] = command, gateway, stack
         gateway = self._running[slot][1]
         gateway.server.wait_for("/ready")
@@ -80,16 +89,16 @@ def pytest_runtest_teardown(item, nextitem):
         item.config.stash[_ENGINES].stop()
 
 
-def with_fixed_k(engines, name, *flags, **variables):
-    command = [DRAFTGATE, "serve", "--config", "deployment.yaml", "--port={port}", *flags]
+def with_fixed_k(engines, name, *flags, **options):
+    command = [DRAFTGATE, "serve", "--config", f"{name}.yaml", "--port={port}", *flags]
     command += [f"--kv-cache-memory-bytes={KV_CACHE[name]}"]
-    files = {"deployment.yaml": f"{DEPLOYMENT}  {DRAFTERS[name]}\n"}
-    return engines.get(name, command, files, **variables)
+    files = {f"{name}.yaml": f"{DEPLOYMENT}  {DRAFTERS[name]}\n"}
+    return engines.get("plain" if name == "plain" else "drafting", command, files, **options)
 
 
 @pytest.fixture
 def plain(engines):
-    return with_fixed_k(engines, "plain")
+    return with_fixed_k(engines, "plain", client=Reference)
 
 
 @pytest.fixture
@@ -115,7 +124,7 @@ def steered(engines, drafter):
         pytest.skip("arctic-inference is not installed; `make suffix` builds it")
 
     def steered(command, *switches):
-        return engines.get("steered", command, dict.fromkeys(switches, ""), **moving())
+        return engines.get("drafting", command, dict.fromkeys(switches, ""), **moving())
 
     return steered
 

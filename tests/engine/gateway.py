@@ -34,7 +34,7 @@ def moving(variables=ENVIRON):
 class Gateway:
     def __init__(self, server):
         self.server, self.url, self.process = server, server.url, server.process
-        headers, verify = {"Authorization": f"Bearer {KEY}"}, server.tls or True
+        headers, verify = {"Authorization": f"Bearer {KEY}"}, server.tls or False
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=600, verify=verify)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",
@@ -111,12 +111,27 @@ class Gateway:
         assert 0 < accepted < verified
 
 
+class Reference(Gateway):
+    """One with no drafter, whose greedy or seeded answers are computed once for all drafters."""
+
+    def __init__(self, server):
+        super().__init__(server)
+        self._answers = {}
+
+    def tokens(self, prompt, max_tokens, extra=None, **options):
+        settings = {"temperature": 0, "seed": None, **options, **(extra or {})}
+        key = repr((prompt, max_tokens, settings))
+        if key not in self._answers or (settings["temperature"] and settings["seed"] is None):
+            self._answers[key] = super().tokens(prompt, max_tokens, extra, **options)
+        return self._answers[key]
+
+
 @contextlib.contextmanager
-def starting(command, folder, tls=None, port=None, **variables):
+def starting(command, folder, tls=None, port=None, client=Gateway, **variables):
     """A variable that is None is unset."""
     environ = {name: value for name, value in (ENVIRON | variables).items() if value is not None}
     with started(command, folder / "log", environ, folder, tls, port) as server:
-        gateway = Gateway(server)
+        gateway = client(server)
         with gateway.http, gateway.openai:
             yield gateway
 

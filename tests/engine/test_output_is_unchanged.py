@@ -1,5 +1,3 @@
-from functools import cache
-
 import pytest
 
 from tests.engine.distribution import FALSE_ALARM, p_value
@@ -36,7 +34,6 @@ def sample(gateway, setting, seed=None, count=SAMPLES):
     return gateway.tokens(OPEN_ENDED, 3, SETTINGS[setting], n=count, seed=seed)
 
 
-@cache
 def reference(plain, setting):
     return sample(plain, setting, 1000 * list(SETTINGS).index(setting), REFERENCE_SAMPLES)
 
