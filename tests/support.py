@@ -13,6 +13,8 @@ STARTUP = str(ROOT / "tests/startup")
 ENVIRON["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, ENVIRON.get("PYTHONPATH")]))
 # Tests run in parallel, and an OpenMP thread spins while it waits for one that has no core.
 ENVIRON["OMP_NUM_THREADS"] = "1"
+# Else each engine spends seconds on compiling a few small functions of its sampler.
+ENVIRON["TORCHDYNAMO_DISABLE"] = "1"
 # Else every process compiles Draftgate, and any other release of vLLM, from source.
 ENVIRON.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -10,7 +10,6 @@ from scripts import models
 from testkit.tiny_model import write_tiny_model
 from tests.engine.gateway import (
     FAULTS,
-    OTHER_MODEL,
     PLUGINS,
     REASONING,
     TARGET,
@@ -18,6 +17,7 @@ from tests.engine.gateway import (
     moving,
     starting,
 )
+from tests.engine.pruned import write_pruned
 from tests.parallel import group_of
 from tests.support import DRAFTGATE
 
@@ -40,11 +40,10 @@ DRAFTERS = {
     "plain": "method: none",
     "ngram": "{method: ngram, num_speculative_tokens: 3, "
     "prompt_lookup_min: 2, prompt_lookup_max: 4}",
-    # The larger model drafts here, so that all three engines have the same quick target.
-    "draft_model": f"{{method: draft-model, model: {OTHER_MODEL}, num_speculative_tokens: 2}}",
+    "draft_model": "{method: draft-model, num_speculative_tokens: 2}",
 }
-# Room for one block of each of the 32 sequences, and a few more.
-KV_CACHE = {"plain": "256M", "ngram": "256M", "draft_model": "640M"}
+# A block of 128 tokens for each of the 32 sequences, and a few more.
+KV_CACHE = {"plain": "256M", "ngram": "256M", "draft_model": "450M"}
 _ENGINES = pytest.StashKey()
 
 
@@ -76,8 +75,7 @@ class Engines:
 
 @pytest.fixture(scope="session")
 def engines(pytestconfig, tmp_path_factory):
-    for name in (TARGET, OTHER_MODEL):
-        models.download(name)
+    models.download(TARGET)
     engines = pytestconfig.stash[_ENGINES] = Engines(tmp_path_factory)
     yield engines
     engines.stop()
@@ -106,9 +104,15 @@ def ngram(engines):
     return with_fixed_k(engines, "ngram", FAULTS, PYTHONPATH=PLUGINS)
 
 
+@pytest.fixture(scope="session")
+def pruned_target(engines, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pruned") / "model"
+    return write_pruned(models.local_copy(TARGET), folder, dropped=(8, 12, 16, 20))
+
+
 @pytest.fixture
-def draft_model(engines):
-    return with_fixed_k(engines, "draft_model")
+def draft_model(engines, pruned_target):
+    return with_fixed_k(engines, "draft_model", f"--spec-model={pruned_target}")
 
 
 @pytest.fixture

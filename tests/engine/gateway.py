@@ -15,7 +15,6 @@ from testkit.process import started
 from tests.support import ENVIRON, ROOT, Scrape
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OTHER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY = "test-key"
 # A PYTHONPATH with the tests' own middleware and worker extensions.
 PLUGINS = os.pathsep.join(filter(None, [f"{ROOT}/tests/engine/plugins", ENVIRON.get("PYTHONPATH")]))

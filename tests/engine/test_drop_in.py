@@ -72,7 +72,8 @@ def gateway(tmp_path_factory, tiny_model):
     command += ["--worker-extension-cls", "operators_own.Extension"]
     (folder / "keys").write_text("# Team A\r\nfrom-the-file\r\n", encoding="utf-8-sig")
     variables = {"DRAFTGATE_API_KEY_FILE": "keys", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    variables["OMP_NUM_THREADS"] = None  # The one engine here with the threads that users get.
+    # As a user has them, and unlike the other tests' engines.
+    variables |= {"OMP_NUM_THREADS": None, "TORCHDYNAMO_DISABLE": None}
     with serving(command, folder, PYTHONPATH=PLUGINS, **variables) as gateway:
         gateway.before_any_request = gateway.scrape()
         gateway.tokens(*PAPER["request"])
