@@ -5,11 +5,21 @@ from pathlib import Path
 
 from ...errors import UsageError
 from ...utils.text import printable, suggest
-from . import hub
+from . import hub, sample
 from .files import read_records
 from .prompt import SHAPES, Conversation, Prompt, prompt_of
+from .sample import Workload
 
-__all__ = ["Conversation", "Prompt", "built_in", "load_workload", "names", "read_workload"]
+__all__ = [
+    "Conversation",
+    "Prompt",
+    "Workload",
+    "built_in",
+    "load_workload",
+    "names",
+    "read_workload",
+    "sample_workload",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +54,19 @@ def read_workload(name: str) -> list[Prompt]:
             *(printable(str(path)), len(unasked), unasked[0]),
         )
     return prompts
+
+
+def sample_workload(
+    name: str, count: int, *, seed: int = 0, in_order: bool = False, contiguous: bool = False
+) -> Workload:
+    """At most `count` requests. `contiguous` takes consecutive arrivals, sorted by time."""
+    records = [[prompt] for prompt in read_workload(name)]
+    if contiguous and any(prompt.arrived_at is not None for (prompt,) in records):
+        prompts = sample.window(records, count, sample.window_start(records, count, seed))
+        return Workload(prompts, len(records), 0, f"consecutive arrivals, drawn with seed {seed}")
+    if in_order:
+        return Workload(sample.first(records, count), len(records), 0, "the first in order")
+    return Workload(sample.drawn(records, count, seed), len(records), 0, f"drawn with seed {seed}")
 
 
 def load_workload(name: str) -> list[Conversation]:

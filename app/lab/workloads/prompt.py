@@ -23,8 +23,18 @@ class Prompt:
     # Its place in the file. Outputs name a prompt by this, and so need not quote it.
     where: str
     answer: str | None = None
-    # More fields for its request.
+    # The record's other request fields, as /v1/chat/completions takes them.
     extra: Mapping[str, Any] = field(default_factory=dict)
+    # The length of the recorded answer.
+    answer_tokens: int | None = None
+    # Unix time, in seconds.
+    arrived_at: float | None = None
+    # The same for turns that are sent one after the other.
+    conversation: str | None = None
+    # A /v1/completions request, which takes no chat template. Its one message holds text or ids.
+    raw: bool = False
+    # `messages` holds only the new turn, which follows the previous prompt and its live answer.
+    follows: bool = False
 
     @property
     def text(self) -> str:

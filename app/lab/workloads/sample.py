@@ -1,0 +1,84 @@
+"""Choose requests from a workload that is too large to hold."""
+
+import heapq
+import math
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from .prompt import Prompt
+
+# Turns are drawn in runs of this many. Whole conversations would leave a small sample with only
+# one or two, and single turns would never meet the prefix cache as they do in production.
+TURNS_IN_A_RUN = 4
+
+# The requests of each record.
+Requests = Iterable[list[Prompt]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[Prompt]
+    # The requests in the whole workload, and the records that could not be read.
+    total: int
+    skipped: int
+    # How the prompts were chosen, as in "drawn with seed 0".
+    method: str
+
+    def describe(self) -> str:
+        noun = "request" if self.total == 1 else "requests"
+        text = f"{len(self.prompts):,} of {self.total:,} {noun}, {self.method}"
+        return f"{text}; records skipped: {self.skipped:,}" if self.skipped else text
+
+
+def first(records: Requests, count: int) -> list[Prompt]:
+    """The rest are read too, so that they are counted."""
+    prompts: list[Prompt] = []
+    for requests in records:
+        prompts += requests[: count - len(prompts)]
+    return prompts
+
+
+def drawn(records: Requests, count: int, seed: int) -> list[Prompt]:
+    """The runs with the lowest random keys, so a smaller sample is a prefix of a larger one."""
+    key = random.Random(seed).random
+    runs = (run for requests in records for run in _runs(requests))
+    return first(heapq.nsmallest(count, runs, key=lambda _: key()), count)
+
+
+def _runs(requests: list[Prompt]) -> Iterator[list[Prompt]]:
+    if requests[0].conversation is None:
+        yield from ([prompt] for prompt in requests)
+    elif len(requests) <= TURNS_IN_A_RUN or any(prompt.follows for prompt in requests):
+        yield requests
+    else:
+        for start in range(0, len(requests), TURNS_IN_A_RUN):
+            run = requests[start : start + TURNS_IN_A_RUN]
+            yield [replace(prompt, conversation=run[0].where) for prompt in run]
+
+
+def window_start(records: Requests, count: int, seed: int) -> tuple[float, int]:
+    """A random arrival that `count` - 1 others follow, or else the earliest."""
+    chance = random.Random(seed).random
+    latest: list[tuple[float, int]] = []
+    start, candidates = (-math.inf, 0), 0
+    for place, _ in _arrivals(records):
+        heapq.heappush(latest, place)
+        if len(latest) >= count:
+            candidate, candidates = heapq.heappop(latest), candidates + 1
+            if chance() * candidates < 1:
+                start = candidate
+    return start
+
+
+def window(records: Requests, count: int, start: tuple[float, int]) -> list[Prompt]:
+    later = (arrival for arrival in _arrivals(records) if arrival[0] >= start)
+    return [prompt for _, prompt in heapq.nsmallest(count, later, key=lambda one: one[0])]
+
+
+def _arrivals(records: Requests) -> Iterator[tuple[tuple[float, int], Prompt]]:
+    """The number keeps the file's order among requests of the same time."""
+    prompts = (prompt for requests in records for prompt in requests)
+    for number, prompt in enumerate(prompts):
+        if prompt.arrived_at is not None:
+            yield (prompt.arrived_at, number), prompt
