@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import RequestError
+from .recording.format import Transcript
 
 
 @dataclass(slots=True)
@@ -42,6 +43,8 @@ class RequestContext:
     on_admitted: Callable[[], Awaitable[None]] | None = None
     error: RequestError | None = None
     usage: Usage | None = None
+    # Set if `--record` chose this request.
+    transcript: Transcript | None = field(default=None, repr=False)
     # The token ids of `prediction`.
     prediction: list[int] | None = field(default=None, repr=False)
     # With `lookup: shared`, a request drafts only from answers with the same key and salt.

@@ -15,7 +15,7 @@ from benchmarks.lookup import parts as lookup
 from benchmarks.paired import parts as paired
 from benchmarks.paired.run import BASELINES
 from benchmarks.paired.workloads import PAIRED_WORKLOADS
-from benchmarks.serving import measure
+from benchmarks.serving import measure, recording
 from benchmarks.serving.report import COMPARISONS, report
 from testkit.servers import describe_hardware
 
@@ -33,6 +33,7 @@ def pair(args: argparse.Namespace, folder: Path) -> bool:
 PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "simulated": parts.simulated,
     "front-end": front_end,
+    "record": recording.measure,
     "pair": pair,
     "auto": paired.rivals,
     "prediction": paired.prediction,

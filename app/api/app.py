@@ -18,6 +18,7 @@ from .middleware.auth import RequireKey
 from .middleware.errors import Explainer, ShapeErrors
 from .middleware.headers import LimitHeaders
 from .middleware.observe import ObserveRequests
+from .recorder import Recorder
 from .request_log import RequestLog
 from .scope import ADMIN, PROBES
 
@@ -46,6 +47,7 @@ def create_app(
     settings: Server,
     keys: Sequence[str],
     admin_key: str | None = None,
+    recorder: Recorder | None = None,
 ) -> FastAPI:
     front_end = backend.front_end
     if settings.close_metrics and not keys:
@@ -53,7 +55,7 @@ def create_app(
     app = FastAPI(
         title="Draftgate",
         version=version("draftgate"),
-        dependencies=[Depends(CountSequences(queue, settings))],
+        dependencies=[Depends(CountSequences(queue, settings, recorder))],
         **front_end.app_options,
     )
 
@@ -106,5 +108,7 @@ def create_app(
         )
     backend.attach(app)
     app.add_middleware(LimitHeaders, max_headers=front_end.max_headers)
-    app.add_middleware(ObserveRequests, metrics=metrics.requests, log=log, routes=app.routes)
+    app.add_middleware(
+        ObserveRequests, metrics=metrics.requests, log=log, recorder=recorder, routes=app.routes
+    )
     return app

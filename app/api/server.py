@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -18,10 +19,14 @@ from ..engine.engine import Engine
 from ..engine.lifecycle.subprocesses import EngineProcesses
 from ..errors import DraftgateError, UsageError
 from ..metrics import Metrics
+from ..metrics.recording import RecordingMetrics
+from ..recording.writer import RecordWriter
+from ..utils.text import printable
 from .admission_queue import AdmissionQueue
 from .app import create_app
 from .banner import banner, exposure_warning
 from .protocol import Connection
+from .recorder import Recorder
 from .signals import Signals
 
 logger = logging.getLogger(__name__)
@@ -62,7 +67,15 @@ class _Gateway:
             engine.baseline,
             drafter.widest,
         )
-        self._app = create_app(engine, self._queue, self._metrics, settings, keys, admin_key)
+        self._writer = recorder = None
+        if settings.record is not None:
+            folder = Path(settings.record).expanduser().absolute()
+            self._writer = RecordWriter(folder, settings.record_max_bytes)
+            self._metrics.registry.register(RecordingMetrics(self._metrics.labels, self._writer))
+            recorder = Recorder(self._writer, settings.record_sample_rate, engine.model)
+        self._app = create_app(
+            engine, self._queue, self._metrics, settings, keys, admin_key, recorder
+        )
         connection: Any = partial(Connection, timeout=settings.client_timeout)
         config = uvicorn.Config(
             self._app,
@@ -83,6 +96,9 @@ class _Gateway:
 
     async def run(self, processes: EngineProcesses, signals: Signals) -> None:
         self._warn_if_exposed()
+        if self._writer is not None:
+            self._writer.start()
+            logger.info("Recording requests in %s.", printable(str(self._writer.folder)))
         listening = asyncio.create_task(self._http.serve([self._engine.socket]))
         try:
             await self._engine.start(self._app, self._metrics.speculation, processes)
@@ -91,6 +107,8 @@ class _Gateway:
         finally:
             self._http.should_exit = True
             await listening
+            if self._writer is not None:
+                self._writer.close()
 
     async def _serve(self, processes: EngineProcesses, signals: Signals) -> None:
         engine, queue = self._engine, self._queue
@@ -123,7 +141,7 @@ class _Gateway:
         await _until(lambda: drained() or give_up(), grace)
         if not drained():
             logger.warning("%d sequences had not finished, and end in an error.", queue.length)
-            engine.cut(_ABORTED)
+            engine.abort_all(_ABORTED)
 
     def _announce(self) -> None:
         text = banner(

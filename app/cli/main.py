@@ -22,6 +22,7 @@ COMMANDS = {
     "bench": "measure any OpenAI-compatible server",
     "tune": "find the fastest drafter and K for your prompts and hardware",
     "verify": "check that a drafter leaves the output alone",
+    "status": "say whether a running gateway's drafter pays, and what to do next",
     "smoke": "wait for a new gateway, and try it once",
     "gpu-test": "try a new machine, and write one file for a bug report",
 }

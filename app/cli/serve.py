@@ -62,6 +62,12 @@ default {defaults.CLIENT_TIMEOUT}
   --shutdown-timeout SECONDS for running requests after SIGTERM; default {defaults.SHUTDOWN_TIMEOUT}
   --log-format text|json     of the line for each request
 
+recording, for `tune --workload DIR`:
+  --record DIR               keep the requests and their answers' tokens; default off
+  --record-sample-rate SHARE of the requests; default 1
+  --record-max-bytes SIZE    of the folder, whose oldest files go first; \
+default {defaults.RECORD_MAX_BYTES >> 30}GiB
+
 methods:
 {_METHODS}
 

@@ -27,7 +27,9 @@ async def _report(args: argparse.Namespace) -> int:
     from ..lab.client.stream import describe_error
     from ..lab.smoke import Stack, smoke
 
-    stack = Stack(Endpoint(args.url, _key(args.api_key)), args.prometheus, args.grafana, args.wait)
+    stack = Stack(
+        Endpoint(args.url, gateway_key(args.api_key)), args.prometheus, args.grafana, args.wait
+    )
     logger.info("Waiting for %s to be ready.", stack.gateway.root)
     failed = False
     try:
@@ -40,7 +42,7 @@ async def _report(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _key(given: str | None) -> str | None:
+def gateway_key(given: str | None) -> str | None:
     """In the gateway's own container, its variables hold one."""
     from ..config.keys import read_keys
 

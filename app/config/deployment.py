@@ -131,6 +131,17 @@ class Server(BaseModel):
     stall_timeout: Limit = defaults.STALL_TIMEOUT
     # None follows vLLM's own log.
     log_format: LogFormat | None = None
+    record: Name | None = None
+    record_sample_rate: Annotated[float, BeforeValidator(_not_boolean), Field(gt=0, le=1)] = 1
+    record_max_bytes: Size = ByteSize(defaults.RECORD_MAX_BYTES)
+
+    @field_validator("record")
+    @classmethod
+    def _folder(cls, value: str | None) -> str | None:
+        """Someone who takes the option for a switch must not get a folder named `off`."""
+        if fold(str(value)) in ("on", "true", "yes"):
+            raise ValueError("it should name a folder, such as traffic")
+        return None if fold(str(value)) in ("off", "false", "no", "none") else value
 
     @property
     def body_budget(self) -> int:

@@ -144,7 +144,7 @@ class Engine:
         """Wait until the engine fails, end its requests, and say what happened."""
         timeout = seconds or self._settings.stall_timeout
         self._stalled = await watchdog.watch(self._client, timeout) == "stalled"
-        self.cut(request_errors.DEAD)
+        self.abort_all(request_errors.DEAD)
         if self._stalled:
             return (
                 f"The engine hung: it had work and finished no step in {timeout} s. "
@@ -152,7 +152,7 @@ class Engine:
             )
         return f"The engine died. {_with_hint(processes.cause())}"
 
-    def cut(self, message: str) -> None:
+    def abort_all(self, message: str) -> None:
         """End every running request with this error."""
         self._client.refuse_all(GracefulHTTPError(message, HTTPStatus.SERVICE_UNAVAILABLE))
 

@@ -23,7 +23,7 @@ class Metrics:
         baseline: str = "unmeasured",
         widest: int | None = None,
     ) -> None:
-        labels = {"model": model, "method": method}
+        self.labels = labels = {"model": model, "method": method}
         self.registry = CollectorRegistry()
         self.requests = RequestMetrics(labels, self.registry)
         self.speculation = SpeculationMetrics(

@@ -73,33 +73,40 @@ def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[
         sides = [PEER, GATEWAY_DRAFTING, GATEWAY, PEER_DRAFTING, PEER_THREADS_ONLY]
         for side in in_turn(sides, number):
             with setup.start(side, folder) as server:
-                yield _run(server, side, WARM_UP, number, warm_up, 1, 1)
+                yield measure_run(server, side, WARM_UP, number, warm_up, 1, 1)
                 if side.threads_only:  # Only its memory is compared.
                     continue
                 for name, load in loads.items():
-                    yield _run(server, side, name, number, load, requests, 1)
+                    yield measure_run(server, side, name, number, load, requests, 1)
                 if side.program == "draftgate" or number == 0:  # `vllm serve` can take 6 minutes.
-                    yield _run(server, side, BATCH, number, batch, 16, 16)
+                    yield measure_run(server, side, BATCH, number, batch, 16, 16)
 
 
-def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
-    """Both servers stay up, and take short runs in turn."""
+def light_engine(folder: Path) -> tuple[ServerSetup, LoadSpec]:
+    """A tiny model, so that the front end's share of the time is as large as it can be."""
     model = str(write_tiny_model(folder / "tiny"))
     # In float32 the gateway leaves vLLM's GEMM alone, so only the front ends differ.
     flags = ["--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={hardware.GIB // 8}"]
     # One thread for the engine, so that the front end and the client have the other cores.
     variables = {"OMP_NUM_THREADS": "1", "VLLM_API_KEY": KEY}
-    setup = ServerSetup(model, model, pair_setup().tokens, flags, variables)
-    load = LoadSpec(model, load_workload("chat"), 64)
+    setup = ServerSetup(model, model, FIXED_TOKENS, flags, variables)
+    return setup, LoadSpec(model, load_workload("chat"), 64)
+
+
+def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:
+    """Both servers stay up, and take short runs in turn."""
+    setup, load = light_engine(folder)
     for number in range(rounds):
         sides = in_turn([PEER_DRAFTING, GATEWAY_DRAFTING], number)
         with contextlib.ExitStack() as stack:
             servers = {side: stack.enter_context(setup.start(side, folder)) for side in sides}
             for side in sides:
-                _run(servers[side], side, WARM_UP, number, replace(load, max_tokens=16), 256, 64)
+                measure_run(
+                    servers[side], side, WARM_UP, number, replace(load, max_tokens=16), 256, 64
+                )
             for turn in range(runs):
                 for side in in_turn(sides, turn):
-                    yield _run(servers[side], side, STREAMS, number, load, 512, 64)
+                    yield measure_run(servers[side], side, STREAMS, number, load, 512, 64)
 
 
 def in_turn(sides: Sequence[T], number: int) -> Sequence[T]:
@@ -107,7 +114,7 @@ def in_turn(sides: Sequence[T], number: int) -> Sequence[T]:
     return sides[::-1] if number % 2 else sides
 
 
-def _run(
+def measure_run(
     server: Server,
     side: ServerKind,
     name: str,

@@ -101,7 +101,7 @@ def plain(engines):
 
 @pytest.fixture
 def ngram(engines):
-    return with_fixed_k(engines, "ngram", FAULTS, PYTHONPATH=PLUGINS)
+    return with_fixed_k(engines, "ngram", FAULTS, "--record=traffic", PYTHONPATH=PLUGINS)
 
 
 @pytest.fixture(scope="session")

@@ -55,6 +55,9 @@ MEANING = {
         "client_timeout": 120,
         "stall_timeout": 300,
         "log_format": None,
+        "record": None,
+        "record_sample_rate": 1,
+        "record_max_bytes": 1 << 30,
     },
 }
 FLAT = """\

@@ -1,10 +1,18 @@
 """How `tune` and `verify` start `draftgate serve`."""
 
 import psutil
+import yaml
 
 from app.config import Deployment
 from app.lab.launch.launcher import Launcher, _stop
 from tests.support import ENVIRON
+
+
+def test_a_child_does_not_record(tmp_path):
+    deployment = Deployment(model="m", server={"record": "traffic", "max_n": 3})
+    process = Launcher({}, ENVIRON, 1, 1)._start(deployment, tmp_path / "log", 0, {})
+    _stop(process, tmp_path / "log")
+    assert yaml.safe_load((tmp_path / "log.yaml").read_text())["server"] == {"max_n": 3}
 
 
 def test_a_secret_reaches_the_child_but_not_its_command_line(tmp_path):

@@ -14,6 +14,7 @@ from ...config.deployment import Server
 from ...errors import RequestError
 from ...request_context import RequestContext
 from ..admission_queue import AdmissionQueue
+from ..recorder import Recorder
 from ..scope import ADMIN, PROBES, context_of, route_path
 from .body import BodyReader, is_json
 
@@ -70,9 +71,10 @@ class CountSequences:
     It is a dependency of every route, so FastAPI has parsed the JSON but not yet validated it.
     """
 
-    def __init__(self, queue: AdmissionQueue, limits: Server) -> None:
+    def __init__(self, queue: AdmissionQueue, limits: Server, recorder: Recorder | None) -> None:
         self._queue = queue
         self._limits = limits
+        self._recorder = recorder
 
     async def __call__(self, request: Request) -> None:
         fields = _PROMPT_FIELDS.get(route_path(request.scope))
@@ -98,6 +100,8 @@ class CountSequences:
         ctx.prompts_left = prompts
         if isinstance(salt := body.get("cache_salt"), str):
             ctx.cache_salt = salt
+        if self._recorder is not None:
+            self._recorder.begin(ctx, request.headers, await request.body())
 
 
 def _count_prompts(prompts: Any) -> int:

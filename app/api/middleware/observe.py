@@ -1,4 +1,4 @@
-"""Give every request an id, and count, time and log it."""
+"""Give every request an id, and count, time, log and record it."""
 
 import re
 import time
@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...metrics import RequestMetrics
 from ...request_context import RequestContext, current
+from ..recorder import Recorder
 from ..request_log import RequestLog
 from ..scope import CONTEXT_KEY
 
@@ -23,11 +24,17 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9][\w.:/+=-]{0,255}", re.ASCII)
 
 class ObserveRequests:
     def __init__(
-        self, app: ASGIApp, metrics: RequestMetrics, log: RequestLog, routes: Sequence[BaseRoute]
+        self,
+        app: ASGIApp,
+        metrics: RequestMetrics,
+        log: RequestLog,
+        recorder: Recorder | None,
+        routes: Sequence[BaseRoute],
     ) -> None:
         self.app = app
         self._metrics = metrics
         self._log = log
+        self._recorder = recorder
         self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,6 +79,8 @@ class ObserveRequests:
                 self._metrics.refused(ctx.error.reason)
         self._metrics.finished(route, status, seconds)
         ctx.when_done(partial(self._log.write, scope, ctx, route, status, seconds))
+        if self._recorder is not None:
+            ctx.when_done(partial(self._recorder.finish, ctx, route, status))
 
     def _route(self, scope: Scope) -> str:
         """The route's pattern, never the client's path, which would make labels unbounded."""

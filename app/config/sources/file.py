@@ -18,7 +18,7 @@ from .layer import METHOD, Layer, flag_of, option_name
 _SECTIONS = ("drafter", "engine", "server")
 # No vLLM option is named anything like these, so even a misspelt one tells the formats apart.
 _MARKS = ("version", *_SECTIONS)
-_OWN_TEXTS = ("preset", "method", "api_key_file")
+_OWN_TEXTS = ("preset", "method", "api_key_file", "record")
 
 
 @dataclass(frozen=True)

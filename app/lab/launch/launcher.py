@@ -31,6 +31,8 @@ T = TypeVar("T")
 _STOP_SECONDS = 45
 # Prefixes of the options that a child does not get: it is reached on loopback, with our own key.
 _ACCESS_OPTIONS = ("uds", "ssl_", "enable_ssl_", "api_key")
+# A child's requests are ours, and must not enter the recording of real traffic.
+_NOT_INHERITED = (*_ACCESS_OPTIONS, "record")
 # How `draftgate serve` begins its last message when it exits with an error.
 _ERROR_PREFIX = "draftgate serve: "
 
@@ -114,7 +116,7 @@ class Launcher:
         config = log.with_suffix(".yaml")
         reachable = {
             section: {
-                k: v for k, v in document[section].items() if not k.startswith(_ACCESS_OPTIONS)
+                k: v for k, v in document[section].items() if not k.startswith(_NOT_INHERITED)
             }
             for section in ("engine", "server")
         }

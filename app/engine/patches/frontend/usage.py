@@ -1,4 +1,4 @@
-"""Count each request's tokens and steps, whatever its route and whether or not it is streamed."""
+"""Count each request's tokens and steps, and keep the tokens for `--record`, on every route."""
 
 import time
 from collections.abc import AsyncIterator
@@ -34,6 +34,10 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
             if state.request_index == 0 and not usage.searches_beams:
                 usage.prompt_tokens += state.prompt_len
             usage.structured |= request.sampling_params.structured_outputs is not None
+            if ctx.transcript is not None and not usage.searches_beams:
+                state.draftgate_answer = ctx.transcript.add_answer(
+                    request.external_req_id, request.prompt_token_ids
+                )
 
     def process_and_count(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         statistics = args[1] if len(args) > 1 else kwargs.get("iteration_stats")
@@ -43,7 +47,7 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
             predicted = _take_prediction_counts(output) if output.trace_headers else None
             if (usage := getattr(state, "draftgate_usage", None)) is not None:
                 made = len(output.new_token_ids)
-                steps.append((usage, state.is_prefilling, output, made, predicted))
+                steps.append((usage, state, state.is_prefilling, output, made, predicted))
             if (drafts := output.spec_decode_metrics) is not None:
                 if usage is not None:
                     usage.verified_tokens += drafts.num_draft_tokens
@@ -52,12 +56,18 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
                     output.spec_decode_metrics = None
         result = process_outputs(outputs, *args, **kwargs)
         # Only now, because vLLM drops the tokens that follow a stop string.
-        for usage, prefill, output, made, predicted in steps:
+        for usage, state, prefill, output, made, predicted in steps:
             tokens = len(output.new_token_ids)
             if statistics is not None:  # vLLM has counted the dropped tokens too.
                 statistics.num_generation_tokens -= made - tokens
             if not usage.searches_beams:
                 usage.output_tokens += tokens
+            if (answer := getattr(state, "draftgate_answer", None)) is not None:
+                answer.token_ids += output.new_token_ids
+                if output.request_id not in states:
+                    # A stop string is found here, so the engine core's output gives no reason.
+                    reason = output.finish_reason if tokens == made else None
+                    answer.finish_reason = "stop" if reason is None else str(reason)
             usage.failed |= output.finish_reason == FinishReason.ERROR
             if predicted is not None:
                 usage.accepted_prediction_tokens += min(predicted[0], tokens)
@@ -84,6 +94,11 @@ def count_beam_search(handler: Any) -> None:
         async for result in search(*args, **kwargs):
             usage.prompt_tokens += len(result.prompt_token_ids)
             usage.output_tokens += sum(len(beam.token_ids) for beam in result.outputs)
+            if ctx is not None and ctx.transcript is not None:
+                for beam in result.outputs:
+                    answer = ctx.transcript.add_answer(result.request_id, result.prompt_token_ids)
+                    answer.token_ids += beam.token_ids
+                    answer.finish_reason = beam.finish_reason
             yield result
 
     handler.beam_search = beam_search

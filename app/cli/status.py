@@ -1,0 +1,102 @@
+"""`draftgate status`"""
+
+import argparse
+import asyncio
+import json
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ..errors import DraftgateError
+from ..utils.text import printable
+from .numbers import at_least
+from .smoke import gateway_key
+
+if TYPE_CHECKING:
+    from ..lab.client.endpoint import Endpoint
+    from ..lab.status import Snapshot, Status
+
+_WINDOW_SECONDS = 60
+
+
+def run(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
+
+    from ..lab.client.endpoint import Endpoint
+    from ..lab.status import assess
+
+    gateway = Endpoint(args.url, gateway_key(args.api_key), timeout=10)
+    snapshot = asyncio.run(_scrape(gateway))
+    _show(assess(snapshot), args.json)
+    if args.watch is not None:
+        _watch(gateway, snapshot, args)
+    return 0
+
+
+def _watch(gateway: "Endpoint", first: "Snapshot", args: argparse.Namespace) -> None:
+    from ..lab.status import assess
+
+    earlier = deque([first], maxlen=max(1, round(_WINDOW_SECONDS / args.watch)))
+    while True:
+        time.sleep(args.watch)
+        try:
+            snapshot = asyncio.run(_scrape(gateway))
+        except DraftgateError as error:  # The gateway may be restarting.
+            line = json.dumps({"version": 1, "error": str(error)}) if args.json else f"\n{error}"
+            print(line, flush=True)
+            continue
+        if earlier and snapshot.restarted_since(earlier[-1]):
+            earlier.clear()
+        if not args.json:
+            print(f"\n{time.strftime('%H:%M:%S')}")
+        _show(assess(snapshot, earlier[0] if earlier else None), args.json)
+        earlier.append(snapshot)
+
+
+def _show(status: "Status", as_json: bool) -> None:
+    lines = [json.dumps(status.as_json())] if as_json else map(printable, status.lines())
+    print(*lines, sep="\n", flush=True)
+
+
+async def _scrape(gateway: "Endpoint") -> "Snapshot":
+    import httpx
+
+    from ..lab.client.stream import describe_error
+    from ..lab.status import Snapshot
+
+    url = f"{gateway.root}/metrics"
+    try:
+        async with gateway.client() as client:
+            response = await client.get(url)
+    except httpx.HTTPError as error:
+        cause = describe_error(error)
+        raise DraftgateError(f"Cannot reach {url}: {cause}. Check --url.") from error
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise DraftgateError(f"{url} needs a key. Give it with --api-key or DRAFTGATE_API_KEY.")
+    if (snapshot := Snapshot.parse(response.text) if response.is_success else None) is None:
+        raise DraftgateError(
+            f"{url} has none of Draftgate's metrics (HTTP {response.status_code}). "
+            "Give --url the gateway itself, not a router or another server."
+        )
+    return snapshot
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="draftgate status",
+        description="Say what a gateway runs, whether its drafter pays, and what to do next.",
+    )
+    add = parser.add_argument
+    add("--url", default="http://127.0.0.1:8000", help="the gateway (default %(default)s)")
+    add("--api-key", metavar="KEY", help="if /metrics needs one (default: the gateway's variables)")
+    add(
+        "--watch",
+        type=at_least(0.1, float),
+        nargs="?",
+        const=5,
+        metavar="SECONDS",
+        help="repeat this often (default 5), over the last minute; else it covers the whole run",
+    )
+    add("--json", action="store_true", help="one JSON object a line")
+    return parser

@@ -1,0 +1,179 @@
+"""Whether a running gateway's drafter pays, from its `/metrics` alone."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from prometheus_client.parser import text_string_to_metric_families
+
+Verdict = Literal["no drafter", "too little data", "gains", "level", "loses", "idle", "unmeasured"]
+
+MIN_DECODE_STEPS = 200
+_MIN_ESTIMATED_SECONDS = 2
+_GAIN, _LOSS = 1.05, 0.97
+# The thresholds of the alerts, which docs/monitoring.md explains.
+_IDLE_SHARE, _COLLAPSED_ACCEPTANCE, _LOSING_TOKENS_PER_STEP = 0.9, 0.1, 1.25
+_TEXT_METHODS = ("ngram", "suffix")
+_SOURCES = {"model": "the drafter", "lookup": "the lookup", "prediction": "predictions"}
+_TUNE = "record traffic with `serve --record DIR`, then run `draftgate tune --workload DIR`"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Draftgate's series without their prefix, as `name` or `name/label value`."""
+
+    labels: dict[str, str]
+    gauges: dict[str, float]
+    counters: Counter[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "Snapshot | None":
+        """None if the server is not Draftgate."""
+        snapshot = cls({}, {}, Counter())
+        try:
+            families = list(text_string_to_metric_families(text))
+        except ValueError:
+            return None
+        for family in families:
+            for sample in family.samples if family.name.startswith("draftgate_") else ():
+                name = sample.name.removeprefix("draftgate_").removesuffix("_total")
+                snapshot.labels.update(sample.labels)
+                for label in ("source", "k", "position"):
+                    name += f"/{sample.labels[label]}" if label in sample.labels else ""
+                if family.type == "gauge":
+                    snapshot.gauges[name] = sample.value
+                elif family.type == "counter":
+                    snapshot.counters[name] += sample.value  # type: ignore[assignment]
+        complete = "decode_steps" in snapshot.counters and {"model", "method"} <= {*snapshot.labels}
+        return snapshot if complete else None
+
+    def restarted_since(self, earlier: "Snapshot") -> bool:
+        return self.counters["decode_steps"] < earlier.counters["decode_steps"]
+
+
+@dataclass(frozen=True)
+class Status:
+    model: str
+    method: str
+    ready: bool
+    auto: bool
+    num_speculative_tokens: int
+    lookup: bool
+    verdict: Verdict
+    speedup: float | None
+    baseline: str
+    decode_steps: int
+    tokens_per_step: float | None
+    acceptance_rate: float | None
+    # Each source's share of the accepted tokens.
+    sources: dict[str, float]
+    summary: str
+    advice: str
+
+    def as_json(self) -> dict[str, Any]:
+        return {"version": 1, **asdict(self)}
+
+    def lines(self) -> list[str]:
+        running = f"{self.model} with no drafter"
+        if self.method != "none":
+            tokens = self.num_speculative_tokens
+            running = f"{self.model} with {self.method}, K={tokens}{' (auto)' * self.auto}"
+        running += ", and the lookup" * self.lookup + ", not ready" * (not self.ready)
+        lines = [f"Running:  {running}", f"Drafting: {self.summary}"]
+        if shares := [f"{_SOURCES.get(s, s)} {share:.0%}" for s, share in self.sources.items()]:
+            lines.append(f"Accepted: from {', '.join(shares)}")
+        return [*lines, f"Next:     {self.advice}"]
+
+
+def assess(now: Snapshot, earlier: Snapshot | None = None) -> Status:
+    """Over the time since `earlier`, or else since the gateway started."""
+    counts = now.counters - earlier.counters if earlier else now.counters
+    method, baseline = now.labels["method"], now.labels.get("baseline", "unmeasured")
+    speedup = None
+    if counts["estimated_seconds"] >= _MIN_ESTIMATED_SECONDS:
+        speedup = _ratio(counts["baseline_seconds"], counts["estimated_seconds"])
+    verdict = _verdict(method, counts, speedup)
+    enough = verdict != "too little data"
+    accepted = Counter({source: counts[f"source_accepted_tokens/{source}"] for source in _SOURCES})
+    sources = {s: round(n / accepted.total(), 3) for s, n in accepted.most_common() if n and enough}
+    return Status(
+        model=now.labels["model"],
+        method=method,
+        ready=bool(now.gauges.get("ready")),
+        auto=bool(now.gauges.get("speculation_auto")),
+        num_speculative_tokens=int(now.gauges.get("speculative_tokens", 0)),
+        lookup=bool(now.gauges.get("lookup_active")),
+        verdict=verdict,
+        speedup=speedup if enough else None,
+        baseline=baseline,
+        decode_steps=int(counts["decode_steps"]),
+        tokens_per_step=_ratio(counts["decode_tokens"], counts["decode_steps"]),
+        acceptance_rate=_ratio(counts["accepted_tokens"], counts["verified_tokens"]),
+        sources=sources,
+        summary=_summary(verdict, counts, speedup, baseline),
+        advice=_advice(verdict, now, counts),
+    )
+
+
+def _verdict(method: str, counts: Counter[str], speedup: float | None) -> Verdict:
+    if method == "none":
+        return "no drafter"
+    if counts["decode_steps"] < MIN_DECODE_STEPS:
+        return "too little data"
+    if speedup is not None and not _LOSS <= speedup <= _GAIN:
+        return "gains" if speedup > 1 else "loses"
+    if counts["drafts"] < (1 - _IDLE_SHARE) * counts["decode_steps"]:
+        return "idle"
+    return "unmeasured" if speedup is None else "level"
+
+
+def _summary(verdict: Verdict, counts: Counter[str], speedup: float | None, baseline: str) -> str:
+    steps = counts["decode_steps"]
+    if verdict == "no drafter":
+        return "none."
+    if verdict == "too little data":
+        return f"too little data: {steps:.0f} decode steps, and {MIN_DECODE_STEPS} are needed."
+    tokens = f"A step gives {counts['decode_tokens'] / steps:.2f} tokens."
+    if verdict == "idle":
+        return f"idle: {counts['drafts'] / steps:.0%} of steps had a draft. {tokens}"
+    if speedup is None:
+        return f"its gain is unmeasured, because K=0 has not been timed. {tokens}"
+    words = "level" if verdict == "level" else verdict
+    bias = " The drafter also runs at K=0, so the true figure is lower."
+    bias *= baseline == "k0_drafter_running"
+    return f"{words}: decoding is about {speedup:.2f}x as fast as at K=0. {tokens}{bias}"
+
+
+def _advice(verdict: Verdict, now: Snapshot, counts: Counter[str]) -> str:
+    auto, method = now.gauges.get("speculation_auto"), now.labels["method"]
+    if not now.gauges.get("ready"):
+        return "Wait until it is ready, or read its log."
+    if now.counters["policy_errors"] and not auto:
+        return "Steering failed, so K is fixed. Report the error in the log, and restart."
+    if now.counters["lookup_errors"] and not now.gauges.get("lookup_active"):
+        return "The lookup failed, and is off. Report the error in the log, and restart."
+    if verdict == "no drafter":
+        return f"To see whether one would pay, {_TUNE}."
+    if verdict == "too little data":
+        return "Send it traffic, and ask again."
+    if method not in _TEXT_METHODS and _has_collapsed(counts):
+        return "The drafter is nearly always wrong. Run `draftgate check`, then `draftgate verify`."
+    if verdict == "gains":
+        return f"Nothing. To compare other drafters, {_TUNE}."
+    if not auto:
+        low = counts["decode_tokens"] < _LOSING_TOKENS_PER_STEP * counts["decode_steps"]
+        doubt = "So few tokens a step seldom pay. " * (low and verdict == "unmeasured")
+        return f"{doubt}Use `--spec-tokens auto`, which measures the gain and follows the load."
+    if verdict == "unmeasured":
+        return "Ask again after more traffic. `auto` times K=0 by itself."
+    return f"This drafter does not pay at this load. To find a better one or none, {_TUNE}."
+
+
+def _has_collapsed(counts: Counter[str]) -> bool:
+    verified = counts["position_verified_tokens/1"]
+    accepted = counts["position_accepted_tokens/1"]
+    return verified >= MIN_DECODE_STEPS / 2 and accepted < _COLLAPSED_ACCEPTANCE * verified
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return round(part / whole, 3) if whole else None

@@ -1,0 +1,1 @@
+"""Recordings of traffic: their format and their writer. See docs/recording.md."""

@@ -1,0 +1,125 @@
+"""Append records from a thread, within a size cap. A failure costs records, never a request."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from .format import FILES, Transcript, encode, new_file_name
+
+logger = logging.getLogger(__name__)
+
+DROP_REASONS = ("backlog", "size", "error")
+_MAX_BACKLOG_BYTES = 64 << 20
+# The oldest file is deleted whole, so at least 7/8 of the cap is kept.
+_FILES_IN_CAP = 8
+_FLUSH_SECONDS = 5
+
+
+class RecordWriter:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder, self._max_bytes = folder, max_bytes
+        self.written = 0
+        self.dropped: Counter[str] = Counter()
+        self._queue: queue.SimpleQueue[tuple[Transcript, dict[str, Any], int] | None] = (
+            queue.SimpleQueue()
+        )
+        # Each has one writing thread, so they need no lock.
+        self._bytes_queued = self._bytes_taken = 0
+        self._descriptor: int | None = None
+        self._failing = False
+        self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
+
+    def start(self) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            probe = self.folder / f".{new_file_name()}"
+            probe.touch(mode=0o600)
+            probe.unlink()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot record in {self.folder}: {error.strerror}. "
+                "Give --record a folder that this user may write in."
+            ) from error
+        self._thread.start()
+
+    def put(self, transcript: Transcript, fields: dict[str, Any]) -> None:
+        """It never blocks."""
+        size, backlog = transcript.size, self._bytes_queued - self._bytes_taken
+        if backlog and backlog + size > _MAX_BACKLOG_BYTES:
+            self.dropped["backlog"] += 1
+            return
+        self._bytes_queued += size
+        self._queue.put((transcript, fields, size))
+
+    def close(self) -> None:
+        """Waits a few seconds at most, since a disk may hang."""
+        self._queue.put(None)
+        if self._thread.is_alive():
+            self._thread.join(_FLUSH_SECONDS)
+
+    def _run(self) -> None:
+        while (item := self._queue.get()) is not None:
+            transcript, fields, size = item
+            try:
+                self._append(encode(transcript, fields))
+                self._failing = False
+            except Exception as error:
+                self.dropped["error"] += 1
+                if not self._failing:  # Only an OSError's words are sure not to quote the request.
+                    cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+                    logger.error("Requests are served but not recorded: %s.", cause)
+                self._failing = True
+            self._bytes_taken += size
+            del item, transcript
+        self._close_file()
+
+    def _append(self, line: bytes) -> None:
+        if len(line) > self._max_bytes:
+            self.dropped["size"] += 1
+            return
+        descriptor, end = self._file_with_room(len(line))
+        try:
+            unwritten = memoryview(line)
+            while unwritten:
+                unwritten = unwritten[os.write(descriptor, unwritten) :]
+        except OSError:
+            try:
+                os.ftruncate(descriptor, end)
+            except OSError:  # The next record must not continue the cut line.
+                self._close_file()
+            raise
+        self.written += 1
+
+    def _file_with_room(self, size: int) -> tuple[int, int]:
+        """Its descriptor and its length."""
+        file_bytes = max(size, self._max_bytes // _FILES_IN_CAP)
+        if self._descriptor is not None:
+            status = os.fstat(self._descriptor)
+            # An operator or another gateway may have deleted the file.
+            if status.st_nlink and status.st_size + size <= self._max_bytes // _FILES_IN_CAP:
+                return self._descriptor, status.st_size
+            self._close_file()
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._delete_oldest(self._max_bytes - file_bytes)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+        self._descriptor = os.open(self.folder / new_file_name(), flags, 0o600)
+        return self._descriptor, 0
+
+    def _delete_oldest(self, room: int) -> None:
+        for path in sorted(self.folder.glob(FILES), reverse=True):
+            with contextlib.suppress(FileNotFoundError):
+                room -= path.stat().st_size
+                if room < 0:
+                    path.unlink()
+
+    def _close_file(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)

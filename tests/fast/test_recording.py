@@ -1,0 +1,174 @@
+"""The recording's writer: its format, its cap, and what a bad disk costs."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import stat
+import threading
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from starlette.datastructures import Headers
+
+from app.api.recorder import HEADER, Recorder
+from app.config import load_deployment
+from app.errors import UsageError
+from app.recording import writer as writing
+from app.recording.format import Transcript, encode
+from app.recording.writer import RecordWriter
+from app.request_context import RequestContext
+
+
+def transcript(text="a"):
+    return Transcript(json.dumps({"prompt": text}).encode(), 1.5)
+
+
+def prompts_in(folder):
+    lines = (line for path in sorted(folder.iterdir()) for line in path.read_bytes().splitlines())
+    return [json.loads(line)["body"]["prompt"] for line in lines]
+
+
+def settled(writer, count):
+    deadline = time.monotonic() + 30
+    while writer.written + writer.dropped.total() < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def start(tmp_path):
+    writers = []
+
+    def start(max_bytes=1 << 20):
+        writers.append(RecordWriter(tmp_path / "traffic", max_bytes))
+        writers[-1].start()
+        return writers[-1]
+
+    yield start
+    for writer in writers:
+        writer.close()
+
+
+def test_a_record_is_written_as_version_1():
+    one = Transcript(b'{\r\n "prompt": "a\\nb",\n "n": 2}', 1.5)
+    for tokens in ([5], [6, 7]):
+        one.add_answer("x", [1, 2]).token_ids += tokens
+    assert encode(one, {"id": "i"}) == (
+        b'{"version":1,"arrived_at":1.5,"id":"i","prompts":[{"token_ids":[1,2],"answers":['
+        b'{"token_ids":[5],"finish_reason":null},{"token_ids":[6,7],"finish_reason":null}]}],'
+        b'"body":{   "prompt": "a\\nb",  "n": 2}}\n'
+    )
+
+
+@given(st.text(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]), st.booleans())
+def test_any_body_is_one_line_that_reads_the_same(text, encoding, escaped):
+    body = json.dumps({"prompt": text}, indent=1, ensure_ascii=escaped).encode(encoding)
+    (line,) = encode(Transcript(body, 0), {}).splitlines()
+    assert json.loads(line.decode())["body"] == {"prompt": text}
+
+
+@pytest.mark.parametrize("name", ["api_key", "cache_salt", "api\\u005fkey"])
+def test_a_secret_field_is_not_kept(name):
+    assert b"s3cret" not in encode(Transcript(b'{"%s": "s3cret"}' % name.encode(), 0), {})
+
+
+def test_the_files_are_private_and_the_newest_records_stay_within_the_cap(start):
+    writer, texts = start(8000), [f"{number:0100}" for number in range(300)]
+    for text in texts:
+        writer.put(transcript(text), {})
+    writer.put(transcript("x" * 8000), {})
+    writer.close()
+    kept, files = prompts_in(writer.folder), list(writer.folder.iterdir())
+    assert kept == texts[-len(kept) :]
+    assert 6000 < sum(path.stat().st_size for path in files) <= 8000
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
+    assert stat.S_IMODE(writer.folder.stat().st_mode) == 0o700
+    assert (writer.written, writer.dropped) == (300, {"size": 1})
+
+
+def test_rotation_deletes_no_other_file(start):
+    writer = start(2000)
+    (notes := writer.folder / "notes.jsonl").write_text("x" * 5000)
+    for _ in range(100):
+        writer.put(transcript(), {})
+    writer.close()
+    assert notes.exists()
+
+
+def test_a_full_disk_costs_its_records_and_leaves_whole_lines(start, monkeypatch, caplog):
+    writer, room = start(), [10**6]
+
+    def write(descriptor, data, real=os.write):
+        if not room[0]:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        room[0] -= (written := real(descriptor, data[: room[0]]))
+        return written
+
+    monkeypatch.setattr(writing, "os", type("Os", (), vars(os) | {"write": staticmethod(write)}))
+    for count, (text, free) in enumerate([("a", 10**6), ("b", 20), ("c", 0), ("d", 10**6)], 1):
+        room[0] = free
+        writer.put(transcript(text), {})
+        settled(writer, count)
+    assert prompts_in(writer.folder) == ["a", "d"]
+    assert writer.dropped == {"error": 2}
+    assert caplog.text.count("No space left") == 1
+
+
+def test_a_disk_that_hangs_blocks_no_request_and_holds_bounded_memory(start, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(writing, "_MAX_BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(writing, "encode", lambda *given: release.wait() and encode(*given))
+    writer = start()
+    for _ in range(20):
+        writer.put(transcript("x" * 86), {})
+    assert writer.dropped == {"backlog": 10}
+    release.set()
+    writer.close()
+    assert len(prompts_in(writer.folder)) == 10
+
+
+def test_recording_goes_on_after_its_folder_is_deleted(start):
+    writer = start()
+    writer.put(transcript("a"), {})
+    settled(writer, 1)
+    shutil.rmtree(writer.folder)
+    writer.put(transcript("b"), {})
+    writer.close()
+    assert prompts_in(writer.folder) == ["b"]
+
+
+def test_a_folder_that_cannot_be_made_is_refused(tmp_path, start):
+    (tmp_path / "traffic").touch()
+    with pytest.raises(UsageError, match=r"Cannot record in .*traffic: File exists"):
+        start()
+
+
+@pytest.mark.parametrize(
+    ("header", "rate", "least", "most"),
+    [([], 1, 400, 400), ([], 0.25, 70, 130), (["on"], 1, 400, 400), (["on", "of"], 1, 0, 0)],
+)
+def test_the_rate_and_the_header_choose_the_requests(header, rate, least, most):
+    random.seed(0)
+    recorder, contexts = Recorder(None, rate, "m"), [RequestContext("id") for _ in range(400)]
+    for ctx in contexts:
+        recorder.begin(ctx, Headers(raw=[(HEADER.encode(), v.encode()) for v in header]), b"{}")
+    assert least <= sum(ctx.transcript is not None for ctx in contexts) <= most
+
+
+@pytest.mark.parametrize(("text", "folder"), [("off", None), ("No", None), ("2026", "2026")])
+def test_off_is_not_a_folder(write, text, folder):
+    config = write(f"model: m\nserver:\n  record: {text}\n", "deployment.yaml")
+    assert load_deployment([f"--config={config}"], {}).server.record == folder
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--record=true", "name a folder"), ("--record-sample-rate=10", "record-sample-rate")],
+)
+def test_a_wrong_setting_is_refused(flag, message):
+    with pytest.raises(UsageError, match=message):
+        load_deployment(["m", flag], {})
