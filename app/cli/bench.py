@@ -2,12 +2,29 @@
 
 import argparse
 import json
+import logging
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from ..lab.client.arrivals import Arrivals
+from ..lab.client.spec import DEFAULT_MAX_TOKENS, LoadSpec
 from ..utils.text import printable
-from .load_options import add_load, add_workload, read_prompts, requests_of
+from .load_options import (
+    add_limits,
+    add_load,
+    add_workload,
+    open_requests_of,
+    read_prompts,
+    requests_of,
+    sample_json,
+)
+
+if TYPE_CHECKING:
+    from ..lab.bench.run import Level
+
+logger = logging.getLogger(__name__)
 
 
 def run(argv: Sequence[str]) -> int:
@@ -15,46 +32,93 @@ def run(argv: Sequence[str]) -> int:
 
     import asyncio
 
-    from ..lab.bench.results import table
-    from ..lab.client.context_filter import describe_too_long
+    from ..lab.bench.render import lines
 
     report = asyncio.run(_measure(args))
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print(printable(f"{report['model']} at {report['url']}, workload {args.workload}"))
-        print(table(report["results"]))
-        if report["too_long"]:
-            print(describe_too_long(report["too_long"]))
+    print(json.dumps(report, indent=2) if args.json else "\n".join(map(printable, lines(report))))
     return 1 if any(result["failures"] for result in report["results"]) else 0
 
 
 async def _measure(args: argparse.Namespace) -> dict[str, Any]:
+    from ..lab.bench.holding import Limits, highest_held
     from ..lab.bench.run import bench
     from ..lab.client.context_filter import fitting
     from ..lab.client.endpoint import Endpoint
-    from ..lab.client.load import LoadSpec
 
-    requests = requests_of(args)
-    prompts = read_prompts(args)
+    paced = open_requests_of(args)
+    requests = {} if paced else requests_of(args)
+    most = max([*paced.values(), *requests.values()])
+    # In a closed loop twice as many, so that the warm-up has prompts of its own.
+    count = most if paced else 2 * most
+    workload = read_prompts(args, count)
     key = args.api_key or os.environ.get("DRAFTGATE_API_KEY", "")
     endpoint = Endpoint(args.url, key.strip(), args.timeout)
     model = await endpoint.find_model(args.model)
     chat = args.endpoint == "chat"
-    # Twice as many, so that the warm-up has prompts of its own.
-    count = 2 * max(requests.values())
-    fitted = await fitting(endpoint, model, prompts, count, args.max_tokens, chat)
-    options = {"temperature": args.temperature, "chat": chat, "ignore_eos": args.ignore_eos}
-    load = LoadSpec.of(model, fitted.prompts, args.max_tokens, **options)
-    settings = ("workload", "endpoint", "max_tokens", "temperature", "ignore_eos", "repeats")
+    fitted = await fitting(endpoint, model, workload.prompts, count, args.max_tokens, chat)
+    # cache_salt is not in OpenAI's API, so only a server that has vLLM's counters is sent it.
+    salt = "bench" if not args.in_order and await endpoint.counters() else None
+    load = LoadSpec(
+        model, fitted.prompts, args.max_tokens, args.temperature, chat, args.ignore_eos, salt=salt
+    )
+    levels = _open_levels(args, load, paced) if paced else _closed_levels(load, requests)
+    limits = Limits(args.latency_limit, args.first_token_limit)
+    results = await bench(endpoint, load, levels, args.repeats, args.warm_up, limits)
+
+    measured = replace(load, prompts=load.prompts[:most])
+    from_records, overridden = measured.fields_used()
+    kind = "rate" if paced else "concurrency"
+    highest = highest_held({result[kind]: result["why_not_held"] for result in results})
     return {
         "version": 1,
         "url": endpoint.url,
         "model": model,
-        **{name: getattr(args, name) for name in settings},
+        "workload": args.workload,
+        "endpoint": args.endpoint,
+        "max_tokens": args.max_tokens or DEFAULT_MAX_TOKENS,
+        "temperature": args.temperature or 0.0,
+        "ignore_eos": args.ignore_eos,
+        "repeats": args.repeats,
+        "latency_limit_ms": args.latency_limit,
+        "first_token_limit_ms": args.first_token_limit,
+        "cache_salt": salt is not None,
+        "sample": sample_json(args, workload, len(measured.prompts)),
+        "from_records": from_records,
+        "overridden": overridden,
         "too_long": fitted.too_long,
-        "results": await bench(endpoint, load, requests, args.repeats, args.warm_up),
+        "highest_rate_held": highest if paced else None,
+        "highest_concurrency_held": None if paced else highest,
+        "results": results,
     }
+
+
+def _closed_levels(load: LoadSpec, requests: Mapping[int, int]) -> list["Level"]:
+    from ..lab.bench.run import Level
+
+    for concurrency, count in requests.items():
+        if (width := len(load.conversations(count))) < concurrency:
+            logger.warning(
+                "A conversation's turns go one by one, so these %d requests keep only %d in "
+                "flight, not %d. Raise --requests.",
+                *(count, width, concurrency),
+            )
+    return [Level(count, concurrency) for concurrency, count in requests.items()]
+
+
+def _open_levels(
+    args: argparse.Namespace, load: LoadSpec, requests: Mapping[float, int]
+) -> list["Level"]:
+    from ..lab.bench.run import Level
+
+    schedules = [
+        Arrivals.at_rate(load, count, pace, args.seed or 0)
+        if args.rate
+        else Arrivals.recorded(load.prompts[:count], pace)
+        for pace, count in requests.items()
+    ]
+    seconds = args.repeats * sum(max(one.times) for one in schedules)
+    logger.info("Sending the requests will take %s s.", f"{seconds:,.0f}")
+    return [Level(len(one.times), one) for one in schedules]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,6 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--url", required=True, help="the server, such as http://127.0.0.1:8000")
     add_workload(parser)
     add_load(parser, levels=[1], min_repeats=1)
+    add_limits(parser)
     add("--model", help="(default: the first that the server lists)")
     add("--api-key", metavar="KEY", help="(default: $DRAFTGATE_API_KEY)")
     return parser

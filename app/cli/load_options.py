@@ -3,13 +3,21 @@
 import argparse
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from ..errors import UsageError
+from ..lab.client.arrivals import recorded_times
+from ..lab.client.spec import DEFAULT_MAX_TOKENS
 from ..lab.verify.cases import VerifyOptions
-from ..lab.workloads import Prompt, names, read_workload
-from .numbers import at_least, duration, several
+from ..lab.workloads import Workload, names, sample_workload
+from .numbers import at_least, duration, factor, several
 
 COUNT = at_least(1, int)
+# A sample holds spare prompts, which take the place of those that are too long for the server.
+_SPARE_PROMPTS = 256
+# An open loop needs a run that is long against one answer, or its backlog shows nothing.
+_OPEN_LOOP_REQUESTS, _OPEN_LOOP_SECONDS = 128, 30
 
 
 def add_workload(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -18,10 +26,17 @@ def add_workload(parser: argparse.ArgumentParser, default: str | None = None) ->
         "--workload",
         required=default is None,
         default=default,
-        metavar="NAME|FILE",
-        help=f"{', '.join(names())}, or a .txt, .jsonl, .json, .csv or .parquet file of prompts"
+        metavar="NAME|PATH",
+        help=f"{', '.join(names())}, a folder that `serve --record` wrote, or a file of prompts"
         + (f" (default {default})" if default else ""),
     )
+    add(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="of the sample, and of any engine that is started (default 0)",
+    )
+    add("--in-order", action="store_true", help="take the first requests in place of a sample")
     add("--endpoint", choices=("chat", "completions"), default="chat", help="(default chat)")
     add(
         "--timeout",
@@ -34,21 +49,40 @@ def add_workload(parser: argparse.ArgumentParser, default: str | None = None) ->
 
 
 def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], min_repeats: int) -> None:
-    add = parser.add_argument
-    add(
+    add, pace = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    pace(
         "--concurrency",
         type=several(COUNT),
         default=list(levels),
         metavar="N,N",
         help=f"requests in flight (default {','.join(map(str, levels))})",
     )
+    pace(
+        "--rate",
+        type=several(at_least(0.001, float)),
+        metavar="R,R",
+        help="send this many requests a second, however many are in flight",
+    )
+    pace(
+        "--arrivals",
+        type=several(factor),
+        metavar="X,X",
+        help="send the requests at their recorded times, sped up by this factor",
+    )
     add(
         "--requests",
         type=several(COUNT),
         metavar="N[,N]",
-        help="in a run, or one number for each concurrency (default 4 x concurrency, or 8)",
+        help="in a run, or one number for each concurrency, rate or factor (default 4 x "
+        f"concurrency, or 8; in an open loop {_OPEN_LOOP_REQUESTS}, or {_OPEN_LOOP_SECONDS} s of "
+        "--rate if that is more)",
     )
-    add("--max-tokens", type=COUNT, default=128, metavar="N", help="in an answer (default 128)")
+    add(
+        "--max-tokens",
+        type=COUNT,
+        metavar="N",
+        help=f"in an answer (default: the record's length, or {DEFAULT_MAX_TOKENS})",
+    )
     repeats = at_least(min_repeats, int)
     add("--repeats", type=repeats, default=3, metavar="N", help="runs of each (default 3)")
     add(
@@ -58,8 +92,14 @@ def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], min_repeats
         metavar="N",
         help="short requests that are not measured (default: the concurrency)",
     )
-    add("--temperature", type=at_least(0, float), default=0.0, metavar="T", help="(default 0)")
-    add("--ignore-eos", action="store_true", help="always generate --max-tokens (vLLM, SGLang)")
+    add("--temperature", type=at_least(0, float), metavar="T", help="(default: the record's, or 0)")
+    add("--ignore-eos", action="store_true", help="always generate the whole length (vLLM, SGLang)")
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    add, limit = parser.add_argument, at_least(0.001, float)
+    add("--latency-limit", type=limit, metavar="MS", help="on the p95 time per token")
+    add("--first-token-limit", type=limit, metavar="MS", help="on the p95 time to the first token")
 
 
 def add_verification(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +109,7 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
         type=at_least(VerifyOptions.samples, int),
         default=VerifyOptions.samples,
         metavar="N",
-        help="for each sampled check; more find smaller faults (default %(default)s)",
+        help="for each sampled check, at least %(default)s (the default); more find smaller faults",
     )
     add(
         "--tie-margin",
@@ -88,17 +128,55 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_prompts(args: argparse.Namespace) -> list[Prompt]:
-    """One that does not suit the endpoint is refused now, not once an engine has started."""
-    prompts = read_workload(args.workload)
+def read_prompts(args: argparse.Namespace, count: int) -> Workload:
+    """A sample with spares beyond `count`. With --arrivals, they are consecutive arrivals.
+
+    One that does not suit the flags is refused now, not once an engine has started.
+    """
+    timed = bool(getattr(args, "arrivals", None))
+    workload = sample_workload(
+        args.workload,
+        count + _SPARE_PROMPTS,
+        seed=args.seed or 0,
+        in_order=args.in_order,
+        contiguous=timed,
+    )
+    if timed:
+        recorded_times(workload.prompts[:count])
     if args.endpoint == "completions":
-        for prompt in prompts:
-            if len(prompt.messages) > 1 or not isinstance(prompt.messages[0].get("content"), str):
+        for prompt in workload.prompts:
+            plain = len(prompt.messages) == 1 and isinstance(prompt.messages[0].get("content"), str)
+            if prompt.follows or not (plain or prompt.raw):
                 raise UsageError(
                     f"{args.workload}, {prompt.where}: this is a conversation, and "
                     "/v1/completions takes plain text. Use --endpoint chat."
                 )
-    return prompts
+    return workload
+
+
+def sample_json(args: argparse.Namespace, workload: Workload, used: int) -> dict[str, Any]:
+    return {
+        "requests": used,
+        "total": workload.total,
+        "skipped": workload.skipped,
+        "seed": None if args.in_order else args.seed or 0,
+        "description": replace(workload, prompts=workload.prompts[:used]).describe(),
+    }
+
+
+def open_requests_of(args: argparse.Namespace) -> dict[float, int]:
+    """The number of requests for each --rate, or each factor of --arrivals. Empty with neither."""
+    paces = args.rate or args.arrivals or []
+    counts = args.requests or [
+        max(_OPEN_LOOP_REQUESTS, round(_OPEN_LOOP_SECONDS * pace) if args.rate else 0)
+        for pace in paces
+    ]
+    flag = "--rate" if args.rate else "--arrivals"
+    if paces and len(counts) not in (1, len(paces)):
+        raise UsageError(f"--requests takes one number, or one for each of {flag}. Match them.")
+    if paces and min(counts) < 2:
+        raise UsageError("One request has no rate. Raise --requests.")
+    return dict(zip(paces, itertools.cycle(counts)))
 
 
 def requests_of(args: argparse.Namespace) -> dict[int, int]:

@@ -23,6 +23,11 @@ def several(convert: Callable[[str], float]) -> Callable[[str], list[float]]:
     return lambda text: [convert(part) for part in text.split(",")]
 
 
+def factor(text: str) -> float:
+    """As in 2 or 2x."""
+    return at_least(0.001, float)(text.strip().rstrip("xX\N{MULTIPLICATION SIGN}"))
+
+
 def duration(text: str) -> float:
     """Seconds."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", text.strip().lower())

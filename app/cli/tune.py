@@ -40,7 +40,7 @@ def run(argv: Sequence[str]) -> int:
     from ..lab.tune.run import tune, write_outputs
     from .under_test import read_deployment
 
-    workload = read_prompts(args)
+    workload = read_prompts(args, max(requests_of(args).values())).prompts
     settings = _settings(args, workload)
     if max(args.k or [0]) > MAX_STEERED_TOKENS:
         raise UsageError(f"K is at most {MAX_STEERED_TOKENS}. Lower --k.")
@@ -118,5 +118,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--budget", type=duration, metavar="TIME", help="finish within it, such as 45m or 2h")
     add_workload(parser)
     add_load(parser, levels=[1, 4, 16], min_repeats=2)
+    parser.set_defaults(max_tokens=128, temperature=0.0, in_order=True)
     add_verification(parser)
     return parser

@@ -23,7 +23,7 @@ _TOKENS_FOR_AN_ANSWER = 256
 
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
-    prompts = read_prompts(args)
+    prompts = read_prompts(args, args.requests).prompts
     graded = any(prompt.answer for prompt in prompts[: args.requests])
     options = VerifyOptions(
         requests=args.requests,

@@ -10,7 +10,7 @@ from statistics import mean
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.lab.client.load import Load
+from app.lab.client.load import LoadSpec
 from app.lab.client.stream import Sample
 from app.lab.workloads import load_workload
 from benchmarks.paired.run import gateway_setup, run
@@ -40,7 +40,9 @@ def estimates(folder: Path, max_tokens: int, waves: int) -> Iterator[Estimate]:
             times: dict[int | str, float] = {_AUTO: 0, 0: 0}
             seconds = at_zero = 0.0
             for turn in range(turns * waves):
-                load = Load(setup.model, list(islice(prompts, concurrency)), max_tokens)
+                load = LoadSpec.of_messages(
+                    setup.model, list(islice(prompts, concurrency)), max_tokens
+                )
                 for k in in_turn(list(times), turn):
                     _pin(server, k)
                     before = _counters(server)

@@ -32,16 +32,15 @@ def predictions(answer: str, other: str) -> dict[str, str | None]:
 def measure(times: int, data: Path, folder: Path) -> Iterator[PairedSpeeds]:
     setup = gateway_setup()
     prompts = prompts_of(CHAT, data)[: _REQUESTS * times]
-    loads = [LoadSpec(setup.model, [prompt], _MAX_TOKENS) for prompt in prompts]
+    loads = [LoadSpec.of_messages(setup.model, [prompt], _MAX_TOKENS) for prompt in prompts]
     with setup.start(GATEWAY_DRAFTING, folder) as server:
         answers = [_answer(server.url, load) for load in loads]
         for number, load in enumerate(loads):
             texts, speeds = predictions(answers[number], answers[number - 1]), {}
             for kind in in_turn(list(texts), number):
                 prediction = texts[kind] and {"type": "content", "content": texts[kind]}
-                speeds[kind] = speed(
-                    run(server, replace(load, extras=[{"prediction": prediction}]))
-                )
+                prompt = replace(load.prompts[0], extra={"prediction": prediction})
+                speeds[kind] = speed(run(server, replace(load, prompts=[prompt])))
             without = speeds.pop(WITHOUT)
             yield from (
                 PairedSpeeds(WITHOUT, kind, without, ours) for kind, ours in sorted(speeds.items())
@@ -49,5 +48,5 @@ def measure(times: int, data: Path, folder: Path) -> Iterator[PairedSpeeds]:
 
 
 def _answer(url: str, load: LoadSpec) -> str:
-    response = httpx.post(f"{url}/v1{load.route}", json=load.bodies(1)[0], timeout=None)
+    response = httpx.post(f"{url}/v1/chat/completions", json=load.body(0), timeout=None)
     return str(response.raise_for_status().json()["choices"][0]["message"]["content"])

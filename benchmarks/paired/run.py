@@ -78,10 +78,10 @@ def run_against(
         ours = stack.enter_context(setup.launch(GATEWAY_DRAFTING, folder))
         for server in (theirs, ours):
             server.wait_for("/ready")
-        run(theirs, LoadSpec(setup.model, _WARM_UP, 8))  # The gateway warms itself up.
+        run(theirs, LoadSpec.of_messages(setup.model, _WARM_UP, 8))  # The gateway warms itself up.
         for work, turns in waves.items():
             for number, wave in enumerate(turns):
-                load = LoadSpec(setup.model, wave, work.max_tokens)
+                load = LoadSpec.of_messages(setup.model, wave, work.max_tokens)
                 speeds = {s.url: speed(run(s, load)) for s in in_turn([theirs, ours], number)}
                 yield PairedSpeeds(rival, str(work), speeds[theirs.url], speeds[ours.url])
 

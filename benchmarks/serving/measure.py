@@ -65,10 +65,15 @@ def pair(folder: Path, rounds: int, requests: int, max_tokens: int) -> Iterator[
     setup = pair_setup()
     for name in (setup.model, setup.drafter):
         models.download(name)
-    loads = {name: LoadSpec(setup.model, load_workload(name), max_tokens) for name in WORKLOADS}
+    loads = {
+        name: LoadSpec.of_messages(setup.model, load_workload(name), max_tokens)
+        for name in WORKLOADS
+    }
     # Without the prompts that are in the prefix cache by then.
-    batch = LoadSpec(setup.model, load_workload("chat")[requests:], max_tokens // 2)
-    warm_up = LoadSpec(setup.model, [[{"role": "user", "content": "Tell me a story."}]], 8)
+    batch = LoadSpec.of_messages(setup.model, load_workload("chat")[requests:], max_tokens // 2)
+    warm_up = LoadSpec.of_messages(
+        setup.model, [[{"role": "user", "content": "Tell me a story."}]], 8
+    )
     for number in range(rounds):
         sides = [PEER, GATEWAY_DRAFTING, GATEWAY, PEER_DRAFTING, PEER_THREADS_ONLY]
         for side in in_turn(sides, number):
@@ -90,7 +95,7 @@ def light_engine(folder: Path) -> tuple[ServerSetup, LoadSpec]:
     # One thread for the engine, so that the front end and the client have the other cores.
     variables = {"OMP_NUM_THREADS": "1", "VLLM_API_KEY": KEY}
     setup = ServerSetup(model, model, FIXED_TOKENS, flags, variables)
-    return setup, LoadSpec(model, load_workload("chat"), 64)
+    return setup, LoadSpec.of_messages(model, load_workload("chat"), 64)
 
 
 def front_end(folder: Path, rounds: int, runs: int = 8) -> Iterator[Row]:

@@ -1,1 +1,1 @@
-"""`draftgate bench`: measure a server at each concurrency."""
+"""`draftgate bench`: measure a server at each concurrency or rate."""

@@ -3,15 +3,17 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 
 from ...errors import UsageError
 from ..workloads import Prompt
 from .endpoint import Endpoint
-from .load import LoadSpec
+from .spec import LoadSpec
 
 _NAMED = 5
+_NO_ANSWER = {"role": "assistant", "content": ""}
 
 
 @dataclass(frozen=True)
@@ -22,26 +24,37 @@ class Fitted:
 
 
 async def fitting(
-    endpoint: Endpoint, model: str, prompts: Sequence[Prompt], count: int, tokens: int, chat: bool
+    endpoint: Endpoint,
+    model: str,
+    prompts: Sequence[Prompt],
+    count: int,
+    tokens: int | None,
+    chat: bool,
 ) -> Fitted:
-    """The first `count` prompts that leave room for an answer of `tokens`.
+    """The first `count` prompts that leave room for an answer of `tokens`, or of their own length.
 
     A server with no /tokenize is sent them all, and its refusals count as failed requests.
     """
     fitted = Fitted([], [])
+    load, url = LoadSpec(model, prompts, tokens, chat=chat), f"{endpoint.root}/tokenize"
+    # For each conversation: its turns so far, and the tokens that their answers may take.
+    earlier: dict[str | None, tuple[list[dict[str, Any]], int]] = {}
     async with endpoint.client() as client:
-        for prompt in prompts:
+        for number, prompt in enumerate(prompts):
             if len(fitted.prompts) == count:
                 break
-            (body,) = LoadSpec.of(model, [prompt], tokens, chat=chat).bodies(1)
-            fits = await _fits(client, f"{endpoint.root}/tokenize", json.dumps(body), tokens)
-            if fits:
+            history, answered = earlier.get(prompt.conversation, ([], 0))
+            body = load.body(number, history)
+            room = body["max_tokens"] + answered * prompt.follows
+            earlier[prompt.conversation] = [*body.get("messages", ()), _NO_ANSWER], room
+            if await _fits(client, url, json.dumps(body), room):
                 fitted.prompts.append(prompt)
             else:
                 fitted.too_long.append(prompt.where)
     if not fitted.prompts:
+        answer = f"{tokens} tokens" if tokens else "its answer"
         raise UsageError(
-            f"No prompt leaves room for {tokens} tokens in the server's context. "
+            f"No prompt leaves room for {answer} in the server's context. "
             "Lower --max-tokens, or raise the server's --max-model-len."
         )
     return fitted

@@ -1,101 +1,107 @@
-"""Keep a fixed number of requests in flight until all are answered."""
+"""Send requests, a fixed number at a time or on a schedule, until all are answered."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx
 
 from ..bench.results import LoadResult
-from ..workloads import Conversation, Prompt
+from .arrivals import Arrivals
 from .counters import Counters
 from .endpoint import Endpoint
+from .spec import LoadSpec, route_of
 from .stream import RequestFailed, Sample, timed_request
 
+__all__ = ["Arrivals", "LoadSpec", "run_load"]
 
-@dataclass(frozen=True)
-class LoadSpec:
-    model: str
-    prompts: Sequence[Conversation]
-    max_tokens: int
-    temperature: float = 0
-    chat: bool = True
-    ignore_eos: bool = False
-    # More fields for each prompt's request.
-    extras: Sequence[Mapping[str, Any]] = ()
-    # With a new salt, vLLM's prefix cache holds nothing from an earlier run.
-    salt: str | None = None
-
-    @classmethod
-    def of(cls, model: str, prompts: Sequence[Prompt], max_tokens: int, **more: Any) -> "LoadSpec":
-        extras = [prompt.extra for prompt in prompts]
-        return cls(
-            model, [prompt.messages for prompt in prompts], max_tokens, extras=extras, **more
-        )
-
-    @property
-    def route(self) -> str:
-        return "/chat/completions" if self.chat else "/completions"
-
-    def bodies(self, count: int) -> list[dict[str, Any]]:
-        """The first `count` requests. The prompts are cycled if there are fewer."""
-        common: dict[str, Any] = {
-            "model": self.model,
-            "max_tokens": self.max_tokens,
-            "temperature": self.temperature,
-        }
-        if self.ignore_eos:  # It is not in OpenAI's API, so other servers may refuse it.
-            common["ignore_eos"] = True
-        bodies = []
-        for number in range(count):
-            lap, place = divmod(number, len(self.prompts))
-            body = common | self._input(self.prompts[place])
-            if self.extras:
-                body |= self.extras[place]
-            if self.salt:
-                body["cache_salt"] = f"{self.salt}-{lap}"
-            bodies.append(body)
-        return bodies
-
-    def _input(self, prompt: Conversation) -> dict[str, Any]:
-        return {"messages": prompt} if self.chat else {"prompt": prompt[0]["content"]}
-
-
-Load = LoadSpec  # benchmarks/adaptive imports this name.
+_NO_HISTORY = "not sent, since the turn before it failed"
 
 
 async def run_load(
     endpoint: Endpoint,
     load: LoadSpec,
     requests: int,
-    concurrency: int,
+    pace: int | Arrivals,
     on_done: Callable[[], object] = lambda: None,
 ) -> LoadResult:
-    url = endpoint.url + load.route
-    waiting = enumerate(load.bodies(requests))
-    answered: dict[int, Sample] = {}
-    failures: list[str] = []
+    """`pace` is the concurrency, or the requests' arrival times.
 
-    async def work(client: httpx.AsyncClient) -> None:
-        for number, body in waiting:
-            try:
-                answered[number] = await timed_request(client, url, body)
-            except RequestFailed as failure:
-                failures.append(str(failure))
-            on_done()
-
+    Either way, a conversation's next turn waits for the answer to its last.
+    """
+    conversations = load.conversations(requests)
     before = await endpoint.counters()
     async with contextlib.AsyncExitStack() as stack:
-        # A client each: one shared pool scans all its connections on every request.
-        clients = [await stack.enter_async_context(endpoint.client()) for _ in range(concurrency)]
-        started = time.perf_counter()
-        await asyncio.gather(*map(work, clients))
-        seconds = time.perf_counter() - started
+        if isinstance(pace, Arrivals):
+            run = _Run(endpoint, load, on_done)
+            await run.on_schedule(conversations, pace.times)
+        else:
+            # A client each: one shared pool scans all its connections on every request.
+            clients = [await stack.enter_async_context(endpoint.client()) for _ in range(pace)]
+            run, waiting = _Run(endpoint, load, on_done), iter(conversations)
+            await asyncio.gather(*(run.in_turn(client, waiting) for client in clients))
+        seconds = run.now()
     after = await endpoint.counters()
-    samples = [answered[number] for number in sorted(answered)]
-    return LoadResult(
-        seconds, samples, failures, after - before if before and after else Counters()
-    )
+    samples = [run.answered[number] for number in sorted(run.answered)]
+    counters = after - before if before and after else Counters()
+    return LoadResult(seconds, samples, run.failures, counters)
+
+
+@dataclass
+class _Run:
+    endpoint: Endpoint
+    load: LoadSpec
+    on_done: Callable[[], object]
+    started: float = field(default_factory=time.perf_counter)
+    answered: dict[int, Sample] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    def now(self) -> float:
+        return time.perf_counter() - self.started
+
+    async def in_turn(self, client: httpx.AsyncClient, waiting: Iterator[list[int]]) -> None:
+        for turns in waiting:
+            history: list[dict[str, Any]] | None = []
+            for number in turns:
+                history = await self._send(client, number, history, self.now())
+
+    async def on_schedule(self, conversations: list[list[int]], times: Sequence[float]) -> None:
+        async def converse(turns: list[int]) -> None:
+            history: list[dict[str, Any]] | None = []
+            answered_at = 0.0
+            for number in turns:
+                await asyncio.sleep(times[number] - self.now())
+                # A connection each, since the server may close an idle one just as it is reused.
+                async with self.endpoint.client() as client:
+                    due = max(times[number], answered_at)
+                    history = await self._send(client, number, history, due)
+                    answered_at = self.now()
+
+        await asyncio.gather(*map(converse, conversations))
+
+    async def _send(
+        self,
+        client: httpx.AsyncClient,
+        number: int,
+        history: list[dict[str, Any]] | None,
+        due: float,
+    ) -> list[dict[str, Any]] | None:
+        """Return the conversation with this turn and its answer, or None if it failed."""
+        try:
+            if history is None and self.load.prompt(number).follows:
+                raise RequestFailed(_NO_HISTORY)
+            body = self.load.body(number, history or ())
+            # A client that falls behind must not hide the wait, so latency counts from `due`.
+            late = max(0, self.now() - due)
+            sample = await timed_request(client, self.endpoint.url + route_of(body), body)
+        except RequestFailed as failure:
+            self.failures.append(str(failure))
+            return None
+        finally:
+            self.on_done()
+        waited = late + sample.first_token_seconds
+        self.answered[number] = replace(sample, first_token_seconds=waited, due_seconds=due)
+        return [*body.get("messages", ()), {"role": "assistant", "content": sample.text}]

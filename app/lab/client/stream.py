@@ -3,12 +3,13 @@
 import json
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 
 from ...utils.text import printable
+from .refusals import with_cure
 
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
@@ -18,11 +19,22 @@ class Sample:
     tokens: int
     first_token_seconds: float
     decode_seconds: float
+    # A request with `n` has several answers, which are decoded side by side.
+    answers: int = 1
+    # When the request was due, in seconds from the start of its run.
+    due_seconds: float = 0
+    # The first answer, without its reasoning, for the conversation's next turn.
+    text: str = field(default="", repr=False)
 
     @property
     def seconds_per_token(self) -> float | None:
         """By token, not by chunk: with a drafter, one chunk carries several."""
-        return self.decode_seconds / (self.tokens - 1) if self.tokens > 1 else None
+        decoded = self.tokens / self.answers - 1
+        return self.decode_seconds / decoded if decoded > 0 else None
+
+    @property
+    def seconds(self) -> float:
+        return self.first_token_seconds + self.decode_seconds
 
 
 class RequestFailed(Exception):
@@ -39,22 +51,25 @@ async def timed_request(
     headers = {"Content-Type": "application/json"}
     started = clock()
     first = last = tokens = None
-    finished = False
+    finished = 0
+    pieces: list[str] = []
     try:
         async with client.stream("POST", url, content=content, headers=headers) as response:
             if response.status_code != httpx.codes.OK:
                 await response.aread()
-                raise RequestFailed(describe_refusal(response))
+                raise RequestFailed(with_cure(describe_refusal(response)))
             async for event in _events(response):
                 if event.get("error") or event.get("object") == "error":
                     raise RequestFailed(f"an error in the stream: {_message(event)}")
                 for choice in event.get("choices") or ():
-                    finished = finished or bool(choice.get("finish_reason"))
+                    finished += bool(choice.get("finish_reason"))
                     if choice.get("finish_reason") in ("abort", "error"):
                         raise RequestFailed(f"the finish reason was {choice['finish_reason']}")
                     if _has_output(choice):
                         last = clock()
                         first = last if first is None else first
+                    if not choice.get("index"):
+                        pieces.append(str((choice.get("delta") or {}).get("content") or ""))
                 if usage := event.get("usage"):
                     tokens = int(usage["completion_tokens"])
     except httpx.HTTPError as error:
@@ -66,7 +81,7 @@ async def timed_request(
         raise RequestFailed("the stream ended before the answer did")
     if tokens is None:
         raise RequestFailed("the server sent no usage, so its tokens cannot be counted")
-    return Sample(tokens, first - started, last - first)
+    return Sample(tokens, first - started, last - first, finished, text="".join(pieces))
 
 
 async def _events(response: httpx.Response) -> AsyncIterator[Any]:
@@ -85,7 +100,7 @@ def _has_output(choice: dict[str, Any]) -> bool:
     return bool(
         choice.get("text")
         or choice.get("finish_reason")
-        or any(delta.get(field) for field in _OUTPUT_FIELDS)
+        or any(delta.get(name) for name in _OUTPUT_FIELDS)
     )
 
 

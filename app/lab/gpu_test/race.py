@@ -95,7 +95,7 @@ async def _speed_ratio(
 
 async def _speed(server: Gateway, wave: Sequence[Prompt], max_tokens: int) -> float:
     # With a new salt, since the gateway's prefix cache has these prompts from earlier stages.
-    load = LoadSpec.of(server.model, wave, max_tokens, salt=token_hex(8))
+    load = LoadSpec(server.model, wave, max_tokens, salt=token_hex(8))
     run = await run_load(server.endpoint, load, len(wave), len(wave))
     if run.failures:
         raise server.failed(f"A request failed: {run.failures[0]}.")

@@ -60,8 +60,7 @@ class Meter:
         options = {"temperature": settings.temperature, "chat": settings.chat, "salt": token_hex(8)}
         load = LoadSpec.of(gateway.model, prompts, settings.max_tokens, **options)
         if lengths:
-            extras = [{**p.extra, "max_tokens": n} for p, n in zip(prompts, lengths, strict=True)]
-            load = dataclasses.replace(load, extras=extras, ignore_eos=True)
+            load = dataclasses.replace(load, lengths=lengths, ignore_eos=True)
         run = await run_load(gateway.endpoint, load, count, level)
         if run.failures:
             raise gateway.failed(

@@ -12,7 +12,8 @@ import httpx
 
 from ..client.counters import Counters
 from ..client.endpoint import Endpoint
-from ..client.load import LoadSpec
+from ..client.refusals import with_cure
+from ..client.spec import LoadSpec, route_of
 from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
 from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Case
@@ -135,12 +136,7 @@ async def _max_alternatives(endpoint: Endpoint, model: str, case: Case) -> int:
 async def _answers(
     endpoint: Endpoint, model: str, case: Case, alternatives: int
 ) -> list[Completion]:
-    load = LoadSpec.of(model, case.prompts, case.max_tokens, chat=case.chat)
-    more = dict(case.sampling)
-    if alternatives and case.chat:
-        more |= {"logprobs": True, "top_logprobs": alternatives}
-    elif alternatives:
-        more |= {"logprobs": alternatives}
+    load = LoadSpec(model, case.prompts, case.max_tokens, chat=case.chat)
     waiting = enumerate(load.bodies(len(case.prompts)))
     answers: dict[int, Completion] = {}
     failures: list[Unanswered] = []
@@ -150,8 +146,9 @@ async def _answers(
             for number, body in waiting:
                 if failures:
                     return
+                more = {**case.sampling, **_logprobs(body, alternatives)}
                 try:
-                    answers[number] = await _ask(client, endpoint.url + load.route, body | more)
+                    answers[number] = await _ask(client, endpoint.url + route_of(body), body | more)
                 except Unanswered as failure:
                     failures.append(failure)
 
@@ -159,6 +156,14 @@ async def _answers(
     if failures:
         raise failures[0]
     return [answers[number] for number in sorted(answers)]
+
+
+def _logprobs(body: Mapping[str, Any], alternatives: int) -> dict[str, int]:
+    if not alternatives:
+        return {}
+    if "messages" in body:
+        return {"logprobs": True, "top_logprobs": alternatives}
+    return {"logprobs": alternatives}
 
 
 async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Completion:
@@ -170,7 +175,7 @@ async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Com
         raise Unanswered(describe_error(error), busy=busy) from error
     if response.status_code != httpx.codes.OK:
         busy = response.status_code in _BUSY or "retry-after" in response.headers
-        raise Unanswered(describe_refusal(response), busy=busy)
+        raise Unanswered(with_cure(describe_refusal(response)), busy=busy)
     try:
         choice = response.json()["choices"][0]
         text = choice["message"].get("content") if "message" in choice else choice["text"]

@@ -1,0 +1,25 @@
+"""What to do about a request that the server refused."""
+
+import re
+
+# By words of vLLM's and Draftgate's messages. The first that matches applies.
+_CURES = (
+    (
+        r"tool.call.parser|enable.auto.tool.choice",
+        "Its record has tools, so serve with --enable-auto-tool-choice and --tool-call-parser",
+    ),
+    (
+        r"context length|max_model_len|maximum model length|too long",
+        "Lower --max-tokens, or raise the server's --max-model-len",
+    ),
+    (r"chat template", "Serve with --chat-template, or use --endpoint completions"),
+    (r"^HTTP 413", "Raise the server's limit on the size of a request"),
+    (r"^HTTP 429", "Lower the load, or raise the server's limit on waiting requests"),
+    (r"^HTTP 404.*model", "Check --model"),
+    (r"^HTTP (400|422)", "Serve a model that takes this request, or take it out of the workload"),
+)
+
+
+def with_cure(refusal: str) -> str:
+    cure = next((cure for cause, cure in _CURES if re.search(cause, refusal)), None)
+    return f"{refusal}. {cure}" if cure else refusal
