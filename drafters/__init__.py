@@ -33,6 +33,7 @@ def find(spelling: str) -> Method:
         summary="Passed to vLLM as it is.",
         checkpoint="optional",
         default_tokens=None,
+        is_head=name == "eagle",  # Mistral's drafters use it, and a head's rules hold for it.
     )
 
 

@@ -44,15 +44,24 @@ def _lines(found: Sequence[Preset]) -> Iterator[str]:
                 preset.name,
                 f"{preset.engine.get('tensor_parallel_size', 1)} {preset.gpu}",
                 str(preset.drafter["num_speculative_tokens"]),
-                "{:.2f}-{:.2f}x".format(*preset.speedup),
-                "{:.2f}-{:.2f}x".format(*preset.speedup_any_k),
+                _range(preset.speedup),
+                _range(preset.speedup_any_k),
                 preset.drafter.get("model", f"inside {preset.model}"),
                 ", ".join(preset.opt_in),
             )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    yield f"\n{CREDIT}"
-    yield "The ranges are over GSM8K, MATH500 and HumanEval. Under 1.00x, the drafter lost.\n"
-    needed = {name for preset in found for name in preset.opt_in}
-    yield from (f"{name}: {text}" for name, text in OPT_INS.items() if name in needed)
+    if any(preset.speedup for preset in found):
+        yield f"\n{CREDIT}"
+        yield "The ranges are over GSM8K, MATH500 and HumanEval. Under 1.00x, the drafter lost."
+    if unmeasured := [preset for preset in found if not preset.speedup]:
+        yield "\nThese sources give no speed-up. `draftgate tune --preset NAME` measures yours."
+        yield from (f"  {preset.name}: {preset.source}" for preset in unmeasured)
+    if needed := {name for preset in found for name in preset.opt_in}:
+        yield ""
+        yield from (f"{name}: {text}" for name, text in OPT_INS.items() if name in needed)
+
+
+def _range(speedup: tuple[float, float] | None) -> str:
+    return "{:.2f}-{:.2f}x".format(*speedup) if speedup else "-"

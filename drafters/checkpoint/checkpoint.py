@@ -18,6 +18,15 @@ _LANGUAGE_MODEL = (
 # Where a drafter keeps its method's settings, if not at the top level.
 _METHOD = ("dflash_config", "eagle_config", "dspark_config", "mtp_config", "speculators_config")
 _INDEX = "model.safetensors.index.json"
+# Mistral's params.json has names of its own for these. vLLM renames them in the same way.
+_MISTRAL_KEYS = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "quantization": "quantization_config",
+}
 
 
 def _merged(base: Any, overrides: Any) -> Any:
@@ -26,8 +35,20 @@ def _merged(base: Any, overrides: Any) -> Any:
     return {**base, **{key: _merged(base.get(key), value) for key, value in overrides.items()}}
 
 
-def load_checkpoint(source: Source, overrides: Mapping[str, Any] | None = None) -> "Checkpoint":
+def _mistral_config(source: Source) -> dict[str, Any] | None:
+    params = read_json(source, "params.json")
+    if not params or type(params.get("dim")) is not int:
+        return None
+    config = {_MISTRAL_KEYS.get(key, key): value for key, value in params.items()}
+    return config | ({"rope_parameters": {"rope_type": "yarn"}} if params.get("yarn") else {})
+
+
+def load_checkpoint(
+    source: Source, overrides: Mapping[str, Any] | None = None, *, mistral_format: bool = False
+) -> "Checkpoint":
     config = read_json(source, "config.json")
+    if config is None and mistral_format:
+        config = _mistral_config(source)
     if config is None:
         if any(name == "params.json" or name.endswith(".gguf") for name in source.names()):
             raise Unreadable(f"{source.name} is in a format that has no config.json.")

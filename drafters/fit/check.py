@@ -88,7 +88,8 @@ def _read(plan: Plan, report: Report) -> Pair | None:
             if plan.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
                 raise Unreadable("VLLM_USE_MODELSCOPE is set, and only Hugging Face is read.")
             source = open_source(name, revision and str(revision), plan.engine.get("hf_token"))
-            checkpoint = load_checkpoint(source, overrides)
+            # The other methods' rules need keys that params.json names differently.
+            checkpoint = load_checkpoint(source, overrides, mistral_format=plan.method == "eagle")
             report.run(role, _encoding(checkpoint))
             return checkpoint
 
@@ -126,8 +127,9 @@ def _method(pair: Pair, stated: Method | None) -> Findings:
     found = drafters.recognise(pair.drafter)
     fact = f"{pair.drafter} is a checkpoint for {found and found.name}."
     if stated and not drafters.is_known(stated):
+        extent = "and only its fit to the target is checked" if stated.is_head else "unchecked"
         names = ", ".join(method.name for method in drafters.methods())
-        yield "warning", f"{stated.name} is left to vLLM, unchecked. Draftgate knows {names}."
+        yield "warning", f"{stated.name} is left to vLLM, {extent}. Draftgate knows {names}."
     elif pair.built_in:
         plan = pair.plan
         if stated is None and (plan.tokens or plan.auto or plan.ceiling or plan.options):
@@ -158,11 +160,13 @@ def _inspect(pair: Pair, method: Method, report: Report) -> None:
         if pair.plan.lookup not in (None, "off"):
             report.findings.append(Finding("error", "lookup", lookup.NEEDS_DRAFTER))
         return
-    if not drafters.is_known(method):
-        report.run("lookup", lookup.findings(pair, method, Lengths(None)))
-        return
     for rule in method.rules(pair):
         report.run(rule.__name__.replace("_", " "), rule(pair))
+    if not drafters.is_known(method):
+        report.run("lookup", lookup.findings(pair, method, Lengths(None)))
+        if method.is_head:
+            report.run("context", context.findings(pair, limits))
+        return
     report.lengths = method.lengths(pair.drafter)
     # vLLM is built for the largest K that may be used.
     report.run("K", _length(pair.plan.ceiling or pair.plan.tokens, report.lengths))

@@ -7,6 +7,7 @@ from drafters.releases import Release
 
 PLATFORMS = ("rocm", "cuda", "cpu")
 _UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
+_NVIDIA_ONLY = ("FLASHINFER", "CUTLASS", "FLASHMLA", "FLASH_ATTN_MLA")
 _USE_TRITON = "Set `attention_backend: TRITON_ATTN` under `drafter`."
 
 
@@ -69,8 +70,9 @@ def attention(pair: Pair, method: Method) -> Findings:
     for name in dict.fromkeys(chosen):
         if platform in ("cuda", "cpu") and name.startswith("ROCM_"):
             yield "error", f"{name} runs on ROCm only. Remove it, and vLLM chooses a backend."
-        elif platform == "rocm" and name.startswith(("FLASHINFER", "CUTLASS", "FLASHMLA")):
-            yield "error", f"{name} runs on NVIDIA only. Remove it, or use TRITON_ATTN."
+        elif platform == "rocm" and name.startswith(_NVIDIA_ONLY):
+            other = "TRITON_MLA" if "MLA" in name else "TRITON_ATTN"
+            yield "error", f"{name} runs on NVIDIA only. Remove it, or use {other}."
         elif platform == "rocm" and name == "FLASH_ATTN":
             yield "warning", "FLASH_ATTN is reported not to start on ROCm. Use TRITON_ATTN."
 

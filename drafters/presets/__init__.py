@@ -1,4 +1,4 @@
-"""Whole deployments for the target and drafter pairs that have published figures."""
+"""Whole deployments for the target and drafter pairs that others have published."""
 
 import re
 from collections.abc import Mapping
@@ -7,10 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-CREDIT = (
-    "Measured by AMD and Embedded LLM, not by Draftgate: "
-    '"Exploring Speculative Decoding in vLLM on AMD GPUs", vLLM blog, 2026-08-23.'
-)
+_AMD_POST = '"Exploring Speculative Decoding in vLLM on AMD GPUs", vLLM blog, 2026-08-23'
+CREDIT = f"Measured by AMD and Embedded LLM, not by Draftgate: {_AMD_POST}."
 OPT_INS = {
     "remote-code": "The published run had --trust-remote-code, which runs a checkpoint's own "
     "code. Add it yourself if vLLM asks for it and you trust the publisher.",
@@ -30,15 +28,18 @@ class Preset:
     environment: Mapping[str, str]
     opt_in: tuple[str, ...]
     gpu: str
-    speedup: tuple[float, float]
-    speedup_any_k: tuple[float, float]
+    # None where the source gives no speed-up.
+    speedup: tuple[float, float] | None
+    speedup_any_k: tuple[float, float] | None
+    source: str
 
 
 @cache
 def presets() -> Mapping[str, Preset]:
     import yaml  # Not at the top: every `--help` imports this package.
 
-    targets = yaml.safe_load(Path(__file__).with_name("mi300x.yaml").read_text(encoding="utf-8"))
+    files = (Path(__file__).with_name(name) for name in ("mi300x.yaml", "recipes.yaml"))
+    targets = (target for file in files for target in yaml.safe_load(file.read_bytes()))
     found = (_preset(target, pair) for target in targets for pair in target["drafters"])
     return {preset.name: preset for preset in found}
 
@@ -52,8 +53,9 @@ def _preset(target: Mapping[str, Any], pair: Mapping[str, Any]) -> Preset:
         environment=target.get("environment", {}),
         opt_in=(*target.get("opt_in", ()), *pair.get("opt_in", ())),
         gpu=target.get("gpu", "MI300X"),
-        speedup=tuple(pair["speedup"]),
-        speedup_any_k=tuple(pair["speedup_any_k"]),
+        speedup=tuple(pair.get("speedup", ())) or None,
+        speedup_any_k=tuple(pair.get("speedup_any_k", ())) or None,
+        source=pair.get("source", target.get("source", _AMD_POST)),
     )
 
 

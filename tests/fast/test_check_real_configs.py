@@ -1,12 +1,17 @@
 """Refusing a good pair is the worst outcome."""
 
 import csv
+import json
+from itertools import product
 
 import pytest
 
+from drafters.presets import presets
 from tests.support import shared_data
 
 QWEN = "Qwen--Qwen3-8B"
+# The FP8 checkpoint's own config is not in the public data.
+STAND_INS = {"zai-org/GLM-4.7-FP8": "zai-org/GLM-4.7"}
 
 
 @pytest.fixture
@@ -73,3 +78,45 @@ def test_k_context_and_memory(check, configs, drafter, start, trained, cache):
     # Five layers of 192,937,984 values, and a projection of 5 x 4096 x 4096, in 16 bits.
     memory = {"weights_bytes": 2_097_152_000, "weights_from": "config"}
     assert report["memory"] == memory | {"cache_bytes_per_token": cache}
+
+
+def folder_of(model):
+    return shared_data(f"checkpoints/{STAND_INS.get(model, model).replace('/', '--')}")
+
+
+@pytest.mark.parametrize("name", [name for name, preset in presets().items() if not preset.speedup])
+def test_a_preset_fits_on_both_kinds_of_gpu(check, name):
+    preset = presets()[name]
+    argv = [folder_of(preset.model), f"--preset={name}"]
+    if drafter := preset.drafter.get("model"):
+        argv.append(f"--spec-model={folder_of(drafter)}")
+    for platform, version in product(["rocm", "cuda"], ["0.32", "0.35"]):
+        checked = check(*argv, "--platform", platform, "--vllm-version", version)
+        assert checked.report["verdict"] == "fits", checked
+        assert checked.report["method"] == preset.drafter["method"]
+        assert ("target's hidden size" if drafter else "1 MTP layer") in checked.said("ok")
+
+
+def test_an_eagle_head_in_mistrals_format_is_checked(check, checkpoints, tmp_path):
+    target = checkpoints / "qwen3"
+    config = json.loads((target / "config.json").read_text())
+    width, tokens = config["hidden_size"], config["vocab_size"]
+
+    def checked(**changes):
+        params = {"dim": width, "n_layers": 2, "vocab_size": tokens} | changes
+        (tmp_path / "params.json").write_text(json.dumps(params))
+        return check(target, "--spec-method=eagle", "--spec-model", tmp_path)
+
+    assert checked().report["verdict"] == "fits"
+    assert "only its fit to the target is checked" in checked().said("warning")
+    assert f"expects hidden size {2 * width}" in checked(dim=2 * width).said("error")
+    assert f"has {2 * tokens} tokens" in checked(vocab_size=2 * tokens).said("error")
+    short = checked(max_position_embeddings=8, yarn={"factor": 2})
+    assert "refuse every request over 8." in short.said("warning")
+    assert check(tmp_path, "--spec-method=dspark").report["verdict"] == "not checked"
+
+
+def test_the_backend_of_mistrals_recipe_is_refused_on_rocm(check, checkpoints):
+    argv = (checkpoints / "qwen3", "--attention-backend=FLASH_ATTN_MLA", "--platform")
+    assert "NVIDIA only. Remove it, or use TRITON_MLA" in check(*argv, "rocm").said("error")
+    assert check(*argv, "cuda").code == 0

@@ -14,6 +14,7 @@ from app.config.sources.layer import option_name
 from app.errors import UsageError
 from drafters import find
 from drafters.presets import presets
+from drafters.releases import RELEASES
 from tests.support import shared_data
 
 METHODS = {"Native MTP": "mtp", "Gemma 4 MTP": "gemma4-mtp", "EAGLE-3": "eagle3"}
@@ -31,7 +32,7 @@ def test_k_and_the_speed_ups_are_those_of_the_published_sweeps():
         for row in csv.DictReader(file):
             pair = (row["target_model"], row["method"], row["drafter_checkpoint"])
             sweeps[pair][int(row["num_speculative_tokens"])].append(float(row["speedup"]))
-    assert len(sweeps) == len(presets()) == 21
+    assert len(sweeps) == sum(bool(preset.speedup) for preset in presets().values()) == 21
     for (model, title, checkpoint), by_k in sweeps.items():
         preset, best = preset_of(model, title), max(by_k, key=lambda k: geometric_mean(by_k[k]))
         every = [value for values in by_k.values() for value in values]
@@ -102,6 +103,41 @@ def test_the_list_shows_the_losing_figures_and_whose_they_are(draftgate, model):
 
 
 def test_json_and_a_model_with_no_preset(draftgate):
-    assert len(json.loads(draftgate("presets", "--json").out)["presets"]) == 21
-    assert json.loads(draftgate("presets", "llama", "--json").out)["presets"] == []
-    assert "ngram fits any model" in draftgate("presets", "llama").out
+    listed = {p["name"]: p for p in json.loads(draftgate("presets", "--json").out)["presets"]}
+    assert len(listed) == 30
+    measured, unmeasured = listed["qwen3-8b-dspark"], listed["glm-4.7-fp8-mtp"]
+    assert (measured["speedup"], measured["speedup_any_k"]) == ([1.15, 1.63], [0.73, 1.63])
+    assert (unmeasured["speedup"], unmeasured["speedup_any_k"]) == (None, None)
+    assert "vLLM blog" in measured["source"]
+    assert unmeasured["source"].endswith("recipes/blob/main/models/zai-org/GLM-4.7.yaml")
+    assert json.loads(draftgate("presets", "falcon", "--json").out)["presets"] == []
+    assert "ngram fits any model" in draftgate("presets", "falcon").out
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "llama-3.1-8b-instruct-(eagle3|dflash)"),
+        ("deepseek", "deepseek-(v3.2|v4-flash)-mtp"),
+        ("GLM", "glm-(4.7|5.1)-fp8-mtp"),
+        ("mistralai/Mistral-Small-4-119B-2603-NVFP4", "mistral-small-4-119b-eagle"),
+        ("gpt-oss", "gpt-oss-(20b-dflash|120b-eagle3)"),
+    ],
+)
+def test_a_preset_with_no_speed_up_shows_its_source_and_credits_no_one(draftgate, model, names):
+    table, notes = draftgate("presets", model).out.split("\n\n", 1)
+    rows = table.splitlines()[1:]
+    assert len(rows) == names.count("|") + 1
+    for row in rows:
+        assert re.match(rf"{names} +\d \w+ +\d +- +- ", row)
+        assert f"{row.split()[0]}: https://github.com/" in notes
+    assert "AMD" not in notes
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+def test_each_supported_vllm_has_every_presets_flags_and_method(check, release):
+    for name, preset in presets().items():
+        # `check` does not read a bucket, so it judges the names alone.
+        drafter = ["--spec-model=s3://bucket/drafter"] if "model" in preset.drafter else []
+        argv = ["s3://bucket/target", f"--preset={name}", *drafter, f"--vllm-version={release}"]
+        assert check(*argv, "--platform=rocm").code == 0, name
