@@ -123,7 +123,12 @@ def test_a_body_is_served_up_to_the_limit_and_no_further(gateway, chunked):
         (CHAT, {"messages": [{}] * 250_000}, 413, "--max-json-items"),
         (CHAT, {"messages": [SECRET] * 100_000}, 400, "messages.0"),
         ("/v1/responses", {"input": [{"a": SECRET}] * 50_000}, 400, "input"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"text": [SECRET]}]}]}, 400, "QQ"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"text": [SECRET]}]}]},
+            400,
+            "valid string",
+        ),
         ("/tokenize", {"prompt": "a" * 1_000_001}, 400, "--max-prompt-chars"),
         ("/detokenize", {"tokens": [5] * 1_000_001}, 400, "--max-prompt-chars"),
         (COMPLETIONS, {"prompt": [[5] * 150_010] * 8}, 400, "--max-json-numbers"),
@@ -134,7 +139,7 @@ def test_a_body_is_served_up_to_the_limit_and_no_further(gateway, chunked):
         # vLLM's own faults, which are 500s or break the stream.
         (COMPLETIONS, {"n": 2, "echo": True, "logprobs": 0, "stream": True}, 400, "n above 1"),
         (COMPLETIONS, {"structured_outputs": {"regex": "é"}}, 400, "No output fits"),
-        (COMPLETIONS, {"top_k": 2**64}, 400, "QQ"),
+        (COMPLETIONS, {"top_k": 2**64}, 400, "can't serialize ints"),
         (COMPLETIONS, {"structured_outputs": False}, 400, "wrong type"),
     ],
 )
