@@ -1,4 +1,7 @@
-"""Every difference between the vLLM releases that Draftgate supports. It needs no vLLM."""
+"""How the supported vLLM releases differ. This module needs no vLLM.
+
+A fault that a patch mends is not listed here: the patch declares its own releases.
+"""
 
 import contextlib
 import re
@@ -12,7 +15,7 @@ class Release:
     number: tuple[int, int]
     # The modules that hold `make_arg_parser` and `cli_env_setup`.
     command_line_modules: tuple[str, str]
-    # The V1 runner is what a CPU without Triton gets. Its sampler has two faults there.
+    # The V1 runner is what a CPU without Triton gets.
     has_v1_runner: bool
     # These words in a drafter's path override a stated `mtp` or `draft_model`.
     overriding_words: tuple[str, ...]
@@ -25,10 +28,6 @@ class Release:
     counts_verified_tokens: bool
     # Qwen3.5 and Qwen3-Next corrupt their state on a CPU, on a step narrower than K.
     has_cpu_state_fault: bool
-    # On the V2 runner, a draft model drafts the ceiling whatever K is.
-    draft_model_ignores_k: bool
-    # On the V2 runner, a step with a draft ignores `logprob_token_ids`.
-    drops_chosen_logprobs: bool
 
     def __str__(self) -> str:
         return "{}.{}".format(*self.number)
@@ -47,8 +46,6 @@ _0_32 = Release(
     context_lowered_by="none",
     counts_verified_tokens=False,
     has_cpu_state_fault=True,
-    draft_model_ignores_k=True,
-    drops_chosen_logprobs=True,
 )
 _0_33 = replace(
     _0_32,
@@ -64,8 +61,6 @@ _0_34 = replace(
     suffix_needs_arctic=False,
     has_heterogeneous_vocab=False,
     context_lowered_by="heads",
-    draft_model_ignores_k=False,
-    drops_chosen_logprobs=False,
 )
 _0_35 = replace(_0_34, number=(0, 35), counts_verified_tokens=True, has_cpu_state_fault=False)
 RELEASES = (_0_32, _0_33, _0_34, _0_35)

@@ -6,7 +6,7 @@ from typing import Any
 import vllm
 from vllm.platforms import current_platform
 
-from drafters.releases import RELEASES, Release, nearest_release
+from drafters.releases import RELEASES, nearest_release
 
 from ..errors import DraftgateError
 from .installation import HOW_TO_GET_VLLM
@@ -39,11 +39,6 @@ def uses_v1_runner(config: Any) -> bool:
 def drafts_late(config: Any) -> bool:
     """Whether a step's output arrives before its drafts are made: V2 copies it out first."""
     return not (uses_v1_runner(config) or current_platform.is_cpu())
-
-
-def has_cpu_sampler_faults(release: Release, *, cpu: bool, triton: bool, v1: bool) -> bool:
-    """Both faults are in what the V1 runner falls back to without Triton."""
-    return cpu and v1 and not triton and release.has_v1_runner
 
 
 def verified_counts(stats: Any) -> tuple[int, list[int]]:

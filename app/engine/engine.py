@@ -40,6 +40,7 @@ from .lifecycle import watchdog
 from .lifecycle.startup_errors import cause_of, explained, hint_for
 from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
+from .messages.skip_drafter import skips_drafter
 from .patches import registry, selection
 from .patches.frontend import log_redaction, usage
 from .patches.frontend.background_responses import follow_background_responses
@@ -81,11 +82,11 @@ class Engine:
         self.model: str = (self._args.served_model_name or [self._args.model])[0]
         self.speculation = SchedulerRPC(resolved.steering, self.drafter.tokens, resolved.lookup)
         steered = isinstance(resolved.steering, Steered)
-        patches = selection.install(self._config, steered)
-        skips = any(name.startswith("skip_drafter") for name in patches)
-        self.baseline = "k0_drafter_off" if skips else "k0_drafter_running"
-        if not steered:
-            self.baseline = "unmeasured"
+        selection.install(self._config, steered)
+        self.baseline = "unmeasured"
+        if steered:
+            skips = skips_drafter(self._config)
+            self.baseline = "k0_drafter_off" if skips else "k0_drafter_running"
 
     @property
     def registry(self) -> CollectorRegistry:

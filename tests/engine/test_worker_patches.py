@@ -1,6 +1,7 @@
 """Each fault is shown in the installed vLLM, beside its patch."""
 
 import contextlib
+import importlib.util
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +12,11 @@ from vllm.v1.sample import rejection_sampler
 
 from app.cli.preflight import preflight
 from app.config import load_deployment
+from app.engine.core import cpu
 from app.engine.engine import Engine
+from app.engine.frontend import stats
 from app.engine.patches import registry, selection
-from app.engine.patches.worker import cpu_gemm, cpu_sampler
+from app.engine.patches.worker import cpu_gemm, cpu_sampler, graph_widths
 from app.errors import DraftgateError, UsageError
 from testkit.tiny_model import write_tiny_model
 
@@ -54,7 +57,7 @@ def dispatch(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [1, 4, 33])
-def test_the_packed_product_is_right_to_the_last_place(dispatch, dtype, rows):
+def test_the_packed_gemm_is_right_to_the_last_place(dispatch, dtype, rows):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(576, 200, dtype=dtype), torch.randn(rows, 576, dtype=dtype)
     exact = x.double() @ layer.weight.double().T + layer.bias.double()
@@ -77,11 +80,12 @@ def start(tmp_path, monkeypatch):
     """An engine that loads nothing, on a vLLM that lacks what the named patches need."""
     target = write_tiny_model(tmp_path / "tiny")
 
-    def start(lacking, *flags):
+    def start(lacking, *flags, method="ngram"):
         monkeypatch.setattr(
             registry, "obstacle", lambda n: f"{n} is gone" if n in lacking else None
         )
-        deployment = preflight(load_deployment([str(target), "--spec-method=ngram", *flags], {}))
+        words = [str(target), f"--spec-method={method}", *flags]
+        deployment = preflight(load_deployment(words, {}))
         with contextlib.closing(Engine(deployment, listens=False)) as engine:
             return engine, engine._config.parallel_config.worker_extension_cls
 
@@ -94,6 +98,23 @@ def test_a_speed_patch_that_is_left_out_is_not_reported_as_on(start, caplog):
     engine, patches = start(["skip_drafter_v1"])
     assert (engine.baseline, "skip_drafter_v1" in patches) == ("k0_drafter_running", False)
     assert "because skip_drafter_v1 is gone" in caplog.text
+
+
+def test_nothing_relies_on_a_draft_model_being_skipped_if_it_is_not(start, tmp_path):
+    def started(lacking):
+        engine, patches = start(lacking, f"--spec-model={tmp_path / 'tiny'}", method="draft-model")
+        return engine.baseline, cpu.controller_class(engine._config), "quick_draft" in patches
+
+    assert started([]) == ("k0_drafter_off", cpu.SkippingController, True)
+    assert started(["skip_drafter_v1"]) == ("k0_drafter_running", cpu.FilteringController, False)
+
+
+@pytest.mark.parametrize("module", [graph_widths, stats], ids=lambda module: module.__name__)
+def test_the_api_process_imports_without_the_target_of_a_speed_patch(monkeypatch, module):
+    monkeypatch.delattr("vllm.v1.spec_decode.dynamic.utils.build_dynamic_sd_schedule_lookup")
+    fresh = importlib.util.module_from_spec(module.__spec__)
+    module.__spec__.loader.exec_module(fresh)
+    assert vars(fresh).keys() == vars(module).keys()
 
 
 def test_without_the_steering_patch_k_is_fixed_and_auto_is_refused(start, caplog):

@@ -14,7 +14,7 @@ from ...control.lookup.planner import LookupPlanner, RunnerTraits, StepReview
 from ...control.lookup.searches import DraftLimits, Searches
 from ..compat import drafts_late
 from ..messages import wire
-from ..patches.frontend.log_redaction import withhold_predictions
+from ..patches.core.prediction_redaction import withhold_predictions
 from .step_stats import read_verified_drafts
 
 logger = logging.getLogger("vllm.draftgate")

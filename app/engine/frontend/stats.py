@@ -1,17 +1,13 @@
 """Carry vLLM's step statistics to `metrics`."""
 
-import logging
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerBase
-from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from ...metrics import Counts, SpeculationMetrics
 from .. import core
 from ..compat import verified_counts
-
-logger = logging.getLogger(__name__)
 
 
 class StepLogger(StatLoggerBase):  # type: ignore[misc]
@@ -28,9 +24,7 @@ class StepLogger(StatLoggerBase):  # type: ignore[misc]
             if table and scheduler_stats and scheduler_stats.num_running_reqs:
                 self._metrics.tokens = table[min(scheduler_stats.num_running_reqs, len(table) - 1)]
         except Exception:  # vLLM would take it for the death of the engine.
-            self._metrics.errors += 1
-            if self._metrics.errors == 1:
-                logger.exception("A step could not be counted. Later errors are only counted.")
+            self._metrics.record_error("A step could not be counted.")
 
     def log_engine_initialized(self) -> None:
         """vLLM requires the method; there is nothing to say."""
@@ -58,6 +52,9 @@ def _tokens_by_batch_size(config: VllmConfig) -> list[int]:
         return []
     if str(config.scheduler_config.scheduler_cls).startswith(core.__name__):
         return []  # A steered engine's table only lists the widths to capture.
+    # Not at the top, so that only a deployment with a table of its own needs this function.
+    from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+
     return list(
         build_dynamic_sd_schedule_lookup(
             speculative.num_speculative_tokens_per_batch_size,

@@ -11,6 +11,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from ..compat import uses_v1_runner
+from ..patches import registry
 
 # Attributes that we add to vLLM's `SchedulerOutput` and `ModelRunnerOutput`.
 SHADOW_REQ_ID = "draftgate_shadow_req_id"
@@ -30,8 +31,34 @@ class DrafterReport:
     lookup_failure: str | None = None
 
 
+def skips_drafter(config: VllmConfig) -> bool:
+    """Whether a steered engine skips its drafter at K=0."""
+    patch = wanted_patch(config)
+    return patch is not None and registry.applies(patch)
+
+
 def backfills(config: VllmConfig) -> bool:
-    """Whether the drafter is a draft model whose KV cache can be backfilled from the tokens."""
+    """Whether the drafter is skipped, and has a KV cache that is then backfilled."""
+    return _can_backfill(config) and skips_drafter(config)
+
+
+def wanted_patch(config: VllmConfig) -> str | None:
+    """The patch that would skip this drafter. The installed vLLM may lack its targets."""
+    speculative = config.speculative_config
+    # Gemma 4's assistant reads the target's KV cache, and has none of its own.
+    checkpoint = getattr(speculative.draft_model_config, "hf_config", None)
+    cacheless = getattr(checkpoint, "model_type", None) == "gemma4_mtp"
+    if not uses_v1_runner(config):
+        return "skip_drafter_gemma4" if cacheless else None
+    # Under asynchronous scheduling, V1 takes the next step's tokens from the drafter's inputs.
+    if config.scheduler_config.async_scheduling:
+        return None
+    can_skip = cacheless or speculative.method == "ngram" or _can_backfill(config)
+    return "skip_drafter_v1" if can_skip else None
+
+
+def _can_backfill(config: VllmConfig) -> bool:
+    """Whether the drafter is a draft model whose KV cache can be rebuilt from the tokens."""
     speculative, target = config.speculative_config, config.model_config
     if not (
         speculative.method == "draft_model" and uses_v1_runner(config) and current_platform.is_cpu()
@@ -46,16 +73,3 @@ def backfills(config: VllmConfig) -> bool:
             for model in (target, speculative.draft_model_config)
         )
     )
-
-
-def skips_drafter(config: VllmConfig) -> bool:
-    speculative = config.speculative_config
-    # Gemma 4's assistant reads the target's KV cache, and has none of its own.
-    checkpoint = getattr(speculative.draft_model_config, "hf_config", None)
-    cacheless = getattr(checkpoint, "model_type", None) == "gemma4_mtp"
-    if not uses_v1_runner(config):
-        return cacheless
-    # Under asynchronous scheduling, V1 takes the next step's tokens from the drafter's inputs.
-    if config.scheduler_config.async_scheduling:
-        return False
-    return cacheless or speculative.method == "ngram" or backfills(config)

@@ -32,17 +32,16 @@ class NoExtension:
     """Stands in when the user has no extension."""
 
 
-def install(config: VllmConfig, steered: bool) -> list[str]:
-    """Gives the patches that the workers will apply."""
+def install(config: VllmConfig, steered: bool) -> None:
+    """Name the workers' patches in `config`."""
     if names := registry.checked(_wanted(config, steered)):
         logger.info("Patches for vLLM's workers: %s.", ", ".join(names))
         extension = config.parallel_config.worker_extension_cls.replace(".", ":")
         config.parallel_config.worker_extension_cls = f"{__name__}.{'+'.join(names)}@{extension}"
-    return names
 
 
 def _wanted(config: VllmConfig, steered: bool) -> Iterator[str]:
-    """On any release. The registry drops those that the installed one does not need."""
+    """The patches for this config. The registry drops those that are for other releases."""
     v1 = uses_v1_runner(config)
     if config.speculative_config is not None:
         if v1 and current_platform.is_cpu() and not HAS_TRITON:
@@ -52,8 +51,8 @@ def _wanted(config: VllmConfig, steered: bool) -> Iterator[str]:
         yield "cpu_gemm"
     if not steered:
         return
-    if skip_drafter.skips_drafter(config):
-        yield "skip_drafter_v1" if v1 else "skip_drafter_gemma4"
+    if patch := skip_drafter.wanted_patch(config):
+        yield patch
     if graph_widths.is_needed(config):
         yield "graph_widths"
     if quick_draft.is_needed(config):
@@ -66,7 +65,7 @@ def _wanted(config: VllmConfig, steered: bool) -> Iterator[str]:
 
 @cache  # A worker may look the name up twice, and a patch must not wrap itself.
 def _apply(name: str) -> None:
-    # The API process has checked its own vLLM and reports the patch as on. This may be another.
+    # The API process reports the patch as on, but checked only the vLLM on its own node.
     if reason := registry.obstacle(name):
         raise RuntimeError(f"This worker cannot start, because {reason}. Use one image everywhere.")
     importlib.import_module(f".worker.{name}", __package__).apply()

@@ -9,7 +9,6 @@ from typing import Any
 
 from .... import request_context
 from ...frontend.request_errors import explain
-from ..core.prediction_redaction import withhold_predictions as withhold_predictions
 
 
 class _PrivateRecord(logging.Filter):

@@ -1,6 +1,6 @@
 """vLLM reads the widths to capture from the first `max_num_seqs` rows of the batch-size table.
 
-With fewer places than widths, the other widths would run without a full graph.
+If there are more widths than that, the others would run without a full graph.
 """
 
 import importlib
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 from ...config.graphs import SIZED_BY_REQUESTS, has_decode_graphs
 
@@ -25,16 +24,18 @@ def is_needed(config: VllmConfig) -> bool:
 
 
 def apply() -> None:
+    # Not at the top: `selection` imports this module even if vLLM lacks the function.
+    from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+
+    def every_row(
+        num_speculative_tokens_per_batch_size: Sequence[Any],
+        vllm_max_batch_size: int,
+        vllm_num_speculative_tokens: int,
+    ) -> Any:
+        table = num_speculative_tokens_per_batch_size
+        rows = max(vllm_max_batch_size, len(table))
+        return build_dynamic_sd_schedule_lookup(table, rows, vllm_num_speculative_tokens)
+
     for name in _READERS:
         module: Any = importlib.import_module(f"vllm.v1.worker.gpu.{name}")
-        module.build_dynamic_sd_schedule_lookup = _every_row
-
-
-def _every_row(
-    num_speculative_tokens_per_batch_size: Sequence[Any],
-    vllm_max_batch_size: int,
-    vllm_num_speculative_tokens: int,
-) -> Any:
-    table = num_speculative_tokens_per_batch_size
-    rows = max(vllm_max_batch_size, len(table))
-    return build_dynamic_sd_schedule_lookup(table, rows, vllm_num_speculative_tokens)
+        module.build_dynamic_sd_schedule_lookup = every_row
