@@ -16,7 +16,8 @@ def load():
 
 def test_every_setting_keeps_its_value(caplog):
     deployment = load()
-    assert deployment.model_dump(mode="json", exclude_unset=True) == STORED
+    settings = deployment.model_dump(mode="json", exclude_unset=True)
+    assert settings | {"version": deployment.version} == STORED
     assert deployment.environment == {"VLLM_USE_V2_MODEL_RUNNER": "1"}
     assert deployment.drafter.speculative_config(start=3) == {
         "method": "dflash",
