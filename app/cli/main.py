@@ -18,7 +18,7 @@ from ..errors import INTERRUPTED, DraftgateError, UsageError
 COMMANDS = {
     "serve": "serve a model, with a drafter, behind an OpenAI-compatible API",
     "check": "check that a drafter fits its target, before any weights load",
-    "presets": "list whole deployments, with their published speed-ups",
+    "presets": "list whole deployments, with any published speed-ups",
     "bench": "measure any OpenAI-compatible server",
     "tune": "find the fastest drafter and K for your prompts and hardware",
     "verify": "check that a drafter leaves the output alone",

@@ -11,7 +11,6 @@
   environment: {VLLM_ROCM_USE_AITER: "1"}
   engine: {tensor_parallel_size: 1}
   drafters:
-    - drafter: {method: eagle3, model: RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3, num_speculative_tokens: 3}
     # As in z-lab's own command for vLLM, K is the whole block but for its anchor.
     - drafter: {method: dflash, model: z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat, num_speculative_tokens: 9}
       engine: {max_num_batched_tokens: 32768}
@@ -101,18 +100,10 @@
   model: openai/gpt-oss-20b
   source: https://github.com/z-lab/dflash
   gpu: H200
-  engine: &gpt-oss
+  engine:
     tensor_parallel_size: 1
     enable_auto_tool_choice: true
     tool_call_parser: openai
   drafters:
     - drafter: {method: dflash, model: z-lab/gpt-oss-20b-DFlash, num_speculative_tokens: 7}
       engine: {max_num_batched_tokens: 32768}
-
-- name: gpt-oss-120b
-  model: openai/gpt-oss-120b
-  source: https://github.com/vllm-project/recipes/blob/main/models/openai/gpt-oss-120b.yaml
-  gpu: H200
-  engine: *gpt-oss
-  drafters:
-    - drafter: {method: eagle3, model: nvidia/gpt-oss-120b-Eagle3-v3, num_speculative_tokens: 7, draft_tensor_parallel_size: 1}

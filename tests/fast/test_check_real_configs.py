@@ -3,15 +3,16 @@
 import csv
 import json
 from itertools import product
+from pathlib import Path
 
 import pytest
+import yaml
 
 from drafters.presets import presets
 from tests.support import shared_data
 
 QWEN = "Qwen--Qwen3-8B"
-# The FP8 checkpoint's own config is not in the public data.
-STAND_INS = {"zai-org/GLM-4.7-FP8": "zai-org/GLM-4.7"}
+SHAPES = yaml.safe_load(Path(__file__).with_name("preset_shapes.yaml").read_text())
 
 
 @pytest.fixture
@@ -80,12 +81,19 @@ def test_k_context_and_memory(check, configs, drafter, start, trained, cache):
     assert report["memory"] == memory | {"cache_bytes_per_token": cache}
 
 
-def folder_of(model):
-    return shared_data(f"checkpoints/{STAND_INS.get(model, model).replace('/', '--')}")
+@pytest.fixture
+def folder_of(tmp_path):
+    def folder_of(model):
+        (tmp_path / model).mkdir(parents=True)
+        for name, sizes in SHAPES[model].items():
+            (tmp_path / model / name).write_text(json.dumps(sizes))
+        return tmp_path / model
+
+    return folder_of
 
 
 @pytest.mark.parametrize("name", [name for name, preset in presets().items() if not preset.speedup])
-def test_a_preset_fits_on_both_kinds_of_gpu(check, name):
+def test_a_preset_fits_on_both_kinds_of_gpu(check, folder_of, name):
     preset = presets()[name]
     argv = [folder_of(preset.model), f"--preset={name}"]
     if drafter := preset.drafter.get("model"):

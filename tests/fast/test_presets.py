@@ -104,7 +104,7 @@ def test_the_list_shows_the_losing_figures_and_whose_they_are(draftgate, model):
 
 def test_json_and_a_model_with_no_preset(draftgate):
     listed = {p["name"]: p for p in json.loads(draftgate("presets", "--json").out)["presets"]}
-    assert len(listed) == 30
+    assert len(listed) == 28
     measured, unmeasured = listed["qwen3-8b-dspark"], listed["glm-4.7-fp8-mtp"]
     assert (measured["speedup"], measured["speedup_any_k"]) == ([1.15, 1.63], [0.73, 1.63])
     assert (unmeasured["speedup"], unmeasured["speedup_any_k"]) == (None, None)
