@@ -125,7 +125,8 @@ class StepTimeModel:
         if step.prompt_tokens:
             kalman.add_noise(TOKEN, sigma / step.prompt_tokens)
         elif step.drafter_tokens:
-            # A drafter's prefill is too rare and expensive to wait for a second, so this counts.
+            # A drafter's prefill is rare and expensive, so accept this outlier at once,
+            # clamped to between 0.5 and 16 times the estimate.
             old = kalman.state[DRAFTER_TOKEN]
             new = old + error / step.drafter_tokens
             kalman.state[DRAFTER_TOKEN] = min(16 * old, max(old / 2, new))

@@ -55,7 +55,8 @@ class ThroughputModel:
         times, index = self.step_time.current, self._index.get(verified_k)
         if times is None or index is None or not step.num_decode_reqs:
             return None
-        # Skip a switch to an untimed K too: its cost would enter the speed-up before its gain.
+        # Also skip a step that switches to an untimed K: its cost would enter the speed-up
+        # before its gain does.
         if not _is_known(times, index) or (
             drafted_k != verified_k and not _is_known(times, self._index.get(drafted_k))
         ):

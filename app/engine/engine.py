@@ -62,7 +62,7 @@ _KILLED = (
 
 
 class Engine:
-    """Making one checks the options and takes the port. No weights load before `start`."""
+    """The constructor checks the options and takes the port. No weights load before `start`."""
 
     def __init__(self, deployment: Deployment, admin: bool = False, listens: bool = True) -> None:
         if warning := untested(vllm.__version__):
@@ -217,7 +217,7 @@ class Engine:
             cause = cause_of(error.__cause__ or error)
             raise DraftgateError(f"The warm-up failed. {_with_hint(cause)}") from error
         freeze_gc_heap()  # Else each full collection walks the objects of the start-up.
-        envs.enable_envs_cache()  # As the engine core does. Else each request reads them anew.
+        envs.enable_envs_cache()  # Or each request would parse vLLM's variables again.
 
     async def _flush_statistics(self) -> None:
         while True:  # vLLM's own logger keeps every step until this is called.

@@ -20,7 +20,7 @@ def require_vllm() -> None:
 
 
 def has_device() -> bool:
-    """This does import it. A GPU's build cannot even make its parser on a machine with none."""
+    """This imports vLLM. A GPU's build cannot even make its parser on a machine with none."""
     try:
         from vllm.platforms import current_platform
     except (ImportError, OSError):

@@ -128,7 +128,7 @@ def resolve(words, admin):
         "v2": not uses_v1_runner(config),
         "asynchronous": config.scheduler_config.async_scheduling,
         "scheduler": str(config.scheduler_config.scheduler_cls).rpartition(".")[2],
-        "places": config.scheduler_config.max_num_seqs,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
         "widths": engine.speculation.widths or [engine.drafter.tokens],
         "depth": engine.drafter.ceiling,
         "banner": str(engine.graphs),

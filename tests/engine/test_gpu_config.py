@@ -58,9 +58,9 @@ SETTINGS = {
     "fixed with the lookup": "--spec-tokens={k} --spec-lookup=request",
     "tp": "-tp 2",
     "dp": "-dp 2",
-    "8 places": "--max-num-seqs=8",
-    "8 places, admin": "--max-num-seqs=8 --spec-tokens={k}",
-    "1 place": "--max-num-seqs=1",
+    "8 seqs": "--max-num-seqs=8",
+    "8 seqs, admin": "--max-num-seqs=8 --spec-tokens={k}",
+    "1 seq": "--max-num-seqs=1",
 }
 OTHERS = {
     "70b: lora": "--enable-lora",
@@ -143,7 +143,7 @@ def assert_it_would_start(one, fixed, version=IMAGE_VERSION):
     assert len(one["decode"]) <= 5 * max(48, len(fixed["decode"]))
     for width in one["widths"]:
         requests = {count for count, tokens, _ in one["decode"] if tokens == 1 + width}
-        assert max(requests) >= min(one["places"], 500 // (1 + width)), width
+        assert max(requests) >= min(one["max_num_seqs"], 500 // (1 + width)), width
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -188,7 +188,7 @@ def test_the_all_reduces_of_a_70b_model_fit_the_table(results, case):
     assert 0 < targets < one["all_reduce"] < ALL_REDUCE_TABLE
 
 
-@pytest.mark.parametrize("setting", ["auto", "8 places", "1 place"])
+@pytest.mark.parametrize("setting", ["auto", "8 seqs", "1 seq"])
 def test_the_drafter_has_graphs_for_every_k(results, setting):
     one = resolved(results, f"eagle3: {setting}")
     assert {k for k in one["widths"] if 1 < k <= one["depth"]} <= set(one["drafter_depths"])

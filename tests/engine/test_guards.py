@@ -198,7 +198,7 @@ def test_bodies_share_a_budget_that_small_ones_are_spared(gateway):
 
 
 @pytest.mark.parametrize("end", ["finishes", "is cancelled"])
-def test_a_background_response_keeps_its_place_until_it(gateway, end):
+def test_a_background_response_keeps_its_slot_until_it(gateway, end):
     with gateway.fault("pause"):
         response = ask(gateway, "/v1/responses", background=True, temperature=0)
         assert response.json()["status"] == "queued"

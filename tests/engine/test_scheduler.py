@@ -237,7 +237,7 @@ def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeyp
     monkeypatch.setattr(controller_module, "time", SimpleNamespace(perf_counter=lambda: model.now))
     scheduler.steer({"choices": list(range(7)), "fixed": 3})
 
-    def usual_k(concurrency, waves):
+    def commonest_k(concurrency, waves):
         drafted = []
         for _ in range(waves):
             model.add(concurrency, 100)
@@ -245,9 +245,9 @@ def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeyp
             model.now += 60  # An idle minute is no step.
         return max(set(drafted), key=drafted.count)
 
-    assert usual_k(1, 8) >= 4
-    assert usual_k(256, 2) == 0
-    assert usual_k(1, 2) >= 4
+    assert commonest_k(1, 8) >= 4
+    assert commonest_k(256, 2) == 0
+    assert commonest_k(1, 2) >= 4
     assert set(model.generated.values()) == {100}
     assert scheduler.steer({})["errors"] == 0
     report = scheduler.steer({"report": True})

@@ -110,14 +110,14 @@ def test_at_k_0_no_layer_of_the_draft_model_runs_even_for_the_prompt(gateway):
     assert len(gateway.passes(1)) == 2 * len(gateway.passes(0)) > 0
 
 
-def test_a_draft_model_that_rested_drafts_as_if_it_never_had(gateway):
+def test_a_draft_model_that_was_skipped_drafts_as_if_it_had_run(gateway):
     with growth(gateway) as grown, ThreadPoolExecutor(len(PROMPTS)) as clients:
         list(clients.map(lambda prompt: gateway.tokens(prompt * 6, 32), PROMPTS))
     assert grown[0] > 0
     assert grown["accepted_tokens"] == grown["verified_tokens"] > 40
 
 
-def test_a_prefix_that_was_cached_while_it_rested_is_read_too(gateway):
+def test_a_prefix_that_was_cached_while_the_drafter_was_skipped_is_backfilled_too(gateway):
     gateway.pin(0)
     (expected,) = gateway.tokens(LONG, 16)
     gateway.pin(3)
@@ -127,9 +127,9 @@ def test_a_prefix_that_was_cached_while_it_rested_is_read_too(gateway):
     assert grown["accepted_tokens"] == grown["verified_tokens"] > 0
 
 
-def test_an_audition_learns_the_acceptance_with_no_draft(gateway):
+def test_a_shadow_draft_learns_the_acceptance_with_nothing_verified(gateway):
     def first_position(**options):
-        with gateway.fault("audition"), growth(gateway) as grown:
+        with gateway.fault("shadow-draft"), growth(gateway) as grown:
             gateway.tokens("Once upon a time", 40, **options)
         assert grown["verified_tokens"] == 0
         return gateway.speculation()["engines"][0]["acceptance_by_position"][0]
@@ -148,7 +148,7 @@ def test_a_request_whose_drafts_keep_failing_stops_having_them_verified(gateway,
 
     expected = plain.tokens(PROMPTS[:3], 80)
     before = wasted()
-    with gateway.fault("dear-tokens"):
+    with gateway.fault("costly-tokens"):
         assert wasted() < 0.7 * before
 
 

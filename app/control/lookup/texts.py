@@ -94,8 +94,8 @@ class AnswerRing:
     def add(self, answer: Sequence[int], scope: int) -> None:
         # One answer may not push out all the others.
         answer = answer[: len(self.tokens) // 8]
-        places = np.arange(self.written, self.written + len(answer) + 1) % len(self.tokens)
-        self.tokens[places], self.scopes[places] = [*answer, SEPARATOR], scope
+        positions = np.arange(self.written, self.written + len(answer) + 1) % len(self.tokens)
+        self.tokens[positions], self.scopes[positions] = [*answer, SEPARATOR], scope
         _add_to_index(self.index, answer, 0, self.written, scope)
         self.written += len(answer) + 1
 

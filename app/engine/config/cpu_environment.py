@@ -19,7 +19,7 @@ def cpu_environment(environ: Mapping[str, str], workers: int = 1) -> dict[str, s
             # vLLM would set a core aside for its scheduler: half of a two-core machine.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": str(max(1, hardware.cores() // workers)),
-            # The model then runs in the scheduler's process, which else spins while it waits.
+            # The model then runs in the scheduler's process, which would otherwise busy-wait.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         }
         chosen = {name: value for name, value in defaults.items() if name not in environ}

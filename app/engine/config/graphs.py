@@ -111,20 +111,20 @@ def _target_decode(config: VllmConfig) -> list[int]:
         return list(config.compilation_config.cudagraph_capture_sizes)
     if SIZED_BY_REQUESTS:
         return _uniform(config, config.get_decode_cudagraph_query_lens(widest))
-    places = config.scheduler_config.max_num_seqs
-    return _uniform(config, {1 + width: places for width in _widths(config)})
+    max_reqs = config.scheduler_config.max_num_seqs
+    return _uniform(config, {1 + width: max_reqs for width in _widths(config)})
 
 
 def _drafter(config: VllmConfig, targets: list[int], depth: int) -> list[tuple[int, int]]:
-    speculative, places = config.speculative_config, config.scheduler_config.max_num_seqs
+    speculative, max_reqs = config.speculative_config, config.scheduler_config.max_num_seqs
     if speculative is None or speculative.draft_model_config in (None, config.model_config):
         return []
     if speculative.method not in _AUTOREGRESSIVE:
-        return [(tokens, 1) for tokens in _uniform(config, {1 + depth: places})]
+        return [(tokens, 1) for tokens in _uniform(config, {1 + depth: max_reqs})]
     # Its first pass has the target's shapes, and its later passes are one graph for each K.
     sizes = config.get_draft_decode_cudagraph_request_sizes() if SIZED_BY_REQUESTS else None
     depths = {min(width, depth) for width in _widths(config)} - {0, 1}
-    later = [(tokens, k - 1) for k in depths for tokens in _uniform(config, {1: places}, sizes)]
+    later = [(tokens, k - 1) for k in depths for tokens in _uniform(config, {1: max_reqs}, sizes)]
     return [*((tokens, 1) for tokens in targets), *later]
 
 
@@ -142,9 +142,9 @@ def _uniform(config: VllmConfig, query_lens: dict[int, int], sizes: Any = None) 
         return [requests * length for requests, length in shapes]
     return [
         requests * length
-        for length, places in query_lens.items()
+        for length, max_reqs in query_lens.items()
         for requests in {-(-size // length) for size in settings.cudagraph_capture_sizes}
-        if requests <= places and requests * length <= settings.max_cudagraph_capture_size
+        if requests <= max_reqs and requests * length <= settings.max_cudagraph_capture_size
     ]
 
 

@@ -15,7 +15,7 @@ from .. import core
 from ..compat import uses_v1_runner
 from . import graphs
 
-# Five times those of a fixed K, with vLLM's default sizes.
+# Five times as many as a fixed K has, with vLLM's default capture sizes.
 MAX_DECODE_GRAPHS = 240
 # The count of entries is an estimate, so some of the all-reduce table is left free.
 _MAX_ALL_REDUCE_ENTRIES = 0.9 * graphs.ALL_REDUCE_TABLE
@@ -28,11 +28,11 @@ class SteeredConfig(VllmConfig):  # type: ignore[misc]
 
     def get_decode_cudagraph_query_lens(self, decode_query_len: int) -> dict[int, int]:
         """vLLM would give each width graphs only up to its row's batch size."""
-        places, widest = self.scheduler_config.max_num_seqs, self.num_speculative_tokens
+        max_reqs, widest = self.scheduler_config.max_num_seqs, self.num_speculative_tokens
         table = getattr(self.speculative_config, "num_speculative_tokens_per_batch_size", None)
         if not table or decode_query_len <= widest:
-            return {decode_query_len: places}
-        return {decode_query_len - widest + min(row[2], widest): places for row in table}
+            return {decode_query_len: max_reqs}
+        return {decode_query_len - widest + min(row[2], widest): max_reqs for row in table}
 
     def get_draft_decode_cudagraph_request_sizes(self) -> list[int]:
         """vLLM would capture a full grid of request counts for each K, whatever the target has."""
@@ -51,7 +51,8 @@ def steered_config(
     args.speculative_config = (args.speculative_config or {}) | {
         "num_speculative_tokens": widths[-1]
     }
-    # Without the table, which vLLM drops under data parallelism, and sizes too many graphs for.
+    # The batch-size table is added after the config is built: vLLM would drop it under data
+    # parallelism, and would size too many graphs for it.
     config = create(args)
     config.__class__ = SteeredConfig
     table = [(row, row, width) for row, width in enumerate(reversed(widths), 1)]
@@ -113,8 +114,8 @@ def _by_tokens(config: VllmConfig, stated: Any, widths: Sequence[int]) -> Iterat
         yield {"cudagraph_capture_sizes": sizes}
         return
     # vLLM rounds a size up to whole requests, and drops it if that is past a limit.
-    places = config.scheduler_config.max_num_seqs
-    largest = {min(places, sizes[-1] // (1 + width)) * (1 + width) for width in widths} - {0}
+    max_reqs = config.scheduler_config.max_num_seqs
+    largest = {min(max_reqs, sizes[-1] // (1 + width)) * (1 + width) for width in widths} - {0}
     for spacing in _SPACINGS:
         yield {"cudagraph_capture_sizes": sorted({*_spaced(sizes, spacing), *largest})}
 

@@ -9,7 +9,7 @@ from ... import request_context
 from ...utils.text import printable
 from ..messages.wire import LookupSettings
 from ..patches.frontend.sampling_checks import refuse_what_would_fail
-from .lookup_args import marked
+from .lookup_args import with_lookup_args
 from .request_errors import explain, rejected
 
 
@@ -26,7 +26,9 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
             if self.refusal is not None:
                 raise self.refusal
             refuse_what_would_fail(params)
-            params = marked(params, prompt, options.get("lora_request"), ctx, self._lookup)
+            params = with_lookup_args(
+                params, prompt, options.get("lora_request"), ctx, self._lookup
+            )
             # The id is in the engine's log, and the client chooses part of it.
             queue = await super().add_request(
                 printable(request_id[:512]), prompt, params, **options

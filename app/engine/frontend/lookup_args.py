@@ -8,20 +8,20 @@ from typing import Any
 from ...request_context import RequestContext
 from ..messages import wire
 
-# Else a client could search for a cache_salt that has another key's scope.
+# Scopes are keyed hashes, so that a client cannot search for a cache_salt with another key's scope.
 _SECRET = secrets.token_bytes(32)
 _OURS = frozenset({wire.PREDICTION, wire.SCOPE})
 _LEAD_IN = 7
 
 
-def marked(
+def with_lookup_args(
     params: Any,
     prompt: Any,
     adapter: Any,
     ctx: RequestContext | None,
     lookup: wire.LookupSettings | None,
 ) -> Any:
-    """`params`, or a copy of it: several prompts may share one."""
+    """Returns a copy if anything changes, because several prompts may share `params`."""
     ours: dict[str, Any] = {}
     if lookup is not None and ctx is not None:
         # Beam search asks for one token at a time, and then nothing is drafted.

@@ -31,7 +31,7 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
         module.attach_router(app)
     app.get("/v1/models/{model:path}")(_retrieve_model)
     app.include_router(basic.router)
-    for module in (lora, profile, offline_docs):  # Each only if its flag or variable is set.
+    for module in (lora, profile, offline_docs):  # Each adds routes only if it is enabled.
         module.attach_router(app)
     attach_endpoint_plugins(app, TASKS)
     init_exception_handler(app)

@@ -24,7 +24,7 @@ class SchedulerRPC:
         self._setting: int | str = (
             "auto" if isinstance(plan, Steered) and plan.auto else num_spec_tokens
         )
-        # Without it, two concurrent pins could reach two engine cores in different orders.
+        # Without the lock, two concurrent pins could reach two engine cores in different orders.
         self._lock = asyncio.Lock()
 
     @property

@@ -23,7 +23,7 @@ class StepLogger(StatLoggerBase):  # type: ignore[misc]
             table = self._tokens_by_batch_size
             if table and scheduler_stats and scheduler_stats.num_running_reqs:
                 self._metrics.tokens = table[min(scheduler_stats.num_running_reqs, len(table) - 1)]
-        except Exception:  # vLLM would take it for the death of the engine.
+        except Exception:  # vLLM would take an exception here for the death of the engine.
             self._metrics.record_error("A step could not be counted.")
 
     def log_engine_initialized(self) -> None:

@@ -16,7 +16,7 @@ from .watchdog import ping
 
 logger = logging.getLogger(__name__)
 
-# Any model goes on repeating these, so any drafter that fits it has tokens accepted.
+# Any model goes on repeating these texts, so a drafter that fits it has tokens accepted.
 _TEXTS = ("one, two, three, four, ", "The cat sat on the mat. ", "x = x + 1\n")
 _PROMPT_TOKENS = 24
 _OUTPUT_TOKENS = 8
@@ -69,19 +69,19 @@ async def warm_up(client: Any, widths: Sequence[int]) -> None:
 
 
 async def _run_widths(client: Any, widths: Sequence[int], prompt: list[int]) -> None:
-    """Each width has graphs and kernels of its own, which could else fail first on a client."""
-    order = client.engine_core.call_utility_all_async
+    """Each width has graphs and kernels of its own, which must not first fail on a client."""
+    call_cores = client.engine_core.call_utility_all_async
     # vLLM gives each data-parallel engine the next request while it has fewer than the others.
     prompts = [prompt] * client.vllm_config.parallel_config.data_parallel_size
     ran: list[int] = []
     for width in widths:
-        await order("draftgate_warm_up", width)
+        await call_cores("draftgate_warm_up", width)
         try:
             await _generate(client, prompts, _SHORT_OUTPUT_TOKENS)
         except Exception:
             logger.error("Warm-up: a step with %d draft tokens failed.", width)
             raise
-        if any(width in verified for verified in await order("draftgate_warm_up", width)):
+        if any(width in verified for verified in await call_cores("draftgate_warm_up", width)):
             ran.append(width)
     if widths:
         logger.info("Warm-up: steps ran with %s draft tokens.", ", ".join(map(str, ran)) or "no")
@@ -99,9 +99,9 @@ async def _generate(
             ignore_eos=True,
             **options,
         )
-        name = f"warm-up-{uuid.uuid4().hex}"
-        prompt = tokens_input(tokens, cache_salt=name)  # No client may hit this prefix.
-        async for _ in client.generate(prompt, parameters, name):
+        req_id = f"warm-up-{uuid.uuid4().hex}"
+        prompt = tokens_input(tokens, cache_salt=req_id)  # No client may hit this prefix.
+        async for _ in client.generate(prompt, parameters, req_id):
             pass
 
     await asyncio.gather(*(finish(number, tokens) for number, tokens in enumerate(prompts)))

@@ -24,14 +24,14 @@ def choose(self, batch, real=Policy.choose):
     if Path("real-policy").exists():
         return real(self, batch)
     self._exploration = None  # The real policy may have been cut off in a shadow draft.
-    if Path("audition").exists():
+    if Path("shadow-draft").exists():
         self._drafter.request_shadow_draft()
         return 0
     return round(next(SHARES) * self._choices[-1])
 
 
 def break_even(self):
-    return 0.6 if Path("dear-tokens").exists() else 0
+    return 0.6 if Path("costly-tokens").exists() else 0
 
 
 def seconds_with_drafts(self, shape, drafts, real=StepCostModel.seconds_with_drafts):

@@ -29,11 +29,11 @@ class _PrivateRecord(logging.Filter):
             record.args = tuple(map(_withheld, record.args))
         elif record.args:
             record.args = {name: _withheld(value) for name, value in record.args.items()}
-        name = ctx.id if ctx else "unknown"
-        text = f"Request {name}: {_message(record)}"
+        req_id = ctx.id if ctx else "unknown"
+        text = f"Request {req_id}: {_message(record)}"
         record.msg, record.args, record.exc_info = text + where_raised(error), (), None
         record.exc_text = None
-        record.request_id = name  # Also tells the next handler that this is done.
+        record.request_id = req_id  # Also tells the next handler that the record is redacted.
         return True
 
 

@@ -21,7 +21,7 @@ _HANDLERS = {
     "openai_serving_chat": "create_chat_completion",
     "openai_serving_completion": "create_completion",
 }
-# Prose has about four. A longer text is refused without being tokenized.
+# Prose has about four characters a token. A longer text is refused without being tokenized.
 _MAX_CHARS_PER_TOKEN = 32
 _WRONG_SHAPE = (
     'prediction has the wrong shape. Send {"type": "content", "content": TEXT}, where TEXT is a '

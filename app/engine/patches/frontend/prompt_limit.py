@@ -9,7 +9,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 
 _MIN_LIMIT = 1_000_000
-_CHARS_PER_TOKEN = 16  # Prose has about four.
+_CHARS_PER_TOKEN = 16  # English prose has about four.
 
 
 def limit_prompt_size(client: Any, stated: int | None) -> None:

@@ -53,7 +53,10 @@ def _checked(body: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def _without_nulls(body: Any) -> Any:
-    """In that API, null is the default. vLLM takes `"background": null`, and then cannot answer."""
+    """In the Responses API, null means the default.
+
+    vLLM accepts `"background": null`, and then cannot answer.
+    """
     return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
 
@@ -66,7 +69,8 @@ async def _refuse(_: Request, failure: RequestValidationError) -> NoReturn:
     if errors[0]["type"] == "json_invalid":
         problem, place = errors[0]["ctx"]["error"], errors[0]["loc"][-1]
         raise RequestError(400, f"The body is not valid JSON: {problem} (character {place}).")
-    # Each member of a union has its complaint. One that misses no field was probably meant.
+    # Each member of a union reports its own error. The client probably meant the member
+    # that has no missing field, so that error comes first.
     problems = dict.fromkeys(
         (_place(error["loc"]), error["msg"].removeprefix("Value error, "))
         for error in sorted(errors, key=lambda error: error["type"] == "missing")

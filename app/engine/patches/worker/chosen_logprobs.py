@@ -31,7 +31,7 @@ def apply() -> None:
             replaced(self, "_verify", note_chunk),
             replaced(rejection_sampler, "compute_topk_scores", chosen),
         ):
-            # vLLM's -1 would leave the logprobs out.
+            # With a `max_num_logprobs` of -1, vLLM would leave the logprobs out.
             return in_chunks(self, *args[:count_at], max(0, args[count_at]), *args[count_at + 1 :])
 
     RejectionSampler._verify_in_chunks = with_chosen

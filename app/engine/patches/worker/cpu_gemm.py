@@ -4,8 +4,8 @@ oneDNN has no 16-bit GEMM there, so vLLM falls back to one dot product for each
 output. Four tokens then cost four times as much as one, and no drafter can gain anything.
 FBGEMM, which comes with torch, reads 16-bit weights once for the whole batch.
 
-FBGEMM stores them as float16. That holds a bfloat16 weight exactly from 2**-17 to 65,280, and a
-smaller one to within 3e-8. Sums are taken in float32, as in the fallback.
+FBGEMM stores them as float16, and docs/patches.md gives the rounding. Sums are taken in float32,
+as in the fallback.
 """
 
 import warnings

@@ -1,4 +1,4 @@
-"""With a drafter, the V1 runner drops `min_p` and `logit_bias`, and dies of `logprob_token_ids`.
+"""With a drafter, the V1 runner drops `min_p` and `logit_bias`, and crashes on `logprob_token_ids`.
 
 Here each holds at every position of a draft, as it does with no drafter.
 """

@@ -46,7 +46,7 @@ def apply() -> None:
         weights, dispatch = {}, utils.dispatch_cpu_unquantized_gemm
 
         def keep_weight(layer: Any, remove_weight: bool) -> None:
-            weights[layer] = layer.weight.detach()  # vLLM packs it, and then drops it.
+            weights[layer] = layer.weight.detach()  # vLLM drops the weight once it is packed.
             dispatch(layer, remove_weight)
 
         utils.dispatch_cpu_unquantized_gemm = keep_weight

@@ -24,8 +24,8 @@ def apply() -> None:
     def with_seeds(self: Any, *args: Any) -> Any:
         logits, tokens, counts = verify(self, *args)
         given, states = dict(zip(names, args, strict=False)), self.sampler.sampling_states
-        places = given["idx_mapping_np"]
-        seeded = states.seeds_set[places] & (states.temperature.np[places] > 0)
+        req_indices = given["idx_mapping_np"]
+        seeded = states.seeds_set[req_indices] & (states.temperature.np[req_indices] > 0)
         if self.watermark_key is not None or not seeded.any():  # A watermark has its own draws.
             return logits, tokens, counts
         drawn = gumbel_sample(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from app import request_context
-from app.engine.frontend.lookup_args import marked
+from app.engine.frontend.lookup_args import with_lookup_args
 from app.engine.messages.wire import PREDICTION, SCOPE, LookupSettings
 from app.request_context import RequestContext
 from tests.fast.test_app import Backend, connect
@@ -18,24 +18,26 @@ def parameters(**extra_args):
 
 
 def scope(ctx, prompt=None, adapter=None):
-    return marked(parameters(), prompt or {}, adapter, ctx, SHARED).extra_args[SCOPE]
+    return with_lookup_args(parameters(), prompt or {}, adapter, ctx, SHARED).extra_args[SCOPE]
 
 
 @pytest.mark.parametrize("lookup", [None, REQUEST])
 def test_a_client_cannot_set_our_keys_and_keeps_its_own(lookup):
     given = parameters(**{PREDICTION: [10**9], SCOPE: 1, "theirs": 5})
-    assert marked(given, {}, None, RequestContext("a"), lookup).extra_args == {"theirs": 5}
+    assert with_lookup_args(given, {}, None, RequestContext("a"), lookup).extra_args == {
+        "theirs": 5
+    }
 
 
 def test_a_prediction_is_sent_only_where_the_lookup_runs():
     given, ctx = parameters(), RequestContext("a", prediction=[1, 2])
-    assert marked(given, {}, None, ctx, REQUEST).extra_args == {PREDICTION: [1, 2]}
-    assert marked(given, {}, None, ctx, None) is given
+    assert with_lookup_args(given, {}, None, ctx, REQUEST).extra_args == {PREDICTION: [1, 2]}
+    assert with_lookup_args(given, {}, None, ctx, None) is given
     assert given.extra_args is None
 
 
 def test_the_warm_up_has_no_scope():
-    assert marked(parameters(), {}, None, None, SHARED).extra_args is None
+    assert with_lookup_args(parameters(), {}, None, None, SHARED).extra_args is None
 
 
 def test_a_salt_or_an_adapter_makes_another_scope():
