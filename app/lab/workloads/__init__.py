@@ -6,8 +6,8 @@ from pathlib import Path
 from ...errors import UsageError
 from ...utils.text import printable, suggest
 from . import hub, sample
-from .files import read_records
-from .prompt import SHAPES, Conversation, Prompt, prompt_of
+from .prompt import Conversation, Prompt
+from .reading import Reading
 from .sample import Workload
 
 __all__ = [
@@ -35,24 +35,10 @@ def names() -> list[str]:
 
 
 def read_workload(name: str) -> list[Prompt]:
-    path = _find(name)
-    prompts, unasked = [], []
-    for where, record in read_records(path):
-        try:
-            prompt = prompt_of(record, where)
-        except ValueError as error:
-            raise UsageError(f"{path}, {where}: {error}") from error
-        if prompt is None:
-            unasked.append(where)
-        else:
-            prompts.append(prompt)
-    if not prompts:
-        raise UsageError(f"{path} holds no prompts. {SHAPES}")
-    if unasked:
-        logger.warning(
-            "%s: conversations with no user's turn are left out: %d, the first at %s.",
-            *(printable(str(path)), len(unasked), unasked[0]),
-        )
+    """Every request, for a workload that is known to be small."""
+    reading = Reading(_find(name))
+    prompts = [prompt for requests in reading for prompt in requests]
+    reading.warn()
     return prompts
 
 
@@ -60,13 +46,27 @@ def sample_workload(
     name: str, count: int, *, seed: int = 0, in_order: bool = False, contiguous: bool = False
 ) -> Workload:
     """At most `count` requests. `contiguous` takes consecutive arrivals, sorted by time."""
-    records = [[prompt] for prompt in read_workload(name)]
-    if contiguous and any(prompt.arrived_at is not None for (prompt,) in records):
-        prompts = sample.window(records, count, sample.window_start(records, count, seed))
-        return Workload(prompts, len(records), 0, f"consecutive arrivals, drawn with seed {seed}")
-    if in_order:
-        return Workload(sample.first(records, count), len(records), 0, "the first in order")
-    return Workload(sample.drawn(records, count, seed), len(records), 0, f"drawn with seed {seed}")
+    path = _find(name)
+    reading = Reading(path)
+    method = "the first in order" if in_order else f"drawn with seed {seed}"
+    if not contiguous:
+        prompts = sample.first(reading, count) if in_order else sample.drawn(reading, count, seed)
+    elif in_order:
+        prompts, method = sample.window(reading, count), "the earliest arrivals"
+    elif path.is_file() or path.is_dir():
+        prompts = sample.window(Reading(path), count, sample.window_start(reading, count, seed))
+        method = f"consecutive arrivals, {method}"
+    else:
+        raise UsageError(f"A pipe such as {path} cannot be read twice for its times. Name a file.")
+    if contiguous and not reading.timed_requests:
+        raise UsageError(
+            f"The workload {name} has no arrival times. "
+            'Use --rate, or give each record a "timestamp" in Unix time or ISO 8601.'
+        )
+    reading.warn()
+    if contiguous and (untimed := reading.requests - reading.timed_requests):
+        logger.warning("%s: requests with no time are left out: %d.", printable(name), untimed)
+    return Workload(prompts, reading.requests, reading.skipped, method)
 
 
 def load_workload(name: str) -> list[Conversation]:

@@ -11,6 +11,7 @@ from .prompt import Prompt
 # Turns are drawn in runs of this many. Whole conversations would leave a small sample with only
 # one or two, and single turns would never meet the prefix cache as they do in production.
 TURNS_IN_A_RUN = 4
+_EARLIEST = (-math.inf, 0)
 
 # The requests of each record.
 Requests = Iterable[list[Prompt]]
@@ -60,18 +61,19 @@ def _runs(requests: list[Prompt]) -> Iterator[list[Prompt]]:
 def window_start(records: Requests, count: int, seed: int) -> tuple[float, int]:
     """A random arrival that `count` - 1 others follow, or else the earliest."""
     chance = random.Random(seed).random
-    latest: list[tuple[float, int]] = []
-    start, candidates = (-math.inf, 0), 0
-    for place, _ in _arrivals(records):
-        heapq.heappush(latest, place)
+    latest: list[tuple[tuple[float, int], bool]] = []
+    start, candidates = _EARLIEST, 0
+    for place, prompt in _arrivals(records):
+        heapq.heappush(latest, (place, prompt.follows))
         if len(latest) >= count:
-            candidate, candidates = heapq.heappop(latest), candidates + 1
-            if chance() * candidates < 1:
+            candidate, follows = heapq.heappop(latest)
+            candidates += not follows  # Such a turn cannot be sent without those before it.
+            if not follows and chance() * candidates < 1:
                 start = candidate
     return start
 
 
-def window(records: Requests, count: int, start: tuple[float, int]) -> list[Prompt]:
+def window(records: Requests, count: int, start: tuple[float, int] = _EARLIEST) -> list[Prompt]:
     later = (arrival for arrival in _arrivals(records) if arrival[0] >= start)
     return [prompt for _, prompt in heapq.nsmallest(count, later, key=lambda one: one[0])]
 

@@ -1,0 +1,122 @@
+"""What a log says about a request: where its body is, when it came, and its answer's length."""
+
+import contextlib
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from ...recording.format import VERSION
+from .fields import ENVELOPES, MESSAGES, QUESTIONS, Fields, first_key, number_of, object_of, words
+from .records import BadFile, NoRequest
+
+TIMES = words(
+    "arrived_at arrival_time start_time started_at request_time received_at timestamp "
+    "timestamp_ms time ts created_at created datetime date"
+)
+LENGTHS = words(
+    "completion_tokens output_tokens answer_tokens output_length output_len output_usage"
+)
+_ANSWERS = words("usage usage_details response response_body output outputs result")
+_DEEPEST = 4
+_NO_TEXT = re.compile(
+    r"(^a?|/)(embeddings?|moderations?|rerank|score|pooling|classify|(de)?tokenize|count_tokens"
+    r"|transcriptions?|speech|images?[/_](generations?|edits?)|v1/models|health|metrics)$"
+)
+# Langfuse exports these beside the generations, which repeat their input.
+_NOT_GENERATIONS = words("span event agent tool chain retriever evaluator embedding guardrail")
+
+
+def request_layers(fields: Fields, depth: int = 0) -> list[Fields]:
+    """The request first, then each object around it. Empty if there is no request."""
+    own = first_key(fields, (*MESSAGES, *QUESTIONS))
+    keys = [key for key in ENVELOPES if key in fields]
+    if own in ("input", "inputs"):
+        keys.append(own)
+    elif own is None and not ("text" in fields and "test_list" in fields):
+        keys += [key for key in fields if key not in (*keys, *_ANSWERS)]
+    else:
+        own = own or "text"
+    for key in keys if depth < _DEEPEST else ():
+        if (inner := object_of(fields[key])) and (layers := request_layers(inner, depth + 1)):
+            return [*layers, {name: value for name, value in fields.items() if name != key}]
+    return [fields] if own else []
+
+
+def route_of(layers: list[Fields]) -> str | None:
+    """`chat`, `completions`, `responses` or `messages`. It raises if no text was asked for."""
+    found = None
+    for fields in layers:
+        kind = str(fields.get("type", "")).lower()
+        if kind in _NOT_GENERATIONS and "trace_id" in fields:
+            raise NoRequest("this part of a trace is not a generation.")
+        for key in ("route", "url", "path", "endpoint", "call_type"):
+            route = str(fields.get(key, "")).partition("?")[0].rstrip("/")
+            # A data set's `url` is its source.
+            if _NO_TEXT.search(route) and ("/v1/" in route or "://" not in route):
+                raise NoRequest("this request generates no text.")
+            if route.endswith("/chat/completions"):
+                found = "chat"
+            elif route.endswith(("/completions", "text_completion")):
+                found = "completions"
+            elif route.endswith(("/responses", "/v1/messages")):
+                found = route.rpartition("/")[2]
+    request = layers[0]
+    if "encoding_format" in request or "embed" in str(request.get("model", "")):
+        raise NoRequest("this request generates no text.")
+    if found is None and "custom_id" in layers[-1] and len(layers) > 1 and "messages" in request:
+        return "chat" if "method" in layers[-1] else None
+    return found
+
+
+def arrival_of(layers: list[Fields], unsent: set[str]) -> float | None:
+    for fields in reversed(layers):
+        for key in TIMES:
+            if key in fields:
+                if (seconds := _seconds(fields[key], key)) is not None:
+                    return seconds
+                unsent.add(f"{key} (not Unix time or ISO 8601)")
+    return None
+
+
+def _seconds(value: Any, key: str) -> float | None:
+    if (number := number_of(value)) is not None:
+        if key.endswith("_ms"):
+            return number / 1000
+        while number > 1e11:  # In seconds, that is after the year 5000: it is ms, µs or ns.
+            number /= 1000
+        return number
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(str(value).strip(' "').removesuffix(" UTC"))
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return None
+
+
+def answer_length(fields: Fields, depth: int = 0, *, usage: bool = False) -> int | None:
+    for key in (*LENGTHS, "output") if usage else LENGTHS:
+        if key in fields and (number := number_of(fields[key])) and number >= 1:
+            return int(number)
+    for key in (*_ANSWERS, *(["body"] if depth else [])) if depth < _DEEPEST else ():
+        if key in fields:
+            inner = object_of(fields[key])
+            if length := answer_length(inner, depth + 1, usage=key.startswith("usage")):
+                return length
+    return None
+
+
+def recorded_lengths(fields: Fields, where: str) -> list[int | None] | None:
+    """For a line of `serve --record`, the longest answer to each prompt. Else None."""
+    if "version" not in fields or not ("arrived_at" in fields or where.startswith("requests-")):
+        return None
+    if isinstance(version := fields["version"], int) and version > VERSION:
+        raise BadFile(
+            where,
+            f"this recording has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade Draftgate.",
+        )
+    try:
+        return [
+            max((len(answer["token_ids"]) for answer in prompt["answers"]), default=0) or None
+            for prompt in fields["prompts"]
+        ]
+    except (KeyError, TypeError):
+        return None

@@ -1,0 +1,165 @@
+"""A request's fields other than its messages, as /v1/chat/completions takes them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .fields import Fields, is_bookkeeping, number_of, object_of, parsed, words
+
+# Objects in which logs and other APIs keep the settings.
+GROUPS = words(
+    "model_parameters optional_params invocation_params sampling_params generation_config "
+    "inference_config parameters params options settings extra_body output_config"
+)
+_RENAMED = {
+    **dict.fromkeys(
+        words("max_completion_tokens max_output_tokens max_new_tokens num_predict"), "max_tokens"
+    ),
+    "max_tokens_to_sample": "max_tokens",
+    "stop_sequences": "stop",
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "output_format": "response_format",
+    "format": "response_format",
+    "effort": "reasoning_effort",
+}
+
+# It gives None for a value that the field does not take.
+Convert = Callable[[Any], Any]
+
+
+def _integer(value: Any) -> int | None:
+    if type(value) is int:
+        return value
+    number = number_of(value)
+    return int(number) if number is not None and number.is_integer() else None
+
+
+def _at_least(least: int, convert: Convert) -> Convert:
+    return lambda value: n if (n := convert(value)) is not None and n >= least else None
+
+
+def _flag(value: Any) -> bool | None:
+    return {"true": True, "false": False}.get(str(value).strip().lower())
+
+
+def _of_type(*kinds: type) -> Convert:
+    return lambda value: found if isinstance(found := parsed(value), kinds) else None
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _response_format(value: Any) -> Fields | None:
+    match value := parsed(value):
+        case {"type": "json_schema", "schema": _}:  # Only chat nests the schema.
+            schema = {key: item for key, item in value.items() if key != "type"}
+            return {"type": "json_schema", "json_schema": {"name": "answer"} | schema}
+        case {"type": "json_schema" | "json_object" | "text" | "structural_tag"}:
+            return dict(value)
+        case "json" | "json_object":
+            return {"type": "json_object"}
+    return None
+
+
+def _prediction(value: Any) -> Fields | None:
+    if isinstance(found := parsed(value), dict) and found.get("type") == "content":
+        return found
+    return {"type": "content", "content": value} if isinstance(value, str) else None
+
+
+def _tool_choice(value: Any) -> Any:
+    match parsed(value):
+        case ("auto" | "none" | "required" as kind) | {"type": "auto" | "none" as kind}:
+            return kind
+        case "any" | {"type": "any"}:
+            return "required"
+        case {"name": name} | {"function": {"name": name}}:
+            return {"type": "function", "function": {"name": name}}
+    return None
+
+
+_CONVERSIONS: dict[str, Convert] = {
+    "temperature": _at_least(0, number_of),
+    **dict.fromkeys(words("max_tokens n"), _at_least(1, _integer)),
+    **dict.fromkeys(
+        words("top_p min_p presence_penalty frequency_penalty repetition_penalty length_penalty"),
+        number_of,
+    ),
+    **dict.fromkeys(
+        words(
+            "top_k seed min_tokens top_logprobs prompt_logprobs truncate_prompt_tokens "
+            "thinking_token_budget"
+        ),
+        _integer,
+    ),
+    **dict.fromkeys(
+        words(
+            "ignore_eos parallel_tool_calls add_generation_prompt continue_final_message echo "
+            "add_special_tokens skip_special_tokens spaces_between_special_tokens "
+            "include_stop_str_in_output include_reasoning use_beam_search"
+        ),
+        _flag,
+    ),
+    **dict.fromkeys(
+        words("logit_bias chat_template_kwargs structured_outputs mm_processor_kwargs vllm_xargs"),
+        _of_type(dict),
+    ),
+    **dict.fromkeys(words("stop_token_ids allowed_token_ids bad_words documents"), _of_type(list)),
+    **dict.fromkeys(words("reasoning_effort cache_salt chat_template"), _text),
+    # A flag in chat, and a number in completions.
+    "logprobs": lambda value: _integer(value) if _flag(value) is None else _flag(value),
+    "stop": lambda value: _of_type(list)(value) or _text(value),
+    "tools": _of_type(list),
+    "tool_choice": _tool_choice,
+    "response_format": _response_format,
+    "prediction": _prediction,
+}
+
+
+def chat_settings(fields: Fields, unsent: set[str], *, name_unknown: bool) -> Fields:
+    """What cannot be sent is named in `unsent`. A log's own columns need not be."""
+    settings: Fields = {}
+    # A stable sort, which lets max_completion_tokens override max_tokens, as vLLM does.
+    for key in sorted(fields, key=_RENAMED.__contains__):
+        value, name = fields[key], _RENAMED.get(key, key)
+        if value in ([], {}, "[]", "{}", "null", "None", "inf"):  # Langfuse's unset length is inf.
+            continue
+        if key in (*GROUPS, "text", "reasoning") and (group := object_of(value)):
+            settings = chat_settings(group, unsent, name_unknown=True) | settings
+        elif name not in _CONVERSIONS:
+            if name_unknown and not is_bookkeeping(key):
+                unsent.add(key)
+        elif (converted := _CONVERSIONS[name](value)) is None:
+            unsent.add(key)
+        else:
+            settings[name] = converted
+    if object_of(fields.get("tool_choice")).get("disable_parallel_tool_use"):
+        settings["parallel_tool_calls"] = False
+    return settings
+
+
+def with_chat_tools(settings: Fields, unsent: set[str]) -> Fields:
+    """vLLM refuses an empty list of tools, and a choice among none."""
+    tools = [tool for given in settings.get("tools", []) if (tool := _tool(given, unsent))]
+    if tools:
+        return settings | {"tools": tools}
+    if settings.get("tool_choice", "auto") not in ("auto", "none"):
+        unsent.add("tool_choice")
+    return {key: value for key, value in settings.items() if key not in ("tools", "tool_choice")}
+
+
+def _tool(tool: Any, unsent: set[str]) -> Fields | None:
+    match tool := parsed(tool):
+        case {"type": "function", "name": _}:
+            function = {key: value for key, value in tool.items() if key != "type"}
+        case {"type": "function"} | {"function": dict()}:
+            return {"type": "function", **tool}
+        case {"name": _} if "input_schema" in tool or "type" not in tool:
+            function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
+            if schema := tool.get("input_schema", tool.get("parameters")):
+                function["parameters"] = parsed(schema)
+        case _:  # One that the provider runs, such as a web search.
+            unsent.add(f"{tool.get('type', 'other') if isinstance(tool, dict) else 'other'} tools")
+            return None
+    return {"type": "function", "function": function}
