@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pyarrow.parquet
 import pytest
@@ -12,7 +14,7 @@ from fastapi import FastAPI, Response
 
 from app.errors import UsageError
 from app.lab.client.load import LoadSpec
-from app.lab.workloads import built_in, load_workload, read_workload
+from app.lab.workloads import built_in, load_workload, read_workload, sample_workload
 from app.lab.workloads.answers import is_right
 from tests.support import ENVIRON, as_saved, shared_data
 
@@ -42,9 +44,13 @@ def test_a_file_reads_the_same_however_it_was_saved(write, name, way):
     ("text", "message"),
     [
         ("\n", "holds no prompts"),
-        ('{"prompt": "a"}\n\n{"prompt": "b', "line 3: this is not valid JSON"),
+        ('\n\n{"prompt": "b', "line 3: this is not valid JSON"),
         ('{"text": "a"}', "line 1: there is no prompt"),
-        ('["a", 7]', "item 2: there is no prompt"),
+        ('["a", 7, 8]', "item 2: there is no prompt.* 2 of 3 records are bad"),
+        pytest.param("a\n" * 1000 + '"b"\n' * 2000, "first 1,000 records are bad", id="hopeless"),
+        ('[{"prompt": "a"}, {"prompt" "b"}, "c"]', "line 1, item 2: this is not valid JSON"),
+        ('{"id": 1, "data": ["Why?", "So."]}', "line 1: there is no prompt"),
+        ('{"model": "m", "input": ["a", "b"]}', "line 1: this request generates no text"),
         ('{"messages": ["a"]}', 'line 1: "messages" is wrong'),
     ],
 )
@@ -167,12 +173,10 @@ def test_a_table_reads_with_any_separator(write, text):
     ("name", "content", "message"),
     [
         ("w.csv", "a,b\n1,2\n", 'no column is headed "prompt"'),
-        ("w.csv", 'prompt,id\n"a\nb",1\nc,d,2\n', "line 4: this row has more cells"),
         ("w.csv", 'prompt,id\na,1\n"b,2\nc,3\n', "line 3: a quotation mark"),
-        ("w.csv", "prompt,id\na,1\n,2\n", "line 3: there is no prompt"),
-        ("w.json", '[\n"a",\n{"conversations": [1]}]', 'line 3, item 2: "conversations" is wrong'),
-        ("w.json", '[\n"a",\n', "line 3, item 2: this is not valid JSON"),
-        ("w.jsonl", '"a"\n{"body": {"input": "a"}}', "line 2: this request generates no text"),
+        ("w.txt", "id\tmy text\n1\ta\n".encode("utf-16"), 'no column is headed "prompt"'),
+        ("w.txt", "a\n".encode("utf-16")[:-1], "not whole UTF-16 text"),
+        ("w.txt", "a\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("w.jsonl.gz", gzip.compress(b'"a"', mtime=0)[:-4], "cannot be unpacked"),
         ("w.jsonl", '{"messages": [{"role": "user"}]}', "line 1: a user's message has no"),
         ("w.parquet", "PAR1", "not a whole Parquet file"),
@@ -182,6 +186,91 @@ def test_a_table_reads_with_any_separator(write, text):
 def test_a_bad_record_names_its_line(write, name, content, message):
     with pytest.raises(UsageError, match=message):
         read_workload(write(content, name))
+
+
+INDENTED = json.dumps([{"prompt": text, "tags": ["x"]} for text in "abc"], indent=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("w.csv", 'prompt,id\na,"1\n1"\nb,d,2\nc,3', "line 4: this row has more cells"),
+        ("w.csv", "prompt,id\na,1\n,2\nc,3", "line 3: there is no prompt"),
+        ("w.csv", 'prompt,id\na,1\n"b"b,2\nc,3', "line 3: a quotation mark"),
+        ("w.csv", "prompt\na\nCaf\xe9\nc".encode("cp1252"), "line 3: this is not UTF-8"),
+        ("w.json", '[\n"a",\n{"conversations": [1]},\n"c"]', 'line 3, item 2: "conversations" is'),
+        ("w.json", '[\n"a",\n"c",\n', "line 4, item 3: this is not valid JSON"),
+        ("w.json", '["a", "c", {"prompt": "d', "line 1, item 3: this is not valid JSON"),
+        ("w.json", INDENTED.replace('"b",', '"b"'), "line 8, item 2: this is not valid JSON"),
+        ("w.jsonl", '"a"\n{"prompt":\n{"prompt": "c"}\n', "line 2: this is not valid JSON"),
+        ("w.jsonl", '"a"\n[INFO] "started"\n"c"', "line 2: this is not valid JSON"),
+        ("w.jsonl", '"a"\n2026-01-01 "started"\n"c"', "line 2: this is not valid JSON"),
+        ("w.jsonl", '"a"\n"\\ud83d"\n"c"', "line 2: this is not UTF-8"),
+        ("w.jsonl", '"a"\n{"prompt": "b", "logit_bias": {"1": NaN}}\n"c"', "line 2: this request"),
+        ("w.jsonl", '"a"\n{"url": "/v1/embeddings", "body": {"input": "b"}}\n"c"', "line 2: this"),
+    ],
+)
+def test_one_bad_record_is_skipped_counted_and_named(write, caplog, name, content, message):
+    workload = sample_workload(write(content, name), 9, in_order=True)
+    assert ([prompt.text for prompt in workload.prompts], workload.skipped) == (["a", "c"], 1)
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('id\tprompt\r\n1\ta, b\r\n2\t"c\nd"\r\n'.encode("utf-16"), ["a, b", "c\nd"]),
+        ('Prompt\r\na, b\r\n"c\nd"\r\n'.encode("utf-16"), ["a, b", "c\nd"]),
+        ("My prompts\t\nid\tprompt\n1\ta\n", ["a"]),
+        ('{"prompt": "a"}\n{"prompt": "b"}\n', ["a", "b"]),
+        ('[\n  "a",\n  "b"\n]', ["a", "b"]),
+        ('{"a": 1} as YAML\n[1] cites what?', ['{"a": 1} as YAML', "[1] cites what?"]),
+        ("Question, then answer.\nb", ["Question, then answer.", "b"]),
+        ("Translate this:\tchat\nb", ["Translate this:\tchat", "b"]),
+    ],
+)
+def test_a_txt_file_is_read_as_what_it_holds(write, content, texts):
+    assert [prompt.text for prompt in read_workload(write(content, "w.txt"))] == texts
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("size", [3, 3000])
+def test_records_are_found_in_a_list_and_in_an_object_of_any_size(write, size, indent):
+    records = [{"prompt": f'{number} \U0001f600"' + "x" * (number % 999)} for number in range(size)]
+    for whole in (records, {"object": "list", "data": records, "meta": {"page": [1]}}):
+        workload = sample_workload(
+            write(json.dumps(whole, indent=indent), "w"), size, in_order=True
+        )
+        assert [{"prompt": prompt.text} for prompt in workload.prompts] == records
+        assert (workload.total, workload.skipped) == (size, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "piece"),
+    [("w.txt", "a\n", "x"), ("w.jsonl", '"a"\n"', "x"), ("w.csv", 'prompt\n"', "x" * 999 + "\n")],
+    ids=["txt", "jsonl", "csv"],
+)
+def test_a_huge_record_is_refused(write, name, start, piece):
+    with pytest.raises(UsageError, match="line 2: this record is over the limit of 16 MiB"):
+        read_workload(write(start + piece * ((17 << 20) // len(piece)), name))
+
+
+def test_parquets_other_types_read_as_json_would_give_them(write):
+    when = datetime(2026, 1, 1, tzinfo=UTC)
+    table = {
+        "messages": [[{"role": "user", "content": b"Why?", "name": None, "sent_at": when}]],
+        "timestamp": pyarrow.array([when], pyarrow.timestamp("ns", "Europe/Oslo")),
+        "expires_at": pyarrow.array([2**60], pyarrow.timestamp("us")),
+        "temperature": [Decimal("0.5")],
+        "logit_bias": pyarrow.array([[(7, 1)]], pyarrow.map_(pyarrow.int8(), pyarrow.int8())),
+        "latency": [timedelta(1)],
+    }
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(table), buffer)
+    for content in (buffer.getvalue(), gzip.compress(buffer.getvalue())):
+        (prompt,) = read_workload(write(content, "w"))
+        assert (prompt.messages, prompt.arrived_at) == (chat(TURNS[1]), when.timestamp())
+        assert prompt.extra == {"temperature": 0.5, "logit_bias": {"7": 1}}
 
 
 @pytest.mark.parametrize(

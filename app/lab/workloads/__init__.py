@@ -60,8 +60,8 @@ def sample_workload(
         raise UsageError(f"A pipe such as {path} cannot be read twice for its times. Name a file.")
     if contiguous and not reading.timed_requests:
         raise UsageError(
-            f"The workload {name} has no arrival times. "
-            'Use --rate, or give each record a "timestamp" in Unix time or ISO 8601.'
+            f"The workload {name} has no arrival times for --arrivals to replay. Use --rate, "
+            'give each record a "timestamp", or record traffic with `draftgate serve --record DIR`.'
         )
     reading.warn()
     if contiguous and (untimed := reading.requests - reading.timed_requests):

@@ -39,7 +39,8 @@ _LONGEST_LITERAL = 1 << 18
 
 
 def is_bookkeeping(name: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(name[:100]))
+    # That id stands for a history which only the first server has.
+    return name != "previous_response_id" and bool(_BOOKKEEPING.fullmatch(name[:100]))
 
 
 def snake_case(name: str) -> str:

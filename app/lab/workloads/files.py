@@ -67,7 +67,7 @@ def _text_records(text: Text, name: str, *, recording: bool) -> Records:
     if "\0" in text.head[:2]:  # UTF-32, or UTF-16 with no mark: both decode, with NULs.
         raise BadFile("line 1", "this is not UTF-8 text. Save the workload as UTF-8.")
     if recording or is_json(text.head):
-        return json_records(text, skip_long=recording)
+        return json_records(text, recording=recording)
     if name.endswith((".csv", ".tsv")) or is_table(text.head):
         return table_records(text)
-    return line_records(text) if name.endswith(".txt") else json_records(text, skip_long=False)
+    return line_records(text) if name.endswith(".txt") else json_records(text, recording=False)

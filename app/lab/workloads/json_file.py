@@ -14,6 +14,7 @@ _DECODER = json.JSONDecoder()
 _GAP = re.compile(r"[\s\ufeff,]*")
 _START = re.compile(r'\s*(?:[\[\s]*\{\s*"|\[\s*")')
 _AFTER_VALUE = re.compile(r'[ \t]*(?:[\n\ufeff,\[\]{"]|\Z)')
+_PART_OF_A_TOKEN = re.compile(r"[\w\\.+-]{0,12}\s*")
 # A list of records, and not a list of messages, which is one record.
 _LIST = re.compile(r'\[(?!\s*\{\s*"(?:role|from|content)")(?=\s*(?:[\[\]{"]|\Z))')
 _END_OF_LIST = re.compile(r"\]")
@@ -44,9 +45,9 @@ def is_json(head: str) -> bool:
     return bool(_AFTER_VALUE.match(head, end))
 
 
-def json_records(text: Text, *, skip_long: bool) -> Records:
-    """With `skip_long`, a record over the limit is a bad one, and does not stop the reading."""
-    scanner = _Scanner(text, skip_long)
+def json_records(text: Text, *, recording: bool) -> Records:
+    """Nobody edits a recording, so there a record over the limit is skipped, not refused."""
+    scanner = _Scanner(text, recording)
     while scanner.skip_gap():
         if scanner.take(_LIST):
             yield from _items(scanner)
@@ -57,7 +58,8 @@ def json_records(text: Text, *, skip_long: bool) -> Records:
                 yield f"line {scanner.line}", rest
         else:
             where = f"line {scanner.line}"
-            yield from _unwrapped(where, scanner.value(where))
+            value = scanner.value(where)
+            yield from [(where, value)] if recording else _unwrapped(where, value)
 
 
 def _items(scanner: "_Scanner") -> Records:
@@ -77,6 +79,8 @@ def _unwrapped(where: str, value: Any) -> Records:
     items = value if isinstance(value, list) else None
     if isinstance(value, dict) and ASKING.isdisjoint(fold_keys(value).keys() - {"prompts"}):
         items = next((value[key] for key in _LIST_KEYS if isinstance(value.get(key), list)), None)
+        if items and "id" in value and isinstance(items[0], str):
+            items = None  # These are one record's texts, such as the turns of a dialogue.
     if items is None or is_conversation(items):
         yield where, value
     else:
@@ -93,9 +97,9 @@ def _invalid(cause: str) -> BadRecord:
 class _Scanner:
     """A window on the text. No streaming JSON library gives lines, or goes on after a fault."""
 
-    def __init__(self, text: Text, skip_long: bool) -> None:
+    def __init__(self, text: Text, recording: bool) -> None:
         self.line = 1
-        self._text, self._skip_long = text, skip_long
+        self._text, self._recording = text, recording
         self._window, self._place = "", 0
         # What precedes the place on its line, or None if that is more than white space.
         self._indent: str | None = ""
@@ -121,7 +125,7 @@ class _Scanner:
         return bool(match)
 
     def at_large_object(self) -> bool:
-        if self._skip_long or not _LIST_IN_OBJECT.match(self._window, self._place):
+        if self._recording or not _LIST_IN_OBJECT.match(self._window, self._place):
             return False
         try:
             self._decode(_SMALL)
@@ -139,7 +143,7 @@ class _Scanner:
         try:
             value, end = self._decode(LONGEST_RECORD)
         except _TooLong:
-            if not self._skip_long:
+            if not self._recording:
                 raise too_long(where) from None
             self._skip_record()
             return BadRecord(TOO_LONG)
@@ -202,7 +206,8 @@ class _Scanner:
 
 
 def _is_cut(error: Exception) -> bool:
-    """Whether more text could mend it. The margin is the longest token, a pair of escapes."""
+    """Whether more text could mend it."""
     if not isinstance(error, json.JSONDecodeError) or not error.doc:
         return False
-    return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos <= 12
+    unterminated = error.msg.startswith("Unterminated string")
+    return unterminated or bool(_PART_OF_A_TOKEN.fullmatch(error.doc, error.pos))

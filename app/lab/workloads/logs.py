@@ -26,16 +26,24 @@ _NO_TEXT = re.compile(
 _NOT_GENERATIONS = words("span event agent tool chain retriever evaluator embedding guardrail")
 
 
+def is_export(fields: Fields) -> bool:
+    """A row from Langfuse, LiteLLM or the like, most of whose columns are its own."""
+    return first_key(fields, ("call_type", "trace_id", "project_id")) is not None
+
+
+def may_encode_input(fields: Fields) -> bool:
+    """In a request to /v1/responses, a text is the user's, even if it looks like JSON."""
+    return "model" not in fields or is_export(fields) or "output" in fields
+
+
 def request_layers(fields: Fields, depth: int = 0) -> list[Fields]:
     """The request first, then each object around it. Empty if there is no request."""
-    own = first_key(fields, (*MESSAGES, *QUESTIONS))
+    own = first_key(fields, (*MESSAGES, *QUESTIONS, "test_list"))
     keys = [key for key in ENVELOPES if key in fields]
-    if own in ("input", "inputs"):
-        keys.append(own)
-    elif own is None and not ("text" in fields and "test_list" in fields):
+    if own is None:
         keys += [key for key in fields if key not in (*keys, *_ANSWERS)]
-    else:
-        own = own or "text"
+    elif isinstance(fields[own], dict) or (own == "input" and may_encode_input(fields)):
+        keys.append(own)
     for key in keys if depth < _DEEPEST else ():
         if (inner := object_of(fields[key])) and (layers := request_layers(inner, depth + 1)):
             return [*layers, {name: value for name, value in fields.items() if name != key}]
@@ -63,8 +71,8 @@ def route_of(layers: list[Fields]) -> str | None:
     request = layers[0]
     if "encoding_format" in request or "embed" in str(request.get("model", "")):
         raise NoRequest("this request generates no text.")
-    if found is None and "custom_id" in layers[-1] and len(layers) > 1 and "messages" in request:
-        return "chat" if "method" in layers[-1] else None
+    if found is None and len(layers) > 1 and str(request.get("model")).startswith("claude"):
+        return "messages"  # Anthropic's batches name no route.
     return found
 
 

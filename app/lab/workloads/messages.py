@@ -35,7 +35,7 @@ def chat_messages(value: Any, key: str, unsent: set[str]) -> Conversation:
         turn = fold_keys(item)
         kind = turn.get("type")
         if role := _role(turn):
-            empty = any(content == "" for content in item.values())
+            empty = any(item.get(name) == "" for name in _CONTENT_KEYS)
             messages += _from_turn(role, turn, "" if empty else None, unsent)
         elif kind == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
@@ -53,8 +53,9 @@ def chat_messages(value: Any, key: str, unsent: set[str]) -> Conversation:
 
 def plain_content(value: Any, unsent: set[str]) -> Any:
     """One text, unless there is more than text. Many chat templates need that of these roles."""
-    if isinstance(value, dict) and "parts" in value:
-        value = value["parts"]
+    match parsed(value):
+        case {"parts": blocks} | ([{"type": "text", "text": _}, *_] as blocks):
+            value = blocks
     if not isinstance(value, list):
         return text_of(value)
     parts = [part for block in value if (part := _part(block, unsent))]
@@ -79,7 +80,8 @@ def _from_turn(role: str, turn: Fields, default: str | None, unsent: set[str]) -
     content = turn[key] if key else default
     if content is None and role == "user":
         raise BadRecord('a user\'s message has no "content". Add its text.')
-    message = {"role": role, "content": content} | {k: turn[k] for k in _KEPT if turn.get(k)}
+    message: Fields = {"role": role, "content": content}
+    message |= {name: turn[name] for name in _KEPT if turn.get(name)}
     if "tool_calls" in message:
         message["tool_calls"] = _calls(parsed(message["tool_calls"]))
     others = turn.keys() - {key, *_ROLE_KEYS, *_KEPT}

@@ -1,5 +1,6 @@
 """The requests in a record of any of the known shapes."""
 
+import contextlib
 import json
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,15 +46,16 @@ def prompts_of(record: Any, where: str, turns: Turns, unsent: set[str]) -> list[
     answer = next(filter(None, (expected_answer(fields.get("answer")) for fields in layers)), None)
 
     fields = {k: v for k, v in layers[0].items() if k not in (*logs.TIMES, *logs.LENGTHS)}
-    logged = bool(len(layers) > 1 or route or arrived_at or first_key(fields, _OF_A_REQUEST))
+    logged = bool(len(layers) > 1 or route or first_key(fields, _OF_A_REQUEST))
+    if not logged and "messages" not in fields and fields.pop("n", None):
+        unsent.add("n")  # In a table it is more often the row's number.
     stated = chat_settings(fields, set(), name_unknown=False).keys()
-    one_request = logged or bool(stated - _OF_A_CONVERSATION)
+    one_request = logged or arrived_at is not None or bool(stated - _OF_A_CONVERSATION)
     if route is None and "prompt" in fields and _is_completion(fields, layers, bool(stated)):
         route = "completions"
-    asked = _take_asked(fields, route, None if one_request else turns, turns, unsent)
+    asked = _take_asked(fields, route, turns, unsent, one_request=one_request)
 
-    is_export = first_key(fields, ("call_type", "trace_id", "project_id")) is not None
-    extra = chat_settings(fields, unsent, name_unknown=not is_export)
+    extra = chat_settings(fields, unsent, name_unknown=not logs.is_export(fields))
     for outer in layers[1:] if lengths is None else ():
         extra = chat_settings(outer, unsent, name_unknown=False) | extra
     extra = with_chat_tools(extra, unsent)
@@ -90,7 +92,7 @@ def _is_completion(fields: Fields, layers: list[Fields], has_settings: bool) -> 
 
 
 def _take_asked(
-    fields: Fields, route: str | None, split: Turns | None, turns: Turns, unsent: set[str]
+    fields: Fields, route: str | None, turns: Turns, unsent: set[str], *, one_request: bool
 ) -> _Asked:
     """The fields that it uses are removed."""
     if route == "completions" and "prompt" in fields and not is_conversation(fields["prompt"]):
@@ -98,10 +100,10 @@ def _take_asked(
     system = [plain_content(fields.pop(key), unsent) for key in _SYSTEM if key in fields]
     start = [{"role": "system", "content": text} for text in system if text]
     for key in (key for key in (*MESSAGES, *QUESTIONS) if key in fields):
-        # A user's text that looks like messages stays text, if an API was given it as text.
-        value = fields[key] if route and key == "input" and "trace_id" not in fields else None
-        value = parsed(fields[key]) if value is None else value
-        if _are_texts(value) and (key == "turns" or isinstance(fields[key], list)):
+        as_given = key == "input" and route and not logs.may_encode_input(fields)
+        value = fields[key] if as_given else parsed(fields[key])
+        listed = key == "turns" or (key in QUESTIONS and isinstance(fields[key], list))
+        if listed and _are_texts(value):
             if key in ("input", "inputs"):
                 raise NoRequest("this request generates no text.")
             del fields[key]
@@ -113,11 +115,16 @@ def _take_asked(
         if _are_messages(key, value, fields):
             del fields[key]
             messages = _with_start(start, chat_messages(value, key, unsent), fields)
-            if key == "messages" or key in QUESTIONS or key == "contents":
-                return _conversation(messages, split if key == "messages" else None)
+            if key == "messages":
+                return _conversation(messages, None if one_request else turns)
+            if key in (*QUESTIONS, "contents"):
+                return _conversation(messages, None)
             return _conversation(_from_first_question(messages), turns)
         if key in QUESTIONS and isinstance(fields[key], str):
             break
+    if logs.is_export(fields) and str(fields.get("input")).startswith('"'):
+        with contextlib.suppress(ValueError):  # Langfuse's CSV has even a plain text as JSON.
+            fields["input"] = json.loads(fields["input"])
     if (text := take_question(fields)) is None:
         raise BadRecord(f"there is no prompt here. {SHAPES}")
     return _Asked([[*start, *_take_history(fields, unsent), _user(text)]])
