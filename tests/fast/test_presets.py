@@ -117,11 +117,11 @@ def test_json_and_a_model_with_no_preset(draftgate):
 @pytest.mark.parametrize(
     ("model", "names"),
     [
-        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "llama-3.1-8b-instruct-(eagle3|dflash)"),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "llama-3.1-8b-instruct-dflash"),
         ("deepseek", "deepseek-(v3.2|v4-flash)-mtp"),
         ("GLM", "glm-(4.7|5.1)-fp8-mtp"),
         ("mistralai/Mistral-Small-4-119B-2603-NVFP4", "mistral-small-4-119b-eagle"),
-        ("gpt-oss", "gpt-oss-(20b-dflash|120b-eagle3)"),
+        ("gpt-oss", "gpt-oss-20b-dflash"),
     ],
 )
 def test_a_preset_with_no_speed_up_shows_its_source_and_credits_no_one(draftgate, model, names):
