@@ -85,6 +85,7 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
         "sample": sample_json(args, workload, len(measured.prompts)),
         "from_records": from_records,
         "overridden": overridden,
+        "defaults": measured.defaults_used(),
         "too_long": fitted.too_long,
         "highest_rate_held": highest if paced else None,
         "highest_concurrency_held": None if paced else highest,

@@ -129,20 +129,20 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
 
 
 def read_prompts(args: argparse.Namespace, count: int) -> Workload:
-    """A sample with spares beyond `count`. With --arrivals, they are consecutive arrivals.
+    """A sample with spares beyond `count`, or with --arrivals that many consecutive arrivals.
 
     One that does not suit the flags is refused now, not once an engine has started.
     """
     timed = bool(getattr(args, "arrivals", None))
     workload = sample_workload(
         args.workload,
-        count + _SPARE_PROMPTS,
+        count if timed else count + _SPARE_PROMPTS,
         seed=args.seed or 0,
         in_order=args.in_order,
         contiguous=timed,
     )
     if timed:
-        recorded_times(workload.prompts[:count])
+        recorded_times(workload.prompts)
     if args.endpoint == "completions":
         for prompt in workload.prompts:
             plain = len(prompt.messages) == 1 and isinstance(prompt.messages[0].get("content"), str)

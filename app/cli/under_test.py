@@ -22,7 +22,7 @@ def read_deployment(argv: Sequence[str], args: argparse.Namespace) -> tuple[Depl
     if (seed := getattr(args, "seed", None)) is not None:  # The sample's seed is vLLM's too.
         argv = [*argv, f"--seed={seed}"]
     given = load_deployment(argv, environ)
-    refuse_near_misses(given.engine_flags, list(vars(args)))
+    refuse_near_misses(given.engine_flags, [name for name in vars(args) if name != "seed"])
     require_vllm()
     deployment = standalone(given)
     model, engine = deployment.model, deployment.engine

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
-from ..lab.verify.cases import VerifyOptions
+from ..lab.verify.cases import VerifyOptions, fields_used
 from ..lab.workloads import Prompt
 from ..utils.text import printable
-from .load_options import COUNT, add_verification, add_workload, read_prompts
+from .load_options import COUNT, add_verification, add_workload, read_prompts, sample_json
 
 if TYPE_CHECKING:
     from ..lab.verify.run import VerifyOutcome
@@ -23,7 +23,8 @@ _TOKENS_FOR_AN_ANSWER = 256
 
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
-    prompts = read_prompts(args, args.requests).prompts
+    workload = read_prompts(args, args.requests)
+    prompts = workload.prompts
     graded = any(prompt.answer for prompt in prompts[: args.requests])
     options = VerifyOptions(
         requests=args.requests,
@@ -39,14 +40,24 @@ def run(argv: Sequence[str]) -> int:
     compare = _servers if args.url or args.reference_url else _deployment
     verification, too_long = compare(args, rest, prompts, options)
 
+    from ..lab.bench.render import describe_sample
     from ..lab.client.context_filter import describe_too_long
     from ..lab.verify.render import lines
 
+    used = [prompt for prompt in prompts if prompt.where not in too_long][: args.requests]
+    from_records, overridden = fields_used(used, options)
+    about = {
+        "version": 1,
+        "workload": args.workload,
+        "sample": sample_json(args, workload, len(used)),
+        "from_records": from_records,
+        "overridden": overridden,
+        "too_long": too_long,
+    }
     if args.json:
-        about = {"version": 1, "workload": args.workload, "too_long": too_long}
         print(json.dumps(about | verification.model_dump(), indent=2))
     else:
-        notes = [describe_too_long(too_long)] if too_long else []
+        notes = [*describe_sample(about), *([describe_too_long(too_long)] if too_long else [])]
         print("\n".join(map(printable, [*notes, *lines(verification)])))
     return int(verification.verdict != "passes")
 

@@ -25,7 +25,9 @@ def verify(draftgate, serve, write, prompt_counters):
     def verify(*flags, reference=None, **faults):
         urls = serve(Toy(1, **faults).app()), serve(Toy(2, drafts=False, **reference or {}).app())
         servers = [f"--url={urls[0]}", f"--reference-url={urls[1]}"]
-        return draftgate("verify", *servers, f"--workload={workload}", "--max-tokens=8", *flags)
+        return draftgate(
+            "verify", *servers, f"--workload={workload}", "--max-tokens=8", "--in-order", *flags
+        )
 
     return verify
 
@@ -241,3 +243,70 @@ def test_the_lookup_that_a_deployment_runs_stays_on_at_the_pinned_k(
     assert world.starts[0][0]["drafter"].get("lookup") == started
     assert (PREDICTED in verdicts(outcome)) == covered
     assert (json.loads(outcome.out)["looked_up"] is not None) == covered
+
+
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+@pytest.fixture
+def compare(draftgate, serve, write):
+    """Gives the outcome, and the chat requests that each of the two toys had."""
+
+    def compare(records, *flags, toys=None):
+        toys = toys or (Toy(1), Toy(2, drafts=False))
+        servers = [f"--url={serve(toys[0].app())}", f"--reference-url={serve(toys[1].app())}"]
+        workload = write("\n".join(map(json.dumps, records)), "log.jsonl")
+        outcome = draftgate("verify", *servers, f"--workload={workload}", "--max-tokens=4", *flags)
+        return outcome, *([body for body in toy.bodies if "messages" in body] for toy in toys)
+
+    return compare
+
+
+def logged(text, **fields):
+    return {"body": {"messages": [{"role": "user", "content": text}], **fields}}
+
+
+def test_a_sample_keeps_its_tools_but_not_its_own_sampling(compare):
+    fields = {"tools": TOOLS, "seed": 1, "top_k": 1, "presence_penalty": 1, "max_tokens": 99}
+    records = [logged(f"q{number}", **fields) for number in range(50)]
+    outcome, sent, _ = compare(records, "--requests=4", "--seed=3")
+    assert outcome.code == 0
+    assert outcome.out.splitlines()[:3] == [
+        "Sample: 4 of 50 requests, drawn with seed 3.",
+        "Taken from the records: tools (4).",
+        "Overridden: length (4), presence_penalty (4), seed (4), top_k (4).",
+    ]
+    assert all(body["tools"] == TOOLS and body["max_tokens"] <= 4 for body in sent)
+    assert not any(body.keys() & {"seed", "presence_penalty"} for body in sent)
+    assert {body.get("top_k") for body in sent} == {None, 2}
+
+
+def test_both_servers_get_a_later_turn_with_the_references_answer(compare):
+    toys = Toy(1), Toy(2, drafts=False, ends_with=" as the reference says")
+    _, *sent = compare([{"turns": ["one", "two"]}], toys=toys)
+    ours, theirs = ({json.dumps(body["messages"]) for body in bodies} for bodies in sent)
+    question, answer, later = json.loads(max(ours, key=len))
+    assert ours == theirs
+    assert (question["content"], later["content"]) == ("one", "two")
+    assert answer["content"].endswith(" as the reference says")
+
+
+@pytest.mark.parametrize(("arguments", "verdict"), [("[1]", "passes"), ("[2]", "inconclusive")])
+def test_tool_calls_are_compared_where_there_are_no_logprobs(compare, arguments, verdict):
+    toys = Toy(1, logprobs=False, calls=arguments), Toy(2, logprobs=False, calls="[1]")
+    outcome, _, _ = compare([logged("q", tools=TOOLS)], "--json", toys=toys)
+    assert verdicts(outcome)["greedy, alone"] == verdict
+
+
+def test_the_seed_still_reaches_the_deployment(draftgate, world, checkpoints):
+    world.drafters = {"ngram": Drafting(0.5, {})}
+    flags = ["--spec-method=ngram", "--workload=chat", "--max-tokens=2", "--seed=7", "--json"]
+    outcome = draftgate("verify", checkpoints / "qwen3", *flags)
+    assert outcome.code == 0, outcome.err
+    assert json.loads(outcome.out)["sample"]["seed"] == 7
+    assert [start[0]["engine"]["seed"] for start in world.starts] == [7, 7]
+
+
+def test_the_help_gives_the_floor_of_samples(draftgate):
+    assert "at least 64" in " ".join(draftgate("verify", "--help").out.split())
+    assert "at least 64" in draftgate("verify", "--samples=63").err

@@ -6,7 +6,7 @@ import random
 import zlib
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 
 WORDS = [f" w{number}" for number in range(30)]
 CONTEXT = 400
@@ -23,6 +23,7 @@ class Toy:
         self.drafts = self.logprobs = self.metrics = True
         self.refuses = None  # A field, and the status for a request that has it.
         self.ends_with = None
+        self.calls = None  # The arguments of a tool call, with which it answers.
         self.key = None
         self.tokens = "auto"
         self.steps, self.bodies = 0, []
@@ -111,7 +112,15 @@ class Toy:
                 return JSONResponse({"error": {"message": "no\x1b[2J"}}, self.refuses[1])
             rows = self.complete(text_of(body), body)
             text = "".join(row[0] for row in rows) + (self.ends_with or "")
+            if body.get("stream"):
+                return StreamingResponse(as_events(text, len(rows), chat="messages" in body))
             choice = {"message": {"content": text}} if "messages" in body else {"text": text}
+            if self.calls and "tools" in body:
+                call = {
+                    "id": str(self.random.random()),
+                    "function": {"name": "f", "arguments": self.calls},
+                }
+                choice = {"message": {"content": None, "tool_calls": [call]}}
             if self.logprobs and body.get("logprobs"):
                 choice["logprobs"] = as_logprobs(rows, chat="messages" in body)
             return PlainTextResponse(
@@ -123,6 +132,15 @@ class Toy:
 
 def text_of(body):
     return body["messages"][-1]["content"] if "messages" in body else body["prompt"]
+
+
+def as_events(text, tokens, chat):
+    choice = {"delta": {"content": text}} if chat else {"text": text}
+    for event in (
+        {"choices": [choice | {"finish_reason": "length"}]},
+        {"usage": {"completion_tokens": tokens}},
+    ):
+        yield f"data: {json.dumps(event)}\n\n"
 
 
 def as_logprobs(rows, chat):

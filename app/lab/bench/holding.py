@@ -60,7 +60,11 @@ def _why_behind(runs: Sequence[LoadResult], arrivals: Arrivals) -> str | None:
             "The server is overloaded, or the run needs more --requests"
         )
     if (growth := statistics.median(_backlog_growth(run, arrivals) for run in runs)) > _TOLERANCE:
-        return f"the backlog grows: answers fall {growth:.2f} s further behind each second"
+        reason = f"the backlog grows: answers fall {growth:.2f} s further behind each second"
+        pairs = (pair for run in runs for pair in zip(run.samples, arrivals.times, strict=True))
+        if waited := sum(sample.due_seconds > time for sample, time in pairs):
+            reason += f", and {waited} turns had to wait for their conversation's last answer"
+        return reason
     return None
 
 

@@ -9,6 +9,11 @@ from .results import aligned
 Summary = Mapping[str, Any]
 
 _REASONS_SHOWN = 5
+_FIELDS = {
+    "from_records": "Taken from the records",
+    "overridden": "Overridden",
+    "defaults": "By default",
+}
 
 
 def lines(report: Mapping[str, Any]) -> Iterator[str]:
@@ -27,8 +32,8 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
 
 def describe_sample(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"Sample: {report['sample']['description']}."
-    for title, key in (("Taken from the records", "from_records"), ("Overridden", "overridden")):
-        if fields := report[key]:
+    for key, title in _FIELDS.items():
+        if fields := report.get(key):
             yield f"{title}: {', '.join(f'{name} ({count})' for name, count in fields.items())}."
 
 

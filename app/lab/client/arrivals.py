@@ -40,12 +40,7 @@ class Arrivals:
 
 def recorded_times(prompts: Sequence[Prompt]) -> list[float]:
     """In seconds from the first."""
-    times = [prompt.arrived_at for prompt in prompts if prompt.arrived_at is not None]
-    if len(times) < len(prompts):
-        raise UsageError(
-            "This workload has no arrival times for --arrivals to replay. "
-            "Use --rate, or record traffic with `draftgate serve --record DIR`."
-        )
+    times = [prompt.arrived_at or 0 for prompt in prompts]
     first = min(times)
     if first == max(times):
         raise UsageError(

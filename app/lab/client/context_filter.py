@@ -47,6 +47,8 @@ async def fitting(
             body = load.body(number, history)
             room = body["max_tokens"] + answered * prompt.follows
             earlier[prompt.conversation] = [*body.get("messages", ()), _NO_ANSWER], room
+            if isinstance(ids := body.get("prompt"), list):  # /tokenize takes only text.
+                body, room = body | {"prompt": "", "add_special_tokens": False}, room + len(ids)
             if await _fits(client, url, json.dumps(body), room):
                 fitted.prompts.append(prompt)
             else:

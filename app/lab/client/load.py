@@ -34,14 +34,15 @@ async def run_load(
     """
     conversations = load.conversations(requests)
     before = await endpoint.counters()
+    vllm = before is not None
     async with contextlib.AsyncExitStack() as stack:
         if isinstance(pace, Arrivals):
-            run = _Run(endpoint, load, on_done)
+            run = _Run(endpoint, load, on_done, vllm)
             await run.on_schedule(conversations, pace.times)
         else:
             # A client each: one shared pool scans all its connections on every request.
             clients = [await stack.enter_async_context(endpoint.client()) for _ in range(pace)]
-            run, waiting = _Run(endpoint, load, on_done), iter(conversations)
+            run, waiting = _Run(endpoint, load, on_done, vllm), iter(conversations)
             await asyncio.gather(*(run.in_turn(client, waiting) for client in clients))
         seconds = run.now()
     after = await endpoint.counters()
@@ -55,6 +56,7 @@ class _Run:
     endpoint: Endpoint
     load: LoadSpec
     on_done: Callable[[], object]
+    vllm: bool
     started: float = field(default_factory=time.perf_counter)
     answered: dict[int, Sample] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
@@ -94,6 +96,10 @@ class _Run:
             if history is None and self.load.prompt(number).follows:
                 raise RequestFailed(_NO_HISTORY)
             body = self.load.body(number, history or ())
+            if self.vllm and body.get("tools"):
+                # vLLM's tool parsers hold text back, which would shorten the time per token.
+                # With the token ids, each step sends a chunk.
+                body["return_token_ids"] = True
             # A client that falls behind must not hide the wait, so latency counts from `due`.
             late = max(0, self.now() - due)
             sample = await timed_request(client, self.endpoint.url + route_of(body), body)

@@ -13,8 +13,8 @@ _CURES = (
         "Lower --max-tokens, or raise the server's --max-model-len",
     ),
     (r"chat template", "Serve with --chat-template, or use --endpoint completions"),
-    (r"^HTTP 413", "Raise the server's limit on the size of a request"),
-    (r"^HTTP 429", "Lower the load, or raise the server's limit on waiting requests"),
+    (r"^HTTP 413", "Raise the server's --max-body-bytes"),
+    (r"^HTTP (429|503)", "Lower the load, or see the server's log"),
     (r"^HTTP 404.*model", "Check --model"),
     (r"^HTTP (400|422)", "Serve a model that takes this request, or take it out of the workload"),
 )

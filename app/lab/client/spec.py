@@ -99,6 +99,17 @@ class LoadSpec:
                 (overridden if self.max_tokens else kept)["length"] += 1
         return dict(sorted(kept.items())), dict(sorted(overridden.items()))
 
+    def defaults_used(self) -> dict[str, int]:
+        """How many requests get each default, since neither their record nor a flag has a value."""
+        used: Counter[str] = Counter()
+        for number, prompt in enumerate(self.prompts):
+            if not (self.max_tokens or _own_length(prompt)):
+                used[f"length {DEFAULT_MAX_TOKENS}"] += 1
+            if self.temperature is None and "temperature" not in _own_fields(prompt):
+                sent = "temperature" in self.body(number)
+                used["temperature 0" if sent else "the server's temperature"] += 1
+        return dict(used)
+
     def _kept(self, prompt: Prompt) -> dict[str, Any]:
         overridden = [] if self.chat or prompt.raw else [*_CHAT_ONLY]
         if self.temperature is not None:

@@ -99,6 +99,7 @@ def _has_output(choice: dict[str, Any]) -> bool:
     delta = choice.get("delta") or {}
     return bool(
         choice.get("text")
+        or choice.get("token_ids")
         or choice.get("finish_reason")
         or any(delta.get(name) for name in _OUTPUT_FIELDS)
     )

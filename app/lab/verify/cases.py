@@ -1,9 +1,11 @@
 """The requests that both servers answer."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..client.spec import LoadSpec
 from ..workloads import Prompt
 
 ALONE, BATCHED, ON_AUTO = "greedy, alone", "greedy, batched", "greedy, K on auto"
@@ -40,6 +42,15 @@ REPEATS: Sequence[tuple[str, Mapping[str, Any]]] = (
     (f'{_ROW * 2}{{"city": "Lima",', {}),
     (f"{_VERSE * 2}The owl", {"stop": ["came home"]}),
 )
+# A record's fields that the checks set themselves. A seed would make all samples alike, and a
+# penalty or a bias changes the likeliest token but not the logprobs, by which a near tie is told.
+_OVERRIDDEN = (
+    "temperature", "top_p", "top_k", "min_p", "seed", "n", "best_of", "use_beam_search",
+    "logprobs", "top_logprobs", "prompt_logprobs", "echo", "min_tokens",
+    "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
+)  # fmt: skip
+# The fields that hold the output to a grammar, or to a tool call's form.
+_CONSTRAINTS = ("tools", "response_format", "structured_outputs")
 _REPEATED_TOKENS = 24
 # At a higher concurrency the gateway may decide that the lookup does not pay, and skip it.
 _MAX_LOOKUP_CONCURRENCY = 4
@@ -83,7 +94,23 @@ def on_workload(setting: str) -> str:
     return f"{setting}, workload"
 
 
+def comparable(prompt: Prompt) -> Prompt:
+    """With its tools, format and so on, but not its own sampling."""
+    return replace(prompt, extra={k: v for k, v in prompt.extra.items() if k not in _OVERRIDDEN})
+
+
+def fields_used(
+    prompts: Sequence[Prompt], options: VerifyOptions
+) -> tuple[dict[str, int], dict[str, int]]:
+    """As `LoadSpec.fields_used`."""
+    own = LoadSpec("", prompts)
+    sent = LoadSpec("", list(map(comparable, prompts)), options.max_tokens, chat=options.chat)
+    kept = sent.fields_used()[0]
+    return kept, dict(Counter(own.fields_used()[0]) - Counter(kept))
+
+
 def cases_for(prompts: Sequence[Prompt], options: VerifyOptions) -> dict[str, Case]:
+    prompts = list(map(comparable, prompts))
     concurrency, chat, tokens = options.concurrency, options.chat, options.max_tokens
     # The requests with predictions run alone too, so one fewer here keeps the time down.
     alone = _MAX_ALONE - options.lookup
@@ -103,7 +130,7 @@ def cases_for(prompts: Sequence[Prompt], options: VerifyOptions) -> dict[str, Ca
         for number, text in enumerate(PROBES, 1)
     ]
     # Forced JSON or a tool call leaves little to chance, and a short prompt is cheap to repeat.
-    own = sorted(prompts, key=lambda p: (bool(p.extra), len(str(p.messages))))[:_SAMPLED_PROMPTS]
+    own = sorted(prompts, key=lambda p: (_constrained(p), len(str(p.messages))))[:_SAMPLED_PROMPTS]
     probed, sampled = _cycled(probes, options.samples), _cycled(own, options.samples // 4)
     for name, sampling in SETTINGS.items():
         # Three tokens, because a server may not draft a request's last.
@@ -124,7 +151,7 @@ def _for_lookup(cases: Mapping[str, Case], options: VerifyOptions) -> list[Case]
     ]
     many = _cycled(repeats, options.samples // 4)
     # Forced JSON and tool calls first, since a wide draft is hardest on a grammar.
-    own = sorted(cases[BATCHED].prompts, key=lambda prompt: not prompt.extra)
+    own = sorted(cases[BATCHED].prompts, key=lambda prompt: not _constrained(prompt))
     predicted = _cycled(own, _PREDICTIONS)
     # Of the sampled cases, this one departs from the greedy answer most often.
     sampled = cases[on_workload("top_k")]
@@ -145,6 +172,10 @@ def rough_tokens(options: VerifyOptions) -> tuple[int, int]:
     alone = min(options.requests, _MAX_ALONE) * options.max_tokens
     # Sampled tokens count twice, since answers that short are mostly prefill.
     return alone, options.requests * options.max_tokens + 2 * sampled
+
+
+def _constrained(prompt: Prompt) -> bool:
+    return any(prompt.extra.get(name) for name in _CONSTRAINTS)
 
 
 def _cycled(prompts: Sequence[Prompt], count: int) -> list[Prompt]:

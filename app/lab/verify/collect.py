@@ -10,13 +10,15 @@ from typing import Any
 
 import httpx
 
+from ...errors import DraftgateError
 from ..client.counters import Counters
 from ..client.endpoint import Endpoint
 from ..client.refusals import with_cure
 from ..client.spec import LoadSpec, route_of
 from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
-from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Case
+from ..workloads import Prompt
+from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Case, comparable
 from .predictions import with_predictions
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,8 @@ class Completion:
     # None from a server that gives no logprobs.
     tokens: Sequence[Token] | None
     cut_short: bool = False
+    # Reasoning and tool calls, which are not in the text.
+    parsed: str = ""
 
     @property
     def written(self) -> str:
@@ -122,6 +126,27 @@ async def collect_drafting(gateway: Gateway, cases: Mapping[str, Case], auto: bo
     return moving | await collect(*ask, cases, "with the drafter")
 
 
+async def with_history(
+    endpoint: Endpoint, model: str, prompts: Sequence[Prompt], max_tokens: int
+) -> list[Prompt]:
+    """Give each turn that `follows` the turns before it, with this server's greedy answers.
+
+    Both servers then get the same prompts, even where their earlier answers would part at a tie.
+    """
+    whole: list[Prompt] = []
+    for prompt in prompts:
+        if prompt.follows and whole:
+            case = Case("earlier turn", [comparable(whole[-1])], 1, max_tokens, chat=True)
+            try:
+                (answer,) = await _answers(endpoint, model, case, 0)
+            except Unanswered as failure:
+                raise DraftgateError(f"{whole[-1].where} was not answered: {failure}.") from failure
+            history = [*whole[-1].messages, {"role": "assistant", "content": answer.text}]
+            prompt = dataclasses.replace(prompt, messages=history + prompt.messages, follows=False)
+        whole.append(prompt)
+    return whole
+
+
 async def _max_alternatives(endpoint: Endpoint, model: str, case: Case) -> int:
     short = dataclasses.replace(case, prompts=case.prompts[:1], max_tokens=1)
     for count in _ALTERNATIVES:
@@ -180,9 +205,17 @@ async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Com
         choice = response.json()["choices"][0]
         text = choice["message"].get("content") if "message" in choice else choice["text"]
         tokens = _tokens(choice.get("logprobs") or {})
-        return Completion(str(text or ""), tokens, choice.get("finish_reason") == "length")
+        cut_short = choice.get("finish_reason") == "length"
+        return Completion(str(text or ""), tokens, cut_short, _parsed(choice.get("message") or {}))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Unanswered("the answer is not in OpenAI's format") from error
+
+
+def _parsed(message: Mapping[str, Any]) -> str:
+    """Without the calls' ids, which are random."""
+    calls = (call["function"] for call in message.get("tool_calls") or ())
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
+    return "".join([reasoning, *(f"{call['name']}({call['arguments']})" for call in calls)])
 
 
 def _tokens(logprobs: Mapping[str, Any]) -> list[Token] | None:

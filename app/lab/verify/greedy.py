@@ -12,8 +12,8 @@ from .findings import Difference
 def difference(
     candidate: Completion, reference: Completion, prompt: Prompt, options: VerifyOptions
 ) -> Difference | None:
-    a: Sequence[str] = candidate.text
-    b: Sequence[str] = reference.text
+    a: Sequence[str] = candidate.parsed + candidate.text
+    b: Sequence[str] = reference.parsed + reference.text
     if candidate.tokens and reference.tokens:
         a, b = (
             [token.text for token in candidate.tokens],

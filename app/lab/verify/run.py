@@ -13,7 +13,7 @@ from ..launch.fit import runs_lookup
 from ..launch.launcher import Launcher
 from ..workloads import Prompt
 from .cases import VerifyOptions, cases_for
-from .collect import collect, collect_drafting, collect_reference
+from .collect import collect, collect_drafting, collect_reference, with_history
 from .compare import Comparator
 from .findings import Verification
 
@@ -36,7 +36,7 @@ async def verify_servers(
         counters.lookup_active or counters.lookup_errors
     ):
         options = replace(options, lookup=True)
-    cases = cases_for(fitted.prompts, options)
+    cases = cases_for(await with_history(*reference, fitted.prompts, options.max_tokens), options)
     expected = await collect_reference(*reference, cases)
     drafting = await collect(*candidate, cases, "with the drafter")
     return Comparator(cases, drafting, expected, options).verification(), fitted.too_long
@@ -59,7 +59,7 @@ async def verify_deployment(
     async with launcher.serving(deployment, logs / "deployment.log", admin=auto) as gateway:
         server = gateway.endpoint, gateway.model
         fitted = await fitting(*server, prompts, options.requests, options.max_tokens, options.chat)
-        cases = cases_for(fitted.prompts, options)
+        cases = cases_for(await with_history(*server, fitted.prompts, options.max_tokens), options)
         drafting = await collect_drafting(gateway, cases, auto)
     logger.info("Starting it again, without its drafter.")
     plain = without_drafter(deployment)
