@@ -46,7 +46,7 @@ async def bench(
     widths = [one.pace for one in levels if isinstance(one.pace, int)] or [_OPEN_LOOP_WARM_UP]
     warm_ups = {width: width if warm_up is None else warm_up for width in widths}
     # Last prompts first, so that the warm-up leaves the measured ones out of the prefix cache.
-    alone = [replace(p, conversation=None) for p in reversed(load.prompts) if not p.follows]
+    alone = [replace(prompt, conversation=None) for prompt in reversed(load.prompts)]
     lengths = [min(load.length(prompt), WARM_UP_TOKENS) for prompt in alone]
     short = replace(load, prompts=alone, lengths=lengths)
     runs: list[list[LoadResult]] = [[] for _ in levels]
