@@ -81,6 +81,7 @@ def engines(pytestconfig, tmp_path_factory):
     engines.stop()
 
 
+@pytest.hookimpl(trylast=True)  # After the fixtures' own teardown, which may use the engine.
 def pytest_runtest_teardown(item, nextitem):
     """An engine holds 2 GB or more, so it ends with its group and not with the session."""
     if nextitem and group_of(nextitem) != group_of(item) and _ENGINES in item.config.stash:
