@@ -177,6 +177,13 @@ def test_what_cannot_be_replayed_is_named_once_with_its_count(write, caplog):
     )
 
 
+def test_a_spreadsheets_numbers_keep_their_value_or_are_named(write, caplog):
+    text = "prompt;Temperature;Max Tokens;Date\na;0,7;1.000;46037,42\n"
+    (prompt,) = read_workload(write(text, "w.csv"))
+    assert (prompt.extra, prompt.arrived_at) == ({"temperature": 0.7, "max_tokens": 1000}, None)
+    assert "date (not Unix time or ISO 8601) (1)" in caplog.text
+
+
 def test_a_traces_other_parts_do_not_make_an_export_bad(write):
     span = {"type": "SPAN", "traceId": "t", "input": "Why?"}
     workload = sample_workload(write(lines(span, span, LOGS["Langfuse's API"]), "w"), 9)

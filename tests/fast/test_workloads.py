@@ -161,6 +161,8 @@ def test_a_conversation_that_asks_nothing_is_counted(write, caplog):
     [
         'id,Prompt\n1,"a, b; ""c""\nd"\n,\n2,e\n',
         'sep=;\nMy prompts\nprompt;answer\n"a, b; ""c""\nd";1\ne;\n',
+        'Prompts,\n,\nid,prompt\n1,"a, b; ""c""\nd"\n2,e\n',
+        'Prompts\n"a, b; ""c""\nd"\ne\n',
         'question\tid\n"a, b; ""c""\nd"\t1\ne\t2\n',
         'prompt\n"a, b; ""c""\nd"\nprompt\ne\n',
     ],
@@ -223,6 +225,7 @@ def test_one_bad_record_is_skipped_counted_and_named(write, caplog, name, conten
         ('Prompt\r\na, b\r\n"c\nd"\r\n'.encode("utf-16"), ["a, b", "c\nd"]),
         ("My prompts\t\nid\tprompt\n1\ta\n", ["a"]),
         ('{"prompt": "a"}\n{"prompt": "b"}\n', ["a", "b"]),
+        ('pt": "z"}\n{"prompt": "a"}\n{"prompt": "b"}\n', ["a", "b"]),
         ('[\n  "a",\n  "b"\n]', ["a", "b"]),
         ('{"a": 1} as YAML\n[1] cites what?', ['{"a": 1} as YAML', "[1] cites what?"]),
         ("Question, then answer.\nb", ["Question, then answer.", "b"]),

@@ -58,12 +58,12 @@ def sample_workload(
         method = f"consecutive arrivals, {method}"
     else:
         raise UsageError(f"A pipe such as {path} cannot be read twice for its times. Name a file.")
+    reading.warn()
     if contiguous and not reading.timed_requests:
         raise UsageError(
             f"The workload {name} has no arrival times for --arrivals to replay. Use --rate, "
             'give each record a "timestamp", or record traffic with `draftgate serve --record DIR`.'
         )
-    reading.warn()
     if contiguous and (untimed := reading.requests - reading.timed_requests):
         logger.warning("%s: requests with no time are left out: %d.", printable(name), untimed)
     return Workload(prompts, reading.requests, reading.skipped, method)

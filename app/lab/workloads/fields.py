@@ -93,13 +93,22 @@ def object_of(value: Any) -> Fields:
 
 def number_of(value: Any) -> float | None:
     if isinstance(value, str):
-        # A comma before exactly three digits may separate thousands, so that is no number.
-        value = re.sub(r"(?<=^0),|,(?!\d{3}\b)", ".", value.strip())
+        value = value.replace(",", ".")
     elif isinstance(value, bool) or not isinstance(value, int | float):
         return None
     with contextlib.suppress(ValueError, OverflowError):
         return number if math.isfinite(number := float(value)) else None
     return None
+
+
+def integer_of(value: Any) -> int | None:
+    """In a whole number, a mark before three digits separates thousands."""
+    if type(value) is int:
+        return value
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}([,.'\s]\d{3})+", value.strip()):
+        value = re.sub(r"\D", "", value)
+    number = number_of(value)
+    return int(number) if number is not None and number.is_integer() else None
 
 
 def text_of(value: Any) -> str:

@@ -36,6 +36,9 @@ class _TooLong(Exception):
 
 def is_json(head: str) -> bool:
     """A prompt that only begins with JSON is text."""
+    lines = [line.strip() for line in head.split("\n", 10)[:10] if line.strip()]
+    if 2 * sum(line.startswith('{"') and line.endswith("}") for line in lines) > len(lines):
+        return True  # A log whose first line is cut, or is a banner.
     if not _START.match(head):
         return False
     try:

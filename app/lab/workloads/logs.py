@@ -6,7 +6,17 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ...recording.format import VERSION
-from .fields import ENVELOPES, MESSAGES, QUESTIONS, Fields, first_key, number_of, object_of, words
+from .fields import (
+    ENVELOPES,
+    MESSAGES,
+    QUESTIONS,
+    Fields,
+    first_key,
+    integer_of,
+    number_of,
+    object_of,
+    words,
+)
 from .records import BadFile, NoRequest
 
 TIMES = words(
@@ -88,6 +98,8 @@ def arrival_of(layers: list[Fields], unsent: set[str]) -> float | None:
 
 def _seconds(value: Any, key: str) -> float | None:
     if (number := number_of(value)) is not None:
+        if isinstance(value, str) and 40_000 < number < 55_000:
+            return None  # A spreadsheet's count of days, or seconds from a start: nothing tells.
         if key.endswith("_ms"):
             return number / 1000
         while number > 1e11:  # In seconds, that is after the year 5000: it is ms, µs or ns.
@@ -101,8 +113,8 @@ def _seconds(value: Any, key: str) -> float | None:
 
 def answer_length(fields: Fields, depth: int = 0, *, usage: bool = False) -> int | None:
     for key in (*LENGTHS, "output") if usage else LENGTHS:
-        if key in fields and (number := number_of(fields[key])) and number >= 1:
-            return int(number)
+        if key in fields and (length := integer_of(fields[key])) and length > 0:
+            return length
     for key in (*_ANSWERS, *(["body"] if depth else [])) if depth < _DEEPEST else ():
         if key in fields:
             inner = object_of(fields[key])

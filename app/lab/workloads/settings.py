@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .fields import Fields, is_bookkeeping, number_of, object_of, parsed, words
+from .fields import Fields, integer_of, is_bookkeeping, number_of, object_of, parsed, words
 
 # Objects in which logs and other APIs keep the settings.
 GROUPS = words(
@@ -25,13 +25,6 @@ _RENAMED = {
 
 # It gives None for a value that the field does not take.
 Convert = Callable[[Any], Any]
-
-
-def _integer(value: Any) -> int | None:
-    if type(value) is int:
-        return value
-    number = number_of(value)
-    return int(number) if number is not None and number.is_integer() else None
 
 
 def _at_least(least: int, convert: Convert) -> Convert:
@@ -81,7 +74,7 @@ def _tool_choice(value: Any) -> Any:
 
 _CONVERSIONS: dict[str, Convert] = {
     "temperature": _at_least(0, number_of),
-    **dict.fromkeys(words("max_tokens n"), _at_least(1, _integer)),
+    **dict.fromkeys(words("max_tokens n"), _at_least(1, integer_of)),
     **dict.fromkeys(
         words("top_p min_p presence_penalty frequency_penalty repetition_penalty length_penalty"),
         number_of,
@@ -91,7 +84,7 @@ _CONVERSIONS: dict[str, Convert] = {
             "top_k seed min_tokens top_logprobs prompt_logprobs truncate_prompt_tokens "
             "thinking_token_budget"
         ),
-        _integer,
+        integer_of,
     ),
     **dict.fromkeys(
         words(
@@ -108,7 +101,7 @@ _CONVERSIONS: dict[str, Convert] = {
     **dict.fromkeys(words("stop_token_ids allowed_token_ids bad_words documents"), _of_type(list)),
     **dict.fromkeys(words("reasoning_effort cache_salt chat_template"), _text),
     # A flag in chat, and a number in completions.
-    "logprobs": lambda value: _integer(value) if _flag(value) is None else _flag(value),
+    "logprobs": lambda value: integer_of(value) if _flag(value) is None else _flag(value),
     "stop": lambda value: _of_type(list)(value) or _text(value),
     "tools": _of_type(list),
     "tool_choice": _tool_choice,

@@ -22,7 +22,9 @@ def is_table(head: str) -> bool:
     for place, line in enumerate(lines[:5]):
         for separator in "\t" if place else "\t,;|":
             cells = _cells(line, separator)
-            if not all(_LABEL.fullmatch(cell) and cell.count(" ") < 3 for cell in cells):
+            if not cells or not all(
+                _LABEL.fullmatch(cell) and cell.count(" ") < 3 for cell in cells
+            ):
                 continue
             if len(cells) == 1:
                 if not place and snake_case(cells[0]) in ("prompt", "prompts", "question"):
@@ -54,10 +56,20 @@ def table_records(text: Text) -> Records:
 
 def _find_header(head: str) -> tuple[int, str, list[str]]:
     """The first line that names a prompt's column, split by what gives it the most cells."""
+    title = None
     for number, line in enumerate(head.split("\n")[:_LINES_ABOVE_HEADER], 1):
         readings = [(separator, _cells(line, separator)) for separator in f"{_NO_SEPARATOR},;\t|"]
         if headers := [reading for reading in readings if _is_header(reading[1])]:
-            return number, *max(headers, key=lambda reading: len(reading[1]))
+            separator, cells = max(headers, key=lambda reading: len(reading[1]))
+            named = [snake_case(cell) for cell in cells if cell]
+            if len(named) > 1 or named[0] in ("prompt", "question", "problem", "messages"):
+                return number, separator, cells
+            # A word such as "Prompts" is a title if a header follows it.
+            title = title or (number, separator, cells)
+        elif title and line.strip(" ,;\t|"):
+            break
+    if title:
+        return title
     raise BadFile("line 1", 'no column is headed "prompt". Add a header row.')
 
 
