@@ -17,9 +17,9 @@ from app.recording.format import Transcript, encode, new_file_name
 BOUND_MB = 250
 SAMPLE = 256
 
-# The child imports what `bench` does. It gives its VmHWM, since ru_maxrss starts at the parent's.
+# The child gives its own VmHWM, since its ru_maxrss starts at the parent's.
 _CHILD = f"""
-import pathlib, sys, app.cli.bench, app.lab.workloads
+import pathlib, sys, app.lab.workloads
 print(app.lab.workloads.sample_workload(sys.argv[1], {SAMPLE}).total)
 print(pathlib.Path("/proc/self/status").read_text())
 """
