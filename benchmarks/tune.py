@@ -1,32 +1,50 @@
 """`draftgate tune` beside the sweep that it replaces: a start of `vllm serve` for each K.
 
-Both have the same prompts, lengths, repeats and GEMM kernel.
+Both have the same prompts, lengths, repeats and GEMM kernel. That sweep gives the time to beat, but
+its starts differ by more than its values of K do. So the choice is judged by new runs of every
+setting in turn on one gateway, and the sweep's own ranking is printed beside that.
+
+Each part is printed once it is known, and kept in the folder. No server is started after
+`_MINUTES`; the same `--folder` then adds the rest.
 """
 
 import argparse
 import asyncio
 import json
+import math
+import os
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from app.errors import DraftgateError
 from app.lab.client.endpoint import Endpoint
-from app.lab.launch.launcher import Gateway
+from app.lab.intervals import Ratio, mean_ratio
+from app.lab.launch.launcher import Gateway, Launcher
 from app.lab.tune.folder import RESULTS, read_results
 from app.lab.tune.measure import Meter
-from app.lab.tune.results import Results
-from app.lab.workloads import read_workload
+from app.lab.tune.results import Candidate, Results, Tokens
+from app.lab.workloads import sample_workload
 from benchmarks.serving.measure import pair_setup
 from scripts import models
 from testkit.servers import PEER, ServerSetup, describe_hardware, same_gemm_flags
 
 TIME_TARGET, CHOICE_TARGET = 1 / 3, 0.97
 _TOKENS = (1, 2, 3, 4, 5, 6)
-_LOAD = ["--workload=code", "--concurrency=1,2,4", "--requests=2,2,4", "--max-tokens=32"]
+_METHODS = ("draft-model", "ngram")
+_LOAD = ["--workload=code", "--in-order", "--temperature=0"]
+_LOAD += ["--concurrency=1,2,4", "--requests=2,2,4", "--max-tokens=32"]
+_MINUTES = 39
+# After a round of every setting, the choice and its nearest rivals get this many more.
+_RIVALS, _MORE_ROUNDS = 3, 2
+_TIMEOUT_SECONDS = 900
+
+# The tokens a second of each K that took its turn on one engine, at one concurrency.
+Block = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -41,21 +59,35 @@ class Swept:
 
 
 def measure(args: argparse.Namespace, folder: Path) -> bool:
-    setup = pair_setup()
+    deadline, setup = time.monotonic() + 60 * _MINUTES, pair_setup()
     for name in (setup.model, setup.drafter):
         models.download(name)
     results = _tune(setup, folder / "tuned")
-    record = folder / "sweep.jsonl"
-    record.touch()
-    rows = [Swept(**json.loads(line)) for line in record.read_text().splitlines()]
+    _print_tune(results)
+
+    choice = _choice(results)
+    first, *others = sorted(results.candidates, key=lambda one: _method(one) != choice[0])
+    blocks = {_method(first): _paired(first, results, folder, choice)}
+    share = _print_paired(blocks, choice)
+
     # Not in order of K, or a drift would pass for a trend.
     order = [*_TOKENS[1::2], *_TOKENS[::2]]
-    for point in [("none", 0), *((m, k) for k in order for m in ("draft-model", "ngram"))]:
-        if point not in [(row.method, row.tokens) for row in rows]:
-            rows.append(_restart(setup, *point, results, folder))
-            record.write_text("".join(f"{json.dumps(asdict(row))}\n" for row in rows))
-            print(rows[-1], file=sys.stderr)
-    return _report(results, rows)
+    points = [("none", 0), *((method, k) for k in order for method in _METHODS)]
+    one_of_each = 1 + len(_METHODS)
+    rows = _sweep(setup, points[:one_of_each], results, folder, math.inf)
+    ratio = _print_sweep(results, rows, points, choice)
+
+    for candidate in others:
+        if time.monotonic() < deadline:
+            blocks[_method(candidate)] = _paired(candidate, results, folder, choice)
+            share = _print_paired(blocks, choice)
+    for count in range(len(rows) + 1, len(points) + 1):
+        if len(rows := _sweep(setup, points[:count], results, folder, deadline)) < count:
+            break
+        ratio = _print_sweep(results, rows, points, choice)
+    if len(rows) < len(points) or len(blocks) < len(results.candidates):
+        _print(f"That is all for {_MINUTES} minutes. For the rest, pass --folder={folder}.")
+    return share >= CHOICE_TARGET and ratio < TIME_TARGET
 
 
 def _tune(setup: ServerSetup, out: Path) -> Results:
@@ -69,6 +101,89 @@ def _tune(setup: ServerSetup, out: Path) -> Results:
     return read_results(out / RESULTS)
 
 
+def _method(candidate: Candidate) -> str:
+    return str(candidate.deployment.drafter.method)
+
+
+def _choice(results: Results) -> tuple[str, Tokens]:
+    chosen = results.recommendation
+    assert chosen is not None
+    methods = {one.name: _method(one) for one in results.candidates}
+    return methods.get(chosen.candidate or "", "none"), chosen.tokens or 0
+
+
+def _meter(gateway: Gateway, results: Results) -> Meter:
+    settings = results.settings
+    workload = sample_workload(settings.workload, max(settings.requests.values()), in_order=True)
+    return Meter(gateway, settings, workload)
+
+
+def _paired(
+    candidate: Candidate, results: Results, folder: Path, choice: tuple[str, Tokens]
+) -> list[Block]:
+    record = folder / f"paired-{_method(candidate)}.json"
+    if not record.exists():
+        chosen = choice[1] if choice[0] == _method(candidate) else None
+        blocks = asyncio.run(_in_turn(candidate, results, record.with_suffix(".log"), chosen))
+        record.write_text(json.dumps(blocks))
+    return list(json.loads(record.read_text()))
+
+
+async def _in_turn(
+    candidate: Candidate, results: Results, log: Path, chosen: Tokens | None
+) -> list[Block]:
+    """It shares no run with `tune`, and none of its statistics."""
+    prompts, launcher = results.prompts, Launcher({}, os.environ, *[_TIMEOUT_SECONDS] * 2)
+    assert prompts is not None
+    blocks: list[Block] = []
+    async with launcher.serving(candidate.deployment, log, admin=True) as gateway:
+        meter = _meter(gateway, results)
+
+        async def take_turns(values: Sequence[Tokens]) -> None:
+            for level in results.settings.requests:
+                block, turn = {}, 2 * len(blocks) % len(values)
+                for tokens in [*values[turn:], *values[:turn]][:: (-1) ** len(blocks)]:
+                    await gateway.speculation(pin=tokens)
+                    run = await meter.measure(prompts, level)
+                    block[str(tokens)] = run.load.tokens_per_second
+                print(f"{candidate.name}, concurrency {level}: {block}", file=sys.stderr)
+                blocks.append(block)
+
+        await gateway.speculation(pin=_TOKENS[-1])
+        await meter.warm_up(prompts)
+        values: list[Tokens] = [0, *candidate.tokens]
+        await take_turns(values)
+        if chosen is not None:
+            rivals = [k for k in values if k != chosen]
+            rivals.sort(key=lambda k: -_ratio(blocks, k, chosen).value)
+            for _ in range(_MORE_ROUNDS):
+                await take_turns([chosen, *rivals[:_RIVALS]])
+    return blocks
+
+
+def _ratio(blocks: Sequence[Block], one: Tokens | str, other: Tokens | str) -> Ratio:
+    a, b = str(one), str(other)
+    return mean_ratio([block[a] / block[b] for block in blocks if a in block and b in block])
+
+
+def _sweep(
+    setup: ServerSetup,
+    points: Sequence[tuple[str, int]],
+    results: Results,
+    folder: Path,
+    deadline: float,
+) -> list[Swept]:
+    record = folder / "sweep.jsonl"
+    record.touch()
+    rows = [Swept(**json.loads(line)) for line in record.read_text().splitlines()]
+    for point in points[len(rows) :]:
+        if time.monotonic() < deadline:
+            rows.append(_restart(setup, *point, results, folder))
+            record.write_text("".join(f"{json.dumps(asdict(row))}\n" for row in rows))
+            print(rows[-1], file=sys.stderr)
+    return rows
+
+
 def _restart(setup: ServerSetup, method: str, tokens: int, results: Results, folder: Path) -> Swept:
     flags = [*setup.flags, *same_gemm_flags()]
     if tokens:
@@ -77,40 +192,80 @@ def _restart(setup: ServerSetup, method: str, tokens: int, results: Results, fol
     settings, prompts, began = results.settings, results.prompts, time.monotonic()
     assert prompts is not None
     with replace(setup, flags=flags).start(PEER, folder) as server:
-        gateway = Gateway(Endpoint(server.url), setup.model, "", server.log)
-        meter = Meter(gateway, settings, read_workload(settings.workload))
-        asyncio.run(meter.warm_up(prompts, whole=True))
+        meter = _meter(Gateway(Endpoint(server.url), setup.model, "", server.log), results)
+        asyncio.run(meter.warm_up(prompts))
         levels = [*settings.requests] * settings.repeats
-        runs = [asyncio.run(meter.measure(prompts, level)) for level in levels]
+        runs = [asyncio.run(meter.measure(prompts, level)).load for level in levels]
     seconds = time.monotonic() - began
     speed = geometric_mean(run.tokens_per_second for run in runs)
     return Swept(method, tokens, speed, seconds, seconds - sum(run.seconds for run in runs))
 
 
-def _report(results: Results, rows: list[Swept]) -> bool:
-    chosen = results.recommendation
-    assert chosen is not None
-    methods = {one.name: one.deployment.drafter.method for one in results.candidates}
-    speeds = {(row.method, row.tokens): row.tokens_per_second for row in rows}
-    best, base = max(speeds.values()), speeds["none", 0]
-    choice = methods.get(chosen.candidate or "", "none"), chosen.tokens
-    # `vllm serve` has no `auto`, so that is judged by its own speed-up.
-    gain = chosen.speedup.value if chosen.speedup else 1
-    share = next((v for point, v in speeds.items() if point == choice), gain * base) / best
+def _print(*lines: str) -> None:
+    print(*lines, "", sep="\n", flush=True)
 
-    each_k = sum(row.seconds for row in rows)
-    more_starts = (len(results.settings.requests) - 1) * sum(row.restart_seconds for row in rows)
-    verifying = sum(start.verify_seconds for start in results.starts)
-    print(f"{describe_hardware()}\n\n{chosen.sentence}\n")
-    print("\n".join(f"{m}, K={k}: {v / base:.3f}x" for (m, k), v in sorted(speeds.items())))
-    print(f"\nThe choice has {share:.3f} of the sweep's best (target {CHOICE_TARGET}).")
-    print(f"tune: {results.seconds:.0f} s, of which {verifying:.0f} s verifying.")
+
+def _print_tune(results: Results) -> None:
+    assert results.recommendation is not None
+    _print(
+        describe_hardware(),
+        results.recommendation.sentence,
+        f"tune: {results.seconds:.0f} s, for {len(results.starts)} starts and {len(results.runs)} "
+        f"runs. Runs took {sum(run.seconds for run in results.runs):.0f} s, verification "
+        f"{sum(start.verify_seconds for start in results.starts):.0f} s and starts "
+        f"{sum(start.seconds_to_ready for start in results.starts):.0f} s.",
+    )
+
+
+def _print_paired(blocks: Mapping[str, Sequence[Block]], choice: tuple[str, Tokens]) -> float:
+    """Return the choice's share of the best speed. Across methods, that goes through K=0."""
+    method, tokens = choice
+    gain = _ratio(blocks[method], tokens, 0).value if tokens else 1
+    lines, shares = [], {"itself": 1.0}
+    for name, own in blocks.items():
+        for k in sorted(own[0]):
+            over_zero, setting = _ratio(own, k, 0), f"{name}, K={k}"
+            direct = _ratio(own, tokens, k) if name == method else None
+            shares[setting] = direct.value if direct else gain / over_zero.value
+            share = direct or f"{shares[setting]:.2f}"
+            lines.append(f"{setting}: {over_zero} of K=0. The choice has {share} of its speed.")
+    best = min(shares, key=shares.__getitem__)
+    _print(
+        f"Measured in turn, on one gateway for each of {', '.join(blocks)}:",
+        *lines,
+        f"The choice has {shares[best]:.3f} of the best, {best} (target {CHOICE_TARGET}).",
+    )
+    return shares[best]
+
+
+def _print_sweep(
+    results: Results,
+    rows: Sequence[Swept],
+    points: Sequence[tuple[str, int]],
+    choice: tuple[str, Tokens],
+) -> float:
+    """Return tune's share of the time. A start still to come counts as its method's mean."""
+    speeds = {(row.method, row.tokens): row.tokens_per_second for row in rows}
+    lines = [f"The sweep by restarts, after {len(rows)} of its {len(points)} starts:"]
+    lines += [f"{m}, K={k}: {v / speeds['none', 0]:.3f}x" for (m, k), v in sorted(speeds.items())]
+    if chosen := next((speed for point, speed in speeds.items() if point == choice), None):
+        lines.append(f"The choice has {chosen / max(speeds.values()):.3f} of the best of these.")
+
+    def total(field: str) -> float:
+        alike = ([row for row in rows if row.method == method] for method, _ in points)
+        return sum(fmean(getattr(row, field) for row in some) for some in alike)
+
+    each_k = total("seconds")
+    each_load = each_k + (len(results.settings.requests) - 1) * total("restart_seconds")
+    unverified = results.seconds - sum(start.verify_seconds for start in results.starts)
+    how = "measured" if len(rows) == len(points) else "estimated from the starts so far"
     for name, seconds in (
-        ("a start for each K, measured", each_k),
-        ("a start for each K and concurrency, counted from those starts", each_k + more_starts),
+        (f"A start for each K, {how}", each_k),
+        ("A start for each K and concurrency, counted from those starts", each_load),
     ):
-        ratios = results.seconds / seconds, (results.seconds - verifying) / seconds
-        print(
-            f"{name}: {seconds:.0f} s. tune takes {ratios[0]:.2f}, or {ratios[1]:.2f} unverified."
+        lines.append(
+            f"{name}: {seconds:.0f} s. tune takes {results.seconds / seconds:.3f}, "
+            f"or {unverified / seconds:.2f} unverified."
         )
-    return share >= CHOICE_TARGET and results.seconds < TIME_TARGET * (each_k + more_starts)
+    _print(*lines)
+    return results.seconds / each_load

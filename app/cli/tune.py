@@ -11,22 +11,28 @@ from typing import TYPE_CHECKING
 from drafters import releases
 
 from ..errors import UsageError
-from ..lab.workloads import Prompt
+from ..lab.client.spec import DEFAULT_MAX_TOKENS
+from ..lab.workloads import Workload
 from ..utils.text import printable
 from .load_options import (
     COUNT,
+    add_limits,
     add_load,
     add_verification,
     add_workload,
+    open_requests_of,
     read_prompts,
     requests_of,
 )
-from .numbers import at_least, duration, several
+from .numbers import duration, several
 
 if TYPE_CHECKING:
     from ..lab.tune.results import TuneSettings
 
 logger = logging.getLogger(__name__)
+
+# With fewer, a run cannot show whether an engine keeps up.
+_MIN_OPEN_LOOP_REQUESTS = 16
 
 
 def run(argv: Sequence[str]) -> int:
@@ -40,7 +46,11 @@ def run(argv: Sequence[str]) -> int:
     from ..lab.tune.run import tune, write_outputs
     from .under_test import read_deployment
 
-    workload = read_prompts(args, max(requests_of(args).values())).prompts
+    folder = OutputFolder(args.out.expanduser())
+    if not args.overwrite and folder.began_unpaired():  # Its command had these defaults.
+        args.in_order, args.temperature = True, args.temperature or 0.0
+        args.max_tokens = args.max_tokens or DEFAULT_MAX_TOKENS
+    workload = read_prompts(args, max((open_requests_of(args) or requests_of(args)).values()))
     settings = _settings(args, workload)
     if max(args.k or [0]) > MAX_STEERED_TOKENS:
         raise UsageError(f"K is at most {MAX_STEERED_TOKENS}. Lower --k.")
@@ -51,7 +61,6 @@ def run(argv: Sequence[str]) -> int:
     )
     planned = plan(planner, args.candidate, settings)
 
-    folder = OutputFolder(args.out.expanduser())
     with folder.locked():
         if args.overwrite and (place := folder.set_aside()):
             logger.info("The earlier files are now in %s.", printable(str(place)))
@@ -63,21 +72,30 @@ def run(argv: Sequence[str]) -> int:
     return int(results.recommendation.candidate is None or not compared)
 
 
-def _settings(args: argparse.Namespace, workload: Sequence[Prompt]) -> "TuneSettings":
+def _settings(args: argparse.Namespace, workload: Workload) -> "TuneSettings":
     from ..lab.tune.plan import workload_sha256
     from ..lab.tune.results import TuneSettings
 
     if args.objective == "latency" and (args.latency_limit or args.first_token_limit):
         raise UsageError("A limit goes with the objective throughput. Drop --objective latency.")
-    if args.max_tokens < 2:
+    open_requests = open_requests_of(args)
+    if any(count < _MIN_OPEN_LOOP_REQUESTS for count in open_requests.values()):
+        raise UsageError(
+            f"It takes {_MIN_OPEN_LOOP_REQUESTS} requests to tell whether a rate is held. "
+            "Raise --requests."
+        )
+    if args.max_tokens == 1:
         raise UsageError("The first token is never drafted. Raise --max-tokens.")
     given = {name: value for name, value in vars(args).items() if name in TuneSettings.model_fields}
     return TuneSettings.model_validate(
         given
         | {
             "workload": printable(args.workload),
-            "workload_sha256": workload_sha256(workload),
-            "requests": requests_of(args),
+            "workload_sha256": workload_sha256(workload.prompts),
+            "requests": {} if open_requests else requests_of(args),
+            "open_requests": open_requests,
+            "arrivals": bool(args.arrivals),
+            "seed": args.seed or 0,
             "chat": args.endpoint == "chat",
             "latency_limit_ms": args.latency_limit,
             "first_token_limit_ms": args.first_token_limit,
@@ -88,13 +106,13 @@ def _settings(args: argparse.Namespace, workload: Sequence[Prompt]) -> "TuneSett
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="draftgate tune",
-        usage="%(prog)s [the arguments of `draftgate serve`] --workload NAME|FILE --out DIR "
+        usage="%(prog)s [the arguments of `draftgate serve`] --workload NAME|PATH --out DIR "
         "[options]",
         description="Find the fastest drafter and K, verify its output, and write its deployment.",
         epilog="example: draftgate tune Qwen/Qwen3-8B --workload prompts.jsonl --out tuned",
         allow_abbrev=False,
     )
-    add, limit = parser.add_argument, at_least(0.001, float)
+    add = parser.add_argument
     add("--out", required=True, type=Path, metavar="DIR", help="an unfinished run there resumes")
     add("--overwrite", action="store_true", help="set an earlier run in DIR aside, and start anew")
     add(
@@ -113,11 +131,9 @@ def _parser() -> argparse.ArgumentParser:
         default="throughput",
         help="(default throughput)",
     )
-    add("--latency-limit", type=limit, metavar="MS", help="on the p95 time per token")
-    add("--first-token-limit", type=limit, metavar="MS", help="on the p95 time to the first token")
+    add_limits(parser)
     add("--budget", type=duration, metavar="TIME", help="finish within it, such as 45m or 2h")
     add_workload(parser)
     add_load(parser, levels=[1, 4, 16], min_repeats=2)
-    parser.set_defaults(max_tokens=128, temperature=0.0, in_order=True)
     add_verification(parser)
     return parser

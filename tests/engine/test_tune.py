@@ -29,11 +29,11 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
     command += [*SMALL, FAULTS, "--no-enable-log-requests", "--uds=unused", "--out=out"]
     command += [f"--candidate=draft-model:{tiny_model}", "--candidate=ngram,no_such_option=1"]
     command += [f"--workload={workload}", "--k=1,2,4", "--concurrency=1,2", "--requests=2"]
-    command += ["--max-tokens=12", "--repeats=2", "--spec-lookup=off", "--json"]
+    command += ["--max-tokens=12", "--repeats=2", "--spec-lookup=off", "--in-order", "--json"]
     options = {"cwd": tmp_path, "env": ENVIRON | {"PYTHONPATH": PLUGINS}, "text": True}
 
     with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as first:
-        assert any("Run 6," in line for line in first.stderr)
+        assert any("Run 8," in line for line in first.stderr)
         engine = psutil.Process(first.pid).children(recursive=True)
         os.kill(first.pid, signal.SIGKILL)
     assert len(engine) > 1
@@ -47,12 +47,16 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
     assert (winner["status"], winner["verification"]["verdict"]) == ("confirmed", "passes")
     assert (crashed["status"], "no_such_option" in crashed["reason"]) == ("failed", True)
     stages = [start["stage"] for start in results["starts"]]
-    assert stages == ["baseline", "sweep", "sweep", "confirm", "baseline"]
+    assert stages == ["sweep", "sweep", "confirm", "baseline"]
+    assert [start["k0_is_baseline"] for start in results["starts"][:2]] == [True, True]
+    assert results["prompts"]["sample"] == "2 of 3 requests, the first in order"
     assert results["prompts"]["too_long"] == ["line 2"]
     assert len({run["output_tokens"] for run in results["runs"]}) == 1
     # K really moved: a drafter that is always right yields K + 1 tokens a step.
     swept = {p["tokens"]: p["tokens_per_step"] for p in results["points"] if p["stage"] == "sweep"}
     assert swept[1] <= 2 < 3 < swept[4]
+    drafted = {p["tokens"]: p["drafted_share"] for p in results["points"]}
+    assert drafted[0] == 0 < 0.5 < drafted[4]
 
     out = tmp_path / "out"
     written = yaml.safe_load((out / "deployment.yaml").read_text())
@@ -66,16 +70,20 @@ def test_a_winner_that_samples_wrongly_is_rejected(tiny_model, tmp_path, write):
     write("0.04", "slow")
     write("", "lose-sampling")
     command = [DRAFTGATE, "tune", tiny_model, "--dtype=float32", *SMALL, FAULTS, "--out=out"]
-    command += [f"--candidate=draft-model:{tiny_model},lookup=request"]
+    # With an engine option of its own, its K=0 cannot stand in for no drafter.
+    command += [f"--candidate=draft-model:{tiny_model},lookup=request,max_num_seqs=32"]
     command += [f"--workload={write('Why?', 'w.txt')}"]
-    command += ["--k=4", "--concurrency=1", "--requests=2", "--max-tokens=16", "--repeats=3"]
+    command += ["--k=4", "--rate=16", "--requests=16", "--max-tokens=16", "--repeats=3"]
     command += ["--objective=latency", "--budget=1h", "--json"]
     options = {"cwd": tmp_path, "env": ENVIRON | {"PYTHONPATH": PLUGINS}, "text": True}
     outcome = subprocess.run(command, capture_output=True, **options)
     assert outcome.returncode == 1, outcome.stderr
     results = json.loads(outcome.stdout)
     (candidate,) = results["candidates"]
-    assert candidate["status"] == "rejected"
+    assert candidate["status"] == "rejected", results["recommendation"]
+    stages = [start["stage"] for start in results["starts"] if start["rounds"]]
+    assert stages == ["baseline", "sweep", "confirm", "baseline"]
+    assert {(point["concurrency"], point["rate"]) for point in results["points"]} == {(None, 16)}
     assert "It failed the check 'sampled" in candidate["reason"]
     assert candidate["verification"]["looked_up"] is not None
     assert results["recommendation"]["candidate"] == "no drafter"

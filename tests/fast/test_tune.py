@@ -10,7 +10,7 @@ import yaml
 
 from app.config import load_deployment
 from app.lab.tune.folder import OutputFolder, read_results
-from app.lab.tune.report.outputs import deployment_file, table_file
+from app.lab.tune.report.outputs import deployment_file, summary, table_file
 from app.lab.tune.report.page import report_file
 from tests.fast.world import Drafting
 from tests.support import ROOT
@@ -43,7 +43,7 @@ def methods(world):
 def test_the_best_setting_is_confirmed_with_the_file_that_is_written(tune, world):
     outcome = tune("--k=1,2,3,4,5,6,8,12")
     assert (outcome.code, chosen(outcome)) == (0, (EAGLE, 2))
-    assert methods(world) == ["none", "ngram", "eagle3", "eagle3", "none"]
+    assert methods(world) == ["ngram", "eagle3", "eagle3", "none"]
     written = yaml.safe_load((tune.out / "deployment.yaml").read_text())
     confirmed, admin = world.starts[-2]
     assert (written, admin) == ({k: v for k, v in confirmed.items() if v}, False)
@@ -58,7 +58,7 @@ def test_the_best_setting_is_confirmed_with_the_file_that_is_written(tune, world
     assert outcome.results["versions"]["vllm"]
 
 
-def test_values_predicted_to_lose_are_pruned_and_predicted_but_auto_is_always_run(tune):
+def test_values_predicted_to_lose_are_pruned_and_predicted(tune):
     outcome = tune("--k=1,2,3,4,5,6,8,12")
     eagle = outcome.results["candidates"][1]
     assert [one["tokens"] for one in eagle["omitted"]] == [4, 5, 6, 8]
@@ -84,7 +84,7 @@ def test_what_was_pruned_behind_a_leader_is_run_if_the_leader_is_out(
 
 
 def test_every_run_has_the_same_prompts_and_lengths_and_a_cache_of_its_own(tune, world):
-    outcome = tune()
+    outcome = tune("--in-order")
     batches = [
         bodies for bodies in world.loads if bodies[0]["max_tokens"] == 7 and len(bodies) == 8
     ]
@@ -111,7 +111,7 @@ def test_no_drafter_is_the_answer_when_all_lose(tune, world):
     world.drafters = {"eagle3": Drafting(0.2, DEAR), "ngram": Drafting(0, CHEAP)}
     outcome = tune()
     assert (outcome.code, chosen(outcome)) == (0, ("no drafter", 0))
-    assert methods(world) == ["none", "ngram", "eagle3", "none"]
+    assert methods(world) == ["ngram", "eagle3"]
     assert "method: none" in (tune.out / "deployment.yaml").read_text()
 
 
@@ -125,13 +125,6 @@ def test_of_two_drafters_that_tie_the_one_with_no_checkpoint_wins(tune, world):
     world.drafters = {"eagle3": Drafting(0.705, CHEAP), "ngram": Drafting(0.7, CHEAP)}
     world.noise = 0.02
     assert chosen(tune("--k=1,4", "--spec-lookup=off"))[0] == "ngram"
-
-
-def test_a_machine_that_speeds_up_shows_as_drift_and_not_as_a_gain(tune, world):
-    world.drafters, world.slowing = {"ngram": Drafting(0, {1: 0, 8: 0})}, -0.05
-    outcome = tune("--spec-lookup=off", candidates=["ngram"])
-    assert chosen(outcome) == ("no drafter", 0)
-    assert outcome.results["drift"] == pytest.approx(0.95 / 0.8, rel=0.01)
 
 
 def test_auto_wins_where_no_one_k_suits_every_load(tune, world):
@@ -185,7 +178,7 @@ def test_with_nothing_left_to_compare_it_exits_1(tune, world):
 
 
 @pytest.mark.parametrize("loads", [4, 13, 40, -7, -2])
-def test_an_interrupted_run_resumes_and_repeats_no_run(tune, world, loads):
+def test_an_interrupted_run_resumes_and_keeps_its_runs(tune, world, loads):
     def keys(outcome):
         names = ("candidate", "stage", "tokens", "concurrency", "repeat")
         return [tuple(run[name] for name in names) for run in outcome.results["runs"]]
@@ -282,6 +275,8 @@ def test_results_of_format_version_1_open_whole():
         assert json.dumps(new["deployment"]) == json.dumps(old["deployment"])
     assert yaml.safe_load(deployment_file(results))["model"] == results.baseline.model
     assert "Speed-up by K" in report_file(results)
+    # In that run, n-gram's K=1 was its best.
+    assert "ngram at K=1 ties, at 1.0" in "\n".join(summary(results))
 
 
 @pytest.mark.parametrize(
@@ -300,6 +295,7 @@ def test_results_of_format_version_1_open_whole():
         (["--budget=30"], "a time such as"),
         (["--requests=8,8,8"], "one for each"),
         (["--repeats=1"], "at least 2"),
+        (["--max-tokens=1"], "never drafted"),
         (["--k=200"], "at most 128"),
         (["--concurency=4"], "Did you mean '--concurrency'"),
     ],

@@ -104,7 +104,7 @@ def test_a_faulty_lookup_leaves_its_drafter_in_the_running(tune, world, fault):
 
 def test_a_run_resumes_amid_the_lookup_but_not_with_another_mode(tune, world):
     tune()
-    world.interrupt_at, world.loads[:] = len(world.loads) - 16, []
+    world.interrupt_at, world.loads[:] = len(world.loads) - 3, []
     stopped = tune("--overwrite").results
     assert stopped["runs"][-1]["candidate"] == f"{EAGLE} + lookup"
     assert "other lookup settings" in tune("--spec-lookup=off").err
@@ -124,7 +124,7 @@ def test_a_run_from_before_the_lookup_resumes_without_it(tune, world):
     (tune.out / "results.json").write_text(json.dumps(results))
     outcome = tune("--k=1,3,6", candidates=["ngram"])
     assert "Resuming after" in outcome.err
-    modes = {document["drafter"].get("lookup") for document, _ in world.starts[1:-1]}
+    modes = {document["drafter"].get("lookup") for document, _ in world.starts[:-1]}
     assert modes == {"off"}
     assert (written(tune)["num_speculative_tokens"], written(tune)["lookup"]) == ("auto", "off")
 

@@ -124,23 +124,30 @@ def test_prefill_is_no_part_of_a_steps_cost():
     assert predicted.tokens_per_second == pytest.approx(true(3).tokens_per_second)
 
 
+def predicted(sweep, speeds, measured, tokens):
+    low, high = max(k for k in measured if k < tokens), min(k for k in measured if k > tokens)
+    ends = (low, figures(speeds[low])), (high, figures(speeds[high]))
+    return StepCostLine(*ends, sweep.survival[high]).at(tokens).tokens_per_second
+
+
 def test_on_the_published_sweeps_the_prediction_is_close_and_pruning_keeps_the_best():
     errors, losses = [], []
     for sweep in read_sweeps(shared_data("mi300x_sweeps.csv")):
         speeds = {k: (1 + sum(sweep.survival[k])) / sweep.costs[k] for k in sweep.costs if k}
         low, *between, high = sorted(speeds)
-        line = StepCostLine(
-            (low, figures(speeds[low])), (high, figures(speeds[high])), sweep.survival[high]
-        )
-        predictions = {k: line.at(k).tokens_per_second for k in between}
+        predictions = {k: predicted(sweep, speeds, [low, high], k) for k in between}
         errors += [abs(predictions[k] / speeds[k] - 1) for k in between]
-        best = max(speeds[low], speeds[high])
-        for k in sorted(predictions, key=predictions.get, reverse=True):
-            if predictions[k] > best * (1 - sweeping._PRUNE_MARGIN):
-                best = max(best, speeds[k])
+        measured = [low, high]
+        while True:
+            best = max(speeds[k] for k in measured)
+            left = {k: predicted(sweep, speeds, measured, k) for k in between if k not in measured}
+            unpruned = [k for k in left if left[k] > best * (1 - sweeping._PRUNE_MARGIN)]
+            if not unpruned:
+                break
+            measured += sorted(unpruned, key=left.get)[-sweeping._NEW_IN_A_ROUND :]
         losses.append(1 - best / max(speeds.values()))
     assert median(errors) < 0.035
-    assert sum(loss > 0.03 for loss in losses) <= 1
+    assert max(losses) == 0
 
 
 def test_the_hardware_names_each_gpu(tmp_path):

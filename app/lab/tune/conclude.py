@@ -1,23 +1,14 @@
 """Sum a finished run up: its points, and the recommendation."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-from .objective import Objective, average
+from .comparison import NO_DRAFTER, Setting
+from .objective import ByLevel, Objective
 from .ranking import Ranking, ScoredSetting
-from .results import (
-    BASELINE,
-    Candidate,
-    Figures,
-    Gain,
-    Point,
-    Recommendation,
-    Results,
-    Stage,
-    Tokens,
-    label,
-)
-from .sweep import counters_of
+from .results import BASELINE, Candidate, Gain, Point, Recommendation, Results, Run, label
+from .sweep import counters_of, drafted_share
 
 _SAME = Gain(value=1, low=1, high=1)
 _VERIFIED = {
@@ -27,9 +18,9 @@ _VERIFIED = {
 
 
 def conclude(results: Results) -> None:
-    ranking = Ranking(results, Objective.of(results.settings))
-    results.points = list(_points(results, ranking.objective))
-    results.drift = math.exp(ranking.baseline_scores[-1] - ranking.baseline_scores[0])
+    ranking = Ranking.of(results)
+    results.points = list(_points(ranking))
+    results.drift = ranking.comparison.drift(ranking.objective)
     results.recommendation = _recommendation(ranking)
 
 
@@ -37,98 +28,129 @@ def describe_gain(gain: Gain) -> str:
     return f"{gain.value:.2f}\u00d7 ({gain.low:.2f} to {gain.high:.2f})"
 
 
-def _points(results: Results, objective: Objective) -> Iterator[Point]:
-    at = {level: Ranking(results, objective.at(level)) for level in objective.levels}
+def _points(ranking: Ranking) -> Iterator[Point]:
+    comparison = ranking.comparison
+    settings = [NO_DRAFTER]
+    predicted: dict[Setting, ByLevel] = {}
+    for candidate in ranking.results.candidates:
+        settings += [Setting(candidate.name, "sweep", tokens) for tokens in candidate.tokens]
+        settings += [Setting(candidate.name, "confirm", tokens) for tokens in candidate.tokens]
+        for one in candidate.omitted:
+            predicted[Setting(candidate.name, "sweep", one.tokens)] = dict(one.predicted.items())
+    for setting in settings:
+        if figures := comparison.figures(setting) or predicted.get(setting):
+            yield from _points_of(ranking, setting, figures)
 
-    def point(
-        name: str, stage: Stage, tokens: Tokens, level: int, prediction: Figures | None
-    ) -> Point:
-        runs = [run for run in results.runs_of(name, stage, tokens) if run.concurrency == level]
-        figures = [prediction] if prediction else [run.figures for run in runs]
-        scores = at[level].objective.scores([{level: one} for one in figures])
-        baseline, counters = at[level].baseline, counters_of([] if prediction else runs)
+
+def _points_of(ranking: Ranking, setting: Setting, figures: ByLevel) -> Iterator[Point]:
+    results, repeats = ranking.results, ranking.comparison.rounds_of(setting)
+    own = _undrafted_runs(results) if setting == NO_DRAFTER else results.runs_of(*setting)
+    for level in ranking.objective.levels:
+        at = replace(ranking, objective=ranking.objective.at(level))
+        baseline, score = at.baseline, at.objective.score(figures)
         assert baseline is not None
-        gain = at[level].gain(ScoredSetting(name, stage, tokens, scores), baseline)
-        return Point(
-            candidate=name,
-            stage=stage,
-            tokens=tokens,
-            concurrency=level,
-            repeats=0 if prediction else len(runs),
-            figures=average(figures),
-            speedup=_SAME if stage == "baseline" else gain,
-            within_limits=objective.allows(average(figures)),
+        assert score is not None
+        gain = at.gain(ScoredSetting(setting, figures, score, repeats), baseline)
+        counters = counters_of([run for run in own if run.level == level])
+        load = next(run for run in results.counted_runs() if run.level == level)
+        yield Point(
+            **setting._asdict(),
+            **load.model_dump(include={"concurrency", "pace", "rate"}),
+            repeats=repeats,
+            figures=figures[level],
+            speedup=_SAME if setting == NO_DRAFTER else gain,
+            within_limits=ranking.objective.allows(figures[level]),
             acceptance_rate=counters.acceptance_rate,
             tokens_per_step=counters.tokens_per_step,
             prefix_cache_hit_rate=counters.prefix_cache_hit_rate,
             acceptance_by_position=counters.acceptance_by_position,
+            drafted_share=drafted_share(counters),
         )
 
-    yield from (point(BASELINE, "baseline", 0, level, None) for level in at)
-    stages: tuple[Stage, ...] = ("sweep", "confirm")
-    for candidate in results.candidates:
-        predicted = {one.tokens: one.predicted for one in candidate.omitted if one.predicted}
-        for stage in stages:
-            for tokens in candidate.tokens:
-                if results.rounds(candidate.name, stage, tokens):
-                    yield from (point(candidate.name, stage, tokens, level, None) for level in at)
-                elif stage == "sweep" and tokens in predicted:
-                    predictions = predicted[tokens].items()
-                    yield from (
-                        point(candidate.name, stage, tokens, *prediction)
-                        for prediction in predictions
-                    )
+
+def _undrafted_runs(results: Results) -> list[Run]:
+    return [
+        run
+        for run in results.counted_runs()
+        if run.stage == "baseline"
+        or (run.tokens == 0 and run.start is not None and results.starts[run.start].k0_is_baseline)
+    ]
 
 
 def _recommendation(ranking: Ranking) -> Recommendation:
-    winner, baseline = ranking.winner(), ranking.baseline
+    winner, baseline, results = ranking.winner(), ranking.baseline, ranking.results
     if winner:
         return _for_winner(ranking, *winner)
     if baseline is None:
         sentence = "Nothing keeps to the limit at any concurrency. Raise it, or lower the load."
+        if ranking.objective.open_loop:
+            sentence = f"Nothing holds the lowest {results.settings.level_name}. Lower it"
+            sentence += ", or raise the limit." if _has_limit(ranking.objective) else "."
         return Recommendation(sentence=sentence, candidate=None)
     settings = [setting for _, setting in ranking.best_per_candidate()]
     if best := max(settings, key=lambda setting: setting.score, default=None):
-        gain = ranking.gain(best, baseline)
-        why = (
-            f"the best other setting, {label(best.candidate, best.tokens)}, gives "
-            f"{describe_gain(gain)} its {_measure(ranking.objective)}, "
-            f"which is {'a tie' if gain.high >= 1 else 'a loss'}"
-        )
+        why = f"the best other setting, {label(best.candidate, best.tokens)}, "
+        if rate := _load(ranking, best).rate:
+            why += f"holds {_per_second(rate)}"
+        else:
+            gain = ranking.gain(best, baseline)
+            why += f"gives {describe_gain(gain)} its {_measure(ranking.objective)}"
+        why += f", which is {'a loss' if ranking.beats(baseline, best) else 'a tie'}"
     else:
-        statuses = {one.status for one in ranking.results.candidates}
+        statuses = {one.status for one in results.candidates}
         why = "no other setting keeps to the limit"
-        if not any(one.competes for one in ranking.results.candidates):
+        if not any(one.competes for one in results.candidates):
             why = f"no candidate is left to compare ({', '.join(sorted(statuses))})"
-    level = _level(ranking, baseline)
-    sentence = f"Use no drafter{_load(level)}: {why}."
-    return Recommendation(sentence=sentence, candidate=BASELINE, tokens=0, concurrency=level)
+    load = _load(ranking, baseline)
+    sentence = f"Use no drafter{load}: {why}."
+    return Recommendation(sentence=sentence, candidate=BASELINE, tokens=0, **load._asdict())
 
 
 def _for_winner(ranking: Ranking, candidate: Candidate, best: ScoredSetting) -> Recommendation:
     assert candidate.verification is not None
-    gain = ranking.gain(best, ranking.baseline) if ranking.baseline else None
-    why = "it keeps to the limit, and no drafter does not"
-    if gain:
+    baseline, load, gain = ranking.baseline, _load(ranking, best), None
+    if baseline is None:
+        why = f"it {'holds that' if load.rate else 'keeps to the limit'}, and no drafter does not"
+    elif rate := _load(ranking, baseline).rate:
+        why = f"no drafter holds only {_per_second(rate)}"
+    else:
+        gain = ranking.gain(best, baseline)
         why = f"it gives {describe_gain(gain)} the {_measure(ranking.objective)} of no drafter"
-    level = _level(ranking, best)
     return Recommendation(
-        sentence=f"Use {label(candidate.name, best.tokens)}{_load(level)}: {why}. "
+        sentence=f"Use {label(candidate.name, best.tokens)}{load}: {why}. "
         + _VERIFIED[candidate.verification.verdict],
         candidate=candidate.name,
         tokens=best.tokens,
         speedup=gain,
-        concurrency=level,
+        **load._asdict(),
     )
 
 
-def _level(ranking: Ranking, setting: ScoredSetting) -> int | None:
-    rounds = ranking.results.rounds(setting.candidate, setting.stage, setting.tokens)
-    return ranking.objective.counted(rounds)[0] if ranking.objective.limited else None
+class _Load(NamedTuple):
+    concurrency: int | None = None
+    rate: float | None = None
+
+    def __str__(self) -> str:
+        if self.rate:
+            return f", at up to {_per_second(self.rate)}"
+        return f", with a concurrency of {self.concurrency}" if self.concurrency else ""
 
 
-def _load(level: int | None) -> str:
-    return f", with a concurrency of {level}" if level else ""
+def _load(ranking: Ranking, setting: ScoredSetting) -> _Load:
+    """The one load at which the setting counts, if only one does."""
+    if not ranking.objective.limited:
+        return _Load()
+    (level,) = ranking.objective.counted(setting.figures)
+    run = next(run for run in ranking.results.counted_runs() if run.level == level)
+    return _Load(run.concurrency, run.rate)
+
+
+def _per_second(rate: float) -> str:
+    return f"{rate:.4g} requests/s"
+
+
+def _has_limit(objective: Objective) -> bool:
+    return bool(objective.token_limit or objective.first_token_limit)
 
 
 def _measure(objective: Objective) -> str:

@@ -67,9 +67,15 @@ class OutputFolder:
             raise UsageError(f"{self.path / present[0]} is there already. {_HINT}")
         if saved is None or not saved.runs:  # With nothing measured, the options may change.
             return planned
-        if changed := [k for k, v in _identity(saved).items() if v != _identity(planned)[k]]:
+        was, now = (_identity(one, saved.paired) for one in (saved, planned))
+        if changed := [name for name in was if was[name] != now[name]]:
             raise UsageError(f"{self.path} holds a run with other {' and '.join(changed)}. {_HINT}")
         return saved
+
+    def began_unpaired(self) -> bool:
+        """Whether its run began under a release that took the first prompts, and paired no runs."""
+        saved = read_results(self.path / RESULTS) if os.path.isfile(self.path / RESULTS) else None
+        return saved is not None and any(run.start is None for run in saved.runs)
 
     def save(self, results: Results) -> None:
         write_text(self.path / RESULTS, json.dumps(results.model_dump(), indent=1) + "\n")
@@ -115,15 +121,19 @@ def read_results(path: Path) -> Results:
         raise UsageError(f"{path} is not a file that `draftgate tune` wrote. {_HINT}") from error
 
 
-def _identity(results: Results) -> dict[str, object]:
+def _identity(results: Results, paired: bool) -> dict[str, object]:
     """What must be unchanged for the saved runs to be comparable with new ones."""
     hardware = {k: v for k, v in results.hardware.items() if k != "memory_bytes"}
+    settings = results.settings
     return {
         "hardware": hardware,
         "versions": results.versions,
         "engine options": document_of(results.baseline),
-        "prompts": results.settings.workload_sha256,
-        "settings": results.settings.model_dump(exclude={"workload", "workload_sha256"}),
+        # Releases that did not pair runs hashed the whole workload, and none of their runs counts.
+        "prompts": settings.workload_sha256 if paired else settings.workload,
+        "settings": settings.model_dump(
+            exclude={"workload", "workload_sha256", *([] if paired else ["seed"])}
+        ),
         "lookup settings": results.stated_lookup,
         "candidates": [
             (one.name, document_of(with_stated_lookup(one.deployment)), one.tokens)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from ...config.export import with_drafter
 from .conclude import describe_gain
-from .objective import Objective
 from .ranking import Ranking
 from .results import Candidate, Results, Tokens
 from .sweep import counters_of
@@ -15,7 +14,7 @@ def next_with_lookup(results: Results) -> Candidate | None:
 
     Where answers repeat their input, n-gram leads, yet a model drafter has the most to gain.
     """
-    ranking = Ranking(results, Objective.of(results.settings))
+    ranking = Ranking.of(results)
     ranked = sorted(ranking.best_per_candidate(), key=lambda pair: -pair[1].score)
     able = [candidate for candidate, _ in ranked if candidate.lookup_to_try]
     tried = {one.adds_lookup_to for one in results.candidates}
@@ -42,7 +41,7 @@ def _with_lookup(plain: Candidate, ranking: Ranking, stated: bool) -> Candidate:
 
 
 def lookup_notes(results: Results) -> Iterator[str]:
-    ranking = Ranking(results, Objective.of(results.settings))
+    ranking = Ranking.of(results)
     by_name = {one.name: one for one in results.candidates}
     for one in results.candidates:
         if one.lookup_unsafe:

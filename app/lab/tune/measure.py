@@ -1,83 +1,123 @@
 """Put the same load on every engine."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from secrets import token_hex
 
+from ..bench.holding import Limits, why_not_held
 from ..bench.results import LoadResult, percentile
 from ..bench.run import WARM_UP_TOKENS
+from ..client.arrivals import Arrivals
 from ..client.context_filter import fitting
-from ..client.load import LoadSpec, run_load
+from ..client.load import run_load
+from ..client.spec import LoadSpec
 from ..launch.launcher import Gateway
-from ..workloads import Prompt
-from .results import Figures, Prompts, TuneSettings
+from ..workloads import Prompt, Workload
+from .results import Figures, Level, Prompts, TuneSettings
 
 _MIN_MS = 0.001  # A whole answer may come in one chunk.
+# For the runs that are not measured, where the others are an open loop.
+_OPEN_LOOP_CONCURRENCY = 16
+
+
+@dataclass(frozen=True)
+class Measured:
+    load: LoadResult
+    # In an open loop: the requests a second, and why the engine did not keep up with them.
+    rate: float | None = None
+    behind: str | None = None
 
 
 class Meter:
-    def __init__(
-        self, gateway: Gateway, settings: TuneSettings, workload: Sequence[Prompt]
-    ) -> None:
+    def __init__(self, gateway: Gateway, settings: TuneSettings, workload: Workload) -> None:
         self._gateway, self._settings, self._workload = gateway, settings, workload
+        self._widest = max(settings.requests, default=_OPEN_LOOP_CONCURRENCY)
 
     async def choose_prompts(self) -> Prompts:
-        """Run on the baseline, whose answers fix the lengths that every candidate generates.
+        """Run with no draft. Its answers fix the lengths that every setting generates.
 
-        Running to --max-tokens would flatter a drafter: a model repeats itself past its end.
+        Running to the limit would flatter a drafter: a model repeats itself past its end.
         """
-        settings, gateway = self._settings, self._gateway
-        count, max_tokens = max(settings.requests.values()), settings.max_tokens
-        fitted = await fitting(
-            gateway.endpoint, gateway.model, self._workload, count, max_tokens, settings.chat
-        )
-        lengths = [max_tokens] * len(fitted.prompts)
+        settings, gateway, workload = self._settings, self._gateway, self._workload
+        count, server = max(settings.levels.values()), (gateway.endpoint, gateway.model)
+        fitted = await fitting(*server, workload.prompts, count, settings.max_tokens, settings.chat)
+        load = self._load(fitted.prompts)
+        lengths = list(map(load.length, fitted.prompts))
         if not settings.ignore_eos:
-            run = await self._run(fitted.prompts, None, len(lengths), max(settings.requests))
-            lengths = [max(2, sample.tokens) for sample in run.samples]
-        used = [prompt.where for prompt in fitted.prompts]
-        return Prompts(used=used, too_long=fitted.too_long, output_tokens=lengths)
+            run = await self._run(load, len(lengths), self._widest)
+            lengths = [
+                min(limit, max(2, sample.tokens // sample.answers))
+                for limit, sample in zip(lengths, run.samples, strict=True)
+            ]
+        from_records, overridden = load.fields_used()
+        return Prompts(
+            used=[prompt.where for prompt in fitted.prompts],
+            too_long=fitted.too_long,
+            output_tokens=lengths,
+            total=workload.total,
+            sample=replace(workload, prompts=fitted.prompts).describe(),
+            from_records=from_records,
+            overridden=overridden,
+        )
 
-    async def warm_up(self, prompts: Prompts, whole: bool) -> None:
-        """A new engine gets a full batch that shrinks to one, and a new K a single request."""
-        concurrency = max(self._settings.requests)
-        count = self._settings.warm_up
-        if count is None:
-            count = concurrency if whole else 1
-        longest = min(WARM_UP_TOKENS, self._settings.max_tokens)
-        used = used_prompts(self._workload, prompts)
-        lengths = [max(1, longest // 2 - number % longest) for number in range(len(used))]
-        await self._run(used, lengths, count, concurrency)
+    async def warm_up(self, prompts: Prompts) -> None:
+        """A full batch that shrinks to one."""
+        count = self._widest if self._settings.warm_up is None else self._settings.warm_up
+        longest = min(WARM_UP_TOKENS, self._settings.max_tokens or WARM_UP_TOKENS)
+        lengths = [
+            min(length, max(1, longest // 2 - number % longest))
+            for number, length in enumerate(prompts.output_tokens)
+        ]
+        load = self._load(used_prompts(self._workload, prompts), lengths)
+        await self._run(load, count, self._widest)
 
-    async def measure(self, prompts: Prompts, level: int) -> LoadResult:
-        used, count = used_prompts(self._workload, prompts), self._settings.requests[level]
-        return await self._run(used, prompts.output_tokens, count, level)
+    async def measure(self, prompts: Prompts, level: Level) -> Measured:
+        settings, count = self._settings, self._settings.levels[level]
+        load = self._load(used_prompts(self._workload, prompts), prompts.output_tokens)
+        if not settings.open_requests:
+            return Measured(await self._run(load, count, int(level)))
+        if settings.arrivals:
+            arrivals = Arrivals.recorded(load.prompts[:count], level)
+        else:
+            arrivals = Arrivals.at_rate(load, count, level, settings.seed or 0)
+        run = await self._run(load, len(arrivals.times), arrivals)
+        return Measured(run, arrivals.rate, why_not_held([run], arrivals, Limits()))
 
-    async def _run(
-        self, prompts: Sequence[Prompt], lengths: Sequence[int] | None, count: int, level: int
-    ) -> LoadResult:
-        settings, gateway = self._settings, self._gateway
-        options = {"temperature": settings.temperature, "chat": settings.chat, "salt": token_hex(8)}
-        load = LoadSpec.of(gateway.model, prompts, settings.max_tokens, **options)
-        if lengths:
-            load = dataclasses.replace(load, lengths=lengths, ignore_eos=True)
-        run = await run_load(gateway.endpoint, load, count, level)
+    def _load(self, prompts: Sequence[Prompt], lengths: Sequence[int] = ()) -> LoadSpec:
+        settings = self._settings
+        return LoadSpec(
+            self._gateway.model,
+            prompts,
+            settings.max_tokens,
+            settings.temperature,
+            settings.chat,
+            ignore_eos=bool(lengths),
+            lengths=lengths,
+            salt=token_hex(8),
+        )
+
+    async def _run(self, load: LoadSpec, count: int, pace: int | Arrivals) -> LoadResult:
+        gateway = self._gateway
+        run = await run_load(gateway.endpoint, load, count, pace)
         if run.failures:
-            raise gateway.failed(
-                f"{len(run.failures)} of {count} requests failed: {run.failures[0]}."
-            )
+            # An open loop may fill the queue, and the refusals then only mean too high a rate.
+            overloaded = isinstance(pace, Arrivals) and run.samples and await gateway.is_ready()
+            if not overloaded:
+                failed = f"{len(run.failures)} of {count} requests failed: {run.failures[0]}."
+                raise gateway.failed(failed)
         if run.counters.lookup_errors:
             raise gateway.failed("An error turned the lookup off.")
         return run
 
 
-def used_prompts(workload: Sequence[Prompt], prompts: Prompts) -> list[Prompt]:
-    looked_at = workload[: len(prompts.used) + len(prompts.too_long)]
+def used_prompts(workload: Workload, prompts: Prompts) -> list[Prompt]:
+    looked_at = workload.prompts[: len(prompts.used) + len(prompts.too_long)]
     too_long = set(prompts.too_long)
     return [prompt for prompt in looked_at if prompt.where not in too_long]
 
 
-def figures_of(run: LoadResult) -> Figures:
+def figures_of(measured: Measured) -> Figures:
+    run = measured.load
     first = [sample.first_token_seconds for sample in run.samples]
     each = [sample.seconds_per_token or 0 for sample in run.samples]
 
@@ -91,4 +131,5 @@ def figures_of(run: LoadResult) -> Figures:
         first_token_ms=milliseconds(first, 0.5),
         first_token_ms_p95=milliseconds(first, 0.95),
         waiting_share=sum(first) / (sum(first) + sum(s.decode_seconds for s in run.samples)),
+        behind_share=measured.behind is not None,
     )

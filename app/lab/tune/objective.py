@@ -2,59 +2,78 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from statistics import geometric_mean, mean
+from dataclasses import dataclass, replace
+from statistics import mean
 
-from .results import Figures, TuneSettings
+from ..bench.holding import highest_held
+from .results import Figures, Level, TuneSettings
 
-Round = Mapping[int, Figures]
+ByLevel = Mapping[Level, Figures]
+
+# Of two settings that hold the same rate, this ranks the one with less time per token first.
+_TIE_BREAK = 0.001
 
 
 @dataclass(frozen=True)
 class Objective:
-    levels: Sequence[int]
+    levels: Sequence[Level]
     latency: bool = False
     token_limit: float | None = None
     first_token_limit: float | None = None
+    open_loop: bool = False
 
     @classmethod
     def of(cls, settings: TuneSettings) -> "Objective":
         limits = settings.latency_limit_ms, settings.first_token_limit_ms
-        return cls(list(settings.requests), settings.objective == "latency", *limits)
+        latency = settings.objective == "latency"
+        return cls(list(settings.levels), latency, *limits, bool(settings.open_requests))
 
     @property
     def limited(self) -> bool:
-        return bool(self.token_limit or self.first_token_limit)
+        """Whether only one load counts: the best that the setting holds."""
+        return not self.latency and bool(
+            self.token_limit or self.first_token_limit or self.open_loop
+        )
 
-    def at(self, *levels: int) -> "Objective":
-        """The same measure at those concurrencies, with no limit."""
-        return Objective(levels, self.latency)
+    @property
+    def figure(self) -> str:
+        """The figure that shows a setting's speed. In an open loop, the arrivals set throughput."""
+        return "token_ms" if self.latency or self.open_loop else "tokens_per_second"
+
+    def at(self, *levels: Level) -> "Objective":
+        """The same measure at those loads, with no limit."""
+        latency = self.figure == "token_ms"
+        return replace(
+            self, levels=levels, latency=latency, token_limit=None, first_token_limit=None
+        )
 
     def allows(self, figures: Figures, slack: float = 0) -> bool:
         pairs = (
             (figures.token_ms_p95, self.token_limit),
             (figures.first_token_ms_p95, self.first_token_limit),
         )
-        return all(limit is None or value <= limit * (1 + slack) for value, limit in pairs)
+        return figures.keeps_up and all(
+            limit is None or value <= limit * (1 + slack) for value, limit in pairs
+        )
 
-    def counted(self, rounds: Sequence[Round], slack: float = 0) -> Sequence[int]:
-        """Every concurrency. Under a limit, only the fastest one within it, if there is one."""
+    def counted(self, figures: ByLevel, slack: float = 0) -> Sequence[Level]:
+        """Every load. Under a limit, only the best one within it, if there is one."""
         if not self.limited:
             return self.levels
-        typical = {level: average([one[level] for one in rounds]) for level in self.levels}
-        allowed = [level for level in self.levels if self.allows(typical[level], slack)]
-        return sorted(allowed, key=lambda level: typical[level].tokens_per_second)[-1:]
+        allowed = [level for level in self.levels if self.allows(figures[level], slack)]
+        if self.open_loop:
+            held = highest_held({one: None if one in allowed else "over" for one in self.levels})
+            return [] if held is None else [held]
+        return sorted(allowed, key=lambda level: figures[level].tokens_per_second)[-1:]
 
-    def scores(self, rounds: Sequence[Round], slack: float = 0) -> list[float]:
-        """A log score for each round. Empty if no concurrency keeps to the limit."""
-        levels = self.counted(rounds, slack) if rounds else ()
-        return [mean(self._score(one[level]) for level in levels) for one in rounds if levels]
+    def score(self, figures: ByLevel, slack: float = 0) -> float | None:
+        """A logarithm, where more is better. None if no load keeps to the limit."""
+        levels = self.counted(figures, slack)
+        return mean(self._score(level, figures[level]) for level in levels) if levels else None
 
-    def _score(self, figures: Figures) -> float:
-        return -math.log(figures.token_ms) if self.latency else math.log(figures.tokens_per_second)
-
-
-def average(figures: Sequence[Figures]) -> Figures:
-    columns = {name: [getattr(one, name) for one in figures] for name in Figures.model_fields}
-    share = mean(columns.pop("waiting_share"))
-    return Figures(waiting_share=share, **{k: geometric_mean(v) for k, v in columns.items()})
+    def _score(self, level: Level, figures: Figures) -> float:
+        if self.latency:
+            return -math.log(figures.token_ms)
+        if self.open_loop:
+            return math.log(level) - _TIE_BREAK * math.log(figures.token_ms)
+        return math.log(figures.tokens_per_second)

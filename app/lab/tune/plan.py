@@ -44,9 +44,7 @@ def plan(planner: CandidatePlanner, given: Sequence[str], settings: TuneSettings
 def workload_sha256(workload: Sequence[Prompt]) -> str:
     digest = hashlib.sha256()
     for prompt in workload:
-        digest.update(
-            json.dumps([prompt.where, prompt.messages, prompt.extra], default=str).encode()
-        )
+        digest.update(json.dumps(vars(prompt), default=str).encode())
     return digest.hexdigest()
 
 

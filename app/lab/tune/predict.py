@@ -1,7 +1,7 @@
-"""The figures at a K that was not measured, from those at the smallest and the largest.
+"""The figures at a K that was not measured, from those at a smaller K and a larger.
 
 The cost of a step is close to a straight line in K. What a step yields follows from the
-acceptance by position at the largest K, since a shorter draft is the start of a longer one.
+acceptance by position at the larger K, since a shorter draft is the start of a longer one.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .results import Figures
 class StepCostLine:
     low: tuple[int, Figures]
     high: tuple[int, Figures]
-    # At the largest K: the tokens accepted at each position, per decode step.
+    # At the larger K: the tokens accepted at each position, per decode step.
     accepted: Sequence[float]
 
     def at(self, tokens: int) -> Figures:

@@ -1,58 +1,65 @@
 """How the settings compare, how sure that is, and which one wins."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from statistics import mean, variance
 
-from ..intervals import t_quantile
-from .objective import Objective
-from .results import BASELINE, Candidate, Gain, Results, Stage, Tokens
+from .comparison import NO_DRAFTER, Comparison, Setting
+from .objective import ByLevel, Objective
+from .results import Candidate, Gain, Results, Tokens
+
+# The simpler of two settings wins if it is behind by less than the noise, and by less than this.
+TIE_MARGIN = 0.03
 
 
 @dataclass(frozen=True)
 class ScoredSetting:
-    candidate: str
-    stage: Stage
-    tokens: Tokens
-    # One for each repeat.
-    scores: list[float]
+    setting: Setting
+    figures: ByLevel
+    score: float
+    repeats: int
 
     @property
-    def score(self) -> float:
-        return mean(self.scores)
+    def candidate(self) -> str:
+        return self.setting.candidate
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.setting.tokens
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """A snapshot of the runs so far. It caches its statistics, so make a new one after a run."""
+    """A snapshot of the runs so far, so make a new one after a round."""
 
     results: Results
     objective: Objective
+    comparison: Comparison
 
-    def of(self, candidate: str, stage: Stage, tokens: Tokens) -> ScoredSetting | None:
-        """None if the setting was not measured, or breaks the limit at every concurrency."""
-        scores = self.objective.scores(self.results.rounds(candidate, stage, tokens))
-        return ScoredSetting(candidate, stage, tokens, scores) if scores else None
+    @classmethod
+    def of(cls, results: Results) -> "Ranking":
+        return cls(results, Objective.of(results.settings), Comparison(results))
 
-    @cached_property
+    def scored(self, setting: Setting) -> ScoredSetting | None:
+        """None if the setting was not measured, or breaks the limit at every load."""
+        figures = self.comparison.figures(setting)
+        if figures is None or (score := self.objective.score(figures)) is None:
+            return None
+        return ScoredSetting(setting, figures, score, self.comparison.rounds_of(setting))
+
+    @property
     def baseline(self) -> ScoredSetting | None:
-        return self.of(BASELINE, "baseline", 0)
+        return self.scored(NO_DRAFTER)
 
     def swept(self, candidate: Candidate) -> list[ScoredSetting]:
         """The candidate's measured values of K, best first."""
-        found = (self.of(candidate.name, "sweep", tokens) for tokens in candidate.tokens)
+        found = (self.scored(Setting(candidate.name, "sweep", k)) for k in candidate.tokens)
         return sorted(filter(None, found), key=lambda setting: -setting.score)
 
     def best_k(self, candidate: Candidate) -> ScoredSetting | None:
-        """A sweep's maximum is biased upwards, so the score of a fresh start replaces it."""
-        if confirming := self.results.runs_of(candidate.name, "confirm"):
-            tokens = confirming[0].tokens
-            stage: Stage = "confirm" if candidate.status == "confirmed" else "sweep"
-            return self.of(candidate.name, stage, tokens)
+        if candidate.verified_tokens is not None:
+            return self.scored(Setting(candidate.name, "sweep", candidate.verified_tokens))
         swept = self.swept(candidate)
-        if len(swept) > 1 and swept[0].tokens == "auto" and not self.beats(swept[0], swept[1]):
+        if len(swept) > 1 and swept[0].tokens == "auto" and self.ties(swept[0], swept[1]):
             return swept[1]  # A fixed K is simpler.
         return next(iter(swept), None)
 
@@ -70,7 +77,7 @@ class Ranking:
             return None
         leader = max((setting for _, setting in clear), key=lambda setting: setting.score)
         return min(
-            (pair for pair in clear if not self.beats(leader, pair[1])),
+            (pair for pair in clear if self.ties(leader, pair[1])),
             key=lambda pair: (
                 pair[0].complexity,
                 pair[1].tokens == "auto",
@@ -80,42 +87,18 @@ class Ranking:
         )
 
     def beats(self, one: ScoredSetting, other: ScoredSetting) -> bool:
+        if self.objective.open_loop and self.objective.limited:  # A rate is held, or it is not.
+            return self.objective.counted(one.figures)[0] > self.objective.counted(other.figures)[0]
         return self.gain(one, other).low > 1
 
+    def ties(self, leader: ScoredSetting, other: ScoredSetting) -> bool:
+        return not self.beats(leader, other) and leader.score - other.score < TIE_MARGIN
+
     def gain(self, one: ScoredSetting, other: ScoredSetting) -> Gain:
-        deviation, degrees = self.noise
-        error = deviation * math.sqrt(1 / len(one.scores) + 1 / len(other.scores))
-        width = t_quantile(max(1, degrees)) * error
-        if (one.candidate, one.stage) != (other.candidate, other.stage):
-            # Two engines run at different times, so allow for the baseline's drift.
-            width += (max(self.baseline_scores) - min(self.baseline_scores)) / 2
+        width = self.comparison.half_width(one.setting, other.setting, self.objective)
         gap = one.score - other.score
         return Gain(value=math.exp(gap), low=math.exp(gap - width), high=math.exp(gap + width))
 
-    @cached_property
-    def noise(self) -> tuple[float, int]:
-        """The pooled standard deviation of one repeat's score, and its degrees of freedom."""
-        groups = [scores for scores in self._groups() if len(scores) > 1]
-        degrees = sum(len(scores) - 1 for scores in groups)
-        squares = sum(variance(scores) * (len(scores) - 1) for scores in groups)
-        return math.sqrt(squares / max(1, degrees)), degrees
-
-    @cached_property
-    def baseline_scores(self) -> list[float]:
-        """The baseline's mean score in each pass, which is one start of its engine."""
-        return list(map(mean, self._baseline_passes()))
-
-    def _baseline_passes(self) -> Iterator[list[float]]:
-        scores, size = self._scores(BASELINE, "baseline", 0), self.results.settings.baseline_repeats
-        return (scores[first : first + size] for first in range(0, len(scores), size))
-
-    def _groups(self) -> Iterator[list[float]]:
-        yield from self._baseline_passes()
-        for setting in {(run.candidate, run.stage, run.tokens) for run in self.results.runs}:
-            if setting[1] != "baseline":
-                yield self._scores(*setting)
-
-    def _scores(self, candidate: str, stage: Stage, tokens: Tokens) -> list[float]:
-        """A setting that breaks the limit still shows how noisy the machine is."""
-        rounds, objective = self.results.rounds(candidate, stage, tokens), self.objective
-        return objective.scores(rounds) or objective.at(*objective.levels).scores(rounds)
+    @property
+    def noise(self) -> float:
+        return self.comparison.noise(self.objective)[0]

@@ -1,5 +1,6 @@
 """`results.json`, format version 1: the state of a tuning run, and at its end the outcome."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, PlainSerializer
@@ -13,8 +14,10 @@ BASELINE = "no drafter"
 # The first part of a candidate's complexity.
 NO_DRAFTER, NO_CHECKPOINT, MODEL_DRAFTER = range(3)
 
-# 0 stands for an engine with no drafter.
+# 0 is no draft: a pinned K=0, or an engine with no drafter.
 Tokens = int | Literal["auto"]
+# A load: a concurrency, or in an open loop a value of --rate or --arrivals.
+Level = float
 Stage = Literal["baseline", "sweep", "confirm"]
 Status = Literal["waiting", "unfit", "failed", "skipped", "swept", "rejected", "confirmed"]
 # Stored as the contents of a deployment file, so with no default spelt out.
@@ -26,10 +29,17 @@ class TuneSettings(BaseModel):
     workload_sha256: str
     # The number of requests, by concurrency.
     requests: dict[int, int]
-    max_tokens: int
+    # In their place, in an open loop: by rate, or with `arrivals` by speed factor.
+    open_requests: dict[float, int] = {}
+    arrivals: bool = False
+    # Results with no seed are from a release that took the first prompts, and did not pair runs.
+    seed: int | None = None
+    in_order: bool = True
+    # For `max_tokens` and `temperature`, None is each record's own.
+    max_tokens: int | None
     repeats: int
     warm_up: int | None
-    temperature: float
+    temperature: float | None
     chat: bool
     ignore_eos: bool
     objective: Literal["throughput", "latency"]
@@ -38,6 +48,17 @@ class TuneSettings(BaseModel):
     samples: int
     tie_margin: float
     show_prompts: bool
+
+    @property
+    def levels(self) -> Mapping[Level, int]:
+        """The number of requests at each load."""
+        return dict([*self.requests.items(), *self.open_requests.items()])
+
+    @property
+    def level_name(self) -> str:
+        if self.open_requests:
+            return "speed factor" if self.arrivals else "rate"
+        return "concurrency"
 
     @property
     def baseline_repeats(self) -> int:
@@ -53,16 +74,37 @@ class Figures(BaseModel):
     first_token_ms_p95: float
     # The share of the requests' time that passed before their first token.
     waiting_share: float
+    # The share of the runs in which the engine did not keep up with an open loop.
+    behind_share: float = 0
+
+    @property
+    def keeps_up(self) -> bool:
+        return self.behind_share < 0.5
 
 
-class Run(BaseModel):
-    """One pass over the requests of one concurrency."""
-
+class AtLevel(BaseModel):
     candidate: str
     stage: Stage
     tokens: Tokens
-    concurrency: int
+    # None in an open loop, which has the value of --rate or --arrivals, and the requests a second.
+    concurrency: int | None
+    pace: float | None = None
+    rate: float | None = None
+
+    @property
+    def level(self) -> Level:
+        return self.concurrency or self.pace or 0
+
+
+class Run(AtLevel):
+    """One pass over the requests of one load."""
+
+    # The number of its round. In a round, some settings take turns at every load.
     repeat: int
+    # Its place in `Results.starts`. None from a release that did not pair runs.
+    start: int | None = None
+    # Why the engine did not keep up with an open loop.
+    behind: str | None = None
     seconds: float
     output_tokens: int
     figures: Figures
@@ -75,6 +117,12 @@ class Start(BaseModel):
     stage: Stage
     seconds_to_ready: float
     verify_seconds: float = 0
+    # How often the command had been resumed. The machine may be another from one time to the next.
+    resumption: int = 0
+    # Whether K=0 on this engine does the same work as an engine with no drafter.
+    k0_is_baseline: bool = False
+    # The rounds that it finished.
+    rounds: list[int] = []
 
 
 class Omitted(BaseModel):
@@ -96,6 +144,7 @@ class Candidate(BaseModel):
     reason: str | None = None
     omitted: list[Omitted] = []
     verification: Verification | None = None
+    verified_tokens: Tokens | None = None
     # The lookup settings to measure it with if it leads, or else why the lookup is unsafe.
     lookup_to_try: dict[str, Any] = {}
     lookup_unsafe: str | None = None
@@ -105,6 +154,10 @@ class Candidate(BaseModel):
     @property
     def has_model(self) -> bool:
         return self.complexity[0] == MODEL_DRAFTER
+
+    @property
+    def steered(self) -> bool:
+        return len(self.tokens) > 1
 
     @property
     def looks_up(self) -> bool:
@@ -123,6 +176,12 @@ class Prompts(BaseModel):
     too_long: list[str]
     # The length of each one's answer, which every setting is held to.
     output_tokens: list[int]
+    # The requests in the whole workload, and how these were chosen from them.
+    total: int | None = None
+    sample: str | None = None
+    # How many of their records have each field: of those that are sent, and of those overridden.
+    from_records: dict[str, int] = {}
+    overridden: dict[str, int] = {}
 
 
 class Gain(BaseModel):
@@ -133,13 +192,9 @@ class Gain(BaseModel):
     high: float
 
 
-class Point(BaseModel):
-    """The runs of one setting at one concurrency, summed up."""
+class Point(AtLevel):
+    """The runs of one setting at one load, summed up."""
 
-    candidate: str
-    stage: Stage
-    tokens: Tokens
-    concurrency: int
     # 0 for a point that was pruned. Its figures are predicted.
     repeats: int
     figures: Figures
@@ -149,6 +204,8 @@ class Point(BaseModel):
     tokens_per_step: float | None
     prefix_cache_hit_rate: float | None
     acceptance_by_position: list[float | None]
+    # The share of the steps that verified a draft.
+    drafted_share: float | None = None
 
 
 class Recommendation(BaseModel):
@@ -159,6 +216,8 @@ class Recommendation(BaseModel):
     speedup: Gain | None = None
     # Under a limit: the load at which it served the most.
     concurrency: int | None = None
+    # In an open loop: the most requests a second that it held.
+    rate: float | None = None
 
 
 class Results(BaseModel):
@@ -180,23 +239,30 @@ class Results(BaseModel):
     runs: list[Run] = []
     # These are filled in at the end.
     points: list[Point] = []
-    # The baseline's last pass / its first, on the objective.
+    # The speed with no draft in the last round / that in the first.
     drift: float | None = None
     recommendation: Recommendation | None = None
+
+    @property
+    def paired(self) -> bool:
+        return self.settings.seed is not None
 
     def runs_of(self, candidate: str, stage: Stage, tokens: Tokens | None = None) -> list[Run]:
         return [
             run
-            for run in self.runs
+            for run in self.counted_runs()
             if (run.candidate, run.stage) == (candidate, stage) and tokens in (None, run.tokens)
         ]
 
-    def rounds(self, candidate: str, stage: Stage, tokens: Tokens) -> list[dict[int, Figures]]:
-        """The repeats that have run at every concurrency."""
-        repeats: dict[int, dict[int, Figures]] = {}
-        for run in self.runs_of(candidate, stage, tokens):
-            repeats.setdefault(run.repeat, {})[run.concurrency] = run.figures
-        return [one for one in repeats.values() if len(one) == len(self.settings.requests)]
+    def counted_runs(self) -> list[Run]:
+        """Those of finished rounds: half a round cannot be compared with the rest of it later."""
+        if not self.paired:
+            return self.runs
+        return [
+            run
+            for run in self.runs
+            if run.start is not None and run.repeat in self.starts[run.start].rounds
+        ]
 
 
 def label(candidate: str, tokens: Tokens) -> str:

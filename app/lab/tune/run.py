@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import shlex
-from collections.abc import Sequence
 
 from ...errors import DraftgateError
 from ..launch.launcher import Launcher, run_to_end
-from ..workloads import Prompt
+from ..workloads import Workload
 from .conclude import conclude
-from .folder import DEPLOYMENT, REPORT, TABLE, OutputFolder
+from .folder import DEPLOYMENT, REPORT, RESULTS, TABLE, OutputFolder
 from .report.outputs import deployment_file, summary, table_file
 from .report.page import report_file
 from .results import Results
@@ -24,7 +23,7 @@ def tune(
     planned: Results,
     folder: OutputFolder,
     launcher: Launcher,
-    workload: Sequence[Prompt],
+    workload: Workload,
     budget: float | None,
 ) -> Results:
     """Run the plan, or what is left of it in the folder, up to the recommendation."""
@@ -33,6 +32,13 @@ def tune(
         return results
     if results.runs:
         logger.info("Resuming after %d runs.", len(results.runs))
+    if not results.paired:
+        logger.warning(
+            "An earlier release measured them one K after another, and they cannot be compared "
+            "with new runs. They stay in %s, and the candidates are measured again.",
+            RESULTS,
+        )
+        results = _for_paired_runs(results, planned)
     tuner = Tuner(results, folder, launcher, workload, budget)
     try:
         run_to_end(asyncio.wait_for(tuner.run(), budget))
@@ -44,6 +50,14 @@ def tune(
     conclude(results)
     folder.save(results)
     return results
+
+
+def _for_paired_runs(saved: Results, planned: Results) -> Results:
+    """A candidate that has failed stays out."""
+    out = {one.name: one for one in saved.candidates if one.status in ("failed", "rejected")}
+    candidates = [out.get(one.name, one) for one in planned.candidates]
+    kept = {"began": saved.began, "seconds": saved.seconds, "runs": saved.runs}
+    return planned.model_copy(update=kept | {"candidates": candidates, "starts": saved.starts})
 
 
 def write_outputs(results: Results, folder: OutputFolder) -> list[str]:

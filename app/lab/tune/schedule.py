@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from statistics import mean
 
 from ..verify.cases import VerifyOptions, rough_tokens
-from .results import BASELINE, Candidate, Results
-from .sweep import CONTENDERS
+from .results import BASELINE, Candidate, Results, Run
+
+# It takes two settings to compare.
+MIN_IN_A_ROUND = 2
 
 
 class Schedule:
-    """Time is counted in starts and in rounds. A round is one run at each concurrency."""
+    """Time is counted in starts and in passes. A pass is one setting's run at each load."""
 
     def __init__(self, results: Results, verify: VerifyOptions, budget: float | None) -> None:
         self._results, self._verify = results, verify
@@ -24,86 +26,94 @@ class Schedule:
 
     def plan(self) -> Iterator[str]:
         results, settings = self._results, self._results.settings
-        loads = ", ".join(
-            f"{level} ({count} requests)" for level, count in settings.requests.items()
-        )
-        yield f"The plan for {results.baseline.model}, at concurrency {loads}:"
-        yield f"  {BASELINE}: first, and again at the end"
+        loads = ", ".join(f"{at:g} ({count} requests)" for at, count in settings.levels.items())
+        yield f"The plan for {results.baseline.model}, at {settings.level_name} {loads}:"
         for one in results.candidates:
             values = f"K = {', '.join(map(str, one.tokens))}" if any(one.tokens) else "as it is"
+            values += ", in turn with K = 0" * one.steered
             state = " ".join(filter(None, [f"{one.status}.", one.reason]))
             yield f"  {one.name}: {values if one.status == 'waiting' else state}"
         if self._lookup_is_to_come():
             yield "  the leader, and the best model drafter: again, with the lookup"
         yield "  the winner: on a fresh start, and verified"
-        starts, rounds = self._work_left()
-        runs = round(rounds * len(settings.requests))
+        yield f"  {BASELINE}: as the reference for that, and measured where K = 0 cannot stand in"
+        starts, passes = self._work_left()
+        runs = passes * len(settings.levels)
         yield f"That is about {starts} engine starts and {runs} runs, less what is pruned."
 
     def time_left(self) -> str:
-        if not self._round_seconds():
+        if not self._pass_seconds():
             return ""
         seconds = min(self._cost(*self._work_left()) + self._verify_seconds(), self._remaining())
         return f" Up to {as_time(seconds)} left."
 
-    def share_ends(self) -> float | None:
-        """When the next candidate's share of the budget is spent. None if it is too small."""
-        spare = self._remaining() - self._cost(2, self._last_rounds()) - self._verify_seconds()
-        waiting = sum(one.status == "waiting" for one in self._results.candidates)
-        waiting += self._lookup_is_to_come()
-        if spare < self._cost(1, 1):
-            return None
-        return time.monotonic() + min(spare, max(spare / waiting, self._cost(1, 3)))
+    def has_room_for_a_sweep(self) -> bool:
+        return self._spare() >= self._cost(1, MIN_IN_A_ROUND)
 
-    def has_a_round_before(self, end: float) -> bool:
-        return time.monotonic() + self._round_seconds() <= end
+    def passes_that_fit(self, began: float) -> float:
+        """In the share of the budget of a sweep that `began` then."""
+        waiting = sum(one.status == "waiting" for one in self._results.candidates)
+        spent, spare = time.monotonic() - began, self._spare()
+        share = max((spare + spent) / (waiting + self._lookup_is_to_come()), self._cost(1, 3))
+        return min(spare, share - spent) / (self._pass_seconds() or math.ulp(1))
+
+    def _spare(self) -> float:
+        """The time that is not needed to confirm the winner."""
+        starts = self._results.starts
+        crossing = not all(one.k0_is_baseline for one in starts)
+        unmeasured = crossing and not any(one.stage == "baseline" for one in starts)
+        passes = crossing * self._last_passes()
+        passes += unmeasured * self._results.settings.baseline_repeats
+        return self._remaining() - self._cost(2 + unmeasured, passes) - self._verify_seconds()
 
     def _remaining(self) -> float:
         return self._deadline - time.monotonic()
 
-    def _work_left(self) -> tuple[int, float]:
-        results, settings = self._results, self._results.settings
+    def _work_left(self) -> tuple[int, int]:
+        results = self._results
         waiting = [one for one in results.candidates if one.status == "waiting"]
-        baseline = len(results.runs_of(BASELINE, "baseline")) / len(settings.requests)
-        unstarted = [one for one in waiting if not results.runs_of(one.name, "sweep")]
-        starts, rounds = len(unstarted) + (not baseline), sum(map(self._rounds_left, waiting))
+        starts = sum(not results.runs_of(one.name, "sweep") for one in waiting)
+        passes = sum(map(self._passes_left, waiting))
         if self._lookup_is_to_come():
-            starts, rounds = starts + 1, rounds + CONTENDERS * settings.repeats
+            starts, passes = starts + 1, passes + 3 * results.settings.repeats
         # The last two starts: the winner's, and the baseline's.
-        confirmed = sum(run.stage == "confirm" for run in results.runs) / len(settings.requests)
-        starts += (not confirmed) + (baseline <= settings.baseline_repeats)
-        rounds += max(0, 2 * settings.baseline_repeats - baseline)
-        return starts, rounds + max(0, settings.repeats - confirmed)
+        return starts + 2 - self._servers_verified(), passes + self._last_passes()
 
     def _lookup_is_to_come(self) -> bool:
         candidates = self._results.candidates
         able = any(c.lookup_to_try and (c.competes or c.status == "waiting") for c in candidates)
         return able and not any(one.adds_lookup_to for one in candidates)
 
-    def _rounds_left(self, candidate: Candidate) -> float:
+    def _passes_left(self, candidate: Candidate) -> int:
+        """Each value once, K=0 twice, and the repeats of two contenders."""
         settings, values = self._results.settings, len(candidate.tokens)
-        done = len(self._results.runs_of(candidate.name, "sweep")) / len(settings.requests)
-        return max(0, values + min(values, CONTENDERS) * (settings.repeats - 1) - done)
+        done = len(self._results.runs_of(candidate.name, "sweep")) // len(settings.levels)
+        planned = values + 2 * candidate.steered + min(values, 2) * (settings.repeats - 1)
+        return max(0, planned - done)
 
-    def _last_rounds(self) -> int:
+    def _last_passes(self) -> int:
         return self._results.settings.repeats + self._results.settings.baseline_repeats
 
-    def _cost(self, starts: int, rounds: float) -> float:
+    def _cost(self, starts: int, passes: float) -> float:
         # Assume the slowest start, because an engine with a drafter loads more.
         start = max((one.seconds_to_ready for one in self._results.starts), default=0)
-        return starts * start + rounds * self._round_seconds()
+        return starts * start + passes * self._pass_seconds()
 
-    def _round_seconds(self) -> float:
-        runs, levels = self._results.runs_of(BASELINE, "baseline"), self._results.settings.requests
-        times = [[run.seconds for run in runs if run.concurrency == level] for level in levels]
+    def _undrafted_runs(self) -> list[Run]:
+        return [run for run in self._results.runs if run.tokens == 0]
+
+    def _pass_seconds(self) -> float:
+        runs, levels = self._undrafted_runs(), self._results.settings.levels
+        times = [[run.seconds for run in runs if run.level == level] for level in levels]
         return sum(map(mean, times)) if all(times) else 0
 
+    def _servers_verified(self) -> int:
+        return min(2, sum(bool(one.verify_seconds) for one in self._results.starts))
+
     def _verify_seconds(self) -> float:
-        speeds = [
-            run.figures.tokens_per_second for run in self._results.runs_of(BASELINE, "baseline")
-        ]
+        speeds = [run.figures.tokens_per_second for run in self._undrafted_runs()]
         alone, batched = rough_tokens(self._verify)
-        servers = max(0, 2 - sum(bool(one.verify_seconds) for one in self._results.starts))
+        servers = 2 - self._servers_verified()
         return servers * (alone / min(speeds) + batched / max(speeds)) if speeds else 0
 
 

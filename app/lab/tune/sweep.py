@@ -1,96 +1,174 @@
-"""Which K of a candidate to measure next. It is worked out from the results, so it can resume."""
+"""Which values of K take turns in a candidate's next round. It follows from the results alone."""
 
 import math
 from collections.abc import Sequence
 
 from ..client.counters import Counters
-from .objective import Objective, average
+from .comparison import NO_DRAFTER, Setting
+from .objective import ByLevel
 from .predict import StepCostLine
-from .ranking import Ranking
-from .results import Candidate, Figures, Omitted, Results, Run, Tokens
+from .ranking import TIE_MARGIN, Ranking, ScoredSetting
+from .results import Candidate, Level, Omitted, Results, Run, Tokens
 
 # A K is pruned if its predicted score trails the best by more than this, beyond the noise. The
 # prediction errs by a median 3%, and two starts of one engine differ by as much again.
 _PRUNE_MARGIN, _PRUNE_MARGIN_ACROSS_ENGINES = 0.05, 0.10
-CONTENDERS = 2
+# Each new K improves the prediction for its neighbours, so only a few join in one round.
+_NEW_IN_A_ROUND = 2
+# The settings that are repeated: at most so many, within so much of the leader.
+_CONTENDERS, _CLOSE_MARGIN = 3, 0.04
 
 
 class KSweep:
-    """The smallest and largest K, the unpruned values between, `auto`, and repeats of the best."""
+    """The smallest and largest K, then the unpruned others, then repeats of the closest.
 
-    def __init__(self, results: Results, candidate: Candidate) -> None:
-        self._results, self._candidate = results, candidate
-        self._objective = Objective.of(results.settings)
+    It is a snapshot. Every round has K=0 or a K of an earlier round, which links it to the rest.
+    """
+
+    def __init__(self, results: Results, candidate: Candidate, resumption: int) -> None:
+        self._results, self._candidate, self._resumption = results, candidate, resumption
+        self._ranking = Ranking.of(results)
+        self._swept = self._ranking.swept(candidate)
         self._fixed = [tokens for tokens in candidate.tokens if tokens != "auto"]
+        self._measured = {
+            tokens: figures
+            for tokens in candidate.tokens
+            if (figures := self._ranking.comparison.figures(self._setting(tokens)))
+        }
+        self._unmeasured = [tokens for tokens in candidate.tokens if tokens not in self._measured]
+        # Lookup drafts exceed K, and a queue is not linear, so there the prediction does not hold.
+        self._predicts = not candidate.looks_up and not results.settings.open_requests
 
-    def next(self) -> Tokens | None:
-        for tokens in (self._fixed[0], self._fixed[-1]):
-            if not self.repeats(tokens):
-                return tokens
-        ranking = Ranking(self._results, self._objective)
-        threshold = self._prune_threshold(ranking)
-        predictions = {k: self._predicted_score(k) for k in self._fixed if not self.repeats(k)}
-        if unpruned := [k for k in predictions if predictions[k] > threshold]:
-            return max(unpruned, key=predictions.__getitem__)
-        if "auto" in self._candidate.tokens and not self.repeats("auto"):
-            return "auto"
-        # The contender with fewer repeats goes first, so that they alternate.
-        due = [
-            setting
-            for setting in ranking.swept(self._candidate)[:CONTENDERS]
-            if setting.score > threshold and len(setting.scores) < self._results.settings.repeats
-        ]
-        return min(due, key=lambda setting: len(setting.scores)).tokens if due else None
-
-    def repeats(self, tokens: Tokens) -> int:
-        return len(self._results.rounds(self._candidate.name, "sweep", tokens))
+    def next_round(self) -> list[Tokens]:
+        """Most needed first, and empty once the sweep is over."""
+        if not self._candidate.steered:
+            due = not self._measured or self._repeats_due() or self.is_stranded()
+            return list(self._candidate.tokens) if due else []
+        if ends := [k for k in self._ends() if k in self._unmeasured]:
+            return [0, *(ends if self._predicts else self._unmeasured)]
+        new = self._unpruned()
+        if new and len(self._measured) == len(self._ends()):
+            return [0, *new]
+        if (due := self._repeats_due()) or new:
+            chosen = [*dict.fromkeys([*(one.tokens for one in self._swept[:1]), *new, *due])]
+            return chosen if len(chosen) > 1 and self._leads_widely() else [0, *chosen]
+        if self._gain_is_in_doubt() or self.is_stranded():
+            return [0, self._swept[0].tokens if self._swept else self._fixed[0]]
+        return []
 
     def omitted(self) -> list[Omitted]:
-        left = [tokens for tokens in self._candidate.tokens if not self.repeats(tokens)]
-        if self._fixed[0] in left or self._fixed[-1] in left:
-            return [Omitted(tokens=tokens, reason="out of time") for tokens in left]
-        threshold = self._prune_threshold(Ranking(self._results, self._objective))
-        return [
-            Omitted(tokens=tokens, reason="pruned", predicted=self._predicted(tokens))
-            if tokens != "auto" and self._predicted_score(tokens) <= threshold
-            else Omitted(tokens=tokens, reason="out of time")
-            for tokens in left
-        ]
+        if not self._predicts or any(k in self._unmeasured for k in self._ends()):
+            return [Omitted(tokens=tokens, reason="out of time") for tokens in self._unmeasured]
+        return list(map(self._omitted, self._unmeasured))
 
-    def _prune_threshold(self, ranking: Ranking) -> float:
-        others = [ranking.baseline, *(setting for _, setting in ranking.best_per_candidate())]
-        thresholds = [one.score - _PRUNE_MARGIN for one in ranking.swept(self._candidate)]
-        thresholds += [one.score - _PRUNE_MARGIN_ACROSS_ENGINES for one in others if one]
-        return max(thresholds, default=-math.inf) - ranking.noise[0]
+    def _omitted(self, tokens: Tokens) -> Omitted:
+        if self._predicted_score(tokens) > self._threshold():
+            return Omitted(tokens=tokens, reason="out of time")
+        predicted = {int(level): figures for level, figures in self._predicted(tokens).items()}
+        return Omitted(tokens=tokens, reason="pruned", predicted=predicted)
 
-    def _predicted_score(self, tokens: int) -> float:
-        if self._candidate.looks_up:  # Lookup drafts exceed K, so the prediction does not hold.
-            return math.inf
-        scores = self._objective.scores(
-            [self._predicted(tokens)], slack=_PRUNE_MARGIN_ACROSS_ENGINES
+    def _setting(self, tokens: Tokens) -> Setting:
+        return Setting(self._candidate.name, "sweep", tokens)
+
+    def _ends(self) -> list[Tokens]:
+        return list(dict.fromkeys([self._fixed[0], self._fixed[-1]]))
+
+    def _unpruned(self) -> list[Tokens]:
+        if not self._predicts:
+            return self._unmeasured
+        scores = {tokens: self._predicted_score(tokens) for tokens in self._unmeasured}
+        threshold = self._threshold()
+        ranked = sorted((k for k in scores if scores[k] > threshold), key=lambda k: -scores[k])
+        fixed = [k for k in ranked if k != "auto"][:_NEW_IN_A_ROUND]
+        return [*fixed, *(k for k in ranked if k == "auto")]
+
+    def _repeats_due(self) -> list[Tokens]:
+        """The leader and those close to it, until the leader has had its repeats."""
+        if not self._swept:
+            return []
+        leader, *others = self._swept
+        if leader.repeats >= self._results.settings.repeats or leader.score < self._threshold():
+            return []
+        floor = leader.score - self._widened(_CLOSE_MARGIN)
+        # `auto` loses a tie, so it contends only while it leads.
+        close = [one for one in others if one.score >= floor and one.tokens != "auto"]
+        return [one.tokens for one in [leader, *close][:_CONTENDERS]]
+
+    def _rivals(self) -> list[ScoredSetting]:
+        others = self._ranking.best_per_candidate()
+        rivals = [best for candidate, best in others if candidate is not self._candidate]
+        return [one for one in (self._ranking.baseline, *rivals) if one]
+
+    def _leads_widely(self) -> bool:
+        """Then only its own values of K are left to compare, which takes no run at K=0."""
+        best = max((one.score for one in self._rivals()), default=math.inf)
+        return bool(self._swept) and self._swept[0].score > best + _PRUNE_MARGIN_ACROSS_ENGINES
+
+    def _gain_is_in_doubt(self) -> bool:
+        """A leader that seems to beat no drafter gets up to twice the repeats to show it."""
+        baseline = self._ranking.baseline
+        if not self._swept or not baseline:
+            return False
+        leader = self._swept[0]
+        return (
+            all(leader.score > one.score for one in self._rivals())
+            and leader.score > baseline.score + TIE_MARGIN
+            and not self._ranking.beats(leader, baseline)
+            and leader.repeats < 2 * self._results.settings.repeats
         )
-        return scores[0] if scores else -math.inf
 
-    def _predicted(self, tokens: int) -> dict[int, Figures]:
-        return {level: self._line(level).at(tokens) for level in self._objective.levels}
+    def is_stranded(self) -> bool:
+        """It was interrupted before no drafter had run, so it cannot be compared with that."""
+        comparison = self._ranking.comparison
+        own = comparison.resumptions(comparison.reference(self._setting(self._fixed[0])))
+        comparable = {self._resumption, *comparison.resumptions(NO_DRAFTER)}
+        return bool(own) and comparable.isdisjoint(own)
 
-    def _line(self, level: int) -> StepCostLine:
-        first, last = self._fixed[0], self._fixed[-1]
-        low, high = (
-            [
-                r
-                for r in self._results.runs_of(self._candidate.name, "sweep", k)
-                if r.concurrency == level
-            ]
-            for k in (first, last)
-        )
-        counters = counters_of(high)
+    def _threshold(self) -> float:
+        margins = [(one, _PRUNE_MARGIN) for one in self._swept[:1]]
+        margins += [(one, _PRUNE_MARGIN_ACROSS_ENGINES) for one in self._rivals()]
+        return max((one.score - self._widened(by) for one, by in margins), default=-math.inf)
+
+    def _widened(self, margin: float) -> float:
+        """Independent errors add up as squares."""
+        return math.hypot(margin, self._ranking.noise)
+
+    def _predicted_score(self, tokens: Tokens) -> float:
+        objective = self._ranking.objective
+        score = objective.score(self._predicted(tokens), slack=_PRUNE_MARGIN_ACROSS_ENGINES)
+        return -math.inf if score is None else score
+
+    def _predicted(self, tokens: Tokens) -> ByLevel:
+        levels, comparison = self._ranking.objective.levels, self._ranking.comparison
+        if tokens != "auto":
+            return {level: self._line(tokens, level).at(tokens) for level in levels}
+        # `auto` does about as well as the best K at each load, which may be 0.
+        idle = comparison.figures(comparison.reference(self._setting(self._fixed[0])))
+        options = [self._measured.get(k) or self._predicted(k) for k in self._fixed]
+        options += [idle] if idle else []
+        at = self._ranking.objective.at
+        return {
+            level: max(options, key=lambda one: at(level).score(one) or 0)[level]
+            for level in levels
+        }
+
+    def _line(self, tokens: int, level: Level) -> StepCostLine:
+        """Through the nearest values that were measured."""
+        measured = [k for k in self._fixed if k in self._measured]
+        low, high = max(k for k in measured if k < tokens), min(k for k in measured if k > tokens)
+        runs = self._results.runs_of(self._candidate.name, "sweep", high)
+        counters = counters_of([run for run in runs if run.level == level])
         accepted = [
             count / max(1, counters.decode_steps) for count in counters.accepted_by_position
         ]
-        a, b = (average([run.figures for run in runs]) for runs in (low, high))
-        return StepCostLine((first, a), (last, b), accepted)
+        below, above = (self._measured[k][level] for k in (low, high))
+        return StepCostLine((low, below), (high, above), accepted)
 
 
 def counters_of(runs: Sequence[Run]) -> Counters:
     return sum((Counters(**run.counters) for run in runs), Counters())  # type: ignore[arg-type]
+
+
+def drafted_share(counters: Counters) -> float | None:
+    """Of the decode steps. Both are counted for each request."""
+    return min(1, counters.drafts / counters.decode_steps) if counters.decode_steps else None

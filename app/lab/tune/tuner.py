@@ -6,21 +6,24 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 
+from drafters import releases
+
 from ...config import Deployment
-from ..client.context_filter import describe_too_long
+from ..client.context_filter import describe_too_long, fitting
+from ..client.spec import DEFAULT_MAX_TOKENS
 from ..launch.launcher import EngineFailed, Gateway, Launcher
-from ..verify.cases import VerifyOptions, cases_for
+from ..verify.cases import Case, VerifyOptions, cases_for
 from ..verify.collect import collect_drafting, collect_reference
 from ..verify.compare import Comparator
-from ..workloads import Prompt
+from ..workloads import Workload
 from .candidates import with_stated_lookup, with_tokens
+from .comparison import NO_DRAFTER, Comparison, Setting
 from .folder import OutputFolder
 from .lookup import next_with_lookup
 from .measure import Meter, figures_of, used_prompts
-from .objective import Objective
 from .ranking import Ranking
-from .results import BASELINE, Candidate, Results, Run, Stage, Start, Tokens, label
-from .schedule import Schedule
+from .results import BASELINE, Candidate, Level, Results, Run, Stage, Start, Tokens, label
+from .schedule import MIN_IN_A_ROUND, Schedule
 from .sweep import KSweep
 
 logger = logging.getLogger(__name__)
@@ -32,15 +35,16 @@ class Tuner:
         results: Results,
         folder: OutputFolder,
         launcher: Launcher,
-        workload: Sequence[Prompt],
+        workload: Workload,
         budget: float | None,
     ) -> None:
         self._results, self._folder = results, folder
         self._launcher, self._workload = launcher, workload
+        self._resumption = max((one.resumption + 1 for one in results.starts), default=0)
         settings = self._settings = results.settings
         self._verify = VerifyOptions(
-            requests=min(VerifyOptions.requests, max(settings.requests.values())),
-            max_tokens=settings.max_tokens,
+            requests=min(VerifyOptions.requests, max(settings.levels.values())),
+            max_tokens=settings.max_tokens or DEFAULT_MAX_TOKENS,
             samples=settings.samples,
             tie_margin=settings.tie_margin,
             chat=settings.chat,
@@ -52,99 +56,145 @@ class Tuner:
         for line in self._schedule.plan():
             logger.info("%s", line)
         try:
-            await self._baseline_pass(1)
             await self._find_winner()
         finally:
             self._save()
 
     async def _find_winner(self) -> None:
         """Loop until the winner is confirmed: a fresh start or a baseline pass may change it."""
+        results = self._results
         while True:
-            waiting = (one for one in self._results.candidates if one.status == "waiting")
-            if candidate := next(waiting, None):
+            candidate = next((one for one in results.candidates if one.status == "waiting"), None)
+            if self._needs_baseline(candidate):
+                await self._baseline_pass()
+            elif candidate:
                 with self._recording_failure(candidate):
                     await self._sweep(candidate)
+            elif self._reopen():
                 continue
-            if with_lookup := next_with_lookup(self._results):
-                self._results.candidates.append(with_lookup)
-                continue
-            winner = Ranking(self._results, Objective.of(self._settings)).winner()
-            if winner and winner[0].status == "swept":
+            elif with_lookup := next_with_lookup(results):
+                results.candidates.append(with_lookup)
+            elif (winner := Ranking.of(results).winner()) and winner[0].status == "swept":
                 await self._confirm(winner[0], winner[1].tokens)
-            elif self._baseline_passes() < 2:
-                await self._baseline_pass(2)
+            elif self._crosses_starts() and Comparison(results).baseline_starts() < 2:
+                await self._baseline_pass()  # It shows how far two starts differ.
             else:
                 return
 
-    async def _baseline_pass(self, number: int) -> None:
-        if self._baseline_passes() < number:
-            async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
-                await self._rounds(gateway, 0, number * self._settings.baseline_repeats)
+    def _needs_baseline(self, upcoming: Candidate | None) -> bool:
+        """Whether to start the engine with no drafter now. Mostly K=0 stands in for it."""
+        results = self._results
+        resumptions = Comparison(results).resumptions(NO_DRAFTER)
+        if self._resumption in resumptions:
+            return False
+        if any(one.rounds for one in results.starts if one.resumption == self._resumption):
+            return True
+        # After a first failure, this shows whether the model itself starts.
+        if not resumptions and (
+            not upcoming or any(c.status == "failed" for c in results.candidates)
+        ):
+            return True
+        return upcoming is not None and not self._k0_may_stand_in(upcoming)
 
-    def _baseline_passes(self) -> int:
-        return len(self._results.rounds(BASELINE, "baseline", 0)) // self._settings.baseline_repeats
+    def _k0_may_stand_in(self, candidate: Candidate) -> bool:
+        """On a GPU it never does: a drafter also changes the scheduling and the CUDA graphs."""
+        return (
+            candidate.steered
+            and candidate.deployment.engine == self._results.baseline.engine
+            and releases.installed_platform() not in ("rocm", "cuda")
+        )
+
+    def _crosses_starts(self) -> bool:
+        competing = {one.name for one in self._results.candidates if one.competes}
+        starts = (one for one in self._results.starts if one.candidate in competing)
+        return any(one.rounds and not one.k0_is_baseline for one in starts)
+
+    async def _baseline_pass(self) -> None:
+        async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
+            await self._rounds(gateway, 0, self._settings.baseline_repeats)
 
     async def _sweep(self, candidate: Candidate) -> None:
-        sweep, end = KSweep(self._results, candidate), self._schedule.share_ends()
-        steered = len(candidate.tokens) > 1
-        if end is not None and sweep.next() is not None:
+        def sweep() -> KSweep:
+            return KSweep(self._results, candidate, self._resumption)
+
+        began, steered = time.monotonic(), candidate.steered
+        if sweep().next_round() and self._schedule.has_room_for_a_sweep():
             deployment = with_stated_lookup(candidate.deployment)
             async with self._engine(candidate.name, "sweep", deployment, steered) as gateway:
-                warm: set[Tokens] = set()
-                while (tokens := sweep.next()) is not None:
-                    if warm and not self._schedule.has_a_round_before(end):
+                start = self._results.starts[-1]
+                if steered:
+                    skips = (await gateway.speculation(pin=0))["baseline"] == "k0_drafter_off"
+                    start.k0_is_baseline = skips and self._k0_may_stand_in(candidate)
+                await self._warm_up(gateway, candidate.tokens[-2] if steered else None)
+                while values := sweep().next_round():
+                    fit = int(min(len(values), self._schedule.passes_that_fit(began)))
+                    least = min(len(values), MIN_IN_A_ROUND)
+                    if start.rounds and fit < least:
                         break
-                    if steered:
-                        await gateway.speculation(pin=tokens)
-                    if tokens not in warm:
-                        await self._warm_up(gateway, whole=not warm)
-                        warm.add(tokens)
-                    await self._round(gateway, tokens, sweep.repeats(tokens))
-        candidate.omitted = sweep.omitted()
+                    await self._round(gateway, values[: max(fit, least)], pinned=steered)
+        candidate.omitted = sweep().omitted()
         measured = len(candidate.omitted) < len(candidate.tokens)
         candidate.status = "swept" if measured else "skipped"
         candidate.reason = None if measured else "The budget had no room for it."
+        if sweep().is_stranded():
+            candidate.status, candidate.reason = "skipped", "The budget had no room for it."
         for one in candidate.omitted:
             logger.info("%s: %s.", label(candidate.name, one.tokens), one.reason)
 
     async def _confirm(self, candidate: Candidate, tokens: Tokens) -> None:
-        """The baseline's next pass is also the reference for the winner's output."""
-        assert self._results.prompts is not None
+        """A gain that rests on two starts is measured on these two as well."""
+        comparison, auto = Comparison(self._results), tokens == "auto"
+        crosses = comparison.reference(Setting(candidate.name, "sweep", tokens)) != NO_DRAFTER
+        earlier = comparison.resumptions(Setting(candidate.name, "confirm", tokens))
+        done = sum(number in comparison.resumptions(NO_DRAFTER) for number in earlier)
+        deployment = with_tokens(candidate.deployment, tokens)
         options = dataclasses.replace(
             self._verify, assume_drafting=not tokens, lookup=candidate.looks_up
         )
-        prompts = used_prompts(self._workload, self._results.prompts)[: options.requests]
-        cases, auto = cases_for(prompts, options), tokens == "auto"
-        deployment = with_tokens(candidate.deployment, tokens)
         with self._recording_failure(candidate):
             async with self._engine(candidate.name, "confirm", deployment, auto) as gateway:
-                await self._rounds(gateway, tokens, self._settings.repeats)
+                await self._rounds(gateway, tokens, crosses * (self._settings.repeats - done))
+                cases = await self._cases(gateway, options)
                 async with self._verifying():
                     actual = await collect_drafting(gateway, cases, auto)
         if candidate.status == "failed":
             return
-        repeats = (self._baseline_passes() + 1) * self._settings.baseline_repeats
         async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
-            await self._rounds(gateway, 0, repeats)
+            await self._rounds(gateway, 0, crosses * self._settings.baseline_repeats)
             async with self._verifying():
                 expected = await collect_reference(gateway.endpoint, gateway.model, cases)
             if failure := next((one.failure for one in expected.values() if one.failure), None):
                 raise gateway.failed(f"The baseline failed as the reference: {failure}.")
         candidate.verification = Comparator(cases, actual, expected, options).verification()
+        candidate.verified_tokens = tokens
         failed = [check for check in candidate.verification.checks if check.verdict == "fails"]
         candidate.status = "rejected" if failed else "confirmed"
         if failed:
             candidate.reason = f"It failed the check {failed[0].name!r}. {failed[0].message}"
-            self._reopen()
+            self._reopen(pruned=True)
         logger.info("%s: verification %s.", candidate.name, candidate.verification.verdict)
         self._save()
 
-    def _reopen(self) -> None:
-        """A candidate has dropped out, so the values of K pruned against it get their runs."""
-        for other in self._results.candidates:
-            if other.status == "swept" and KSweep(self._results, other).next() is not None:
-                other.status = "waiting"
-        self._save()
+    async def _cases(self, gateway: Gateway, options: VerifyOptions) -> dict[str, Case]:
+        """They all have one length, which may not fit a prompt whose own answer is shorter."""
+        prompts = self._results.prompts
+        assert prompts is not None
+        length = self._settings.max_tokens or min(options.max_tokens, max(prompts.output_tokens))
+        used, server = used_prompts(self._workload, prompts), (gateway.endpoint, gateway.model)
+        fitted = await fitting(*server, used, options.requests, length, options.chat)
+        return cases_for(fitted.prompts, dataclasses.replace(options, max_tokens=length))
+
+    def _reopen(self, pruned: bool = False) -> bool:
+        """Sweep a candidate again if an interruption left it with no baseline.
+
+        With `pruned`, a rival has dropped out, so what was pruned against it gets its runs.
+        """
+        reopened = False
+        for other in (one for one in self._results.candidates if one.status == "swept"):
+            sweep = KSweep(self._results, other, self._resumption)
+            if sweep.next_round() if pruned else sweep.is_stranded():
+                other.status, reopened = "waiting", True
+        return reopened
 
     @contextlib.asynccontextmanager
     async def _engine(
@@ -156,7 +206,11 @@ class Tuner:
             deployment, self._folder.next_log(name), admin
         ) as gateway:
             ready = time.monotonic() - began
-            self._results.starts.append(Start(candidate=name, stage=stage, seconds_to_ready=ready))
+            self._results.starts.append(
+                Start(
+                    candidate=name, stage=stage, seconds_to_ready=ready, resumption=self._resumption
+                )
+            )
             yield gateway
 
     @contextlib.asynccontextmanager
@@ -172,56 +226,72 @@ class Tuner:
         except EngineFailed as failure:
             candidate.status, candidate.reason = "failed", str(failure)
             logger.warning("%s failed, and the others go on. %s", candidate.name, failure)
-            self._reopen()
+            self._reopen(pruned=True)
         self._save()
 
-    async def _warm_up(self, gateway: Gateway, whole: bool) -> None:
+    async def _warm_up(self, gateway: Gateway, pin: Tokens | None = None) -> None:
+        """With K at `pin`, so that the drafter runs too. A gateway runs each K as it starts."""
         meter = Meter(gateway, self._settings, self._workload)
         if self._results.prompts is None:
             self._results.prompts = await meter.choose_prompts()
+            logger.info("Sample: %s.", self._results.prompts.sample)
             if too_long := self._results.prompts.too_long:
                 logger.warning("%s", describe_too_long(too_long))
-            whole = self._settings.ignore_eos  # Else `choose_prompts` has just run a full batch.
-        await meter.warm_up(self._results.prompts, whole)
+        if pin is not None:
+            await gateway.speculation(pin=pin)
+        await meter.warm_up(self._results.prompts)
 
-    async def _rounds(self, gateway: Gateway, tokens: Tokens, total: int) -> None:
+    async def _rounds(self, gateway: Gateway, tokens: Tokens, count: int) -> None:
+        if count:
+            await self._warm_up(gateway)
+        for _ in range(count):
+            await self._round(gateway, [tokens], pinned=False)
+
+    async def _round(self, gateway: Gateway, values: Sequence[Tokens], pinned: bool) -> None:
+        """The values take turns at each load. Their order reverses, to cancel a steady drift."""
         start = self._results.starts[-1]
-        done = len(self._results.rounds(start.candidate, start.stage, tokens))
-        if done < total:
-            await self._warm_up(gateway, whole=True)
-        for repeat in range(done, total):
-            await self._round(gateway, tokens, repeat)
+        alike = (r for r in self._results.runs if r.candidate == start.candidate)
+        number = max((run.repeat + 1 for run in alike if run.stage == start.stage), default=0)
+        order = [tokens for tokens in values if tokens != 0]
+        if 0 in values:  # In the middle, K=0 is nearest to all the others.
+            order.insert(len(order) // 2, 0)
+        for place, level in enumerate(self._settings.levels):
+            for tokens in order[:: -1 if (number + place) % 2 else 1]:
+                if pinned:
+                    await gateway.speculation(pin=tokens)
+                await self._run(gateway, tokens, level, number)
+        start.rounds.append(number)
+        self._save()
 
-    async def _round(self, gateway: Gateway, tokens: Tokens, repeat: int) -> None:
-        results, start = self._results, self._results.starts[-1]
+    async def _run(self, gateway: Gateway, tokens: Tokens, level: Level, number: int) -> None:
+        results, settings, start = self._results, self._settings, self._results.starts[-1]
         assert results.prompts is not None
-        earlier = results.runs_of(start.candidate, start.stage, tokens)
-        for level in self._settings.requests:
-            if any((run.repeat, run.concurrency) == (repeat, level) for run in earlier):
-                continue
-            run = await Meter(gateway, self._settings, self._workload).measure(
-                results.prompts, level
+        measured = await Meter(gateway, settings, self._workload).measure(results.prompts, level)
+        figures = figures_of(measured)
+        results.runs.append(
+            Run(
+                candidate=start.candidate,
+                stage=start.stage,
+                tokens=tokens,
+                concurrency=None if settings.open_requests else int(level),
+                pace=level if settings.open_requests else None,
+                rate=measured.rate,
+                repeat=number,
+                start=len(results.starts) - 1,
+                behind=measured.behind,
+                seconds=measured.load.seconds,
+                output_tokens=measured.load.tokens,
+                figures=figures,
+                counters=dataclasses.asdict(measured.load.counters),
             )
-            figures = figures_of(run)
-            results.runs.append(
-                Run(
-                    candidate=start.candidate,
-                    stage=start.stage,
-                    tokens=tokens,
-                    concurrency=level,
-                    repeat=repeat,
-                    seconds=run.seconds,
-                    output_tokens=run.tokens,
-                    figures=figures,
-                    counters=dataclasses.asdict(run.counters),
-                )
-            )
-            self._save()
-            logger.info(
-                "Run %d, %s, concurrency %d: %.1f tokens/s, %.1f ms a token.%s",
-                *(len(results.runs), label(start.candidate, tokens), level),
-                *(figures.tokens_per_second, figures.token_ms, self._schedule.time_left()),
-            )
+        )
+        self._save()
+        name = BASELINE if start.stage == "baseline" else f"{start.candidate} at K={tokens}"
+        logger.info(
+            "Run %d, %s, %s %g: %.1f tokens/s, %.1f ms a token.%s",
+            *(len(results.runs), name, settings.level_name, level),
+            *(figures.tokens_per_second, figures.token_ms, self._schedule.time_left()),
+        )
 
     def _save(self) -> None:
         self._results.seconds = self._schedule.seconds

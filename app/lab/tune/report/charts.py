@@ -16,10 +16,10 @@ _COLUMNS = 3
 
 
 def speedup_by_k(results: Results) -> Any:
-    levels = list(results.settings.requests)
+    levels = list(results.settings.levels)
     columns = min(_COLUMNS, len(levels))
     rows = -(-len(levels) // columns)
-    titles = [f"Concurrency {level}" for level in levels]
+    titles = [f"{results.settings.level_name.capitalize()} {level:g}" for level in levels]
     figure = make_subplots(
         rows, columns, shared_yaxes="all", subplot_titles=titles, horizontal_spacing=0.03
     )
@@ -31,7 +31,7 @@ def speedup_by_k(results: Results) -> Any:
     for number, level in enumerate(levels):
         cell = {"row": number // columns + 1, "col": number % columns + 1}
         for name, colour in _colours(results).items():
-            own = [p for p in results.points if (p.candidate, p.concurrency) == (name, level)]
+            own = [p for p in results.points if (p.candidate, p.level) == (name, level)]
             swept = [p for p in own if p.stage == "sweep"]
             groups = (
                 ([p for p in swept if p.tokens != "auto"], "circle"),
@@ -53,7 +53,7 @@ def acceptance_by_position(results: Results) -> Any:
     rows: dict[str, Sequence[float | None]] = {}
     for point in results.points:
         if point.stage == "sweep" and point.tokens not in (0, "auto") and point.repeats:
-            name = f"{_text(point.candidate)}, concurrency {point.concurrency}"
+            name = f"{_text(point.candidate)}, {_load(point)}"
             rows[name] = point.acceptance_by_position
     width = max(map(len, rows.values()), default=0)
     heat = go.Heatmap(
@@ -77,12 +77,12 @@ def acceptance_by_position(results: Results) -> Any:
 
 
 def throughput_against_latency(results: Results) -> Any:
-    """A line for each setting, through its concurrencies."""
+    """A line for each setting, through its loads."""
     figure, limit, chosen = go.Figure(), results.settings.latency_limit_ms, results.recommendation
     colours = _colours(results) | {BASELINE: _GREY}
-    lines: dict[tuple[str, Any], dict[int, Point]] = {}
+    lines: dict[tuple[str, Any], dict[float, Point]] = {}
     for point in (point for point in results.points if point.repeats):  # A fresh start comes last.
-        lines.setdefault((point.candidate, point.tokens), {})[point.concurrency] = point
+        lines.setdefault((point.candidate, point.tokens), {})[point.level] = point
     for (name, tokens), by_level in lines.items():
         points = [by_level[level] for level in sorted(by_level)]
         bold = name == BASELINE or (chosen and (name, tokens) == (chosen.candidate, chosen.tokens))
@@ -91,7 +91,7 @@ def throughput_against_latency(results: Results) -> Any:
             y=[p.figures.tokens_per_second for p in points],
             name=_text(label(name, tokens)),
             mode="lines+markers+text",
-            text=[str(p.concurrency) for p in points] if bold else [f"K={tokens}"],
+            text=[f"{p.level:g}" for p in points] if bold else [f"K={tokens}"],
             textfont={"size": 13 if bold else 10},
             textposition="top left",
             line={"color": colours[name], "width": 3 if bold else 1},
@@ -133,10 +133,14 @@ def _speedups(points: Sequence[Point], places: dict[Any, float], colour: str, sy
 def _hover(point: Point) -> str:
     figures, runs = point.figures, f"runs: {point.repeats}" if point.repeats else "predicted"
     return (
-        f"{_text(label(point.candidate, point.tokens))}, concurrency {point.concurrency}<br>"
+        f"{_text(label(point.candidate, point.tokens))}, {_load(point)}<br>"
         f"{point.speedup.value:.2f}\u00d7, {figures.tokens_per_second:.1f} tokens/s, "
         f"{figures.token_ms:.1f} ms a token ({runs})"
     )
+
+
+def _load(point: Point) -> str:
+    return f"{point.rate:.4g} requests/s" if point.rate else f"concurrency {point.concurrency}"
 
 
 def _colours(results: Results) -> dict[str, str]:

@@ -11,7 +11,7 @@ from ..conclude import describe_gain
 from ..results import Results, label
 from ..schedule import as_time
 from . import charts
-from .outputs import deployment_file, notes
+from .outputs import deployment_file, not_held, notes
 
 
 def report_file(results: Results) -> str:
@@ -34,6 +34,7 @@ def report_file(results: Results) -> str:
         plotly=get_plotlyjs(),
         verify=render,
         label=label,
+        not_held=not_held,
         describe_gain=describe_gain,
         as_time=as_time,
     )
