@@ -144,9 +144,7 @@ def test_a_cell_may_exceed_the_csv_modules_limit_which_stays_as_it_was(write):
 
 def test_a_batch_requests_tools_go_with_it_and_its_model_does_not(write):
     body = {"model": "theirs", "messages": chat(TURNS[1]), "tools": [{"type": "function"}]}
-    (sent,) = LoadSpec.of("ours", read_workload(write(json.dumps({"body": body}), "w")), 8).bodies(
-        1
-    )
+    (sent,) = LoadSpec("ours", read_workload(write(json.dumps({"body": body}), "w")), 8).bodies(1)
     assert (sent["model"], sent["tools"]) == ("ours", body["tools"])
 
 

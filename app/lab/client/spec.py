@@ -33,12 +33,6 @@ class LoadSpec:
     salt: str | None = None
 
     @classmethod
-    def of(
-        cls, model: str, prompts: Sequence[Prompt], max_tokens: int | None, **more: Any
-    ) -> "LoadSpec":
-        return cls(model, prompts, max_tokens, **more)
-
-    @classmethod
     def of_messages(
         cls, model: str, conversations: Sequence[Conversation], max_tokens: int, **more: Any
     ) -> "LoadSpec":
