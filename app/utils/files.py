@@ -10,12 +10,11 @@ from ..errors import DraftgateError, UsageError
 _BOMS = re.compile(r"(?<![^\r\n])\ufeff+")
 
 
-def read_text(path: Path, what: str, max_bytes: int | None = None, *, keep_cr: bool = False) -> str:
-    """`what` names the file in errors."""
-    return decode_text(read_bytes(path, what, max_bytes), path, what, keep_cr=keep_cr)
+def read_text(path: Path, what: str, max_bytes: int | None = None) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. `what` names the file in errors.
 
-
-def read_bytes(path: Path, what: str, max_bytes: int | None = None) -> bytes:
+    The text has no such marks, and its lines end in LF.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes and max_bytes + 1)
@@ -25,14 +24,6 @@ def read_bytes(path: Path, what: str, max_bytes: int | None = None) -> bytes:
         ) from error
     if max_bytes and len(data) > max_bytes:
         raise UsageError(f"The {what} {path} is over {max_bytes >> 20} MiB. Check the path.")
-    return data
-
-
-def decode_text(data: bytes, path: Path, what: str, *, keep_cr: bool = False) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. The text has no such marks, and its lines end in LF.
-
-    `keep_cr` leaves line ends as they are, for CSV: inside a quoted cell, a CR is data.
-    """
     encoding = "UTF-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "UTF-8"
     hint = f"this is not {encoding} text. Save the {what} as UTF-8."
     try:
@@ -42,7 +33,7 @@ def decode_text(data: bytes, path: Path, what: str, *, keep_cr: bool = False) ->
         raise UsageError(f"{path}, line {line}: {hint}") from error
     if "\0" in text[:2]:  # UTF-32, or UTF-16 with no mark: both decode, with NULs between letters.
         raise UsageError(f"{path}, line 1: {hint}")
-    return text if keep_cr else text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from app.errors import UsageError
 from app.lab.workloads import sample_workload
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -85,3 +86,14 @@ def test_a_file_is_not_held_in_memory(write, name, start, row, end):
         assert tracemalloc.get_traced_memory()[1] < 10e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_recording_of_version_1_opens_whole():
+    """A real gateway wrote it. One of its nine requests has two prompts."""
+    workload = sample_workload(str(ROOT / "tests/fast/stored/recording-1"), 64, in_order=True)
+    prompts = workload.prompts
+    assert (workload.total, workload.skipped) == (10, 0)
+    assert [prompt.raw for prompt in prompts] == [True] * 6 + [False] * 3 + [True]
+    assert (prompts[0].arrived_at, prompts[0].answer_tokens) == (1798510678.9694, 9)
+    assert prompts[3].extra == {"temperature": 1, "max_tokens": 9, "n": 2}
+    assert {prompt.text for prompt in prompts[6:9]} == {"What is the capital of France?"}
