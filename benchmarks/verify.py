@@ -13,7 +13,7 @@ from typing import Any
 
 from app.errors import DraftgateError
 from scripts import models
-from testkit.process import Server
+from testkit.process import ServerProcess
 from testkit.servers import GATEWAY, PEER, ServerSetup, describe_hardware
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,7 +70,9 @@ def _verify_drafter(
             ]
 
 
-def _verify(server: Server, reference: Server, path: Path, workload: str = "code") -> VerifyJson:
+def _verify(
+    server: ServerProcess, reference: ServerProcess, path: Path, workload: str = "code"
+) -> VerifyJson:
     command = [str(Path(sys.executable).with_name("draftgate")), "verify", "--json"]
     command += [f"--url={server.url}", f"--reference-url={reference.url}", f"--workload={workload}"]
     outcome = subprocess.run(command, capture_output=True, text=True)

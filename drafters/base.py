@@ -42,7 +42,7 @@ class Method:
     needs_v2_runner: bool = False
     # Whether it takes the target's attention backend when it is given none.
     inherits_backend: bool = False
-    # What users report of it on ROCm's default attention backend, and their cure.
+    # What users report of it on ROCm's default attention backend, and their fix.
     on_rocm_attn: str | None = None
 
     def recognises(self, drafter: Checkpoint) -> bool:

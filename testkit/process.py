@@ -20,7 +20,7 @@ START_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerProcess:
     url: str
     process: subprocess.Popen[bytes]
     log: Path
@@ -71,7 +71,7 @@ def running(
     log: Path,
     environ: Mapping[str, str],
     cwd: Path | None = None,
-) -> Iterator[Server]:
+) -> Iterator[ServerProcess]:
     """`started`, from when it is ready."""
     with started(command, log, environ, cwd) as server:
         server.wait_for("/ready")
@@ -86,7 +86,7 @@ def started(
     cwd: Path | None = None,
     tls: ssl.SSLContext | None = None,
     port: int | None = None,
-) -> Iterator[Server]:
+) -> Iterator[ServerProcess]:
     """Run `command`, with `{port}` in it filled in, to the block's end."""
     port = port or free_port()
     with log.open("wb") as output:
@@ -100,7 +100,7 @@ def started(
             start_new_session=True,
         )
     try:
-        yield Server(f"{'https' if tls else 'http'}://127.0.0.1:{port}", process, log, tls)
+        yield ServerProcess(f"{'https' if tls else 'http'}://127.0.0.1:{port}", process, log, tls)
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

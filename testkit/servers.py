@@ -12,7 +12,7 @@ from pathlib import Path
 from app.engine.config.cpu_environment import cpu_environment
 from app.utils import hardware
 from drafters.releases import installed_version
-from testkit.process import Server, started
+from testkit.process import ServerProcess, started
 
 _THREADS = ("VLLM_CPU_OMP_THREADS_BIND", "OMP_NUM_THREADS", "LD_PRELOAD")
 
@@ -45,12 +45,14 @@ class ServerSetup:
     variables: Mapping[str, str]
 
     @contextlib.contextmanager
-    def start(self, side: ServerKind, folder: Path) -> Iterator[Server]:
+    def start(self, side: ServerKind, folder: Path) -> Iterator[ServerProcess]:
         with self.launch(side, folder) as server:
             server.wait_for("/ready")
             yield server
 
-    def launch(self, side: ServerKind, folder: Path) -> contextlib.AbstractContextManager[Server]:
+    def launch(
+        self, side: ServerKind, folder: Path
+    ) -> contextlib.AbstractContextManager[ServerProcess]:
         command = [str(Path(sys.executable).with_name(side.program)), "serve", self.model]
         command += ["--host=127.0.0.1", "--port={port}", *self.flags]
         if side.drafts:
@@ -63,9 +65,6 @@ class ServerSetup:
             environ |= {k: v for k, v in chosen.items() if k in _THREADS or not side.threads_only}
             environ |= _version_lookup(folder)
         return started(command, log_of(side, folder), environ)
-
-
-Setup = ServerSetup  # tests/engine imports this name.
 
 
 def log_of(side: ServerKind, folder: Path) -> Path:

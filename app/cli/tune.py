@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from drafters import releases
 
 from ..errors import UsageError
+from ..lab.bench.holding import MIN_REQUESTS
 from ..lab.client.spec import DEFAULT_MAX_TOKENS
 from ..lab.workloads import Workload
 from ..utils.text import printable
@@ -30,9 +31,6 @@ if TYPE_CHECKING:
     from ..lab.tune.results import TuneSettings
 
 logger = logging.getLogger(__name__)
-
-# With fewer, a run cannot show whether an engine keeps up.
-_MIN_OPEN_LOOP_REQUESTS = 16
 
 
 def run(argv: Sequence[str]) -> int:
@@ -79,10 +77,9 @@ def _settings(args: argparse.Namespace, workload: Workload) -> "TuneSettings":
     if args.objective == "latency" and (args.latency_limit or args.first_token_limit):
         raise UsageError("A limit goes with the objective throughput. Drop --objective latency.")
     open_requests = open_requests_of(args)
-    if any(count < _MIN_OPEN_LOOP_REQUESTS for count in open_requests.values()):
+    if any(count < MIN_REQUESTS for count in open_requests.values()):
         raise UsageError(
-            f"It takes {_MIN_OPEN_LOOP_REQUESTS} requests to tell whether a rate is held. "
-            "Raise --requests."
+            f"It takes {MIN_REQUESTS} requests to tell whether a rate is held. Raise --requests."
         )
     if args.max_tokens == 1:
         raise UsageError("The first token is never drafted. Raise --max-tokens.")

@@ -75,7 +75,7 @@ _GONE = (
 
 
 def successor(name: str) -> str | None:
-    """The cure, for an option that the vLLM in question does not have."""
+    """The hint, for an option that the vLLM in question does not have."""
     if name in _REPLACED:
         return f"vLLM has dropped it. Use {_REPLACED[name]}."
     return "vLLM has dropped it, and nothing takes its place. Remove it." if name in _GONE else None

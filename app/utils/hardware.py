@@ -11,7 +11,7 @@ ROOT = Path("/")
 
 
 def cores(root: Path = ROOT) -> int:
-    """Physical cores: a second thread on one core only slows a matrix product down."""
+    """Physical cores: a second thread on one core only slows a GEMM down."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     count = len({_read(root, topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     quota = _read(root, "sys/fs/cgroup/cpu.max").split() or [

@@ -22,8 +22,8 @@ _DRAIN_SECONDS = 2
 class Writer:
     """What does not fit in the queue, or cannot be written, is dropped and counted."""
 
-    def __init__(self, descriptor: int, most_bytes: int = _MAX_BYTES) -> None:
-        self._descriptor, self._most_bytes, self._pid = descriptor, most_bytes, os.getpid()
+    def __init__(self, descriptor: int, max_bytes: int = _MAX_BYTES) -> None:
+        self._descriptor, self._max_bytes, self._pid = descriptor, max_bytes, os.getpid()
         # It takes no lock, so a signal handler may log too.
         self._queue: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._put = self._taken = 0
@@ -37,7 +37,7 @@ class Writer:
     def put(self, data: bytes) -> None:
         if os.getpid() != self._pid:  # A fork has no such thread.
             self._write(data)
-        elif self._put - self._taken > self._most_bytes:
+        elif self._put - self._taken > self._max_bytes:
             self._overflowed += data.count(b"\n")
         else:
             self._put += len(data)

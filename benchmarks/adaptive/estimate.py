@@ -16,7 +16,7 @@ from app.lab.workloads import load_workload
 from benchmarks.paired.run import gateway_setup, run
 from benchmarks.serving.measure import in_turn
 from benchmarks.serving.report import table
-from testkit.process import Server
+from testkit.process import ServerProcess
 from testkit.servers import GATEWAY_DRAFTING
 
 _AUTO, _TOLERANCE = "auto", 0.1
@@ -74,12 +74,12 @@ def decode_time(wave: Sequence[Sample]) -> float:
     return mean(filter(None, (sample.seconds_per_token for sample in late)))
 
 
-def _pin(server: Server, k: int | str) -> None:
+def _pin(server: ServerProcess, k: int | str) -> None:
     body, headers = {"num_speculative_tokens": k}, {"x-api-key": _ADMIN_KEY}
     httpx.put(f"{server.url}/admin/speculation", json=body, headers=headers).raise_for_status()
 
 
-def _counters(server: Server) -> dict[str, list[float]]:
+def _counters(server: ServerProcess) -> dict[str, list[float]]:
     time.sleep(0.6)  # The gateway polls the steering's counters twice a second.
     values: dict[str, list[float]] = {}
     for family in text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text):
@@ -89,7 +89,7 @@ def _counters(server: Server) -> dict[str, list[float]]:
     return values
 
 
-def _since(before: dict[str, list[float]], server: Server) -> dict[str, list[float]]:
+def _since(before: dict[str, list[float]], server: ServerProcess) -> dict[str, list[float]]:
     after = _counters(server)
     return {
         name: [b - a for a, b in zip(old, after[name], strict=True)] for name, old in before.items()

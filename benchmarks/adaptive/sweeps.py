@@ -23,7 +23,7 @@ _NAME = ("target_model", "method", "drafter_checkpoint", "dataset")
 
 
 @dataclass
-class KSweep:
+class PublishedSweep:
     """Step time and survival, by K. A step at K=0 costs 1."""
 
     name: str
@@ -40,15 +40,15 @@ class SweepReplay:
     is_baseline: bool
 
 
-def read_sweeps(path: Path) -> list[KSweep]:
-    sweeps: dict[str, KSweep] = {}
+def read_sweeps(path: Path) -> list[PublishedSweep]:
+    sweeps: dict[str, PublishedSweep] = {}
     rows = csv.reader(io.StringIO(read_text(path, "file of sweeps")))
     filled = (cells for cells in rows if any(map(str.strip, cells)))
     header = [name.strip().lower() for name in next(filled, [])]
     for cells in filled:
         row = dict(zip(header, map(str.strip, cells), strict=False))
         name = ", ".join(filter(None, (row.get(key) for key in _NAME)))
-        sweep = sweeps.setdefault(name, KSweep(name))
+        sweep = sweeps.setdefault(name, PublishedSweep(name))
         try:
             k, length = int(row["num_speculative_tokens"]), float(row["mean_accepted_length"])
             shares = [float(share) for share in row["per_position_acceptance"].split(";")][:k]
@@ -67,7 +67,7 @@ def read_sweeps(path: Path) -> list[KSweep]:
     return list(sweeps.values())
 
 
-def replay(sweep: KSweep, batch: int, seed: int, baseline: bool = False) -> SweepReplay:
+def replay(sweep: PublishedSweep, batch: int, seed: int, baseline: bool = False) -> SweepReplay:
     """The policy has only a GPU's choices of K, and is compared with the best K of the sweep."""
     choices = [k for k in choices_up_to(max(sweep.costs), graphs=True) if k in sweep.costs]
     world = World(lambda _, k: sweep.costs[k] / 100, sweep.survival.__getitem__, batch)
@@ -80,7 +80,7 @@ def replay(sweep: KSweep, batch: int, seed: int, baseline: bool = False) -> Swee
     return SweepReplay(sweep.name, batch, run.throughput / best, microseconds, baseline)
 
 
-def replay_all(sweeps: Sequence[KSweep], seeds: int) -> Iterator[SweepReplay]:
+def replay_all(sweeps: Sequence[PublishedSweep], seeds: int) -> Iterator[SweepReplay]:
     for batch in BATCHES:
         for number, sweep in enumerate(sweeps):
             for seed in range(seeds):

@@ -11,7 +11,7 @@ from pathlib import Path
 from app.control.lookup.draft import TEXTS, common_prefix_length
 from app.control.lookup.match_acceptance import NEVER
 from app.control.lookup.search import Search
-from app.control.lookup.texts import AnswerRing, SharedText, Text
+from app.control.lookup.texts import AnswerRing, IndexedText, SharedText
 from benchmarks.lookup.recorded import recorded
 from benchmarks.lookup.simulator import (
     V1,
@@ -81,7 +81,7 @@ def _requests(args: argparse.Namespace, folder: Path) -> list[KnownAnswer]:
 
 def _index(waves: Waves) -> None:
     for (request,) in waves:
-        Text(request.prompt)
+        IndexedText(request.prompt)
 
 
 def _serve(waves: Waves) -> ServedTotals:

@@ -19,7 +19,7 @@ from app.utils import hardware
 from benchmarks.paired.workloads import PairedWorkload
 from benchmarks.serving.measure import in_turn, pair_setup
 from scripts import models
-from testkit.process import Server
+from testkit.process import ServerProcess
 from testkit.servers import GATEWAY_DRAFTING, PEER, ServerSetup, same_gemm_flags
 
 _DRAFT_MODEL = {"method": "draft_model", "model": pair_setup().drafter}
@@ -86,7 +86,7 @@ def run_against(
                 yield PairedSpeeds(rival, str(work), speeds[theirs.url], speeds[ours.url])
 
 
-def run(server: Server, load: LoadSpec) -> LoadResult:
+def run(server: ServerProcess, load: LoadSpec) -> LoadResult:
     """Send all of the load's prompts concurrently."""
     count = len(load.prompts)
     result = asyncio.run(run_load(Endpoint(server.url), load, count, count))

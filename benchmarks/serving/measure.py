@@ -16,7 +16,7 @@ from app.lab.workloads import load_workload
 from app.utils import hardware
 from scripts import models
 from scripts.trial import PAIR
-from testkit.process import Server
+from testkit.process import ServerProcess
 from testkit.servers import (
     GATEWAY,
     GATEWAY_DRAFTING,
@@ -120,7 +120,7 @@ def in_turn(sides: Sequence[T], number: int) -> Sequence[T]:
 
 
 def measure_run(
-    server: Server,
+    server: ServerProcess,
     side: ServerKind,
     name: str,
     number: int,

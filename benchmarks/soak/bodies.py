@@ -10,7 +10,7 @@ import httpx
 
 from app.config.deployment import Server as Settings
 from benchmarks.soak.servers import MODEL
-from testkit.process import Server
+from testkit.process import ServerProcess
 
 LIMIT = int(Settings().max_body_bytes)
 SIZES = (LIMIT // 10, LIMIT - 1024)
@@ -43,7 +43,7 @@ class Cost:
     peak_mb: int
 
 
-def cost(server: Server, kind: str, size: int) -> Cost:
+def cost(server: ServerProcess, kind: str, size: int) -> Cost:
     route, fields = KINDS[kind]
     body = json.dumps({"model": MODEL, "max_tokens": 1, **fields(size)}, separators=(",", ":"))
     rise, started = peak_from_now(server), time.perf_counter()
@@ -58,7 +58,7 @@ def cost(server: Server, kind: str, size: int) -> Cost:
     return Cost(kind, len(body), response.status_code, seconds, rise())
 
 
-def peak_from_now(server: Server) -> Callable[[], int]:
+def peak_from_now(server: ServerProcess) -> Callable[[], int]:
     """Gives the rise in the front end's peak memory, in MB."""
     process = Path("/proc", str(server.process.pid))
     (process / "clear_refs").write_text("5")  # Resets the peak.

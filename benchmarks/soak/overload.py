@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.soak.servers import MODEL
 from testkit.fuzz.answers import SECRET, Answer, plain_request, post, read, session
-from testkit.process import Server
+from testkit.process import ServerProcess
 
 QUEUE = 32
 CLIENTS = 10 * QUEUE
@@ -109,7 +109,7 @@ async def running_count(url: str) -> float:
     return count
 
 
-def overload(server: Server, count: int) -> Overload:
+def overload(server: ServerProcess, count: int) -> Overload:
     front_end = psutil.Process(server.process.pid)
     asyncio.run(_send(server.url, _WARM_UP, 8, seed=0))  # Each route loads code at its first use.
     before, started = front_end.memory_info().rss, time.monotonic()

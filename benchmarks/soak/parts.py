@@ -18,7 +18,7 @@ from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, SoakServers
 from testkit.fuzz import generated
 from testkit.fuzz.answers import SECRET
 from testkit.fuzz.mutations import odd_values
-from testkit.process import Server
+from testkit.process import ServerProcess
 from testkit.servers import ServerKind, log_of
 
 DRAFTGATE, PEER = PROGRAMS
@@ -53,7 +53,7 @@ def _overload(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
 
 
 def _stops(
-    stop: Callable[[Server, int], stops.StopOutcome], servers: SoakServers, scale: float
+    stop: Callable[[ServerProcess, int], stops.StopOutcome], servers: SoakServers, scale: float
 ) -> Iterator[SoakResult]:
     def once(program: str, seed: int) -> stops.StopOutcome:
         with servers.start(program) as server:
@@ -109,7 +109,7 @@ def _generated(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
             yield from pool.map(partial(_generate, servers, scale, program), DRAFTERS)
 
 
-def _healthy(server: Server) -> bool:
+def _healthy(server: ServerProcess) -> bool:
     try:
         return httpx.get(f"{server.url}/health", trust_env=False).is_success
     except httpx.TransportError:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.utils import hardware
-from testkit.process import Server
+from testkit.process import ServerProcess
 from testkit.servers import ServerKind, ServerSetup
 from testkit.tiny_model import write_tiny_model
 
@@ -28,7 +28,7 @@ class SoakServers:
     @contextlib.contextmanager
     def start(
         self, program: str, *flags: str, drafter: str = "ngram", logs: Path | None = None
-    ) -> Iterator[Server]:
+    ) -> Iterator[ServerProcess]:
         model = str(self.folder / MODEL)
         config: dict[str, object] = {"method": drafter, "num_speculative_tokens": 3}
         config |= {"prompt_lookup_min": 1} if drafter == "ngram" else {"model": model}

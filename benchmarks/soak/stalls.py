@@ -19,7 +19,7 @@ from app.config.deployment import Server as Settings
 from benchmarks.soak import bodies
 from benchmarks.soak.servers import MODEL
 from testkit.fuzz.answers import session
-from testkit.process import Server
+from testkit.process import ServerProcess
 
 _NUMBERS, _ITEMS = Settings().max_json_numbers - 100, Settings().max_json_items - 100
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
@@ -53,7 +53,7 @@ class Gaps:
 
 
 @contextlib.contextmanager
-def watched(server: Server, patience: float = _PATIENCE) -> Iterator[Gaps]:
+def watched(server: ServerProcess, patience: float = _PATIENCE) -> Iterator[Gaps]:
     """Time the gaps in a series of streams, and the health probe, while the block runs."""
     gaps, done = Gaps(), Event()
     request = {"model": MODEL, "prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
@@ -104,7 +104,7 @@ def send_at_once(url: str, kind: str, count: int) -> Counter[int]:
 
 
 @contextlib.contextmanager
-def stalled_uploads(server: Server, count: int) -> Iterator[int]:
+def stalled_uploads(server: ServerProcess, count: int) -> Iterator[int]:
     """Uploads that hold back their last byte. Yields how many the server still waits for."""
     route, body = body_of("served, with padding")
     head = f"POST {route} HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n".encode()

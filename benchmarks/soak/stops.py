@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.soak.servers import MODEL
 from testkit.fuzz.answers import plain_request, read, session
-from testkit.process import Server, leftovers
+from testkit.process import ServerProcess, leftovers
 
 STREAMS = 16
 PATIENCE = 30
@@ -32,15 +32,15 @@ class StopOutcome:
     leftovers: list[str]
 
 
-def terminate(server: Server, seed: int) -> StopOutcome:
+def terminate(server: ServerProcess, seed: int) -> StopOutcome:
     return _stop(server, lambda: server.process.send_signal(signal.SIGTERM), "/ready", seed)
 
 
-def kill_engine(server: Server, seed: int) -> StopOutcome:
+def kill_engine(server: ServerProcess, seed: int) -> StopOutcome:
     return _stop(server, server.engine_core().kill, "/health", seed)
 
 
-def _stop(server: Server, act: Callable[[], None], probe: str, seed: int) -> StopOutcome:
+def _stop(server: ServerProcess, act: Callable[[], None], probe: str, seed: int) -> StopOutcome:
     children = psutil.Process(server.process.pid).children(recursive=True)
     streams, sent, clients, probed = asyncio.run(_under_load(server.url, act, probe, seed))
     with contextlib.suppress(subprocess.TimeoutExpired):

@@ -31,5 +31,5 @@ def hub_refusal(name: str, error: BaseException) -> str | None:
             f"There is no folder or Hugging Face repository called {name}. "
             "Check the name, and set HF_TOKEN if it is private."
         )
-    cause, cure = _STATUSES.get(status, _FAULT if status >= 500 else _OTHER)
-    return f"Hugging Face {cause} {name} (HTTP {status}). {cure}"
+    cause, hint = _STATUSES.get(status, _FAULT if status >= 500 else _OTHER)
+    return f"Hugging Face {cause} {name} (HTTP {status}). {hint}"

@@ -50,21 +50,21 @@ def open_source(name: str, revision: str | None = None, token: str | None = None
 def read_json(source: Source, file: str) -> dict[str, Any] | None:
     if (data := source.read(file)) is None:
         return None
-    where, cure = f"{file} of {source.name}", "Download or export it again."
+    where, hint = f"{file} of {source.name}", "Download or export it again."
     if data.startswith(b"version https://git-lfs"):
         raise Unreadable(f"{where} is a Git LFS pointer. Run `git lfs pull` there.")
     try:
         content = json.loads(data)
     except json.JSONDecodeError as error:
         if error.pos >= len(error.doc.rstrip()) or not error.doc.rstrip().endswith(("}", "]")):
-            raise Broken(f"{where} is cut short, after {len(data)} bytes. {cure}") from error
+            raise Broken(f"{where} is cut short, after {len(data)} bytes. {hint}") from error
         raise Broken(
             f"{where} is not valid JSON, at line {error.lineno} ({error.msg}). Mend it there."
         ) from error
     except (ValueError, RecursionError) as error:
-        raise Broken(f"{where} is not JSON text. {cure}") from error
+        raise Broken(f"{where} is not JSON text. {hint}") from error
     if not isinstance(content, dict):
-        raise Broken(f"{where} is not a JSON object. {cure}")
+        raise Broken(f"{where} is not a JSON object. {hint}")
     return content
 
 

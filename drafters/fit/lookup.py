@@ -30,7 +30,7 @@ _RECURRENT = ("mamba", "linear_attention", "linear_attn", "linear_conv", "conv_l
 
 
 @dataclass(frozen=True)
-class Setup:
+class LookupSetup:
     method: Method
     # vLLM's speculative config.
     options: Mapping[str, Any]
@@ -57,7 +57,7 @@ def mode(stated: str | None, fixed_tokens: int | None) -> str:
     return stated or ("request" if fixed_tokens is None else "off")
 
 
-def obstacle(setup: Setup) -> str | None:
+def obstacle(setup: LookupSetup) -> str | None:
     """Why the lookup must stay off where K can be steered, as a clause."""
     if setup.watermarked:
         return "a watermark needs the drafter's own sampled tokens"
@@ -73,13 +73,13 @@ def obstacle(setup: Setup) -> str | None:
 
 
 def refusal(reason: str) -> str:
-    cure = "Set --spec-lookup off"
+    hint = "Set --spec-lookup off"
     if "asynchronous" in reason:
-        cure += ", or pass --no-async-scheduling"
-    return f"The lookup cannot run here, because {reason}. {cure}."
+        hint += ", or pass --no-async-scheduling"
+    return f"The lookup cannot run here, because {reason}. {hint}."
 
 
-def widest(setup: Setup) -> tuple[int, str | None]:
+def widest(setup: LookupSetup) -> tuple[int, str | None]:
     """The widest draft, and a clause that says why if that is not what was asked for."""
     wanted = setup.stated_width or (CPU_WIDTH if setup.cpu else GPU_WIDTH)
     if wanted <= setup.depth:
@@ -97,7 +97,7 @@ def widest(setup: Setup) -> tuple[int, str | None]:
     return width, reason
 
 
-def _why_narrow(setup: Setup, width: int) -> str | None:
+def _why_narrow(setup: LookupSetup, width: int) -> str | None:
     method = setup.method
     if setup.v1_runner and (method.drafts_a_block or setup.options.get("parallel_drafting")):
         return "on vLLM's V1 runner, this drafter lays its inputs out for one K"
@@ -107,11 +107,11 @@ def _why_narrow(setup: Setup, width: int) -> str | None:
         return f"vLLM takes only multiples of {setup.multiple_of} with this drafter"
     if setup.stated_width:
         return None
-    cure = "(--max-lookup-tokens overrides this)"
+    hint = "(--max-lookup-tokens overrides this)"
     if setup.recurrent:
-        return f"this model keeps a state for each draft token of each request {cure}"
+        return f"this model keeps a state for each draft token of each request {hint}"
     if setup.mla or _is_one_of(setup.target_kind, _KERNELS_FOLLOW_K):
-        return f"this model's attention kernels are made for short drafts {cure}"
+        return f"this model's attention kernels are made for short drafts {hint}"
     return None
 
 
@@ -141,14 +141,14 @@ def findings(pair: Pair, method: Method, lengths: Lengths) -> Findings:
         yield "warning", f"{cause} Give those who must not a key or a cache_salt of their own."
 
 
-def _setup(pair: Pair, method: Method, lengths: Lengths) -> Setup:
+def _setup(pair: Pair, method: Method, lengths: Lengths) -> LookupSetup:
     plan, engine, target = pair.plan, pair.plan.engine, pair.target
     cpu = plan.platform == "cpu"
     synchronous = engine.get("async_scheduling") is False
     layers = " ".join([target.marks, *map(str, target.items("layer_types"))]).lower()
     limits = [context.length(engine.get(n)) for n in ("max_model_len", "max_num_batched_tokens")]
     usual = max(method.ceiling(lengths) or 0, lengths.start or 1)
-    return Setup(
+    return LookupSetup(
         method,
         plan.options,
         depth=plan.ceiling or plan.tokens or usual,

@@ -47,10 +47,10 @@ def mtp_layers(pair: Pair) -> Findings:
         if _mtp_tensors(checkpoint):
             yield "warning", "The weights have MTP layers, but the config declares none."
             return
-    cure = f"Choose another method; `draftgate presets {pair.target}` lists those known to fit."
+    hint = f"Choose another method; `draftgate presets {pair.target}` lists those known to fit."
     if "gemma4" in checkpoint.kind:
-        cure = "Gemma 4 drafts with a separate assistant model; name it with --spec-model."
-    yield "error", f"{checkpoint} has no MTP layers. {cure}"
+        hint = "Gemma 4 drafts with a separate assistant model; name it with --spec-model."
+    yield "error", f"{checkpoint} has no MTP layers. {hint}"
 
 
 def mtp_weights(pair: Pair) -> Findings:

@@ -80,11 +80,11 @@ def attention(pair: Pair, method: Method) -> Findings:
 def _rocm_target(pair: Pair, backend: str) -> Findings:
     if "gemma4" not in pair.target.kind or backend in ("", "TRITON_ATTN"):
         return
-    size, cure = pair.target.number("global_head_dim") or 0, "Use --attention-backend TRITON_ATTN."
+    size, hint = pair.target.number("global_head_dim") or 0, "Use --attention-backend TRITON_ATTN."
     if size > 256 and backend in ("ROCM_ATTN", "ROCM_AITER_FA"):
-        yield "error", f"{backend} cannot run Gemma 4's attention heads of size {size}. {cure}"
+        yield "error", f"{backend} cannot run Gemma 4's attention heads of size {size}. {hint}"
     else:
-        yield "warning", f"Gemma 4 is known to run on TRITON_ATTN, not on {backend}. {cure}"
+        yield "warning", f"Gemma 4 is known to run on TRITON_ATTN, not on {backend}. {hint}"
 
 
 def _inherits_backend(pair: Pair, method: Method) -> bool:

@@ -20,7 +20,7 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_exp
 
 
 @dataclass(frozen=True)
-class Setup:
+class SteeringSetup:
     method: Method
     # vLLM's speculative config.
     options: Mapping[str, Any]
@@ -30,7 +30,7 @@ class Setup:
     cpu_state_fault: bool
 
 
-def obstacle(setup: Setup) -> str | None:
+def obstacle(setup: SteeringSetup) -> str | None:
     """Why K must stay fixed, as a clause."""
     method = setup.method
     if not drafters.is_known(method):
@@ -54,14 +54,14 @@ def refusal(reason: str) -> str:
     return f"K cannot be auto here, because {reason}. Give a number, such as --spec-tokens 3."
 
 
-def setup_of(pair: Pair, method: Method) -> Setup:
+def setup_of(pair: Pair, method: Method) -> SteeringSetup:
     plan, engine = pair.plan, pair.plan.engine
 
     def several(name: str) -> bool:
         return str(engine.get(name, 1)) != "1"
 
     has_experts = (pair.target.number(*_EXPERTS) or 0) > 0
-    return Setup(
+    return SteeringSetup(
         method,
         plan.options,
         experts_across_ranks=has_experts and several("data_parallel_size"),

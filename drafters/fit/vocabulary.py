@@ -42,12 +42,12 @@ def _sizes_differ(pair: Pair, ours: int, theirs: int, cause: str) -> Findings:
     if _bridged(pair):
         yield "ok", f"{cause} use_heterogeneous_vocab bridges them."
     elif is_padding(ours, theirs):
-        cure = "Resize the drafter's embeddings to the target's size."
+        hint = "Resize the drafter's embeddings to the target's size."
         if release.has_heterogeneous_vocab:
-            cure = (
+            hint = (
                 "Set use_heterogeneous_vocab under `drafter`, or resize the drafter's embeddings."
             )
-        yield "error", f"{cause} That looks like padding, but vLLM {release} refuses it. {cure}"
+        yield "error", f"{cause} That looks like padding, but vLLM {release} refuses it. {hint}"
     else:
         yield "error", f"{cause} vLLM {release} refuses that. {_CURE}"
 

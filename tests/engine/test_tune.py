@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from testkit.process import leftovers
-from testkit.servers import PEER, Setup
+from testkit.servers import PEER, ServerSetup
 from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually
 from tests.support import DRAFTGATE, ENVIRON
 
@@ -132,7 +132,7 @@ def test_a_stock_vllm_that_samples_wrongly_fails(draftgate, plain, tmp_path):
         pytest.skip("the fault is known in vLLM 0.32")
     flags = ["--dtype=float32", "--enforce-eager", "--max-model-len=1024", "--spec-method=ngram"]
     flags += ["--spec-tokens=3", f"--kv-cache-memory-bytes={256 << 20}"]
-    with Setup(TARGET, TARGET, 0, flags, {}).start(PEER, tmp_path) as stock:
+    with ServerSetup(TARGET, TARGET, 0, flags, {}).start(PEER, tmp_path) as stock:
         checks = verify_servers(draftgate, stock.url, plain)
     assert checks["greedy, batched"]["differences"] == []
     assert any(checks[name]["verdict"] == "fails" for name in checks if "sampled" in name)

@@ -6,7 +6,7 @@ from app.utils.log_queue import Writer
 
 def test_a_reader_that_stops_loses_whole_lines_and_is_told_how_many():
     reading, writing = os.pipe()
-    writer, lines = Writer(writing, most_bytes=1000), [b"%099d\n" % n for n in range(2000)]
+    writer, lines = Writer(writing, max_bytes=1000), [b"%099d\n" % n for n in range(2000)]
     for line in lines:
         writer.put(line)
         time.sleep(0)

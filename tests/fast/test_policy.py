@@ -254,7 +254,7 @@ def made_up_sweep(acceptance, decay, drafter_cost, token_cost, ceiling):
     survival = list(accumulate((acceptance * decay**n for n in range(ceiling)), mul))
     costs = {k: 1 + drafter_cost * (k > 0) + token_cost * k for k in range(ceiling + 1)}
     name = f"made up: {acceptance}, {decay}, {drafter_cost}, {token_cost}, {ceiling}"
-    return sweeps.KSweep(name, costs, {k: survival[:k] for k in costs})
+    return sweeps.PublishedSweep(name, costs, {k: survival[:k] for k in costs})
 
 
 MADE_UP_SWEEPS = [
@@ -298,7 +298,9 @@ mine,2,1.25,2.5,1;0.5
 @pytest.mark.parametrize("content", as_saved(SWEEP).values(), ids=as_saved(SWEEP))
 def test_a_step_of_a_sweep_costs_its_length_over_its_speed_up(tmp_path, content):
     (path := tmp_path / "sweeps.csv").write_bytes(content)
-    assert sweeps.read_sweeps(path) == [sweeps.KSweep("mine", {0: 1, 2: 2}, {0: [], 2: [1, 0.5]})]
+    assert sweeps.read_sweeps(path) == [
+        sweeps.PublishedSweep("mine", {0: 1, 2: 2}, {0: [], 2: [1, 0.5]})
+    ]
 
 
 @pytest.mark.parametrize("wrong", ["two,1.25", "2,0", "2,nan", "2,-1", "0,1"])

@@ -3,20 +3,13 @@ from pathlib import Path
 import pytest
 
 from app.errors import UsageError
-from app.utils.files import decode_text
-
-PATH = Path("prompts.csv")
+from app.utils.files import read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_joined_files_lose_the_byte_order_mark_of_each_part(encoding):
+def test_joined_files_lose_the_byte_order_mark_of_each_part(write, encoding):
     data = "\ufeffa\r\n\ufeffb\r\ufeffc\ufeffd".encode(encoding)
-    assert decode_text(data, PATH, "workload") == "a\nb\nc\ufeffd"
-
-
-def test_line_ends_can_be_kept_for_quoted_cells():
-    data = '\ufeffprompt\r\n"a\rb"\r\n'.encode()
-    assert decode_text(data, PATH, "workload", keep_cr=True) == 'prompt\r\n"a\rb"\r\n'
+    assert read_text(Path(write(data)), "file") == "a\nb\nc\ufeffd"
 
 
 @pytest.mark.parametrize(
@@ -27,6 +20,6 @@ def test_line_ends_can_be_kept_for_quoted_cells():
         *((" a".encode(name), "as UTF-8") for name in ("utf-16-le", "utf-16-be", "utf-32")),
     ],
 )
-def test_another_encoding_is_refused_and_never_misread(data, message):
+def test_another_encoding_is_refused_and_never_misread(write, data, message):
     with pytest.raises(UsageError, match=message):
-        decode_text(data, PATH, "workload")
+        read_text(Path(write(data)), "file")

@@ -12,7 +12,7 @@ from .draft import (
     Match,
     common_prefix_length,
 )
-from .texts import SharedText, Text
+from .texts import IndexedText, SharedText
 
 # A match of `MIN_COPY_LENGTH` tokens counts as a copy, and leaves an anchor where it breaks off.
 # In the `WINDOW` positions after an anchor, one matching token is enough to resume the copy.
@@ -23,10 +23,10 @@ class Search:
     def __init__(
         self, prompt: Sequence[int], prediction: Sequence[int], shared: SharedText | None
     ) -> None:
-        self.context = Text(prompt)
-        self._own = {PREDICTION: Text(prediction)} if prediction else {}
+        self.context = IndexedText(prompt)
+        self._own = {PREDICTION: IndexedText(prediction)} if prediction else {}
         self._own[CONTEXT] = self.context
-        self._texts: dict[int, Text | SharedText] = {**self._own}
+        self._texts: dict[int, IndexedText | SharedText] = {**self._own}
         if shared is not None:
             self._texts[SHARED] = shared
         # The last match: its text, the position of the token that it expects next, and its length.

@@ -56,7 +56,7 @@ def _candidates(index: np.ndarray, end: Sequence[int], seed: int) -> list[int]:
     return [int(index[slot]) for slot in slots][::-1]
 
 
-class Text:
+class IndexedText:
     """A request's context, or its prediction."""
 
     def __init__(self, tokens: Sequence[int] = ()) -> None:

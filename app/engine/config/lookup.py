@@ -72,7 +72,7 @@ def plan_lookup(
 
 def _setup(
     method: drafters.Method, config: VllmConfig, depth: int, width: int | None
-) -> lookup.Setup:
+) -> lookup.LookupSetup:
     speculative, target, scheduler = (
         config.speculative_config,
         config.model_config,
@@ -82,7 +82,7 @@ def _setup(
     drafter = None if method.checkpoint == "never" else speculative.draft_model_config
     checkpoint = getattr(drafter, "hf_config", None)
     budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
-    return lookup.Setup(
+    return lookup.LookupSetup(
         method,
         vars(speculative),
         depth=depth,

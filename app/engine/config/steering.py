@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 
 import drafters
 from drafters.fit.platforms import has_cpu_state_fault
-from drafters.fit.steering import Setup, obstacle, refusal
+from drafters.fit.steering import SteeringSetup, obstacle, refusal
 
 from ...config import Deployment
 from ...control import choices_up_to
@@ -66,10 +66,10 @@ def plan_steering(
     return Steered(sorted({*choices, fixed}), fixed, auto)
 
 
-def _setup(method: drafters.Method, config: VllmConfig) -> Setup:
+def _setup(method: drafters.Method, config: VllmConfig) -> SteeringSetup:
     parallel, model = config.parallel_config, config.model_config
     platform = "cpu" if current_platform.is_cpu() else None
-    return Setup(
+    return SteeringSetup(
         method,
         vars(config.speculative_config),
         experts_across_ranks=parallel.data_parallel_size > 1 and model.is_moe,

@@ -10,7 +10,7 @@ from .results import LoadResult, percentile
 # Answers may come this much slower than requests, since a finite run always shows some drift.
 _TOLERANCE = 0.1
 # Fewer cannot show a trend.
-_MIN_REQUESTS = 16
+MIN_REQUESTS = 16
 # Until the first answers are out the batch only grows, so that must be a small part of a run.
 _MAX_ANSWER_SHARE = 0.5
 
@@ -51,8 +51,8 @@ def highest_held(reasons: Mapping[float, str | None]) -> float | None:
 
 def _why_behind(runs: Sequence[LoadResult], arrivals: Arrivals) -> str | None:
     span = max(arrivals.times)
-    if len(arrivals.times) < _MIN_REQUESTS:
-        return f"it takes {_MIN_REQUESTS} requests to tell. Raise --requests"
+    if len(arrivals.times) < MIN_REQUESTS:
+        return f"it takes {MIN_REQUESTS} requests to tell. Raise --requests"
     answer_seconds = statistics.median(s.seconds for run in runs for s in run.samples)
     if answer_seconds > _MAX_ANSWER_SHARE * span:
         return (

@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from drafters import releases
 
 from ...config import Deployment
+from ...errors import DraftgateError
 from ..client.context_filter import describe_too_long, fitting
 from ..client.spec import DEFAULT_MAX_TOKENS
 from ..launch.launcher import EngineFailed, Gateway, Launcher
 from ..verify.cases import Case, VerifyOptions, cases_for
-from ..verify.collect import collect_drafting, collect_reference
+from ..verify.collect import collect_drafting, collect_reference, with_history
 from ..verify.compare import Comparator
 from ..workloads import Workload
 from .candidates import with_stated_lookup, with_tokens
@@ -182,7 +183,11 @@ class Tuner:
         length = self._settings.max_tokens or min(options.max_tokens, max(prompts.output_tokens))
         used, server = used_prompts(self._workload, prompts), (gateway.endpoint, gateway.model)
         fitted = await fitting(*server, used, options.requests, length, options.chat)
-        return cases_for(fitted.prompts, dataclasses.replace(options, max_tokens=length))
+        try:
+            whole = await with_history(*server, fitted.prompts, length)
+        except DraftgateError as error:  # It fails this candidate, and not the whole run.
+            raise gateway.failed(str(error)) from error
+        return cases_for(whole, dataclasses.replace(options, max_tokens=length))
 
     def _reopen(self, pruned: bool = False) -> bool:
         """Sweep a candidate again if an interruption left it with no baseline.
