@@ -24,6 +24,9 @@ def _process_state_is_restored():
     with mock.patch.dict(os.environ, ENVIRON, clear=True):
         yield
     logger.handlers, logger.propagate = [], True
+    # These hold a captured stream that is now closed, and would end a later test's server thread.
+    for name in ("uvicorn", "uvicorn.access"):
+        logging.getLogger(name).handlers = []
 
 
 @dataclass

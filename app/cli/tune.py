@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from drafters import releases
 
 from ..errors import UsageError
-from ..lab.bench.holding import MIN_REQUESTS
 from ..lab.client.spec import DEFAULT_MAX_TOKENS
 from ..lab.workloads import Workload
 from ..utils.text import printable
@@ -71,6 +70,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _settings(args: argparse.Namespace, workload: Workload) -> "TuneSettings":
+    from ..lab.bench.holding import MIN_REQUESTS
     from ..lab.tune.plan import workload_sha256
     from ..lab.tune.results import TuneSettings
 

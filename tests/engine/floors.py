@@ -13,7 +13,7 @@ from tests.engine.installing import run
 from tests.support import ENVIRON, ROOT
 
 # vLLM's own dependencies are built against the releases of these that are installed.
-_COMPILED_AGAINST = ("numpy", "pyarrow", "scipy")
+_COMPILED_AGAINST = ("numpy",)
 
 
 def _floors(lines):
@@ -39,6 +39,8 @@ def at_the_floors(folder, beside_vllm):
             for name, floor in floors.items()
             if name not in _COMPILED_AGAINST
         }
+    else:  # The tests write Parquet with pyarrow, whose newer releases need a newer NumPy.
+        floors["pyarrow"] = Version("15.0")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", folder]
     run(*pip, *(f"{name}=={floor}" for name, floor in floors.items()))
     return os.pathsep.join(filter(None, [str(folder), ENVIRON.get("PYTHONPATH")]))

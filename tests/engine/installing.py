@@ -15,7 +15,7 @@ OFFLINE = ["--no-index", "--no-build-isolation", "--disable-pip-version-check"]
 def run(*command, cwd=None):
     environ = {k: v for k, v in ENVIRON.items() if not k.startswith("GIT_")}
     result = subprocess.run(command, cwd=cwd, env=environ, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 

@@ -31,6 +31,9 @@ def pretend():
     torch.cuda.get_device_properties = lambda *_: CARD
     torch.cuda.get_device_capability = lambda *_: (9, 4)
 
+    # ROCm's platform imports this name, which in the CPU build ends a process without AVX-512.
+    sys.modules["vllm._C"] = None
+
     from vllm import platforms
 
     platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.rocm.RocmPlatform"

@@ -16,7 +16,7 @@ from app.lab.client.context_filter import fitting
 from app.lab.client.counters import Counters
 from app.lab.client.endpoint import Endpoint
 from app.lab.client.load import Arrivals, LoadSpec, run_load
-from app.lab.client.refusals import with_cure
+from app.lab.client.refusals import with_hint
 from app.lab.client.stream import Sample, timed_request
 from app.lab.workloads import Prompt
 from tests.fast.toy import CONTEXT, Toy, as_events, text_of
@@ -199,7 +199,7 @@ def test_a_turn_after_a_failure_is_counted_and_not_sent(bench, toy):
     ],
 )
 def test_a_refusal_names_its_fix(refusal, cure):
-    assert cure in with_cure(refusal).removeprefix(refusal)
+    assert cure in with_hint(refusal).removeprefix(refusal)
 
 
 def timed(*choices, tokens):

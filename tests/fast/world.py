@@ -83,7 +83,7 @@ class World:
             raise EngineFailed("The engine ended <b>early</b>.")
         faults = self._drafting.faults if self._drafting else {"drafts": False}
         vars(self._toy).update(vars(Toy(len(self.starts), **faults)))
-        self._toy.tokens = drafter.get("num_speculative_tokens", 0)
+        self._toy.tokens = drafter.get("num_speculative_tokens", "auto" if self._drafting else 0)
         self._lookup = drafter.get("lookup")
         if self._looks_up():
             vars(self._toy).update(sources=("lookup", "prediction"), **self._drafting.lookup_faults)

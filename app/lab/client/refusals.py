@@ -3,7 +3,7 @@
 import re
 
 # By words of vLLM's and Draftgate's messages. The first that matches applies.
-_CURES = (
+_HINTS = (
     (
         r"tool.call.parser|enable.auto.tool.choice",
         "Its record has tools, so serve with --enable-auto-tool-choice and --tool-call-parser",
@@ -20,6 +20,6 @@ _CURES = (
 )
 
 
-def with_cure(refusal: str) -> str:
-    cure = next((cure for cause, cure in _CURES if re.search(cause, refusal)), None)
-    return f"{refusal}. {cure}" if cure else refusal
+def with_hint(refusal: str) -> str:
+    hint = next((hint for cause, hint in _HINTS if re.search(cause, refusal)), None)
+    return f"{refusal}. {hint}" if hint else refusal

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from ...utils.text import printable
-from .refusals import with_cure
+from .refusals import with_hint
 
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
@@ -57,7 +57,7 @@ async def timed_request(
         async with client.stream("POST", url, content=content, headers=headers) as response:
             if response.status_code != httpx.codes.OK:
                 await response.aread()
-                raise RequestFailed(with_cure(describe_refusal(response)))
+                raise RequestFailed(with_hint(describe_refusal(response)))
             async for event in _events(response):
                 if event.get("error") or event.get("object") == "error":
                     raise RequestFailed(f"an error in the stream: {_message(event)}")

@@ -13,7 +13,7 @@ import httpx
 from ...errors import DraftgateError
 from ..client.counters import Counters
 from ..client.endpoint import Endpoint
-from ..client.refusals import with_cure
+from ..client.refusals import with_hint
 from ..client.spec import LoadSpec, route_of
 from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
@@ -200,7 +200,7 @@ async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Com
         raise Unanswered(describe_error(error), busy=busy) from error
     if response.status_code != httpx.codes.OK:
         busy = response.status_code in _BUSY or "retry-after" in response.headers
-        raise Unanswered(with_cure(describe_refusal(response)), busy=busy)
+        raise Unanswered(with_hint(describe_refusal(response)), busy=busy)
     try:
         choice = response.json()["choices"][0]
         text = choice["message"].get("content") if "message" in choice else choice["text"]
