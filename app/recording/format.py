@@ -9,6 +9,7 @@ from typing import Any
 
 VERSION = 1
 FILES = "requests-*.jsonl"
+_OVERHEAD_BYTES = 500
 
 
 def new_file_name() -> str:
@@ -48,12 +49,12 @@ class Transcript:
 
     @property
     def size(self) -> int:
-        """About the bytes of memory that it holds."""
+        """About the bytes of memory that it holds, which is more than its line has."""
         tokens = sum(
             len(prompt.token_ids) + sum(len(answer.token_ids) for answer in prompt.answers)
             for prompt in self.prompts.values()
         )
-        return len(self.body) + 40 * tokens
+        return _OVERHEAD_BYTES + len(self.body) + 40 * tokens
 
 
 def encode(transcript: Transcript, fields: dict[str, Any]) -> bytes:

@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import os
-import queue
 import threading
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ _MAX_BACKLOG_BYTES = 64 << 20
 # The oldest file is deleted whole, so at least 7/8 of the cap is kept.
 _FILES_IN_CAP = 8
 _FLUSH_SECONDS = 5
+_BATCH_SECONDS, _BATCH_BYTES = 0.2, 1 << 20
 
 
 class RecordWriter:
@@ -26,9 +27,8 @@ class RecordWriter:
         self.folder, self._max_bytes = folder, max_bytes
         self.written = 0
         self.dropped: Counter[str] = Counter()
-        self._queue: queue.SimpleQueue[tuple[Transcript, dict[str, Any], int] | None] = (
-            queue.SimpleQueue()
-        )
+        self._queue: deque[tuple[Transcript, dict[str, Any], int]] = deque()
+        self._closing = threading.Event()
         # Each has one writing thread, so they need no lock.
         self._bytes_queued = self._bytes_taken = 0
         self._descriptor: int | None = None
@@ -55,37 +55,56 @@ class RecordWriter:
             self.dropped["backlog"] += 1
             return
         self._bytes_queued += size
-        self._queue.put((transcript, fields, size))
+        self._queue.append((transcript, fields, size))
 
     def close(self) -> None:
         """Waits a few seconds at most, since a disk may hang."""
-        self._queue.put(None)
+        self._closing.set()
         if self._thread.is_alive():
             self._thread.join(_FLUSH_SECONDS)
 
     def _run(self) -> None:
-        while (item := self._queue.get()) is not None:
-            transcript, fields, size = item
-            try:
-                self._append(encode(transcript, fields))
-                self._failing = False
-            except Exception as error:
-                self.dropped["error"] += 1
-                if not self._failing:  # Only an OSError's words are sure not to quote the request.
-                    cause = error.strerror if isinstance(error, OSError) else type(error).__name__
-                    logger.error("Requests are served but not recorded: %s.", cause)
-                self._failing = True
-            self._bytes_taken += size
-            del item, transcript
+        closing = False
+        while not closing:
+            closing = self._closing.wait(_BATCH_SECONDS)
+            while self._queue:
+                self._write_batch()
         self._close_file()
 
-    def _append(self, line: bytes) -> None:
-        if len(line) > self._max_bytes:
-            self.dropped["size"] += 1
-            return
-        descriptor, end = self._file_with_room(len(line))
+    def _write_batch(self) -> None:
+        """One write for many records, since each system call takes the GIL from the event loop."""
+        lines: list[bytes] = []
+        room = min(_BATCH_BYTES, self._max_bytes // _FILES_IN_CAP)
+        while self._queue and (not lines or self._queue[0][2] <= room):
+            transcript, fields, size = self._queue.popleft()
+            room -= size
+            with self._dropping(1):
+                if len(line := encode(transcript, fields)) > self._max_bytes:
+                    self.dropped["size"] += 1
+                else:
+                    lines.append(line)
+            self._bytes_taken += size
+        if lines:
+            with self._dropping(len(lines)):
+                self._append(b"".join(lines))
+                self.written += len(lines)
+                self._failing = False
+
+    @contextlib.contextmanager
+    def _dropping(self, records: int) -> Iterator[None]:
         try:
-            unwritten = memoryview(line)
+            yield
+        except Exception as error:
+            if not self._failing:  # Only an OSError's words are sure not to quote the request.
+                cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+                logger.error("Requests are served but not recorded: %s.", cause)
+            self._failing = True
+            self.dropped["error"] += records
+
+    def _append(self, lines: bytes) -> None:
+        descriptor, end = self._file_with_room(len(lines))
+        try:
+            unwritten = memoryview(lines)
             while unwritten:
                 unwritten = unwritten[os.write(descriptor, unwritten) :]
         except OSError:
@@ -94,7 +113,6 @@ class RecordWriter:
             except OSError:  # The next record must not continue the cut line.
                 self._close_file()
             raise
-        self.written += 1
 
     def _file_with_room(self, size: int) -> tuple[int, int]:
         """Its descriptor and its length."""

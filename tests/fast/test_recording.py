@@ -90,6 +90,16 @@ def test_the_files_are_private_and_the_newest_records_stay_within_the_cap(start)
     assert (writer.written, writer.dropped) == (300, {"size": 1})
 
 
+def test_records_that_are_written_together_keep_their_order_and_the_cap(start):
+    writer, texts = start(100_000), [f"{number:0100}" for number in range(2000)]
+    for text in texts:
+        writer.put(transcript(text), {})
+    writer.close()
+    kept = prompts_in(writer.folder)
+    assert (kept, writer.written) == (texts[-len(kept) :], 2000)
+    assert 70_000 < sum(path.stat().st_size for path in writer.folder.iterdir()) <= 100_000
+
+
 def test_rotation_deletes_no_other_file(start):
     writer = start(2000)
     (notes := writer.folder / "notes.jsonl").write_text("x" * 5000)
@@ -120,7 +130,7 @@ def test_a_full_disk_costs_its_records_and_leaves_whole_lines(start, monkeypatch
 
 def test_a_disk_that_hangs_blocks_no_request_and_holds_bounded_memory(start, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(writing, "_MAX_BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(writing, "_MAX_BACKLOG_BYTES", 10 * transcript("x" * 86).size)
     monkeypatch.setattr(writing, "encode", lambda *given: release.wait() and encode(*given))
     writer = start()
     for _ in range(20):
