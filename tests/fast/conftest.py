@@ -80,7 +80,7 @@ def world(serve, monkeypatch, prompt_counters):
     monkeypatch.setattr(Launcher, "serving", world.serving)
     monkeypatch.setattr("app.lab.tune.measure.run_load", world.run_load)
     clock = SimpleNamespace(monotonic=lambda: world.now)
-    for module in ("tuner", "schedule"):
+    for module in ("tuner", "runner", "schedule"):
         monkeypatch.setattr(f"app.lab.tune.{module}.time", clock)
     return world
 

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator
 
 from drafters import releases
 
-from ...config import Deployment
 from ...errors import DraftgateError
-from ..client.context_filter import describe_too_long, fitting
+from ..client.context_filter import fitting
 from ..client.spec import DEFAULT_MAX_TOKENS
 from ..launch.launcher import EngineFailed, Gateway, Launcher
 from ..verify.cases import Case, VerifyOptions, cases_for
@@ -21,9 +20,10 @@ from .candidates import with_stated_lookup, with_tokens
 from .comparison import NO_DRAFTER, Comparison, Setting
 from .folder import OutputFolder
 from .lookup import next_with_lookup
-from .measure import Meter, figures_of, used_prompts
+from .measure import used_prompts
 from .ranking import Ranking
-from .results import BASELINE, Candidate, Level, Results, Run, Stage, Start, Tokens, label
+from .results import BASELINE, Candidate, Results, Tokens, label
+from .runner import Runner
 from .schedule import MIN_IN_A_ROUND, Schedule
 from .sweep import KSweep
 
@@ -39,9 +39,7 @@ class Tuner:
         workload: Workload,
         budget: float | None,
     ) -> None:
-        self._results, self._folder = results, folder
-        self._launcher, self._workload = launcher, workload
-        self._resumption = max((one.resumption + 1 for one in results.starts), default=0)
+        self._results, self._workload = results, workload
         settings = self._settings = results.settings
         self._verify = VerifyOptions(
             requests=min(VerifyOptions.requests, max(settings.levels.values())),
@@ -52,6 +50,7 @@ class Tuner:
             show_prompts=settings.show_prompts,
         )
         self._schedule = Schedule(results, self._verify, budget)
+        self._runner = Runner(results, folder, launcher, workload, self._schedule)
 
     async def run(self) -> None:
         for line in self._schedule.plan():
@@ -59,7 +58,7 @@ class Tuner:
         try:
             await self._find_winner()
         finally:
-            self._save()
+            self._runner.save()
 
     async def _find_winner(self) -> None:
         """Loop until the winner is confirmed: a fresh start or a baseline pass may change it."""
@@ -86,9 +85,9 @@ class Tuner:
         """Whether to start the engine with no drafter now. Mostly K=0 stands in for it."""
         results = self._results
         resumptions = Comparison(results).resumptions(NO_DRAFTER)
-        if self._resumption in resumptions:
+        if self._runner.resumption in resumptions:
             return False
-        if any(one.rounds for one in results.starts if one.resumption == self._resumption):
+        if any(one.rounds for one in results.starts if one.resumption == self._runner.resumption):
             return True
         # After a first failure, this shows whether the model itself starts.
         if not resumptions and (
@@ -111,28 +110,28 @@ class Tuner:
         return any(one.rounds and not one.k0_is_baseline for one in starts)
 
     async def _baseline_pass(self) -> None:
-        async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
-            await self._rounds(gateway, 0, self._settings.baseline_repeats)
+        async with self._runner.engine(BASELINE, "baseline", self._results.baseline) as gateway:
+            await self._runner.rounds(gateway, 0, self._settings.baseline_repeats)
 
     async def _sweep(self, candidate: Candidate) -> None:
         def sweep() -> KSweep:
-            return KSweep(self._results, candidate, self._resumption)
+            return KSweep(self._results, candidate, self._runner.resumption)
 
         began, steered = time.monotonic(), candidate.steered
         if sweep().next_round() and self._schedule.has_room_for_a_sweep():
             deployment = with_stated_lookup(candidate.deployment)
-            async with self._engine(candidate.name, "sweep", deployment, steered) as gateway:
+            async with self._runner.engine(candidate.name, "sweep", deployment, steered) as gateway:
                 start = self._results.starts[-1]
                 if steered:
                     skips = (await gateway.speculation(pin=0))["baseline"] == "k0_drafter_off"
                     start.k0_is_baseline = skips and self._k0_may_stand_in(candidate)
-                await self._warm_up(gateway, candidate.tokens[-2] if steered else None)
+                await self._runner.warm_up(gateway, candidate.tokens[-2] if steered else None)
                 while values := sweep().next_round():
                     fit = int(min(len(values), self._schedule.passes_that_fit(began)))
                     least = min(len(values), MIN_IN_A_ROUND)
                     if start.rounds and fit < least:
                         break
-                    await self._round(gateway, values[: max(fit, least)], pinned=steered)
+                    await self._runner.round(gateway, values[: max(fit, least)], pinned=steered)
         candidate.omitted = sweep().omitted()
         measured = len(candidate.omitted) < len(candidate.tokens)
         candidate.status = "swept" if measured else "skipped"
@@ -153,16 +152,18 @@ class Tuner:
             self._verify, assume_drafting=not tokens, lookup=candidate.looks_up
         )
         with self._recording_failure(candidate):
-            async with self._engine(candidate.name, "confirm", deployment, auto) as gateway:
-                await self._rounds(gateway, tokens, crosses * (self._settings.repeats - done))
+            async with self._runner.engine(candidate.name, "confirm", deployment, auto) as gateway:
+                await self._runner.rounds(
+                    gateway, tokens, crosses * (self._settings.repeats - done)
+                )
                 cases = await self._cases(gateway, options)
-                async with self._verifying():
+                async with self._runner.verifying():
                     actual = await collect_drafting(gateway, cases, auto)
         if candidate.status == "failed":
             return
-        async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
-            await self._rounds(gateway, 0, crosses * self._settings.baseline_repeats)
-            async with self._verifying():
+        async with self._runner.engine(BASELINE, "baseline", self._results.baseline) as gateway:
+            await self._runner.rounds(gateway, 0, crosses * self._settings.baseline_repeats)
+            async with self._runner.verifying():
                 expected = await collect_reference(gateway.endpoint, gateway.model, cases)
             if failure := next((one.failure for one in expected.values() if one.failure), None):
                 raise gateway.failed(f"The baseline failed as the reference: {failure}.")
@@ -174,7 +175,7 @@ class Tuner:
             candidate.reason = f"It failed the check {failed[0].name!r}. {failed[0].message}"
             self._reopen(pruned=True)
         logger.info("%s: verification %s.", candidate.name, candidate.verification.verdict)
-        self._save()
+        self._runner.save()
 
     async def _cases(self, gateway: Gateway, options: VerifyOptions) -> dict[str, Case]:
         """They all have one length, which may not fit a prompt whose own answer is shorter."""
@@ -196,33 +197,10 @@ class Tuner:
         """
         reopened = False
         for other in (one for one in self._results.candidates if one.status == "swept"):
-            sweep = KSweep(self._results, other, self._resumption)
+            sweep = KSweep(self._results, other, self._runner.resumption)
             if sweep.next_round() if pruned else sweep.is_stranded():
                 other.status, reopened = "waiting", True
         return reopened
-
-    @contextlib.asynccontextmanager
-    async def _engine(
-        self, name: str, stage: Stage, deployment: Deployment, admin: bool = False
-    ) -> AsyncIterator[Gateway]:
-        logger.info("Starting %s (%s).%s", name, stage, self._schedule.time_left())
-        began = time.monotonic()
-        async with self._launcher.serving(
-            deployment, self._folder.next_log(name), admin
-        ) as gateway:
-            ready = time.monotonic() - began
-            self._results.starts.append(
-                Start(
-                    candidate=name, stage=stage, seconds_to_ready=ready, resumption=self._resumption
-                )
-            )
-            yield gateway
-
-    @contextlib.asynccontextmanager
-    async def _verifying(self) -> AsyncIterator[None]:
-        began = time.monotonic()
-        yield
-        self._results.starts[-1].verify_seconds = time.monotonic() - began
 
     @contextlib.contextmanager
     def _recording_failure(self, candidate: Candidate) -> Iterator[None]:
@@ -232,72 +210,4 @@ class Tuner:
             candidate.status, candidate.reason = "failed", str(failure)
             logger.warning("%s failed, and the others go on. %s", candidate.name, failure)
             self._reopen(pruned=True)
-        self._save()
-
-    async def _warm_up(self, gateway: Gateway, pin: Tokens | None = None) -> None:
-        """With K at `pin`, so that the drafter runs too. A gateway runs each K as it starts."""
-        meter = Meter(gateway, self._settings, self._workload)
-        if self._results.prompts is None:
-            self._results.prompts = await meter.choose_prompts()
-            logger.info("Sample: %s.", self._results.prompts.sample)
-            if too_long := self._results.prompts.too_long:
-                logger.warning("%s", describe_too_long(too_long))
-        if pin is not None:
-            await gateway.speculation(pin=pin)
-        await meter.warm_up(self._results.prompts)
-
-    async def _rounds(self, gateway: Gateway, tokens: Tokens, count: int) -> None:
-        if count:
-            await self._warm_up(gateway)
-        for _ in range(count):
-            await self._round(gateway, [tokens], pinned=False)
-
-    async def _round(self, gateway: Gateway, values: Sequence[Tokens], pinned: bool) -> None:
-        """The values take turns at each load. Their order reverses, to cancel a steady drift."""
-        start = self._results.starts[-1]
-        alike = (r for r in self._results.runs if r.candidate == start.candidate)
-        number = max((run.repeat + 1 for run in alike if run.stage == start.stage), default=0)
-        order = [tokens for tokens in values if tokens != 0]
-        if 0 in values:  # In the middle, K=0 is nearest to all the others.
-            order.insert(len(order) // 2, 0)
-        for place, level in enumerate(self._settings.levels):
-            for tokens in order[:: -1 if (number + place) % 2 else 1]:
-                if pinned:
-                    await gateway.speculation(pin=tokens)
-                await self._run(gateway, tokens, level, number)
-        start.rounds.append(number)
-        self._save()
-
-    async def _run(self, gateway: Gateway, tokens: Tokens, level: Level, number: int) -> None:
-        results, settings, start = self._results, self._settings, self._results.starts[-1]
-        assert results.prompts is not None
-        measured = await Meter(gateway, settings, self._workload).measure(results.prompts, level)
-        figures = figures_of(measured)
-        results.runs.append(
-            Run(
-                candidate=start.candidate,
-                stage=start.stage,
-                tokens=tokens,
-                concurrency=None if settings.open_requests else int(level),
-                pace=level if settings.open_requests else None,
-                rate=measured.rate,
-                repeat=number,
-                start=len(results.starts) - 1,
-                behind=measured.behind,
-                seconds=measured.load.seconds,
-                output_tokens=measured.load.tokens,
-                figures=figures,
-                counters=dataclasses.asdict(measured.load.counters),
-            )
-        )
-        self._save()
-        name = BASELINE if start.stage == "baseline" else f"{start.candidate} at K={tokens}"
-        logger.info(
-            "Run %d, %s, %s %g: %.1f tokens/s, %.1f ms a token.%s",
-            *(len(results.runs), name, settings.level_name, level),
-            *(figures.tokens_per_second, figures.token_ms, self._schedule.time_left()),
-        )
-
-    def _save(self) -> None:
-        self._results.seconds = self._schedule.seconds
-        self._folder.save(self._results)
+        self._runner.save()
