@@ -14,7 +14,7 @@ HEADER = "x-draftgate-record"
 
 class Recorder:
     def __init__(self, writer: RecordWriter, sample_rate: float, model: str) -> None:
-        self.writer, self._sample_rate, self._model = writer, sample_rate, model
+        self._writer, self._sample_rate, self._model = writer, sample_rate, model
 
     def begin(self, ctx: RequestContext, headers: Headers, body: bytes) -> None:
         # Any value but "on" opts out, so that a misspelling records nothing.
@@ -38,4 +38,4 @@ class Recorder:
             "verified_tokens": usage.verified_tokens,
             "accepted_tokens": usage.accepted_tokens,
         }
-        self.writer.put(ctx.transcript, fields)
+        self._writer.put(ctx.transcript, fields)

@@ -13,7 +13,8 @@ import httpx
 from ..errors import DraftgateError
 from .bench.results import LoadResult
 from .client.endpoint import Endpoint
-from .client.load import LoadSpec, run_load
+from .client.load import run_load
+from .client.spec import LoadSpec
 
 # Any model can go on with this, and any drafter that fits can guess it.
 _WORDS = "red, green, blue, " * 8

@@ -25,6 +25,7 @@ _BATCH_SECONDS, _BATCH_BYTES = 0.2, 1 << 20
 class RecordWriter:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.folder, self._max_bytes = folder, max_bytes
+        self._file_bytes = max_bytes // _FILES_IN_CAP
         self.written = 0
         self.dropped: Counter[str] = Counter()
         self._queue: deque[tuple[Transcript, dict[str, Any], int]] = deque()
@@ -74,7 +75,7 @@ class RecordWriter:
     def _write_batch(self) -> None:
         """One write for many records, since each system call takes the GIL from the event loop."""
         lines: list[bytes] = []
-        room = min(_BATCH_BYTES, self._max_bytes // _FILES_IN_CAP)
+        room = min(_BATCH_BYTES, self._file_bytes)
         while self._queue and (not lines or self._queue[0][2] <= room):
             transcript, fields, size = self._queue.popleft()
             room -= size
@@ -116,15 +117,14 @@ class RecordWriter:
 
     def _file_with_room(self, size: int) -> tuple[int, int]:
         """Its descriptor and its length."""
-        file_bytes = max(size, self._max_bytes // _FILES_IN_CAP)
         if self._descriptor is not None:
             status = os.fstat(self._descriptor)
             # An operator or another gateway may have deleted the file.
-            if status.st_nlink and status.st_size + size <= self._max_bytes // _FILES_IN_CAP:
+            if status.st_nlink and status.st_size + size <= self._file_bytes:
                 return self._descriptor, status.st_size
             self._close_file()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._delete_oldest(self._max_bytes - file_bytes)
+        self._delete_oldest(self._max_bytes - max(size, self._file_bytes))
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
         self._descriptor = os.open(self.folder / new_file_name(), flags, 0o600)
         return self._descriptor, 0

@@ -11,7 +11,8 @@ from app.config import load_deployment
 from app.errors import DraftgateError
 from app.lab.bench.results import summarise
 from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import LoadSpec, run_load
+from app.lab.client.load import run_load
+from app.lab.client.spec import LoadSpec
 from app.lab.workloads import load_workload
 from app.utils import hardware
 from scripts import models

@@ -12,11 +12,13 @@ from fastapi.responses import StreamingResponse
 
 from app.lab.bench.holding import Limits, highest_held, why_not_held
 from app.lab.bench.results import LoadResult
+from app.lab.client.arrivals import Arrivals
 from app.lab.client.context_filter import fitting
 from app.lab.client.counters import Counters
 from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import Arrivals, LoadSpec, run_load
+from app.lab.client.load import run_load
 from app.lab.client.refusals import with_hint
+from app.lab.client.spec import LoadSpec
 from app.lab.client.stream import Sample, timed_request
 from app.lab.workloads import Prompt
 from tests.fast.toy import CONTEXT, Toy, as_events, text_of

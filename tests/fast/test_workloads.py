@@ -13,7 +13,7 @@ import pytest
 from fastapi import FastAPI, Response
 
 from app.errors import UsageError
-from app.lab.client.load import LoadSpec
+from app.lab.client.spec import LoadSpec
 from app.lab.workloads import built_in, load_workload, read_workload, sample_workload
 from app.lab.workloads.answers import is_right
 from tests.support import ENVIRON, as_saved, shared_data

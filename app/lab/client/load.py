@@ -16,8 +16,6 @@ from .endpoint import Endpoint
 from .spec import LoadSpec, route_of
 from .stream import RequestFailed, Sample, timed_request
 
-__all__ = ["Arrivals", "LoadSpec", "run_load"]
-
 _NO_HISTORY = "not sent, since the turn before it failed"
 
 

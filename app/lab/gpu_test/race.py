@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from secrets import token_hex
 
 from ..client.context_filter import fitting
-from ..client.load import LoadSpec, run_load
+from ..client.load import run_load
+from ..client.spec import LoadSpec
 from ..intervals import mean_ratio
 from ..launch.launcher import Gateway
 from ..workloads import Prompt

@@ -1,9 +1,10 @@
 """One request of a workload."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from .fields import text_of
 
 Conversation = list[dict[str, Any]]
 
@@ -30,5 +31,4 @@ class Prompt:
     @property
     def text(self) -> str:
         """The last turn."""
-        content = self.messages[-1].get("content")
-        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        return text_of(self.messages[-1].get("content"))
