@@ -21,6 +21,7 @@ COMMANDS = {
     "presets": "list whole deployments, with any published speed-ups",
     "bench": "measure any OpenAI-compatible server",
     "tune": "find the fastest drafter and K for your prompts and hardware",
+    "train": "train a drafter on your traffic, and measure whether it pays",
     "verify": "check that a drafter leaves the output alone",
     "status": "say whether a running gateway's drafter pays, and what to do next",
     "smoke": "wait for a new gateway, and try it once",

@@ -31,6 +31,7 @@ class LoadSpec:
     # With a new salt, vLLM's prefix cache holds nothing from an earlier run. The requests of a run
     # share it, so a system prompt and a conversation's earlier turns are cached as in production.
     salt: str | None = None
+    default_tokens: int = DEFAULT_MAX_TOKENS
 
     @classmethod
     def of_messages(
@@ -79,7 +80,7 @@ class LoadSpec:
         return body | {"messages": [*(history if prompt.follows else ()), *prompt.messages]}
 
     def length(self, prompt: Prompt) -> int:
-        return self.max_tokens or _own_length(prompt) or DEFAULT_MAX_TOKENS
+        return self.max_tokens or _own_length(prompt) or self.default_tokens
 
     def fields_used(self) -> tuple[dict[str, int], dict[str, int]]:
         """How many records have each field: of those that are sent, and of those overridden."""
@@ -98,7 +99,7 @@ class LoadSpec:
         used: Counter[str] = Counter()
         for number, prompt in enumerate(self.prompts):
             if not (self.max_tokens or _own_length(prompt)):
-                used[f"length {DEFAULT_MAX_TOKENS}"] += 1
+                used[f"length {self.default_tokens}"] += 1
             if self.temperature is None and "temperature" not in _own_fields(prompt):
                 sent = "temperature" in self.body(number)
                 used["temperature 0" if sent else "the server's temperature"] += 1

@@ -58,7 +58,7 @@ async def timed_request(
             if response.status_code != httpx.codes.OK:
                 await response.aread()
                 raise RequestFailed(with_hint(describe_refusal(response)))
-            async for event in _events(response):
+            async for event in events_of(response):
                 if event.get("error") or event.get("object") == "error":
                     raise RequestFailed(f"an error in the stream: {_message(event)}")
                 for choice in event.get("choices") or ():
@@ -84,7 +84,7 @@ async def timed_request(
     return Sample(tokens, first - started, last - first, finished, text="".join(pieces))
 
 
-async def _events(response: httpx.Response) -> AsyncIterator[Any]:
+async def events_of(response: httpx.Response) -> AsyncIterator[Any]:
     # Not aiter_lines(), which also splits at U+2028 and others that a model may write.
     pending = b""
     async for chunk in response.aiter_bytes():

@@ -55,10 +55,10 @@ class CandidatePlanner:
     choices: Callable[[int], Sequence[int]]
     gpu: bool = False
 
-    def candidates(self, given: Sequence[str]) -> list[Candidate]:
+    def candidates(self, given: Sequence[str | CandidateSpec]) -> list[Candidate]:
         found: list[Candidate] = []
-        specs = list(map(self._parse, given) if given else self._default_specs())
-        for spec in specs:
+        specs = [self._parse(one) if isinstance(one, str) else one for one in given]
+        for spec in specs or self._default_specs():
             for candidate in self._planned(spec):
                 alike = (c.deployment == candidate.deployment for c in found)
                 if candidate.deployment == without_drafter(self.base) or any(alike):
@@ -72,8 +72,12 @@ class CandidatePlanner:
     def stated_lookup(self) -> dict[str, Any]:
         return _lookup_of(drafter_settings(self.base))
 
+    @property
+    def own_drafter(self) -> dict[str, Any]:
+        return _without_lookup(drafter_settings(self.base))
+
     def _default_specs(self) -> Iterator[CandidateSpec]:
-        own = _without_lookup(drafter_settings(self.base))
+        own = self.own_drafter
         specs = [CandidateSpec(own)]
         for preset in presets_for(str(self.base.model)):
             if not _is_same(preset.drafter, own):
@@ -115,7 +119,7 @@ class CandidatePlanner:
         return CandidateSpec(drafter, engine, details)
 
     def _planned(self, spec: CandidateSpec) -> Iterator[Candidate]:
-        own, drafter = _without_lookup(drafter_settings(self.base)), dict(spec.drafter)
+        own, drafter = self.own_drafter, dict(spec.drafter)
         if drafter.get("method") == own.get("method"):  # It inherits the base drafter's settings.
             drafter = own | drafter
         lookup = {"lookup": "request"} | self.stated_lookup | _lookup_of(drafter)

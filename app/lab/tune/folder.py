@@ -24,6 +24,8 @@ _HINT = "Choose another --out, or pass --overwrite."
 @dataclass(frozen=True)
 class OutputFolder:
     path: Path
+    # What to do about a folder that holds another run.
+    hint: str = _HINT
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -36,7 +38,7 @@ class OutputFolder:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError as error:
                 raise UsageError(
-                    f"Another `draftgate tune` is using {self.path}. Wait, or choose another --out."
+                    f"Another command is using {self.path}. Wait, or choose another --out."
                 ) from error
             except OSError:
                 pass  # Some network file systems have no such lock.
@@ -62,14 +64,15 @@ class OutputFolder:
         present = [name for name in (DEPLOYMENT, TABLE, REPORT) if (self.path / name).exists()]
         saved = read_results(self.path / RESULTS) if (self.path / RESULTS).exists() else None
         if saved and saved.recommendation and REPORT in present:
-            raise UsageError(f"{self.path} holds a finished run. {_HINT}")
+            raise UsageError(f"{self.path} holds a finished run. {self.hint}")
         if present and not (saved and saved.recommendation):
-            raise UsageError(f"{self.path / present[0]} is there already. {_HINT}")
+            raise UsageError(f"{self.path / present[0]} is there already. {self.hint}")
         if saved is None or not saved.runs:  # With nothing measured, the options may change.
             return planned
         was, now = (_identity(one, saved.paired) for one in (saved, planned))
         if changed := [name for name in was if was[name] != now[name]]:
-            raise UsageError(f"{self.path} holds a run with other {' and '.join(changed)}. {_HINT}")
+            others = " and ".join(changed)
+            raise UsageError(f"{self.path} holds a run with other {others}. {self.hint}")
         return saved
 
     def began_unpaired(self) -> bool:

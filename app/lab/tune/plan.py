@@ -15,11 +15,13 @@ from ...errors import DraftgateError, UsageError
 from ...utils import hardware
 from ..launch.fit import require_fit
 from ..workloads import Prompt
-from .candidates import CandidatePlanner
+from .candidates import CandidatePlanner, CandidateSpec
 from .results import Results, TuneSettings
 
 
-def plan(planner: CandidatePlanner, given: Sequence[str], settings: TuneSettings) -> Results:
+def plan(
+    planner: CandidatePlanner, given: Sequence[str | CandidateSpec], settings: TuneSettings
+) -> Results:
     """`given` are the values of --candidate."""
     baseline = without_drafter(planner.base)
     require_fit(baseline, planner.secrets)

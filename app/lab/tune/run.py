@@ -10,7 +10,7 @@ from ..workloads import Workload
 from .conclude import conclude
 from .folder import DEPLOYMENT, REPORT, RESULTS, TABLE, OutputFolder
 from .report.outputs import deployment_file, summary, table_file
-from .report.page import report_file
+from .report.page import PLAIN, Page, report_file
 from .results import Results
 from .tuner import Tuner
 
@@ -60,7 +60,7 @@ def _for_paired_runs(saved: Results, planned: Results) -> Results:
     return planned.model_copy(update=kept | {"candidates": candidates, "starts": saved.starts})
 
 
-def write_outputs(results: Results, folder: OutputFolder) -> list[str]:
+def write_outputs(results: Results, folder: OutputFolder, page: Page = PLAIN) -> list[str]:
     """Return the lines to print: the summary, and where the files are."""
     lines = [*summary(results), f"Report: {folder.path / REPORT}"]
     if deployment := deployment_file(results):
@@ -68,5 +68,5 @@ def write_outputs(results: Results, folder: OutputFolder) -> list[str]:
         path = shlex.quote(str(folder.path / DEPLOYMENT))
         lines.append(f"Serve:  draftgate serve --config {path}")
     folder.add(TABLE, table_file(results))
-    folder.add(REPORT, report_file(results))  # Last: it marks the run as finished.
+    folder.add(REPORT, report_file(results, page))  # Last: it marks the run as finished.
     return lines

@@ -13,10 +13,12 @@ from .sample import Workload
 __all__ = [
     "Conversation",
     "Prompt",
+    "Reading",
     "Workload",
     "built_in",
     "load_workload",
     "names",
+    "open_workload",
     "read_workload",
     "sample_workload",
 ]
@@ -34,9 +36,13 @@ def names() -> list[str]:
     return [*built_in(), *hub.DATA_SETS]
 
 
+def open_workload(name: str) -> Reading:
+    return Reading(_find(name))
+
+
 def read_workload(name: str) -> list[Prompt]:
     """Every request, for a workload that is known to be small."""
-    reading = Reading(_find(name))
+    reading = open_workload(name)
     prompts = [prompt for requests in reading for prompt in requests]
     reading.warn()
     return prompts

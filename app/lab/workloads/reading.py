@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ...errors import UsageError
 from ...utils.text import printable
@@ -38,7 +39,10 @@ class Reading:
         return self._bad + self._unasked
 
     def __iter__(self) -> Iterator[list[Prompt]]:
-        """The requests of each record. At the end, it refuses a file that is mostly bad."""
+        return (prompts for _, prompts in self.with_records())
+
+    def with_records(self) -> Iterator[tuple[Any, list[Prompt]]]:
+        """Each record, and its requests. At the end, it refuses a file that is mostly bad."""
         turns = Turns()
         for where, record in read_records(self._path):
             unsent: set[str] = set()
@@ -54,7 +58,7 @@ class Reading:
                 self._skip(where, BadRecord("this record is nested too deeply. Flatten it."))
             else:
                 self._count(prompts, unsent)
-                yield prompts
+                yield record, prompts
         if self._bad > self._good:
             raise self._refusal(f"{self._bad:,} of {self._bad + self._good:,} records are bad")
         if not self._good:

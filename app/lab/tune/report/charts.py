@@ -10,7 +10,7 @@ from plotly.subplots import make_subplots
 from ..results import BASELINE, Point, Results, label
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _GREY = "#555555"
 _COLUMNS = 3
 
@@ -45,7 +45,7 @@ def speedup_by_k(results: Results) -> Any:
     figure.add_hline(y=1, line={"color": _GREY, "dash": "dash", "width": 1})
     figure.update_xaxes(title="K", tickvals=list(places.values()), ticktext=list(map(str, places)))
     figure.update_yaxes(title="Speed-up over no drafter", col=1)
-    return _styled(figure, 110 + 270 * rows)
+    return styled(figure, 110 + 270 * rows)
 
 
 def acceptance_by_position(results: Results) -> Any:
@@ -73,7 +73,7 @@ def acceptance_by_position(results: Results) -> Any:
     figure = go.Figure(heat)
     figure.update_xaxes(title="Position in the draft", dtick=1, showgrid=False)
     figure.update_yaxes(autorange="reversed", showgrid=False)
-    return _styled(figure, 130 + 30 * len(rows))
+    return styled(figure, 130 + 30 * len(rows))
 
 
 def throughput_against_latency(results: Results) -> Any:
@@ -104,7 +104,7 @@ def throughput_against_latency(results: Results) -> Any:
         figure.add_vline(x=limit, line={"color": _GREY, "dash": "dash", "width": 1})
     figure.update_xaxes(title=f"Milliseconds a token ({'p95' if limit else 'median'})")
     figure.update_yaxes(title="Output tokens a second", rangemode="tozero")
-    return _styled(figure, 430).update_layout(legend={"orientation": "v", "y": 1, "yanchor": "top"})
+    return styled(figure, 430).update_layout(legend={"orientation": "v", "y": 1, "yanchor": "top"})
 
 
 def _speedups(points: Sequence[Point], places: dict[Any, float], colour: str, symbol: str) -> Any:
@@ -144,7 +144,7 @@ def _load(point: Point) -> str:
 
 
 def _colours(results: Results) -> dict[str, str]:
-    return {one.name: _COLOURS[n % len(_COLOURS)] for n, one in enumerate(results.candidates)}
+    return {one.name: COLOURS[n % len(COLOURS)] for n, one in enumerate(results.candidates)}
 
 
 def _text(words: str) -> str:
@@ -152,7 +152,7 @@ def _text(words: str) -> str:
     return html.escape(words, quote=False)
 
 
-def _styled(figure: Any, height: int) -> Any:
+def styled(figure: Any, height: int) -> Any:
     return figure.update_layout(
         template="plotly_white",
         height=height,

@@ -1,7 +1,10 @@
 """`report.html`: one file, which needs no network."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
@@ -13,20 +16,36 @@ from ..schedule import as_time
 from . import charts
 from .outputs import deployment_file, not_held, notes
 
+_TEMPLATE = Path(__file__).with_name("report.html")
 
-def report_file(results: Results) -> str:
+
+@dataclass(frozen=True)
+class Page:
+    """Another command's template may extend report.html, with values and charts of its own."""
+
+    template: Path = _TEMPLATE
+    values: Mapping[str, Any] = field(default_factory=dict)
+    figures: Mapping[str, Any] = field(default_factory=dict)
+
+
+PLAIN = Page()
+
+
+def report_file(results: Results, page: Page = PLAIN) -> str:
     figures = {
+        **page.figures,
         "speedup": charts.speedup_by_k(results),
         "acceptance": charts.acceptance_by_position(results),
         "latency": charts.throughput_against_latency(results),
     }
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader([_TEMPLATE.parent, page.template.parent]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    return environment.get_template("report.html").render(
+    return environment.get_template(page.template.name).render(
+        **page.values,
         results=results,
         notes=list(notes(results)),
         deployment=deployment_file(results),

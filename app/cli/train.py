@@ -1,0 +1,155 @@
+"""`draftgate train`"""
+
+import argparse
+import copy
+import json
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..lab.workloads import Workload
+from ..utils.hardware import GIB
+from ..utils.text import printable
+from .load_options import COUNT, add_workload
+from .numbers import at_least, duration
+from .tuning import add_tuning, exit_code, planner_of, sample_of, settings_of
+
+if TYPE_CHECKING:
+    from ..config import Deployment
+    from ..lab.launch.launcher import Launcher
+    from ..lab.train.folder import TrainingFolder
+    from ..lab.train.record import Record
+    from ..lab.tune.results import Results
+
+logger = logging.getLogger(__name__)
+
+
+def run(argv: Sequence[str]) -> int:
+    args, rest = _parser().parse_known_args(argv)
+
+    from ..lab.launch.fit import require_fit
+    from ..lab.train import report
+    from ..lab.train.checkpoints import choose_method, with_checkpoint
+    from ..lab.train.folder import TrainingFolder
+    from ..lab.train.run import Limits, TrainingRun
+    from ..lab.tune.run import write_outputs
+    from .under_test import read_deployment
+
+    settings_of(args, Workload([], 0, 0, ""))  # A wrong option is refused now, not in an hour.
+    base, launcher = read_deployment(rest, args)
+    method = choose_method(args.method, args.start_from, base, launcher.secrets)
+    folder = TrainingFolder(args.out.expanduser())
+    with folder.locked():
+        record = folder.open(_planned(args, str(base.model), method))
+        if record.stage != "trained":
+            limits = Limits(args.budget, args.processes, int(args.hidden_state_cache * GIB))
+            TrainingRun(record, folder, base, launcher, limits).run()
+        folder.finish_training(record)
+        require_fit(with_checkpoint(base, method, str(folder.checkpoint)), launcher.secrets)
+        lines = [report.describe_learning(record), f"Drafter: {folder.checkpoint}"]
+        results = None
+        if args.no_tune:
+            lines.append("Its speed is not measured. Run the command without --no-tune for that.")
+        else:
+            logger.info("%s Now it is compared, on the held-out requests.", lines[0])
+            results = _compare(args, record, folder, base, launcher)
+            lines += [*report.describe_rivals(results, folder.checkpoint), ""]
+            lines += write_outputs(results, folder, report.page(record, results, folder.checkpoint))
+    document = {"training": record.model_dump(), "tuning": results and results.model_dump()}
+    print(json.dumps(document, indent=2) if args.json else "\n".join(map(printable, lines)))
+    return exit_code(results) if results else 0
+
+
+def _planned(args: argparse.Namespace, model: str, method: str) -> "Record":
+    from ..lab.train.record import DataOptions, Record
+    from ..train.job import TrainingOptions
+
+    derived = {"model": model, "method": method, "seed": args.seed or 0}
+    given = vars(args) | derived | {"chat": args.endpoint == "chat"}
+    return Record(data=DataOptions.model_validate(given), options=TrainingOptions(**given))
+
+
+def _compare(
+    args: argparse.Namespace,
+    record: "Record",
+    folder: "TrainingFolder",
+    base: "Deployment",
+    launcher: "Launcher",
+) -> "Results":
+    from ..lab.tune.candidates import CandidateSpec
+    from ..lab.tune.plan import plan
+    from ..lab.tune.run import tune
+
+    args = copy.copy(args)
+    args.workload, args.max_tokens = str(folder.held_out), None  # Each has its answer's length.
+    workload, planner = sample_of(args), planner_of(args, base, launcher)
+    method, start_from = record.options.method, record.options.start_from
+    # Of two that tie, `tune` takes the one with fewer details, so the new drafter must be faster.
+    specs = [CandidateSpec({"method": method, "model": str(folder.checkpoint)}, details=["(new)"])]
+    if start_from or method == "mtp":
+        specs.append(CandidateSpec({"method": method, "model": start_from}))
+    specs += [CandidateSpec(planner.own_drafter), CandidateSpec({"method": "ngram"})]
+    planned = plan(planner, specs, settings_of(args, workload))
+    return tune(planned, folder, launcher, workload, args.tune_budget)
+
+
+def _checkpoint(name: str) -> str:
+    """A folder's whole path, so that the deployment can be served from anywhere."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else name
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="draftgate train",
+        usage="%(prog)s [the arguments of `draftgate serve`] --workload NAME|PATH --out DIR "
+        "[options]",
+        description="Train a drafter on a workload. Then measure it against no drafter, the lookup "
+        "alone and --from, verify the fastest, and write its deployment. The options from --k on "
+        "are those of `draftgate tune`.",
+        epilog="example: draftgate train Qwen/Qwen3-8B --workload traffic --out trained",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--out", required=True, type=Path, metavar="DIR", help="an unfinished run there resumes")
+    add_workload(parser)
+    add(
+        "--budget",
+        type=duration,
+        default="20m",
+        metavar="TIME",
+        help="for the answers and the training, over all resumptions (default 20m)",
+    )
+    add(
+        "--method",
+        metavar="METHOD",
+        help="eagle3, dflash, dspark, mtp or draft-model (default: that of --from, or eagle3)",
+    )
+    add("--from", dest="start_from", type=_checkpoint, metavar="CHECKPOINT", help="continue it")
+    add(
+        "--max-length",
+        type=at_least(8, int),
+        default=8192,
+        metavar="N",
+        help="tokens in a prompt with its answer (default 8192)",
+    )
+    add(
+        "--learning-rate",
+        type=at_least(1e-9, float),
+        metavar="RATE",
+        help="at its peak (default: by the drafter's width, and lower with --from)",
+    )
+    add("--processes", type=COUNT, metavar="N", help="under torchrun (default: one for each GPU)")
+    add(
+        "--hidden-state-cache",
+        type=at_least(0, float),
+        default=20,
+        metavar="GIB",
+        help="on disk; the rest are computed again in each epoch (default 20)",
+    )
+    add("--no-tune", action="store_true", help="stop once the checkpoint is written")
+    add("--tune-budget", type=duration, metavar="TIME", help="for the comparison (default: none)")
+    add_tuning(parser)
+    return parser

@@ -1,0 +1,96 @@
+"""What `tune` and `train` share: the options of a tuning run, and what they become."""
+
+import argparse
+from functools import partial
+from typing import TYPE_CHECKING
+
+from drafters import releases
+
+from ..errors import UsageError
+from ..lab.workloads import Workload
+from ..utils.text import printable
+from .load_options import (
+    COUNT,
+    add_limits,
+    add_load,
+    add_verification,
+    open_requests_of,
+    read_prompts,
+    requests_of,
+)
+from .numbers import several
+
+if TYPE_CHECKING:
+    from ..config import Deployment
+    from ..lab.launch.launcher import Launcher
+    from ..lab.tune.candidates import CandidatePlanner
+    from ..lab.tune.results import Results, TuneSettings
+
+
+def add_tuning(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--k", type=several(COUNT), metavar="K,K", help="(default: up to the method's ceiling)")
+    add(
+        "--objective",
+        type=str.lower,
+        choices=("throughput", "latency"),
+        default="throughput",
+        help="(default throughput)",
+    )
+    add_limits(parser)
+    add_load(parser, levels=[1, 4, 16], min_repeats=2)
+    add_verification(parser)
+
+
+def sample_of(args: argparse.Namespace) -> Workload:
+    return read_prompts(args, max((open_requests_of(args) or requests_of(args)).values()))
+
+
+def planner_of(
+    args: argparse.Namespace, base: "Deployment", launcher: "Launcher"
+) -> "CandidatePlanner":
+    from ..control import choices_up_to
+    from ..lab.tune.candidates import CandidatePlanner
+
+    gpu = releases.installed_platform() in ("rocm", "cuda")
+    return CandidatePlanner(base, launcher.secrets, args.k, partial(choices_up_to, graphs=gpu), gpu)
+
+
+def exit_code(results: "Results") -> int:
+    assert results.recommendation is not None
+    compared = any(one.competes for one in results.candidates)
+    return int(results.recommendation.candidate is None or not compared)
+
+
+def settings_of(args: argparse.Namespace, workload: Workload) -> "TuneSettings":
+    from ..config.deployment import MAX_STEERED_TOKENS
+    from ..lab.bench.holding import MIN_REQUESTS
+    from ..lab.tune.plan import workload_sha256
+    from ..lab.tune.results import TuneSettings
+
+    if args.objective == "latency" and (args.latency_limit or args.first_token_limit):
+        raise UsageError("A limit goes with the objective throughput. Drop --objective latency.")
+    open_requests = open_requests_of(args)
+    if any(count < MIN_REQUESTS for count in open_requests.values()):
+        raise UsageError(
+            f"It takes {MIN_REQUESTS} requests to tell whether a rate is held. Raise --requests."
+        )
+    if args.max_tokens == 1:
+        raise UsageError("The first token is never drafted. Raise --max-tokens.")
+    if max(args.k or [0]) > MAX_STEERED_TOKENS:
+        raise UsageError(f"K is at most {MAX_STEERED_TOKENS}. Lower --k.")
+    given = {name: value for name, value in vars(args).items() if name in TuneSettings.model_fields}
+    return TuneSettings.model_validate(
+        given
+        | {
+            "workload": printable(args.workload),
+            "workload_sha256": workload_sha256(workload.prompts),
+            "requests": {} if open_requests else requests_of(args),
+            "open_requests": open_requests,
+            "arrivals": bool(args.arrivals),
+            "seed": args.seed or 0,
+            "chat": args.endpoint == "chat",
+            "latency_limit_ms": args.latency_limit,
+            "first_token_limit_ms": args.first_token_limit,
+        }
+    )

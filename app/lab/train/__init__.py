@@ -1,0 +1,1 @@
+"""`draftgate train`: from a workload to examples, through the trainer, to a report."""

@@ -1,0 +1,53 @@
+"""The order of the batches, the learning rate, and when training ends."""
+
+import functools
+import random
+from dataclasses import dataclass
+
+from .job import Job
+
+_WARM_UP_STEPS = 20
+# With little data and much time, more epochs would only learn the examples by heart.
+_MOST_EPOCHS_NEW, _MOST_EPOCHS_CONTINUED = 20, 4
+_RATE_NEW, _RATE_CONTINUED = 1.5e-3, 1.5e-4
+# The width that those rates suit. A wider model needs a lower one.
+_WIDTH = 576
+
+
+@dataclass(frozen=True)
+class Schedule:
+    batches_in_an_epoch: int
+    most_epochs: int
+    peak_rate: float
+    seed: int
+
+    @classmethod
+    def of(cls, job: Job, batches: int, width: int) -> "Schedule":
+        new = job.start_from is None and job.options.method != "mtp"
+        rate = (_RATE_NEW if new else _RATE_CONTINUED) * (_WIDTH / width) ** 0.5
+        epochs = _MOST_EPOCHS_NEW if new else _MOST_EPOCHS_CONTINUED
+        return cls(batches, epochs, job.options.learning_rate or rate, job.seed)
+
+    def batch(self, count: int) -> int:
+        """The batch that follows `count` others."""
+        epoch, place = divmod(count, self.batches_in_an_epoch)
+        return _order(self.batches_in_an_epoch, self.seed, epoch)[place]
+
+    def advance(self, done: float, batches: int, seconds: float, seconds_left: float) -> float:
+        """The share that is done after a step of `seconds`, by the time or by the epochs.
+
+        What remains is spread over the time that is left, so a resumption may have a new budget.
+        """
+        by_time = done + (1 - done) * seconds / (seconds + max(0, seconds_left))
+        return min(1, max(by_time, batches / (self.most_epochs * self.batches_in_an_epoch)))
+
+    def learning_rate(self, step: int, done: float) -> float:
+        return self.peak_rate * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - done)
+
+
+@functools.lru_cache(1)
+def _order(batches: int, seed: int, epoch: int) -> list[int]:
+    order = random.Random(f"{seed} {epoch}").sample(range(batches), batches)
+    if epoch == 0:  # The last batch has the longest examples, so a lack of memory shows at once.
+        order.insert(0, order.pop(order.index(batches - 1)))
+    return order
