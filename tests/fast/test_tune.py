@@ -218,7 +218,7 @@ def test_nothing_is_overwritten_unasked(tune):
     assert (again.code, "a finished run" in again.err) == (2, True)
     assert before == {name: (tune.out / name).read_bytes() for name in FILES}
     with OutputFolder(tune.out).locked():
-        assert "Another `draftgate tune`" in tune("--overwrite").err
+        assert "Another command is using" in tune("--overwrite").err
 
 
 @pytest.mark.parametrize(("flags", "name"), [([], "logs"), (["--overwrite"], "previous-1")])

@@ -29,6 +29,8 @@ from .requests import DEFAULT_ANSWER_TOKENS, Request, Requests
 logger = logging.getLogger(__name__)
 
 _IN_FLIGHT_CPU, _IN_FLIGHT_GPU = 48, 256
+# With all their prompts in one step, a CPU takes so long that the engine counts as hung.
+_STEP_TOKENS_CPU = 512
 # Answers are streamed so that those in flight at the end count too. Few chunks cost less.
 _STREAM_INTERVAL = 16
 _SAVE_SECONDS, _REPORT_SECONDS = 5, 30
@@ -58,6 +60,8 @@ class Generation:
         for option in ("max_num_seqs", "max_num_queued_reqs"):
             in_flight = min(in_flight, int(deployment.engine.get(option) or in_flight))
         plain = with_engine(without_drafter(deployment), {"stream_interval": _STREAM_INTERVAL})
+        if not gpu:
+            plain = with_engine(plain, {"max_num_batched_tokens": _STEP_TOKENS_CPU} | plain.engine)
         logger.info("Starting the target, to answer %s requests.", self._waiting())
         async with contextlib.AsyncExitStack() as stack:
             starting = launcher.serving(plain, self._folder.next_log("answers"), admin=False)
