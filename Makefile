@@ -9,7 +9,7 @@ WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image lint benchmark soak \
-	dashboard lock vllm-names gpu-test gpu-test-compose
+	dashboard lock vllm-names gpu-test gpu-test-compose train-compose
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
@@ -44,6 +44,11 @@ gpu-test-compose:
 	install -d -m 777 build/gpu-test
 	docker compose run --rm --volume "$(CURDIR)/build/gpu-test:/etc/draftgate/build/gpu-test" \
 		--entrypoint draftgate gateway gpu-test --out build/gpu-test/gpu-test.json $(ARGS)
+
+# In the gateway's place, with its deployment and volumes. Stop it first if it holds the only GPU.
+train-compose:
+	docker compose run --rm --entrypoint draftgate gateway train \
+		--workload /cache/traffic --out /cache/trained $(ARGS)
 
 setup: .venv/installed
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from app.errors import INTERRUPTED, DraftgateError
-from benchmarks import tune, verify
+from benchmarks import train, tune, verify
 from benchmarks.adaptive import parts
 from benchmarks.lookup import parts as lookup
 from benchmarks.paired import parts as paired
@@ -42,6 +42,8 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "estimate": parts.estimate,
     "tune": tune.measure,
     "verify": verify.measure,
+    "train-head": train.head,
+    "train-pair": train.pair,
 }
 
 

@@ -5,12 +5,13 @@ import pytest
 # The tests that share engines with a real model, by the fixture that they use.
 _BY_FIXTURE = {"steered": "steered", "plain": "fixed-k", "ngram": "fixed-k", "drafting": "fixed-k"}
 # In these modules, every other test starts engines of its own.
-_UNSHARED = ("test_tune", "test_start_and_stop", "test_steering")
+_UNSHARED = ("test_tune", "test_train", "test_start_and_stop", "test_steering")
 # Prefixes of groups, the longest first. The rest follow, with tests/fast at the end.
 _FIRST = (
     "fixed-k",
     "steered",
     "qwen3",
+    "engine/test_train",
     "engine/test_tune",
     "engine/test_gpu",
     "gemma4",

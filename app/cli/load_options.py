@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..lab.client.arrivals import recorded_times
-from ..lab.client.spec import DEFAULT_MAX_TOKENS
+from ..lab.client.spec import DEFAULT_MAX_TOKENS, require_plain_text
 from ..lab.verify.cases import VerifyOptions
 from ..lab.workloads import Workload, names, sample_workload
 from .numbers import at_least, duration, factor, several
@@ -145,12 +145,7 @@ def read_prompts(args: argparse.Namespace, count: int) -> Workload:
         recorded_times(workload.prompts)
     if args.endpoint == "completions":
         for prompt in workload.prompts:
-            plain = len(prompt.messages) == 1 and isinstance(prompt.messages[0].get("content"), str)
-            if prompt.follows or not (plain or prompt.raw):
-                raise UsageError(
-                    f"{args.workload}, {prompt.where}: this is a conversation, and "
-                    "/v1/completions takes plain text. Use --endpoint chat."
-                )
+            require_plain_text(prompt, args.workload)
     return workload
 
 

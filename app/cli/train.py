@@ -63,12 +63,11 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _planned(args: argparse.Namespace, model: str, method: str) -> "Record":
-    from ..lab.train.record import DataOptions, Record
-    from ..train.job import TrainingOptions
+    from ..lab.train.record import Record
 
     derived = {"model": model, "method": method, "seed": args.seed or 0}
     given = vars(args) | derived | {"chat": args.endpoint == "chat"}
-    return Record(data=DataOptions.model_validate(given), options=TrainingOptions(**given))
+    return Record.model_validate({"data": given, "options": given})
 
 
 def _compare(

@@ -46,7 +46,7 @@ class Examples:
     ) -> bool:
         """Return whether it is new."""
         tokens = np.array([*prompt, *answer], "<u4")
-        digest = hashlib.sha256(tokens).digest()
+        digest = hashlib.sha256(tokens.tobytes()).digest()
         row = digest, conversation, request, len(prompt), len(tokens), tokens.tobytes()
         added = self.db.execute("INSERT OR IGNORE INTO examples VALUES (?, ?, ?, ?, ?, ?)", row)
         return added.rowcount > 0

@@ -110,14 +110,13 @@ class Training:
         progress.step += 1
         progress.batches += self._ranks.count
 
-    @torch.no_grad()
     def _evaluate(self) -> None:
         progress, began = self._progress, time.monotonic()
         allowed = _EVALUATION_SHARE * self._seconds_left()
         acceptance, losses, examples = Acceptance(self._trainee.positions), [], 0
         for numbers in self._held_out:
             batch, states = self._batch(numbers)
-            with self._autocast():
+            with torch.no_grad(), self._autocast():
                 loss, drafts = self._trainee.evaluate(batch, states)
             losses.append(loss)
             rows = drafts[: sum(batch.lengths)].cpu().split(batch.lengths)

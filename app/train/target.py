@@ -48,10 +48,10 @@ class Target:
         for layer in layers:
             readers[layer].register_forward_pre_hook(self._keeper(layer), with_kwargs=True)
 
-    @torch.no_grad()
     def hidden_states(self, batch: Batch) -> torch.Tensor:
         """For each token: the layers' inputs side by side, and then what the output head reads."""
-        last = self._decoder(input_ids=batch.padded(), use_cache=False).last_hidden_state
+        with torch.no_grad():
+            last = self._decoder(input_ids=batch.padded(), use_cache=False).last_hidden_state
         parts = [*(self._inputs[layer] for layer in self._layers), last]
         states = torch.cat([part.to(self._device, STORED) for part in parts], dim=-1)
         self._inputs.clear()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...errors import UsageError
 from ..workloads import Conversation, Prompt
 
 DEFAULT_MAX_TOKENS = 128
@@ -114,6 +115,15 @@ class LoadSpec:
         if self.ignore_eos:
             overridden.append("ignore_eos")
         return {k: v for k, v in _own_fields(prompt).items() if k not in overridden}
+
+
+def require_plain_text(prompt: Prompt, workload: str) -> None:
+    plain = len(prompt.messages) == 1 and isinstance(prompt.messages[0].get("content"), str)
+    if prompt.follows or not (plain or prompt.raw):
+        raise UsageError(
+            f"{workload}, {prompt.where}: this is a conversation, and "
+            "/v1/completions takes plain text. Use --endpoint chat."
+        )
 
 
 def route_of(body: dict[str, Any]) -> str:

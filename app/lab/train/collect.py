@@ -1,6 +1,7 @@
 """Read a workload into a run's requests, and take a recording's answers as they are."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...utils.text import printable
+from ..client.spec import require_plain_text
 from ..workloads import Prompt, Reading
 from .record import Record
 from .requests import Requests
@@ -15,6 +17,7 @@ from .requests import Requests
 logger = logging.getLogger(__name__)
 
 DUPLICATE, NO_ANSWER = "duplicates", "answers of under two tokens"
+_READING_SHARE = 1 / 4
 _MEDIA = "requests with images or other media"
 
 
@@ -31,10 +34,19 @@ class Target:
         )
 
 
-def collect(reading: Reading, target: Target, requests: Requests, record: Record) -> None:
+def collect(
+    reading: Reading, target: Target, requests: Requests, record: Record, seconds: float
+) -> None:
     others: Counter[str] = Counter()
+    deadline = time.monotonic() + _READING_SHARE * seconds
     for line, prompts in reading.with_records():
+        if time.monotonic() > deadline:
+            read = f"{reading.requests - len(prompts):,}"
+            logger.warning("Only the first %s requests were read. Raise --budget for more.", read)
+            break
         answered = _recorded(line, len(prompts), target, others)
+        for one in () if record.data.chat else prompts:
+            require_plain_text(one, record.data.workload)
         chained = any(prompt.follows for prompt in prompts)
         for place, turns in enumerate([prompts] if chained else [[one] for one in prompts]):
             if any(map(_has_media, turns)):

@@ -49,8 +49,7 @@ class TrainingFolder(OutputFolder):
             raise UsageError(f"{self.path} holds a finished run. Choose another --out.")
         self._catch_up(saved)
         trained = saved.progress.step > 0
-        replaceable = saved.data != planned.data and not (saved.generated or trained)
-        if saved.stage == "reading" or replaceable:
+        if not (saved.generated or trained):  # Nothing is lost, and the workload may be mended.
             return self._from_the_start(planned)
         self._refuse_change(saved.data, planned.data)
         if trained:
@@ -90,9 +89,7 @@ class TrainingFolder(OutputFolder):
         saved.progress = self.read_progress() or saved.progress
         if self.checkpoint.exists():
             saved.stage = "trained"
-        elif saved.stage == "trained" or not (
-            saved.stage == "reading" or (self.work / EXAMPLES).exists()
-        ):
+        elif saved.stage != "reading" and not (self.work / EXAMPLES).exists():
             raise UsageError(f"Files of the run in {self.path} are gone. Choose another --out.")
 
     def _read(self) -> Record:

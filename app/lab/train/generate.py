@@ -88,9 +88,10 @@ class Generation:
         waiting, began = self._requests.waiting(), time.monotonic()
         deadline, before = began + self._seconds_left(), self._record.generation_seconds
         reported = 0
-        clients = asyncio.gather(
-            *(self._client(gateway, waiting, length) for _ in range(in_flight))
-        )
+        tasks = [
+            asyncio.create_task(self._client(gateway, waiting, length)) for _ in range(in_flight)
+        ]
+        clients = asyncio.gather(*tasks)
         try:
             while not clients.done() and (left := deadline - time.monotonic()) > 0:
                 await asyncio.wait([clients], timeout=min(left, _SAVE_SECONDS))
@@ -106,19 +107,20 @@ class Generation:
                         as_time(deadline - time.monotonic()),
                     )
         finally:
-            clients.cancel()
-            try:
-                with contextlib.suppress(asyncio.CancelledError):
-                    await clients
-            finally:
-                self._save()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            self._save()
+            with contextlib.suppress(asyncio.CancelledError):
+                await clients
         if self._refusal:
             logger.warning("%s", self._refusal)
 
     async def _client(self, gateway: Gateway, waiting: Iterator[Request], length: int) -> None:
         async with gateway.endpoint.client() as client:
             for request in waiting:
-                load, history = self._requests.load(request.turns, length), []
+                load = self._requests.load(request.turns, length)
+                history: list[dict[str, Any]] = []
                 for place, turn in enumerate(request.turns):
                     body, answer = load.body(place, history) | {"model": gateway.model}, _Answer()
                     try:
@@ -127,6 +129,8 @@ class Generation:
                         if len(answer.tokens) > 1:
                             self._keep(request, answer)
                         raise
+                    if refusal and not await gateway.is_ready():
+                        raise gateway.failed(f"The target failed: {refusal}.")
                     if refusal:
                         self._refuse(request, f"{turn.where}: {refusal}")
                         break
@@ -145,8 +149,6 @@ class Generation:
             async with client.stream("POST", url, json=body, timeout=None) as response:
                 if response.is_error:
                     await response.aread()
-                    if response.is_server_error:
-                        raise gateway.failed(f"The target failed: {describe_refusal(response)}.")
                     return describe_refusal(response)
                 async for event in events_of(response):
                     if event.get("error"):

@@ -82,7 +82,7 @@ class TrainingRun:
             job = self._job()
             trainer = Trainer(trainer_python(), self._launcher.environ, self._folder)
         if reading:
-            collect(reading, self._target(job), requests, record)
+            collect(reading, self._target(job), requests, record, self._budget.seconds_left)
             record.stage = "generating"
             self._budget.save()
 
@@ -157,7 +157,8 @@ class TrainingRun:
         record.training, record.held_out = examples.size(False), examples.size(True)
         record.cut, record.too_long = examples.over_max_length()
         if not (record.training.examples and record.held_out.examples):
-            fix = "Run the command with a larger --budget." if out_of_time else "Give it more."
+            fix = "Give it a larger workload, and another --out."
+            fix = "Run the command with a larger --budget." if out_of_time else fix
             fix = "Raise --max-length." if record.too_long else fix
             lines = " ".join(describe_data(record, warn=False))
             raise DraftgateError(f"There are too few examples to train and evaluate. {lines} {fix}")

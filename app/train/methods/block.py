@@ -49,7 +49,12 @@ class BlockHead(Head):
         drafts = answers.new_zeros((len(answers), self.positions), dtype=torch.long)
         for anchors in answers.nonzero()[:, 0].split(self._anchors_at_once(batch)):
             inputs["loss_mask"] = torch.zeros_like(answers).index_fill(0, anchors, True)[None]
-            own = {"max_anchors": len(anchors), "loss_config": {name: (watched, weight)}}
+            own = {
+                "max_anchors": len(anchors),
+                "loss_config": {name: (watched, weight)},
+                # DFlash's own weights rise with acceptance, and its loss would rise with them.
+                "per_position_loss_weight": "fixed-exp-decay",
+            }
             losses.append(float(self.model(**inputs, **self.arguments | own)[1]))
             drafts[anchors] = self.target_ids(chosen[-1][:, self._first_draft :])
         return sum(losses) / len(losses), drafts
@@ -58,7 +63,7 @@ class BlockHead(Head):
         config, rows = self.model.config.transformer_layer_config, tokens * _ROWS_FOR_EACH_TOKEN
         masks = 4 * rows * (rows + tokens) * config.num_hidden_layers
         vocabulary = 2 * self.model.draft_vocab_size  # The target has logits for each row too.
-        return masks + activation_bytes(config, rows, vocabulary, config.num_hidden_layers)
+        return int(masks) + activation_bytes(config, rows, vocabulary, config.num_hidden_layers)
 
     def _anchors_at_once(self, batch: Batch) -> int:
         return max(1, _ROWS_FOR_EACH_TOKEN * sum(batch.lengths) // int(self.model.block_size))

@@ -1,10 +1,12 @@
 """EAGLE-3."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..batches import Batch
+from ..examples import Example
 from .base import activation_bytes
 from .head import Head
 
@@ -13,6 +15,12 @@ class Eagle3Head(Head):
     def shape(self) -> dict[str, Any]:
         # vLLM's EAGLE-3 layer has no sliding window, so it must not be trained with one.
         return {"full_attention_indices": [0], "ttt_steps": self.positions}
+
+    def build(self, examples: Iterable[Example] | None) -> Any:
+        model = super().build(examples)
+        if not model.uses_sliding_window_attn:
+            model.config.transformer_layer_config.sliding_window = None
+        return model
 
     def inputs(self, batch: Batch, states: torch.Tensor | None) -> dict[str, torch.Tensor]:
         """Each token goes with the hidden states of the token before it."""

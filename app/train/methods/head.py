@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import tempfile
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from speculators import SpeculatorModel, SpeculatorModelConfig, VerifierConfig
+from speculators import SpeculatorModel
 from speculators.train.cli import build_draft_model
 from speculators.train.config import TrainConfig
 from speculators.train.vocab_mapping import build_vocab_mappings_from_distribution
@@ -20,7 +19,7 @@ from ..examples import Example
 from ..job import Job
 from ..target import text_config
 from .base import Trainee
-from .published import in_speculators_format
+from .published import load_head
 
 _LARGEST_VOCABULARY = 32_000
 _VOCABULARY_STEP = 64  # vLLM pads an output head to a multiple of this.
@@ -51,7 +50,7 @@ class Head(Trainee):
 
     def build(self, examples: Iterable[Example] | None) -> Any:
         if self._job.start_from:
-            return self._load(self._job.start_from)
+            return load_head(self._job.start_from, self._job)
         depth, vocabulary = self._target.num_hidden_layers, self._target.vocab_size
         settings = argparse.Namespace(**self._settings)
         if depth < _USUAL_LAYERS_FROM:
@@ -61,16 +60,6 @@ class Head(Trainee):
         d2t, t2d = build_vocab_mappings_from_distribution(counts, size, vocabulary)
         model_class = SpeculatorModel.registry[self._job.options.method]
         return build_draft_model(settings, model_class, t2d, d2t, size)
-
-    def _load(self, published: Path) -> Any:
-        target = str(self._job.target)
-        with tempfile.TemporaryDirectory(dir=self._job.work) as scratch:
-            folder = in_speculators_format(published, self._job, Path(scratch))
-            config = SpeculatorModelConfig.from_pretrained(folder)
-            # The checkpoint names the model that it was made for, and ours may be a fine-tune.
-            config.speculators_config.verifier = VerifierConfig.from_pretrained(target)
-            config.transformer_layer_config._attn_implementation = "sdpa"
-            return SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32)
 
     def inputs(self, batch: Batch, states: torch.Tensor | None) -> dict[str, torch.Tensor]:
         """The models make no draft at their last tokens, so these are padding."""

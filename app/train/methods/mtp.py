@@ -71,7 +71,7 @@ class MtpHead(Head):
         return activation_bytes(self._target, tokens * self.positions, self._target.vocab_size, 1)
 
     def _original_weights(self) -> dict[str, torch.Tensor]:
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         for path in self._job.target.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
                 names = file.keys()

@@ -1,20 +1,17 @@
-"""Convert a drafter in its authors' own format to that of `speculators`."""
+"""Load a trained head, in the format of `speculators` or in its authors' own.
 
-import json
+The authors' tensors have the names that `speculators` uses, so only a config is converted. Its own
+converters lack DSpark, drop a layer that some DFlash drafters read, and miss EAGLE-3's RoPE
+settings as transformers 5 writes them.
+"""
+
 from pathlib import Path
 from typing import Any
 
-from speculators import (
-    DFlashSpeculatorConfig,
-    DSparkDraftModel,
-    DSparkSpeculatorConfig,
-    SpeculatorsConfig,
-    VerifierConfig,
-)
-from speculators.convert.eagle.eagle3_converter import Eagle3Converter
-from speculators.convert.utils import load_checkpoint_weights
-from speculators.models.dflash import DFlashDraftModel
-from speculators.proposals.greedy import GreedyTokenProposalConfig
+import torch
+from speculators import SpeculatorModel, SpeculatorModelConfig, VerifierConfig
+from speculators.models.utils import resolve_target_layer_ids
+from transformers.modeling_utils import load_state_dict
 
 from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from drafters.checkpoint.source import Folder
@@ -22,73 +19,84 @@ from drafters.checkpoint.source import Folder
 from ...errors import UsageError
 from ..job import Job
 
-_DSPARK_KEYS = (
-    "markov_rank",
-    "markov_head_type",
-    "enable_confidence_head",
-    "confidence_head_with_markov",
-)
-_NOT_OF_THE_LAYERS = ("architectures", "auto_map", "dflash_config", "block_size", *_DSPARK_KEYS)
+_OF_ALL = ("draft_vocab_size",)
+_OF_A_BLOCK = (*_OF_ALL, "block_size", "mask_token_id", "sample_from_anchor")
+# The keys of the authors' configs that are the method's, and not its layers'.
+_OWN_KEYS = {
+    "eagle3": (
+        *_OF_ALL,
+        "eagle_aux_hidden_state_layer_ids",
+        "norm_before_residual",
+        "norm_before_fc",
+        "fc_norm",
+        "norm_output",
+    ),
+    "dflash": _OF_A_BLOCK,
+    "dspark": (
+        *_OF_A_BLOCK,
+        "markov_rank",
+        "markov_head_type",
+        "enable_confidence_head",
+        "confidence_head_with_markov",
+    ),
+}
+_NOT_OF_THE_LAYERS = ("architectures", "auto_map", "dflash_config", "eagle_config")
+_FROM_THE_TARGET = ("embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm")
 
 
-def in_speculators_format(folder: Path, job: Job, scratch: Path) -> Path:
-    checkpoint = load_checkpoint(Folder(str(folder)))
-    if checkpoint.is_speculators:
-        return folder
-    if job.options.method == "eagle3":
-        _convert_eagle3(checkpoint, folder, job, scratch)
-    else:
-        _convert_block_drafter(checkpoint, folder, job, scratch)
-    return scratch
+def load_head(folder: Path, job: Job) -> Any:
+    checkpoint, method = load_checkpoint(Folder(str(folder))), job.options.method
+    settings = checkpoint.config if checkpoint.is_speculators else _converted(checkpoint, method)
+    config = SpeculatorModelConfig.from_dict(settings)
+    # The checkpoint names the model that it was made for, and ours may be a fine-tune of that.
+    config.speculators_config.verifier = VerifierConfig.from_pretrained(str(job.target))
+    config.transformer_layer_config._attn_implementation = "sdpa"
+    if method == "eagle3":
+        config.eagle_aux_hidden_state_layer_ids = resolve_target_layer_ids(
+            config.eagle_aux_hidden_state_layer_ids, str(job.target), job.trust_remote_code
+        )
+    model = SpeculatorModel.registry[method](config)
 
-
-def _convert_eagle3(checkpoint: Checkpoint, folder: Path, job: Job, scratch: Path) -> None:
-    Eagle3Converter().convert(
-        folder,
-        scratch,
-        str(job.target),
-        validate=False,
-        norm_before_residual=bool(checkpoint.get("norm_before_residual")),
-        eagle_aux_hidden_state_layer_ids=checkpoint.get("eagle_aux_hidden_state_layer_ids"),
-    )
-    # The converter reads only the keys that transformers 4 wrote for RoPE.
-    if rope := checkpoint.get("rope_parameters"):
-        config = json.loads((scratch / "config.json").read_text())
-        config["transformer_layer_config"]["rope_parameters"] = rope
-        (scratch / "config.json").write_text(json.dumps(config))
-
-
-def _convert_block_drafter(checkpoint: Checkpoint, folder: Path, job: Job, scratch: Path) -> None:
-    """`speculators` has no converter for DSpark, and that for DFlash drops a layer that it reads.
-
-    Their tensors have its names already, so only the config changes.
-    """
-    dspark, block = job.options.method == "dspark", checkpoint.number("block_size") or 0
-    layers = {k: v for k, v in checkpoint.config.items() if k not in _NOT_OF_THE_LAYERS}
-    settings: dict[str, Any] = {
-        "transformer_layer_config": layers,
-        "draft_vocab_size": checkpoint.number("draft_vocab_size", "vocab_size"),
-        "block_size": block,
-        "mask_token_id": checkpoint.get("mask_token_id"),
-        # The authors number a layer by its output.
-        "aux_hidden_state_layer_ids": [one + 1 for one in checkpoint.items("target_layer_ids")],
-        "speculators_config": SpeculatorsConfig(
-            algorithm=job.options.method,
-            proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=block - (not dspark))],
-            default_proposal_method="greedy",
-            verifier=VerifierConfig.from_pretrained(str(job.target)),
-        ),
+    files = [*folder.glob("*.safetensors")] or folder.glob("pytorch_model*.bin")
+    weights = {
+        name.replace("midlayer.", "layers.0."): tensor
+        for file in files
+        for name, tensor in load_state_dict(str(file)).items()
     }
-    if dspark:
-        stated = {key: checkpoint.config[key] for key in _DSPARK_KEYS if key in checkpoint.config}
-        model = DSparkDraftModel(DSparkSpeculatorConfig(**settings, **stated))
-    else:
-        model = DFlashDraftModel(DFlashSpeculatorConfig(**settings))
-    missing, unexpected = model.load_state_dict(load_checkpoint_weights(folder), strict=False)
-    own = [name for name in missing if name not in model._keys_to_ignore_on_load_missing]
-    if odd := [*unexpected, *own]:
+    weights.pop("t2d", None)  # vLLM reads only d2t, so some checkpoints leave this out.
+    if (d2t := weights.pop("d2t", None)) is not None and model.use_draft_vocab:
+        weights["d2t"] = d2t
+        weights["t2d"] = model.t2d.index_fill(0, d2t + torch.arange(len(d2t)), True)
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if odd := [*unexpected, *(name for name in missing if not name.startswith(_FROM_THE_TARGET))]:
         raise UsageError(
             f"{job.options.start_from} is not a drafter that speculators can train ({odd[0]}). "
             "Leave out --from to train a new one."
         )
-    model.save_pretrained(scratch)
+    model.load_verifier_weights()
+    return model
+
+
+def _converted(checkpoint: Checkpoint, method: str) -> dict[str, Any]:
+    own, not_layers = _OWN_KEYS[method], (*_OWN_KEYS[method], *_NOT_OF_THE_LAYERS)
+    settings = {"draft_vocab_size": checkpoint.get("vocab_size")}
+    settings |= {key: value for key in own if (value := checkpoint.get(key)) is not None}
+    tokens = 3
+    if method != "eagle3":
+        # The authors number a layer by its output.
+        layers = [layer + 1 for layer in checkpoint.items("target_layer_ids")]
+        settings["aux_hidden_state_layer_ids"] = layers
+        from_anchor = settings.get("sample_from_anchor", method == "dspark")
+        tokens = settings["block_size"] - (not from_anchor)
+    return settings | {
+        "speculators_model_type": method,
+        "transformer_layer_config": {
+            key: value for key, value in checkpoint.config.items() if key not in not_layers
+        },
+        "speculators_config": {
+            "algorithm": method,
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": tokens}],
+            "default_proposal_method": "greedy",
+            "verifier": {"name_or_path": None, "architectures": []},
+        },
+    }
