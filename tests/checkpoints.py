@@ -118,31 +118,20 @@ def mimo(tensors):
 
 
 def qwen3_5(tensors):
-    """Its MTP layer is of the one kind that `speculators` trains."""
+    """`speculators` trains its MTP layer. With no linear attention, it runs on any CPU."""
     tensors.ends(embedding_gain=8)
     for prefix in ("model.layers.0.", "model.layers.1.", "mtp.layers.0."):
         tensors.layer(prefix, normed="qk")
         tensors.matrix(f"{prefix}self_attn.q_proj", 4 * HEAD, WIDTH)  # With a gate for each head.
-    for name in [name for name in tensors if name.startswith("model.layers.0.self_attn")]:
-        del tensors[name]
-    prefix = "model.layers.0.linear_attn."
-    for name, rows in {"qkv": 3 * WIDTH, "z": WIDTH, "a": 1, "b": 1}.items():
-        tensors.matrix(f"{prefix}in_proj_{name}", rows, WIDTH)
-    tensors.matrix(f"{prefix}out_proj", WIDTH, WIDTH)
-    tensors[f"{prefix}conv1d.weight"] = tensors.random.normal(0, 0.5, (3 * WIDTH, 1, 4))
-    tensors[f"{prefix}A_log"], tensors[f"{prefix}dt_bias"] = np.zeros(1), np.zeros(1)
     tensors.matrix("mtp.fc", WIDTH, 2 * WIDTH)
     tensors.norms("mtp.", "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
     for name in [name for name in tensors if "norm" in name]:
         tensors[name] -= 1  # These norms scale by one plus their weight.
-    tensors.norms(prefix, "norm")
-    linear = {f"linear_num_{kind}_heads": 1 for kind in ("key", "value")}
-    linear |= {f"linear_{kind}_head_dim": WIDTH for kind in ("key", "value")}
-    return (QWEN3 | linear) | {
+    return QWEN3 | {
         "architectures": ["Qwen3_5ForCausalLM"],
         "model_type": "qwen3_5_text",
         "num_hidden_layers": 2,
-        "layer_types": ["linear_attention", "full_attention"],
+        "layer_types": ["full_attention"] * 2,
         "mtp_num_hidden_layers": 1,
     }
 

@@ -51,9 +51,12 @@ def explain(error: Exception) -> str:
 
 
 if __name__ == "__main__":
+    code = 0
     try:
         main(sys.argv[1], Job.model_validate_json(Path(sys.argv[2]).read_bytes()))
     except Exception as error:
         traceback.print_exc()
         print(ERROR_PREFIX + explain(error), file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, DraftgateError) else 1)
+        code = error.exit_code if isinstance(error, DraftgateError) else 1
+    sys.stdout.flush()
+    os._exit(code)  # In Python's own teardown, Triton prints a page of leaks below our last line.

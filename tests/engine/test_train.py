@@ -23,6 +23,12 @@ FLAGS = ["--dtype=float32", *(f"--{name}={value}" for name, value in ENGINE.item
 _letters = random.Random(0)
 PROMPTS = ["".join(_letters.choices("abcdefgh ", k=8)) for _ in range(160)]
 ANSWER_TOKENS = 24
+# vLLM imports Qwen's image code for any Qwen3.5. It needs torchvision, which we leave out.
+WITHOUT_TORCHVISION = """\
+import sys, types
+for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+    sys.modules[f"transformers.models.{name}"] = types.SimpleNamespace(smart_resize=None)
+"""
 recorded = pytest.mark.xdist_group("engine/test_train/recorded")
 
 
@@ -100,11 +106,13 @@ def test_a_drafter_learns_from_a_recording(
     assert_vllm_accepts_what_was_learnt(out, variables)
 
 
-def test_an_mtp_layer_learns_and_is_served_beside_the_unchanged_target(tiny, tmp_path):
+def test_an_mtp_layer_learns_and_is_served_beside_the_unchanged_target(tiny, tmp_path, write):
     out, target = tmp_path / "out", tiny / "qwen3_5"
     flags = ["--method=mtp", "--no-tune", "--learning-rate=3e-3", f"--max-tokens={ANSWER_TOKENS}"]
-    finish(train(target, tiny / "prompts.txt", out, *flags))
-    assert_vllm_accepts_what_was_learnt(out, {})
+    write(WITHOUT_TORCHVISION, "sitecustomize.py")
+    variables = {"PYTHONPATH": os.pathsep.join([ENVIRON["PYTHONPATH"], str(tmp_path)])}
+    finish(train(target, tiny / "prompts.txt", out, *flags), env=ENVIRON | variables)
+    assert_vllm_accepts_what_was_learnt(out, variables)
 
 
 def test_a_run_from_prompts_survives_a_kill_and_ends_in_a_verified_deployment(
