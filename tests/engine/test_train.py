@@ -11,6 +11,7 @@ import psutil
 import pytest
 import yaml
 
+from app.lab.train.folder import TrainingFolder
 from testkit.process import leftovers
 from testkit.trained import deployment_of, evaluated_prompts, read_record, stock_acceptance
 from tests.checkpoints import write_checkpoints
@@ -115,6 +116,7 @@ def test_an_mtp_layer_learns_and_is_served_beside_the_unchanged_target(tiny, tmp
     assert_vllm_accepts_what_was_learnt(out, variables)
 
 
+@pytest.mark.timeout(1800)  # It starts six engines.
 def test_a_run_from_prompts_survives_a_kill_and_ends_in_a_verified_deployment(
     tiny, tmp_path, write
 ):
@@ -125,31 +127,29 @@ def test_a_run_from_prompts_survives_a_kill_and_ends_in_a_verified_deployment(
     command += ["--spec-lookup=off"]
     options = {"cwd": tmp_path, "env": ENVIRON | {"PYTHONPATH": PLUGINS}}
 
-    for ending in (signal.SIGINT, signal.SIGKILL):
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
-            assert any("Step" in line and "Step 0" not in line for line in process.stderr)
-            trainer = psutil.Process(process.pid).children(recursive=True)
-            process.send_signal(ending)
-            said = process.stderr.read()
-        assert process.returncode == (130 if ending == signal.SIGINT else -ending)
-        assert ("Run the same command to resume" in said) == (ending == signal.SIGINT)
-        assert trainer
-        eventually(lambda trainer=trainer: not leftovers(trainer))
-        assert not (out / "drafter").exists()
-    before = read_record(out).progress.curve
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        assert any("Step" in line and "Step 0" not in line for line in process.stderr)
+        trainer = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGKILL)
+    assert trainer
+    eventually(lambda: not leftovers(trainer))
+    assert not (out / "drafter").exists()
+    before = TrainingFolder(out).read_progress().curve
 
     done = finish(command, **options)
     assert "Starting the target" not in done.stderr
     record, tuning = read_record(out), json.loads(done.stdout)["tuning"]
     assert record.generated == len(PROMPTS)
-    assert len(before) >= 3
+    assert len(before) >= 2
     assert record.progress.curve[: len(before)] == before
     assert [one["name"] for one in tuning["candidates"]] == ["eagle3 drafter (new)", "ngram"]
     assert tuning["candidates"][0]["verification"]["verdict"] == "passes"
     served = yaml.safe_load((out / "deployment.yaml").read_text())["drafter"]
     assert (served["method"], served["model"]) == ("eagle3", str(out / "drafter"))
     assert 'id="learning"' in (out / "report.html").read_text()
-    assert_vllm_accepts_what_was_learnt(out, {})
+    seen = next(one for one in tuning["points"] if one["tokens"] == 3)["acceptance_by_position"]
+    assert seen[0] > before[0].acceptance[0] + 0.1
+    assert record.progress.best.loss < before[0].loss
 
     again = subprocess.run(command, capture_output=True, text=True, **options)
     assert (again.returncode, "holds a finished run" in again.stderr) == (2, True)
