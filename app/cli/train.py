@@ -5,6 +5,7 @@ import copy
 import json
 import logging
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
+    began = time.monotonic()
 
     from ..lab.launch.fit import require_fit
     from ..lab.train import report
@@ -44,7 +46,7 @@ def run(argv: Sequence[str]) -> int:
     with folder.locked():
         record = folder.open(_planned(args, str(base.model), method))
         if record.stage != "trained":
-            limits = Limits(args.budget, args.processes, int(args.hidden_state_cache * GIB))
+            limits = Limits(args.budget, began, args.processes, int(args.hidden_state_cache * GIB))
             TrainingRun(record, folder, base, launcher, limits).run()
         folder.finish_training(record)
         require_fit(with_checkpoint(base, method, str(folder.checkpoint)), launcher.secrets)

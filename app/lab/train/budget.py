@@ -9,9 +9,12 @@ from .record import Record
 
 
 class Budget:
-    def __init__(self, seconds: float, record: Record, folder: TrainingFolder) -> None:
+    def __init__(
+        self, seconds: float, began: float, record: Record, folder: TrainingFolder
+    ) -> None:
+        """`began` is when this command did, by `time.monotonic`."""
         self._seconds, self._record, self._folder = seconds, record, folder
-        self._began = time.monotonic() - record.seconds
+        self._began = began - record.seconds
 
     @property
     def seconds_left(self) -> float:

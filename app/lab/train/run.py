@@ -38,6 +38,7 @@ class Limits:
     """A resumption may change these."""
 
     seconds: float
+    began: float
     processes: int | None
     max_cache_bytes: int
 
@@ -53,7 +54,7 @@ class TrainingRun:
     ) -> None:
         self._record, self._folder, self._limits = record, folder, limits
         self._base, self._launcher = base, launcher
-        self._budget = Budget(limits.seconds, record, folder)
+        self._budget = Budget(limits.seconds, limits.began, record, folder)
         self._shown, self._saved_at = len(record.progress.curve), time.monotonic()
 
     def run(self) -> None:
