@@ -190,9 +190,9 @@ def test_a_request_that_fails_is_left_out_only_if_the_target_lives_on(train, tar
 
 
 def test_reading_ends_at_its_share_of_the_budget_and_says_so(train, monkeypatch):
-    clock = iter(range(0, 10**6, 10))
+    clock = iter(range(0, 10**6, 3600))
     monkeypatch.setattr("app.lab.train.collect.time", SimpleNamespace(monotonic=clock.__next__))
-    assert "Only the first 30 requests were read" in train(train.traffic, "--budget=1239s").err
+    assert "Only the first 30 requests were read" in train(train.traffic, "--budget=122h").err
 
 
 def test_generation_ends_at_its_share_of_the_budget_and_keeps_the_answers_in_flight(
