@@ -18,6 +18,7 @@ SLOW_TO_IMPORT = {"vllm", "torch", "fastapi", "pydantic", "httpx", "uvicorn"}
         ["check"],
         ["presets"],
         ["tune"],
+        ["train"],
         ["verify"],
     ],
 )

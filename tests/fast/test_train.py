@@ -15,6 +15,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from app.lab.client.endpoint import Endpoint
 from app.lab.launch.launcher import Gateway, Launcher
+from app.lab.train.folder import RECORD, TrainingFolder
+from app.lab.train.record import Record
 from app.lab.train.trainer import Trainer
 from app.lab.workloads import read_workload
 from app.train.examples import Examples
@@ -290,3 +292,12 @@ def test_the_report_has_the_learning_curve_and_each_rival(train, world, visit): 
         assert page.inner_text("#curve tr:nth-child(3) td") == "5 (kept)"
         for rival in ("no drafter", "ngram"):
             assert f"against {rival}" in page.inner_text("body")
+
+
+def test_a_record_of_format_version_1_opens_whole(tmp_path):
+    stored = json.loads(shutil.copy(STORED / "training-1.json", tmp_path / RECORD).read_text())
+    (tmp_path / "drafter").mkdir()
+    planned = Record(data=stored["data"], options=stored["options"])
+    record = TrainingFolder(tmp_path).open(planned)
+    assert record.model_dump(exclude_unset=True) == stored
+    assert record.progress.best.step == 613
