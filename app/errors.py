@@ -5,7 +5,17 @@ from typing import Literal
 INTERRUPTED = 130  # The exit code after Ctrl-C.
 
 Reason = Literal[
-    "key", "not_ready", "queue", "headers", "body", "bodies", "json", "n", "prompts", "timeout"
+    "key",
+    "rate_limit",
+    "not_ready",
+    "queue",
+    "headers",
+    "body",
+    "bodies",
+    "json",
+    "n",
+    "prompts",
+    "timeout",
 ]
 
 
@@ -33,10 +43,16 @@ class RequestError(Exception):
     """An error for the client. A `reason` marks a refusal of our own, and labels its metric."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, reason: Reason | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        reason: Reason | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.param = param
         self.reason = reason
+        self.retry_after = retry_after

@@ -27,6 +27,9 @@ class Usage:
     rejected_prediction_tokens: int = 0
     structured: bool = False
     searches_beams: bool = False
+    # Beam searches that have no result yet, and the tokens that are counted in its place.
+    open_searches: int = 0
+    beam_tokens: int = 0
     failed: bool = False
 
 
@@ -47,6 +50,13 @@ class RequestContext:
     transcript: Transcript | None = field(default=None, repr=False)
     # The token ids of `prediction`.
     prediction: list[int] | None = field(default=None, repr=False)
+    # None if no API key was needed or valid.
+    key_name: str | None = None
+    # The best priority that its key allows, and the one that the engine was then given.
+    key_priority: int | None = None
+    priority: int | None = None
+    # The name of its LoRA adapter.
+    adapter: str | None = None
     # With `lookup: shared`, a request drafts only from answers with the same key and salt.
     key_digest: bytes = field(default=b"", repr=False)
     cache_salt: str | None = field(default=None, repr=False)

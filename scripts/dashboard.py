@@ -23,6 +23,7 @@ Panel = TypeVar("Panel", stat.Panel, timeseries.Panel, heatmap.Panel)
 
 _SOURCE = DataSourceRef("prometheus", "${source}")
 _SELECTED = 'model=~"$model",method=~"$method",instance=~"$instance"'
+_SHOWN_KEYS = 20
 _NOT_PROBES = 'route!~"/health|/ready|/metrics"'
 
 
@@ -313,6 +314,67 @@ def _failures() -> list[timeseries.Panel]:
     ]
 
 
+def _keys() -> list[timeseries.Panel]:
+    def busiest(query: str) -> str:
+        return f"topk({_SHOWN_KEYS}, {query})"
+
+    def tokens(kind: str) -> str:
+        return busiest(_rate(f"key_{kind}_tokens_total", "key_name"))
+
+    def for_busiest(part: str, whole: str) -> str:
+        ratio = _nonempty_ratio(f"key_{part}_tokens", f"key_{whole}_tokens", "key_name")
+        return f"{ratio} and {tokens('output')}"
+
+    return [
+        _timeseries(
+            "Output tokens, by key",
+            "suffix: tokens/s",
+            f"The {_SHOWN_KEYS} busiest names. A request's tokens count when it ends.",
+            {"{{key_name}}": tokens("output")},
+        ),
+        _timeseries(
+            "Prompt tokens, by key",
+            "suffix: tokens/s",
+            "As in the responses' usage, so those that the prefix cache held count too.",
+            {"{{key_name}}": tokens("prompt")},
+        ),
+        _timeseries(
+            "Requests, by key",
+            "reqps",
+            "By outcome. A key is limited at its own limit, and refused when the gateway is full "
+            "or not ready.",
+            {
+                "{{key_name}}: {{outcome}}": busiest(
+                    f"{_rate('key_requests_total', 'key_name, outcome')} > 0"
+                )
+            },
+        ),
+        _timeseries(
+            "Output that was drafted, by key",
+            "percentunit",
+            "Accepted draft tokens as a share of the output. The higher it is, the more that "
+            "key's traffic gains from drafting.",
+            {"{{key_name}}": for_busiest("accepted", "output")},
+        ).max(1),
+        _timeseries(
+            "Acceptance rate, by key",
+            "percentunit",
+            "A key that is far below the others sends text that the drafter does not know.",
+            {"{{key_name}}": for_busiest("accepted", "verified")},
+        ).max(1),
+        _timeseries(
+            "Key files",
+            "short",
+            "A replica that refuses its key file keeps the last good keys, and its log names the "
+            "line. It is empty with no key file.",
+            {
+                "loaded": f"sum({_series('key_file_ok')})",
+                "refused": f"sum(1 - {_series('key_file_ok')})",
+            },
+        ).decimals(0),
+    ]
+
+
 def _variable(name: str, narrowed_by: str) -> dashboard.QueryVariable:
     return (
         dashboard.QueryVariable(name)
@@ -347,6 +409,7 @@ def render() -> str:
         ("Latency", _latency()),
         ("Capacity", _capacity()),
         ("Errors and refusals", _failures()),
+        ("Keys", _keys()),
     ):
         board.with_row(dashboard.Row(title))
         for panel in panels:

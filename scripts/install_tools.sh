@@ -8,7 +8,7 @@ fail() {
 }
 
 conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-  fail 'Compose and Helm come from conda-forge, so install micromamba, mamba or conda first.'
+  fail 'Compose, Helm and nginx come from conda-forge, so install micromamba, mamba or conda first.'
 command -v apt-get >/dev/null ||
   fail "Prometheus comes from the system's packages, so run this on Debian or Ubuntu."
 
@@ -16,10 +16,11 @@ tools=$(realpath -m "$1")
 mkdir -p "$tools/bin"
 rm -rf "$tools"/{conda,debian,python}
 
-echo '[1/3] Installing Compose, Helm and actionlint.'
+echo '[1/3] Installing Compose, Helm, actionlint and nginx.'
+nginx=$(grep -oP 'nginx:\K[0-9.]+' deploy/compose/router.yml)
 "$conda" create --yes --quiet --prefix "$tools/conda" --override-channels --channel conda-forge \
-  'docker-compose=5' 'kubernetes-helm=4' 'actionlint=1'
-ln -sf "$tools"/conda/bin/{docker-compose,helm,actionlint} "$tools/bin"
+  'docker-compose=5' 'kubernetes-helm=4' 'actionlint=1' "nginx=$nginx"
+ln -sf "$tools"/conda/bin/{docker-compose,helm,actionlint} "$tools/conda/sbin/nginx" "$tools/bin"
 
 # conda-forge's has no promtool. Unpacked and not installed, so that no service starts.
 echo '[2/3] Unpacking Prometheus.'

@@ -18,6 +18,7 @@ _FIRST = (
     "mimo",
     "engine/test_floors",
     "engine/test_guards",
+    "engine/test_keys",
     "deploy/test_router",
     "deploy/test_monitoring",
     "engine/",

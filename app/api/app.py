@@ -1,6 +1,6 @@
 """The FastAPI app: our routes and middleware around vLLM's handlers."""
 
-from collections.abc import Sequence
+import logging
 from importlib.metadata import version
 from typing import Protocol
 
@@ -13,14 +13,19 @@ from ..errors import RequestError, UsageError
 from ..metrics import Metrics
 from .admin import Speculation, attach_admin
 from .admission_queue import AdmissionQueue
+from .keys.ring import KeyRing
 from .middleware.admission import Admit, CountSequences
 from .middleware.auth import RequireKey
+from .middleware.baggage import RestoreHeaders
 from .middleware.errors import Explainer, ShapeErrors
 from .middleware.headers import LimitHeaders
 from .middleware.observe import ObserveRequests
+from .middleware.quota import LimitKeys
 from .recorder import Recorder
 from .request_log import RequestLog
-from .scope import ADMIN, PROBES
+from .scope import ADAPTERS, ADMIN, PROBES
+
+logger = logging.getLogger(__name__)
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _FAILED = "The engine has died or hung. Use another server until this one is restarted."
@@ -45,12 +50,12 @@ def create_app(
     queue: AdmissionQueue,
     metrics: Metrics,
     settings: Server,
-    keys: Sequence[str],
+    ring: KeyRing,
     admin_key: str | None = None,
     recorder: Recorder | None = None,
 ) -> FastAPI:
     front_end = backend.front_end
-    if settings.close_metrics and not keys:
+    if settings.close_metrics and not ring.keys:
         raise UsageError("--close-metrics needs a key. Set DRAFTGATE_API_KEY or --api-key-file.")
     app = FastAPI(
         title="Draftgate",
@@ -79,36 +84,47 @@ def create_app(
     async def export() -> Response:
         """Draftgate's series and vLLM's, for Prometheus."""
         text = generate_latest(metrics.registry) + generate_latest(backend.registry)
+        if ring.keys:
+            text += metrics.keys.export(ring.names)
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     metrics.requests.ready.set_function(lambda: not_ready_error() is None)
     metrics.requests.queue_length.set_function(lambda: queue.length)
     metrics.requests.queue_limit.set(queue.limit)
     log_format = (settings.log_format or front_end.log_format) if front_end.log_requests else None
-    log = RequestLog(log_format, front_end.unlogged_routes)
+    log = RequestLog(log_format, metrics.labels["model"], front_end.unlogged_routes)
 
     # The middleware added last runs first. `backend.attach` adds CORS, which must run outside
     # auth: a preflight needs no key, and a 401 carries the CORS headers.
     app.add_middleware(Admit, queue=queue, limits=settings, not_ready_error=not_ready_error)
     app.add_middleware(ShapeErrors, explainer=backend)
-    open_routes = PROBES - {"/metrics"} if settings.close_metrics else PROBES
     if admin_key is not None:
-        if admin_key in keys:
-            raise UsageError(
-                "The admin key is also an API key, so clients could set K. Use another."
-            )
         attach_admin(app, backend.speculation)
-        app.add_middleware(
-            RequireKey, keys=[admin_key], requires_key=ADMIN.__eq__, name="admin key"
-        )
-        open_routes |= {ADMIN}
-    if keys:
-        app.add_middleware(
-            RequireKey, keys=keys, requires_key=lambda path: path not in open_routes, name="API key"
-        )
+    _require_keys(app, settings, ring, admin_key)
     backend.attach(app)
     app.add_middleware(LimitHeaders, max_headers=front_end.max_headers)
     app.add_middleware(
-        ObserveRequests, metrics=metrics.requests, log=log, recorder=recorder, routes=app.routes
+        ObserveRequests, metrics=metrics, log=log, recorder=recorder, routes=app.routes
     )
+    app.add_middleware(RestoreHeaders)
     return app
+
+
+def _require_keys(app: FastAPI, settings: Server, ring: KeyRing, admin_key: str | None) -> None:
+    admin_routes = set() if admin_key is None else {ADMIN}
+    if settings.close_adapters:
+        admin_routes |= ADAPTERS
+        if admin_key is None:
+            logger.warning(
+                "With --close-adapters and no admin key, nobody can load or unload an adapter. "
+                "Set DRAFTGATE_ADMIN_KEY."
+            )
+    if admin_routes:
+        admins = KeyRing([] if admin_key is None else [admin_key])
+        app.add_middleware(
+            RequireKey, ring=admins, requires_key=admin_routes.__contains__, admin=True
+        )
+    if ring.keys:  # The ring never loses its last key, and so the routes never open.
+        keyless = admin_routes | (PROBES - {"/metrics"} if settings.close_metrics else PROBES)
+        app.add_middleware(LimitKeys)
+        app.add_middleware(RequireKey, ring=ring, requires_key=lambda path: path not in keyless)

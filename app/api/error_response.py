@@ -1,6 +1,7 @@
 """An error as the client gets it: in OpenAI's shape, short, and without the request's text."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 
@@ -54,6 +55,11 @@ def error_response(
     response.raw_headers += [pair for pair in headers if not pair[0].startswith(b"content-")]
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
+    elif error.retry_after is not None:
+        response.headers["Retry-After"] = str(math.ceil(error.retry_after))
+        response.headers["Retry-After-Ms"] = str(math.ceil(1000 * error.retry_after))
+    elif error.reason == "rate_limit":  # No wait would help. OpenAI's clients obey this header.
+        response.headers["X-Should-Retry"] = "false"
     elif error.status == 503:
         response.headers.setdefault("Retry-After", "5" if error.reason == "not_ready" else "1")
     return response

@@ -1,4 +1,4 @@
-"""One log line for each request. The only client text in it is a validated request id."""
+"""One log line for each request. Its only client text is a request id and an adapter's name."""
 
 import json
 import math
@@ -15,12 +15,17 @@ from ..request_context import RequestContext
 
 # Behind a local proxy, uvicorn copies the address from X-Forwarded-For without validating it.
 _ADDRESS = re.compile(r"[0-9a-fA-F.:]{2,45}")
+# Any other value is quoted in a text line, so that it cannot pass for another field or line.
+_PLAIN = re.compile(r"[\w.:/+=@{}-]+")
 
 
 class RequestLog:
-    def __init__(self, log_format: str | None, unlogged_routes: Collection[str] = ()) -> None:
+    def __init__(
+        self, log_format: str | None, model: str, unlogged_routes: Collection[str] = ()
+    ) -> None:
         """With no format, nothing is written."""
         self._format = log_format
+        self._model = model
         self._unlogged = unlogged_routes
 
     def write(
@@ -33,25 +38,32 @@ class RequestLog:
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": ctx.id,
             "client": address if _ADDRESS.fullmatch(address) else None,
+            "key_name": ctx.key_name,
             "method": scope["method"] if scope["method"] in HTTPMethod.__members__ else "other",
             "route": route,
             "status": status,
             "refusal": ctx.error and ctx.error.reason,
             "duration_ms": round(1000 * seconds, 1),
-            **_usage(ctx),
+            **_usage(ctx, self._model),
         }
         if self._format == "json":
             line = json.dumps(fields)
         else:
-            line = " ".join(f"{k}={v}" for k, v in fields.items() if v is not None)
+            line = " ".join(f"{k}={_quoted(v)}" for k, v in fields.items() if v is not None)
         print(line)  # stdout goes through `utils.log_queue`, so this never blocks or raises.
 
 
-def _usage(ctx: RequestContext) -> dict[str, Any]:
+def _quoted(value: object) -> object:
+    return json.dumps(value) if isinstance(value, str) and not _PLAIN.fullmatch(value) else value
+
+
+def _usage(ctx: RequestContext, model: str) -> dict[str, Any]:
     if (usage := ctx.usage) is None:
         return {}
     first = usage.first_token_at
     return {
+        "model": ctx.adapter[:256] if ctx.adapter else model,
+        "priority": ctx.priority,
         "first_token_ms": first and round(1000 * (first - ctx.started_at), 1),
         "prompt_tokens": usage.prompt_tokens,
         "output_tokens": usage.output_tokens,

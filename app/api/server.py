@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import uvicorn
 import uvloop
 
 from ..config import Deployment
+from ..config.key_file import KeyFile
 from ..engine.engine import Engine
 from ..engine.lifecycle.subprocesses import EngineProcesses
 from ..errors import DraftgateError, UsageError
@@ -25,6 +26,8 @@ from ..utils.text import printable
 from .admission_queue import AdmissionQueue
 from .app import create_app
 from .banner import banner, exposure_warning
+from .keys.ring import KeyRing
+from .keys.watcher import KeyFileWatcher
 from .protocol import Connection
 from .recorder import Recorder
 from .signals import Signals
@@ -50,13 +53,11 @@ class _Gateway:
         self,
         deployment: Deployment,
         engine: Engine,
-        file_keys: Sequence[str],
+        key_file: KeyFile | None,
         admin_key: str | None,
     ) -> None:
-        keys = [*engine.front_end.api_keys, *file_keys]
         settings, drafter = deployment.server, engine.drafter
         self._engine = engine
-        self._has_keys = bool(keys)
         self._queue = AdmissionQueue(engine.front_end.max_queue)
         self._metrics = Metrics(
             engine.model,
@@ -67,6 +68,13 @@ class _Gateway:
             engine.baseline,
             drafter.widest,
         )
+        ring = KeyRing(engine.front_end.api_keys, admin_key, engine.front_end.has_priorities)
+        self._watcher = None
+        if key_file is not None:
+            ring.load(key_file)
+            watcher = self._watcher = KeyFileWatcher(key_file, ring)
+            self._metrics.keys.follow_file(lambda: watcher.error is None, lambda: len(ring.keys))
+        self._has_keys = bool(ring.keys)
         self._writer = recorder = None
         if settings.record is not None:
             folder = Path(settings.record).expanduser().absolute()
@@ -74,7 +82,7 @@ class _Gateway:
             self._metrics.registry.register(RecordingMetrics(self._metrics.labels, self._writer))
             recorder = Recorder(self._writer, settings.record_sample_rate, engine.model)
         self._app = create_app(
-            engine, self._queue, self._metrics, settings, keys, admin_key, recorder
+            engine, self._queue, self._metrics, settings, ring, admin_key, recorder
         )
         connection: Any = partial(Connection, timeout=settings.client_timeout)
         config = uvicorn.Config(
@@ -99,14 +107,18 @@ class _Gateway:
         if self._writer is not None:
             self._writer.start()
             logger.info("Recording requests in %s.", printable(str(self._writer.folder)))
+        if self._watcher is not None:
+            self._watcher.start()
         listening = asyncio.create_task(self._http.serve([self._engine.socket]))
         try:
-            await self._engine.start(self._app, self._metrics.speculation, processes)
+            await self._engine.start(self._app, self._metrics, processes)
             async with self._engine.housekeeping(self._http.config.ssl):
                 await self._serve(processes, signals)
         finally:
             self._http.should_exit = True
             await listening
+            if self._watcher is not None:
+                self._watcher.close()
             if self._writer is not None:
                 self._writer.close()
 
@@ -166,22 +178,22 @@ async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> No
         await asyncio.sleep(0.1)
 
 
-def prepare(deployment: Deployment, file_keys: Sequence[str], admin_key: str | None) -> None:
+def prepare(deployment: Deployment, key_file: KeyFile | None, admin_key: str | None) -> None:
     """Raise the errors that `serve` would raise before it loads weights.
 
     The port is not bound, because a gateway may be running on it.
     """
     with contextlib.closing(Engine(deployment, admin_key is not None, listens=False)) as engine:
-        _Gateway(deployment, engine, file_keys, admin_key)
+        _Gateway(deployment, engine, key_file, admin_key)
 
 
 def serve(
     deployment: Deployment,
-    file_keys: Sequence[str],
+    key_file: KeyFile | None,
     admin_key: str | None,
     processes: EngineProcesses,
     signals: Signals,
 ) -> None:
     with contextlib.closing(Engine(deployment, admin=admin_key is not None)) as engine:
         sys.set_int_max_str_digits(_MAX_DIGITS)
-        uvloop.run(_Gateway(deployment, engine, file_keys, admin_key).run(processes, signals))
+        uvloop.run(_Gateway(deployment, engine, key_file, admin_key).run(processes, signals))

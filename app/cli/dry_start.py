@@ -10,7 +10,8 @@ from drafters.fit.check import Finding, Report
 from drafters.releases import installed_platform, installed_release
 
 from ..config import Deployment
-from ..config.keys import read_admin_key, read_keys
+from ..config.key_file import read_key_file
+from ..config.keys import read_admin_key
 from ..config.vllm_flags import engine_options
 from ..engine.installation import has_device
 from ..errors import DraftgateError, MisfitError
@@ -40,10 +41,11 @@ def dry_start(deployment: Deployment, report: Report, platform: str | None) -> F
             from ..api.server import prepare
             from ..engine.config.arguments import make_parser, parse_arguments
 
-            keys, admin_key = read_keys(deployment.server.api_key_file), read_admin_key(os.environ)
+            key_file = read_key_file(deployment.server.api_key_file)
+            admin_key = read_admin_key(os.environ)
             deployment = preflight(deployment, for_here)
             if builds_config:
-                prepare(deployment, keys, admin_key)
+                prepare(deployment, key_file, admin_key)
             else:
                 parse_arguments(deployment, make_parser())
     except DraftgateError as error:

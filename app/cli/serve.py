@@ -41,8 +41,9 @@ default {CPU_WIDTH} on a CPU and {GPU_WIDTH} on a GPU
 
 access, limits and the log:
   --api-key KEY ...          close every route but /health, /ready and /metrics
-  --api-key-file FILE        more keys, one to a line
+  --api-key-file FILE        more keys, with names and limits; read again when it changes
   --close-metrics            /metrics needs a key too
+  --close-adapters           only the admin key may load and unload LoRA adapters
   --max-body-bytes SIZE      default {defaults.MAX_BODY_BYTES >> 20}MiB
   --max-total-body-bytes SIZE  of all requests together; \
 default {defaults.MAX_TOTAL_BODY_BYTES >> 20}MiB
@@ -92,13 +93,14 @@ def run(argv: Sequence[str]) -> int:
 
     from ..api.signals import Signals
     from ..config import load_deployment
-    from ..config.keys import read_admin_key, read_keys
+    from ..config.key_file import read_key_file
+    from ..config.keys import read_admin_key
     from ..engine.lifecycle.subprocesses import EngineProcesses
     from .preflight import preflight
 
     with contextlib.closing(Signals()) as signals:
         deployment = load_deployment(argv, os.environ)
-        keys = read_keys(deployment.server.api_key_file)
+        key_file = read_key_file(deployment.server.api_key_file)
         admin_key = read_admin_key(os.environ)
         require_vllm()
         with contextlib.closing(EngineProcesses()) as processes:
@@ -107,5 +109,5 @@ def run(argv: Sequence[str]) -> int:
             logger.info("Loading vLLM.")
             from ..api.server import serve
 
-            serve(deployment, keys, admin_key, processes, signals)
+            serve(deployment, key_file, admin_key, processes, signals)
     return 0

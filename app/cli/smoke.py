@@ -43,13 +43,15 @@ async def _report(args: argparse.Namespace) -> int:
 
 
 def gateway_key(given: str | None) -> str | None:
-    """In the gateway's own container, its variables hold one."""
-    from ..config.keys import read_keys
+    """In the gateway's own container, its variables hold one. A key with no limits is preferred."""
+    from ..config.key_file import read_key_file
 
     variables = (os.environ.get(name, "") for name in ("DRAFTGATE_API_KEY", "VLLM_API_KEY"))
     if key := next(filter(None, map(str.strip, [given or "", *variables])), None):
         return key
-    return next(iter(read_keys(os.environ.get("DRAFTGATE_API_KEY_FILE", "").strip() or None)), None)
+    file = read_key_file(os.environ.get("DRAFTGATE_API_KEY_FILE", "").strip() or None)
+    keys = [key for key in file.keys.values() if key.text] if file else []
+    return min(keys, key=lambda key: key.terms.limited).text if keys else None
 
 
 def _parser() -> argparse.ArgumentParser:

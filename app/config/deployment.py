@@ -116,6 +116,7 @@ class Server(BaseModel):
     skip_check: bool = False
     api_key_file: Name | None = None
     close_metrics: bool = False
+    close_adapters: bool = False
     max_body_bytes: Size = ByteSize(defaults.MAX_BODY_BYTES)
     # See `body_budget`.
     max_total_body_bytes: Size | None = None

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from drafters.releases import installed_release
 
 from ..errors import UsageError
-from ..utils.files import read_text
 from ..utils.text import nearest
 from .deployment import Deployment
 from .sources.environment import ADMIN_KEY_VARIABLE, from_kubernetes
@@ -19,7 +17,6 @@ _UNEXPANDED = re.compile(
     r".*(?:\$\{[A-Za-z_]\w*(?:[-:?][^}]*)?\}|\$\([A-Z_][A-Z\d_]*\)|\{\{.+\}\}).*"
     r"|\$[A-Z][A-Z_]+\d*|%[A-Z][A-Z\d_]+%|<no value>|<nil>|None|null|undefined"
 )
-_MAX_FILE_BYTES = 16 << 20
 
 
 def checked_key(given: object, where: str) -> str:
@@ -81,23 +78,3 @@ def read_admin_key(environ: Mapping[str, str]) -> str | None:
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{ADMIN_KEY_VARIABLE} holds a character that a header cannot. Use ASCII.")
     return checked_key(key, ADMIN_KEY_VARIABLE)
-
-
-def read_keys(name: str | None) -> list[str]:
-    if name is None:
-        return []
-    path = Path(name).expanduser()
-    keys = []
-    for number, line in enumerate(read_text(path, "key file", _MAX_FILE_BYTES).split("\n"), 1):
-        key = line.strip()
-        if not key or key.startswith("#"):
-            continue
-        if " " in key or not (key.isascii() and key.isprintable()):
-            raise UsageError(
-                f"{path}, line {number}: a key has no spaces and only ASCII characters. "
-                "Write one key to a line, and each comment on a line of its own."
-            )
-        keys.append(checked_key(key, f"{path}, line {number}"))
-    if not keys:  # Else a secret that failed to mount would open every route.
-        raise UsageError(f"The key file {path} holds no key. Write one key to a line.")
-    return keys

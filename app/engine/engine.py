@@ -27,7 +27,7 @@ from drafters.releases import untested
 
 from ..config import Deployment
 from ..errors import DraftgateError, RequestError
-from ..metrics import SpeculationMetrics
+from ..metrics import Metrics, SpeculationMetrics
 from ..request_context import RequestContext
 from .config.resolve import resolve_config
 from .config.steering import Steered
@@ -42,6 +42,7 @@ from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
 from .messages.skip_drafter import skips_drafter
 from .patches import registry, selection
+from .patches.core.aborted_drafts import report_aborted_drafts
 from .patches.frontend import log_redaction, usage
 from .patches.frontend.background_responses import follow_background_responses
 from .patches.frontend.prediction import take_predictions
@@ -124,14 +125,12 @@ class Engine:
             return RequestError(400, request_errors.UNSATISFIABLE, "response_format")
         return RequestError(500, request_errors.UNEXPECTED)
 
-    async def start(
-        self, app: FastAPI, metrics: SpeculationMetrics, processes: EngineProcesses
-    ) -> None:
+    async def start(self, app: FastAPI, metrics: Metrics, processes: EngineProcesses) -> None:
         """Load the weights, give the handlers their state, and warm up."""
         await self._load(metrics, processes)
         timeout = watchdog.warm_up_timeout(self._settings.stall_timeout)
         watching = asyncio.create_task(self.failure(processes, timeout))
-        preparing = asyncio.create_task(self._prepare(app, metrics))
+        preparing = asyncio.create_task(self._prepare(app, metrics.speculation))
         await asyncio.wait([watching, preparing], return_when=asyncio.FIRST_COMPLETED)
         if self.failed:
             failure = await watching
@@ -174,14 +173,15 @@ class Engine:
             Path(self._args.uds).unlink(missing_ok=True)
         self.socket.close()
 
-    async def _load(self, metrics: SpeculationMetrics, processes: EngineProcesses) -> None:
+    async def _load(self, metrics: Metrics, processes: EngineProcesses) -> None:
         hide_acceptance = usage.ask_for_acceptance(self._config)
+        report_aborted_drafts(self._config)
         try:
             self._client = await asyncio.to_thread(
                 Client.from_vllm_config,
                 self._config,
                 usage_context=_USAGE,
-                stat_loggers=[partial(StepLogger, metrics)],
+                stat_loggers=[partial(StepLogger, metrics.speculation)],
                 enable_log_requests=self._args.enable_log_requests,
                 aggregate_engine_logging=self._args.aggregate_engine_logging,
                 disable_log_stats=self._args.disable_log_stats,
@@ -193,7 +193,11 @@ class Engine:
                 _vllm_logger.error("The engine client failed to start.", exc_info=error)
             raise DraftgateError(f"The engine did not start. {_with_hint(cause)}") from error
         limit_prompt_size(self._client, self._settings.max_prompt_chars)
-        usage.count_usage(self._client.output_processor, hide_acceptance=hide_acceptance)
+        usage.count_usage(
+            self._client.output_processor,
+            hide_acceptance=hide_acceptance,
+            count_drafts=metrics.keys.drafted if self._config.speculative_config else None,
+        )
         if not (self._args.enable_log_requests or self._args.log_error_stack):
             log_redaction.withhold_request_text()
 

@@ -3,11 +3,12 @@
 from prometheus_client import CollectorRegistry
 
 from .counts import Counts
+from .keys import KeyMetrics
 from .log import LogMetrics
 from .requests import RequestMetrics
 from .speculation import SpeculationMetrics
 
-__all__ = ["Counts", "Metrics", "RequestMetrics", "SpeculationMetrics"]
+__all__ = ["Counts", "KeyMetrics", "Metrics", "RequestMetrics", "SpeculationMetrics"]
 
 
 class Metrics:
@@ -26,6 +27,7 @@ class Metrics:
         self.labels = labels = {"model": model, "method": method}
         self.registry = CollectorRegistry()
         self.requests = RequestMetrics(labels, self.registry)
+        self.keys = KeyMetrics(labels, self.registry)
         self.speculation = SpeculationMetrics(
             labels, tokens, window, ceiling=ceiling, baseline=baseline, widest=widest
         )

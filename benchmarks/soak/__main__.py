@@ -1,4 +1,4 @@
-"""`make soak`: overload, stops, generated requests, large bodies and a log that nobody reads."""
+"""`make soak`: overload, stops, generated requests, large bodies, an unread log and keys."""
 
 import argparse
 import dataclasses

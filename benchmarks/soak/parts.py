@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.soak import bodies, overload, stalls, stops
+from benchmarks.soak import bodies, overload, stalls, stops, teams
 from benchmarks.soak.servers import DRAFTERS, MODEL, PROGRAMS, SoakServers
 from testkit.fuzz import generated
 from testkit.fuzz.answers import SECRET
@@ -165,6 +165,29 @@ def _stuck_reader(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
         yield _result(DRAFTGATE, figures, _flowing(gaps) | {"SIGTERM ends it with 0": code == 0})
 
 
+def _flood(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
+    pairs, keys = max(2, math.ceil(10 * scale)), servers.folder / "flood-keys"
+    keys.write_text(teams.flood_keys(pairs))
+    flags = f"--api-key-file={keys}", f"--max-num-queued-reqs={overload.QUEUE}"
+    with servers.start(DRAFTGATE, *flags) as server, ProcessPoolExecutor(1) as sender:
+        sender.submit(int).result()  # It forks now, while there is no other thread.
+        for rested in (False, True):
+            seen = teams.flood(server, sender, pairs, rested=rested)
+            targets = {"the other key gets no refusal": set(seen.other_key) == {200}}
+            # A rested key may use a minute's tokens at once, so it is not yet over that limit.
+            if not rested:
+                targets["its first token is within 1.2x"] = seen.first_token_ratio.value <= 1.2
+            yield _result(DRAFTGATE, {"rested": rested, **asdict(seen)}, targets)
+
+
+def _many_keys(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
+    (keys := servers.folder / "many-keys").write_text("sk-only")
+    with servers.start(DRAFTGATE, f"--api-key-file={keys}") as server:
+        seen = teams.many_keys(server, keys, max(2, math.ceil(40 * scale)))
+    targets = {"10,000 keys keep 0.98x the throughput": seen.throughput_ratio.value >= 0.98}
+    yield _result(DRAFTGATE, asdict(seen), targets)
+
+
 def _flowing(gaps: stalls.Gaps) -> dict[str, bool]:
     return {"streams and probes wait under 1 s": 0 < max(gaps.stream, gaps.probe) < 1}
 
@@ -177,4 +200,6 @@ PARTS: dict[str, Callable[[SoakServers, float], Iterator[SoakResult]]] = {
     "bodies": _bodies,
     "beside-bodies": _beside_bodies,
     "stuck-reader": _stuck_reader,
+    "flood": _flood,
+    "many-keys": _many_keys,
 }

@@ -1,4 +1,4 @@
-# Two gateways behind vllm-router, which takes over the published port. Name this file last.
+# Two gateways behind vllm-router, and nginx on the published port. Name this file last.
 # In .env: COMPOSE_FILE=docker-compose.yml:deploy/compose/router.yml
 services:
   gateway:
@@ -41,10 +41,24 @@ services:
       - --retry-max-backoff-ms=1000
       # The breaker would exclude a gateway for a minute after its swap, while the other is down.
       - --disable-circuit-breaker
+    init: true
+    restart: unless-stopped
+    stop_grace_period: ${STOP_GRACE:-90s}
+    logging:
+      driver: local
+
+  # It carries each caller's key through the router: see its nginx.conf.
+  proxy:
+    image: docker.io/library/nginx:1.30.0
+    user: "10001"
+    volumes:
+      - ./deploy/router/nginx.conf:/etc/nginx/nginx.conf:ro
     # Never GATEWAY_BIND: the router's routes need no key, and /add_worker could divert prompts.
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
-    init: true
+    # nginx looks the router's address up only as it starts.
+    depends_on:
+      router: {condition: service_started, restart: true}
     restart: unless-stopped
     stop_grace_period: ${STOP_GRACE:-90s}
     logging:

@@ -22,7 +22,7 @@ resources:
 sharedMemory: 16Gi
 
 # Names of Secrets that you have made. Empty means none.
-apiKeySecret: ""  # Its entry `keys` holds one key to a line.
+apiKeySecret: ""  # Its entry `keys` is the key file. A change needs no restart.
 adminKeySecret: ""  # Its entry `key` turns on /admin/speculation.
 hubTokenSecret: ""  # Its entry `token`.
 environment: {}  # Such as VLLM_ROCM_USE_AITER: "1".

@@ -23,9 +23,10 @@ groups:
             / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m]))
           and sum by (job, instance, model, method) (rate(draftgate_drafts_total[5m]))
             / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) > 0.8
+      # Without the 429s, so that one key's flood does not hide the failures of the others.
       - record: draftgate:requests:rate5m
         expr: |
-          sum by (job, instance, model, method) (rate(draftgate_requests_total{route!~"/health|/ready|/metrics"}[5m]))
+          sum by (job, instance, model, method) (rate(draftgate_requests_total{route!~"/health|/ready|/metrics",status!="429"}[5m]))
 
       - alert: DraftgateAcceptanceCollapsed
         # The lookup's hits can hide a drafter that is always wrong, so source="model" is checked too.
@@ -77,6 +78,13 @@ groups:
         annotations:
           summary: The lookup is off on {{ $labels.instance }}, after an error.
 
+      - alert: DraftgateKeyFileRefused
+        expr: draftgate_key_file_ok == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot load its key file, so older keys are still valid."
+
       - alert: DraftgateEngineDown
         expr: avg_over_time(draftgate:serving[5m]) < 0.5 and min_over_time(draftgate:serving[2m]) == 0
         for: 1m
@@ -86,7 +94,7 @@ groups:
 
       - alert: DraftgateRefusals
         expr: |
-          (sum by (job, instance, model, method, reason) (rate(draftgate_refusals_total{reason!="not_ready"}[5m])) > 0.02)
+          (sum by (job, instance, model, method, reason) (rate(draftgate_refusals_total{reason!~"not_ready|rate_limit"}[5m])) > 0.02)
             / ignoring (reason) group_left draftgate:requests:rate5m > 0.05
         for: 5m
         labels: {severity: warning}

@@ -60,7 +60,8 @@ def gateways(tmp_path_factory, tiny_model):
             folder = tmp_path_factory.mktemp(method)
             (folder / "file.yaml").write_text(json.dumps({"version": 1, **file}))
             command = [DRAFTGATE, "serve", tiny_model, "--config=file.yaml", "--port={port}"]
-            command += ["--served-model-name=tiny", f"--api-key={KEY}"]
+            (folder / "keys").write_text(f"{KEY} name=search")
+            command += ["--served-model-name=tiny", "--api-key-file=keys"]
             command += ["--kv-cache-memory-bytes=64M"]
             gateways[method] = stack.enter_context(starting(command, folder, **variables))
         for gateway in gateways.values():
@@ -132,6 +133,13 @@ def test_the_dashboard_adds_the_replicas_up(prometheus):
     assert panel("Replicas on auto") == 1
     shares = prometheus.values(QUERIES["Steps at each K"][0], prometheus.after_load)
     assert (len(shares), sum(shares)) == (4, pytest.approx(1))
+
+
+def test_a_keys_drafts_are_those_of_the_engines_that_served_it(prometheus, gateways):
+    for gateway in gateways.values():
+        for kind in ("verified", "accepted"):
+            own = gateway.total(f"draftgate_key_{kind}_tokens_total", key_name="search")
+            assert own == gateway.total(f"draftgate_{kind}_tokens_total") > 0
 
 
 def test_the_gauges_of_two_engines_add_up(prometheus, gateways):

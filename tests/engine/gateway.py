@@ -54,7 +54,10 @@ class Gateway:
         return self.http.get("/health").status_code, self.http.get("/ready").status_code
 
     def total(self, name, **labels):
-        return math.fsum(self.scrape().values(name, **labels))
+        """Only its own lines are parsed, which is many times quicker than a whole scrape."""
+        lines = self.http.get("/metrics").raise_for_status().text.split("\n")
+        own = "".join(f"{line}\n" for line in lines if line.startswith(name))
+        return math.fsum(Scrape(own).values(name, **labels))
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)

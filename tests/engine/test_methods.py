@@ -16,7 +16,7 @@ from drafters.releases import RELEASES, installed_version, nearest_release
 from tests.checkpoints import PAIRS, write_checkpoints
 from tests.engine import lookups, options
 from tests.engine.distribution import FALSE_ALARM, p_value
-from tests.engine.gateway import assert_gauges_agree_with_vllm, moving, serving
+from tests.engine.gateway import KEY, assert_gauges_agree_with_vllm, eventually, moving, serving
 from tests.engine.releases import IMAGE_VERSION, on_v2, sources
 from tests.support import DRAFTGATE, ENVIRON, ROOT, Scrape
 
@@ -63,6 +63,16 @@ class Seen:
     failed: lookups.Failed | None
     options: dict
     widths: list
+    after_stop_string: Scrape
+
+
+def stop_by_a_string(gateway):
+    """The front end finds the string, and aborts the sequence in the engine core."""
+    request = {"model": gateway.model, "prompt": PROMPTS[0], "temperature": 0}
+    text = gateway.openai.completions.create(**request, max_tokens=8).choices[0].text
+    gateway.openai.completions.create(**request, max_tokens=100, stop=text)
+    eventually(lambda: gateway.total("vllm:num_requests_running") == 0)
+    return gateway.scrape()
 
 
 def observe(folder, case, target, drafter, variables):
@@ -79,7 +89,10 @@ def observe(folder, case, target, drafter, variables):
     deployment = {"version": 1, "model": target, "drafter": drafter, "engine": engine}
     (folder / "deployment.yaml").write_text(yaml.safe_dump(deployment))
     command = [DRAFTGATE, "serve", "--config=deployment.yaml", "--port={port}"]
-    variables = moving(ENVIRON | variables) | {"DRAFTGATE_METRICS_WINDOW": "3600"}
+    variables = moving(ENVIRON | variables) | {
+        "DRAFTGATE_METRICS_WINDOW": "3600",
+        "DRAFTGATE_API_KEY": KEY,
+    }
     with serving(command, folder, **variables) as gateway:
         preempting = gateway.fault("no-room") if thorough else nullcontext()
         with preempting, ThreadPoolExecutor(len(PROMPTS)) as clients:
@@ -92,6 +105,7 @@ def observe(folder, case, target, drafter, variables):
         hotter = baseline and gateway.tokens(**SAMPLING, temperature=1, seed=2000)
         version = gateway.http.get("/version").json()["version"]
         after_sampling = gateway.scrape()
+        after_stop_string = None if baseline else stop_by_a_string(gateway)
         predicted = None if baseline else lookups.predict(gateway)
         constrained = lookups.constrain(gateway) if thorough or baseline else []
         shared = lookups.share(gateway) if thorough else None
@@ -102,7 +116,9 @@ def observe(folder, case, target, drafter, variables):
         looked_up = predicted, constrained, shared, failed
         widths = [] if baseline else gateway.pin("auto")["lookup"]["widths"]
         outputs = greedy, sampled, hotter
-        return Seen(*outputs, *scrapes, version, log, layers, *looked_up, asked, widths)
+        return Seen(
+            *outputs, *scrapes, version, log, layers, *looked_up, asked, widths, after_stop_string
+        )
 
 
 @pytest.fixture(scope="module")
@@ -195,6 +211,12 @@ def test_at_k_0_a_drafter_runs_only_if_it_has_a_cache_to_fill(ours, case, method
 
 def test_the_gauges_agree_with_the_counters_of_vllm(ours, method):
     assert_gauges_agree_with_vllm(ours.after_sampling, FIRST_K.get(method, 3), method=method)
+
+
+def test_a_keys_drafts_are_counted_even_where_a_stop_string_ends_them(ours):
+    seen = ours.after_stop_string
+    for name in ("verified_tokens_total", "accepted_tokens_total"):
+        assert seen.value(f"draftgate_key_{name}") == seen.value(f"draftgate_{name}")
 
 
 def test_the_checkpoint_gave_the_method_and_k_on_the_intended_vllm(ours, case, method):

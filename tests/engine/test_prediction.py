@@ -105,7 +105,7 @@ def test_counts_are_summed_up_to_what_was_delivered_and_hidden_from_vllm():
     processor = SimpleNamespace(
         add_request=None, process_outputs=process_outputs, request_states={"a": state}
     )
-    count_usage(processor, hide_acceptance=True)
+    count_usage(processor, hide_acceptance=True, count_drafts=None)
     traced = {"traceparent": "x"}
     headers = [{wire.COUNTS: "5,1"}, None, traced | {wire.COUNTS: "5,3"}]
     processor.process_outputs(list(map(step, headers)))

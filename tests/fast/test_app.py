@@ -13,6 +13,7 @@ from app.api.admission_queue import AdmissionQueue
 from app.api.app import create_app
 from app.api.banner import banner, exposure_warning
 from app.api.error_response import error_body
+from app.api.keys.ring import KeyRing
 from app.config.deployment import Server
 from app.engine.config.http import FrontEnd
 from app.errors import RequestError
@@ -46,7 +47,8 @@ def connect(backend=None, keys=(), admin_key=None, **settings):
     queue = AdmissionQueue(8)
     queue.phase = "ready"
     metrics = Metrics("m", "none", 0, 60)
-    app = create_app(backend or Backend(), queue, metrics, Server(**settings), keys, admin_key)
+    ring = keys if isinstance(keys, KeyRing) else KeyRing(keys, admin_key)
+    app = create_app(backend or Backend(), queue, metrics, Server(**settings), ring, admin_key)
     client = TestClient(app)
     client.queue = queue
     return client

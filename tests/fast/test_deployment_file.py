@@ -44,6 +44,7 @@ MEANING = {
         "skip_check": False,
         "api_key_file": None,
         "close_metrics": False,
+        "close_adapters": False,
         "max_body_bytes": 33_554_432,
         "max_total_body_bytes": None,
         "max_json_depth": 64,

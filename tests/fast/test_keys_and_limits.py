@@ -1,4 +1,4 @@
-"""The key file, and the settings of the limits."""
+"""Keys from flags and variables, and the settings of the limits."""
 
 import re
 
@@ -7,32 +7,9 @@ import pytest
 from app.cli.serve import HELP
 from app.config import load_deployment
 from app.config.deployment import Server
-from app.config.keys import read_admin_key, read_keys
+from app.config.keys import read_admin_key
 from app.errors import UsageError
-from tests.support import ROOT, as_saved
-
-KEYS = "# Team A\nsk-One#1\n  sk-two==\t\n"
-
-
-@pytest.mark.parametrize("way", as_saved(KEYS))
-def test_a_key_file_reads_the_same_however_it_was_saved(write, way):
-    assert read_keys(write(as_saved(KEYS)[way])) == ["sk-One#1", "sk-two=="]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "holds no key"),
-        ("# s3cret\n\n", "holds no key"),
-        ("a\ns3cret # Team A\n", "line 2: a key has no spaces"),
-        ("s3cret\u200b", "line 1"),
-        (b"a\ns3cret\xff", "line 2: this is not UTF-8"),
-    ],
-)
-def test_a_wrong_key_file_opens_nothing_and_shows_no_key(write, text, message):
-    with pytest.raises(UsageError, match=message) as error:
-        read_keys(write(text))
-    assert "s3cret" not in str(error.value)
+from tests.support import ROOT
 
 
 def test_a_key_under_server_gets_a_hint_that_does_not_quote_it(write):
@@ -110,11 +87,9 @@ def test_a_mistake_in_a_key_refuses_the_start(write, flags, file, environ, messa
     assert "s3cret" not in str(error.value)
 
 
-def test_a_placeholder_is_refused_as_the_admin_key_and_in_a_key_file(write):
+def test_a_placeholder_is_refused_as_the_admin_key():
     with pytest.raises(UsageError, match=r"DRAFTGATE_ADMIN_KEY.*placeholder"):
         read_admin_key({"DRAFTGATE_ADMIN_KEY": "${ADMIN}"})
-    with pytest.raises(UsageError, match=r"line 2.*placeholder"):
-        read_keys(write("a\n${KEY}\n"))
 
 
 @pytest.mark.parametrize("key", ["k$ey #1", "$2b$12$abc", "$ecret", "a{b}", "50%", "$A1b2"])

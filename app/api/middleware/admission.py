@@ -1,12 +1,10 @@
 """Reject a request as early as possible if it is over a limit, or the gateway is not ready."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from fastapi import Request
-from pydantic import TypeAdapter, ValidationError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -14,19 +12,10 @@ from ...config.deployment import Server
 from ...errors import RequestError
 from ...request_context import RequestContext
 from ..admission_queue import AdmissionQueue
+from ..estimate import count_of, estimate_tokens
 from ..recorder import Recorder
-from ..scope import ADMIN, PROBES, context_of, route_path
+from ..scope import PROBES, PROMPT_FIELDS, SHARE_KEY, context_of, route_path, takes_a_slot
 from .body import BodyReader, is_json
-
-_INT = TypeAdapter(int)  # As lenient as vLLM's validation, which accepts "2" and 2.0.
-# The routes that generate, and the fields that may hold several prompts.
-_PROMPT_FIELDS = {
-    "/v1/completions": ("prompt", "prompt_embeds"),
-    "/v1/chat/completions": (),
-    "/v1/chat/completions/batch": ("messages",),
-    "/v1/responses": (),
-    "/v1/messages": (),
-}
 
 
 class Admit:
@@ -51,9 +40,7 @@ class Admit:
         if error := self._not_ready_error():
             raise error
         ctx = context_of(scope)
-        # An operator needs the admin route most when the queue is full.
-        needs_slot = scope["method"] not in ("GET", "HEAD") and route_path(scope) != ADMIN
-        self._queue.reserve(ctx, int(needs_slot))
+        self._queue.reserve(ctx, int(takes_a_slot(scope)))
         try:
             if replay := await self._bodies.read(ctx, Headers(scope=scope), receive):
                 await self.app(scope, replay, send)
@@ -77,15 +64,13 @@ class CountSequences:
         self._recorder = recorder
 
     async def __call__(self, request: Request) -> None:
-        fields = _PROMPT_FIELDS.get(route_path(request.scope))
+        fields = PROMPT_FIELDS.get(route_path(request.scope))
         if fields is None or not is_json(request.headers) or not await request.body():
             return
         body = await request.json()
         if not isinstance(body, dict):
             return
-        n = 1
-        with contextlib.suppress(ValidationError):
-            n = max(1, _INT.validate_python(body.get("n") or 1))
+        n = count_of(body.get("n")) or 1
         prompts = max(1, sum(_count_prompts(body.get(field)) for field in fields))
         if n > (limit := self._limits.max_n):
             message = f"n is at most {limit} on this server (--max-n). Ask for fewer answers."
@@ -96,6 +81,9 @@ class CountSequences:
             )
             raise RequestError(400, message, fields[0], "prompts")
         ctx = context_of(request.scope)
+        if (share := request.scope.get(SHARE_KEY)) is not None:
+            tokens = estimate_tokens(await request.body(), body, n * prompts)
+            share.quota.reserve(share, n * prompts, tokens)
         self._queue.reserve(ctx, n * prompts)
         ctx.prompts_left = prompts
         if isinstance(salt := body.get("cache_salt"), str):

@@ -1,42 +1,42 @@
-"""Answer 401 to a request without a valid key."""
+"""Answer 401 to a request without a valid key, and note whose a valid one is."""
 
-import hashlib
-import hmac
-import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...config.key_file import Key
 from ...errors import RequestError
 from ..error_response import error_response
-from ..scope import CONTEXT_KEY, route_path
+from ..keys.ring import KeyRing
+from ..scope import API_KEY, CONTEXT_KEY, route_path
 
 
 class RequireKey:
     def __init__(
-        self, app: ASGIApp, keys: Collection[str], requires_key: Callable[[str], bool], name: str
+        self, app: ASGIApp, ring: KeyRing, requires_key: Callable[[str], bool], admin: bool = False
     ) -> None:
         self.app = app
+        self._ring = ring
         self._requires_key = requires_key
+        self._admin = admin
+        name = "admin key" if admin else "API key"
         self._message = f"The {name} is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        # Digests all have the same length, so comparing them does not leak a key's length.
-        self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if scope["type"] != "lifespan" and self._requires_key(route_path(scope)):
-            if not (digest := self._valid_digests(scope)):
+            if not (keys := self._valid_keys(scope)):
                 app = error_response(scope, RequestError(401, self._message, reason="key"))
-            elif CONTEXT_KEY in scope:
-                scope[CONTEXT_KEY].key_digest = digest
+            elif not self._admin and (ctx := scope.get(CONTEXT_KEY)):
+                key = scope[API_KEY] = keys[0]
+                ctx.key_name, ctx.key_priority = key.name, key.terms.priority
+                ctx.key_digest = b"".join(sorted({one.digest for one in keys}))
         await app(scope, receive, send)
 
-    def _valid_digests(self, scope: Scope) -> bytes:
-        """The joined digests of the valid keys in the two headers. Empty if neither is valid."""
+    def _valid_keys(self, scope: Scope) -> list[Key]:
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [hashlib.sha256(key.strip(" ").encode("latin-1")).digest() for key in offered]
-        valid = {a for a in digests for b in self._digests if hmac.compare_digest(a, b)}
-        return b"".join(sorted(valid))
+        found = (self._ring.find(key.strip(" ").encode("latin-1")) for key in offered)
+        return [key for key in found if key is not None]

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...errors import RequestError
 from ...request_context import RequestContext
 from ..error_response import error_event, error_response, read_error
-from ..scope import context_of
+from ..scope import context_of, is_stream
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
 
@@ -64,8 +64,7 @@ class _ResponseFilter:
             return
         if message["type"] == "http.response.start":
             self._start = message
-            kinds = (value for name, value in message["headers"] if name == b"content-type")
-            self._is_stream = next(kinds, b"").startswith(b"text/event-stream")
+            self._is_stream = is_stream(message)
         body, last = message.get("body", b""), _is_last(message)
         if self._is_stream and body.startswith(_ERROR_EVENTS):
             await self.fail(self._ctx.error or read_error(500, body.partition(b"data:")[2]))

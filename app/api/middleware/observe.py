@@ -10,13 +10,15 @@ from starlette.datastructures import MutableHeaders
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...metrics import RequestMetrics
-from ...request_context import RequestContext, current
+from ...metrics import Metrics
+from ...metrics.keys import Outcome
+from ...request_context import RequestContext, Usage, current
 from ..recorder import Recorder
 from ..request_log import RequestLog
-from ..scope import CONTEXT_KEY
+from ..scope import CONTEXT_KEY, PROBES
 
 CLIENT_LEFT = 499  # nginx's status for a client that disconnected.
+_OUTCOMES: dict[int, Outcome] = {CLIENT_LEFT: "aborted", 429: "limited", 503: "refused"}
 _ID_HEADER = "x-request-id"
 # An id that is safe in any log format, and that a spreadsheet does not read as a formula.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][\w.:/+=-]{0,255}", re.ASCII)
@@ -26,13 +28,13 @@ class ObserveRequests:
     def __init__(
         self,
         app: ASGIApp,
-        metrics: RequestMetrics,
+        metrics: Metrics,
         log: RequestLog,
         recorder: Recorder | None,
         routes: Sequence[BaseRoute],
     ) -> None:
         self.app = app
-        self._metrics = metrics
+        self._metrics, self._key_metrics = metrics.requests, metrics.keys
         self._log = log
         self._recorder = recorder
         self._routes = routes
@@ -78,9 +80,20 @@ class ObserveRequests:
             if ctx.error.reason:
                 self._metrics.refused(ctx.error.reason)
         self._metrics.finished(route, status, seconds)
+        if ctx.key_name is not None and route not in PROBES:
+            ctx.when_done(partial(self._count_for_key, ctx.key_name, ctx, status))
         ctx.when_done(partial(self._log.write, scope, ctx, route, status, seconds))
         if self._recorder is not None:
             ctx.when_done(partial(self._recorder.finish, ctx, route, status))
+
+    def _count_for_key(self, name: str, ctx: RequestContext, status: int) -> None:
+        usage = ctx.usage or Usage()
+        if ctx.background is not None:  # Its status was sent before it ran.
+            if ctx.background.cancelling():
+                status = CLIENT_LEFT
+            elif ctx.error is not None or usage.failed:
+                status = ctx.error.status if ctx.error else 500
+        self._key_metrics.finished(name, _outcome(status), usage.prompt_tokens, usage.output_tokens)
 
     def _route(self, scope: Scope) -> str:
         """The route's pattern, never the client's path, which would make labels unbounded."""
@@ -88,6 +101,12 @@ class ObserveRequests:
         if route is None:  # Refused before it was routed, or not found.
             route = next((r for r in self._routes if r.matches(scope)[0] != Match.NONE), None)
         return getattr(route, "path", "other")
+
+
+def _outcome(status: int) -> Outcome:
+    if status < 400:
+        return "completed"
+    return _OUTCOMES.get(status, "invalid" if status < 500 else "failed")
 
 
 def _request_id(scope: Scope) -> str:

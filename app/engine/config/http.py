@@ -13,6 +13,7 @@ class FrontEnd:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     max_headers: int = 256
     max_queue: int = defaults.MAX_QUEUE
+    has_priorities: bool = False
     grace: int = 0
     log_requests: bool = True
     log_format: str = "text"
@@ -35,6 +36,7 @@ def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
         api_keys=tuple(keys),
         max_headers=args.h11_max_header_count,
         max_queue=scheduler.max_num_queued_reqs or max(defaults.MAX_QUEUE, 2 * concurrency),
+        has_priorities=scheduler.policy == "priority",
         grace=config.shutdown_timeout,
         log_requests=not (quiet or args.disable_uvicorn_access_log),
         log_format=config.logging_config.formatter,

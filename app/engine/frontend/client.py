@@ -29,6 +29,8 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
             params = with_lookup_args(
                 params, prompt, options.get("lora_request"), ctx, self._lookup
             )
+            if ctx is not None:
+                self._apply_context(ctx, options)
             # The id is in the engine's log, and the client chooses part of it.
             queue = await super().add_request(
                 printable(request_id[:512]), prompt, params, **options
@@ -47,6 +49,15 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
                     await self.abort(queue.request_id, internal=True)
                     raise
         return queue
+
+    def _apply_context(self, ctx: request_context.RequestContext, options: dict[str, Any]) -> None:
+        """Here, because a priority can come from a body or a header, and some routes have none."""
+        if (adapter := options.get("lora_request")) is not None:
+            ctx.adapter = adapter.lora_name
+        best = ctx.key_priority
+        if best is not None and self.vllm_config.scheduler_config.policy == "priority":
+            # Lower is better. vLLM gives 0 to a request that asks for no priority.
+            ctx.priority = options["priority"] = max(best, options.get("priority") or best)
 
     async def _add_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
         """vLLM 0.32 to 0.35 count a request as running for ever if it cannot be sent."""

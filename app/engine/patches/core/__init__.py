@@ -35,6 +35,31 @@ PATCHES = (
         ],
     ),
     Patch(
+        "aborted_drafts",
+        "core",
+        "safety",
+        [
+            Target("vllm.config.scheduler", ["SchedulerConfig.get_scheduler_cls"]),
+            Target("vllm.v1.engine.core", texts=[".get_scheduler_cls()"]),
+            Target(
+                "vllm.v1.core.sched.scheduler",
+                ["Scheduler._free_request(request)", "Scheduler.update_from_output"],
+            ),
+            Target(
+                "vllm.v1.request",
+                [
+                    "Request.spec_decode_metrics",
+                    "Request.client_index",
+                    "RequestStatus.FINISHED_ABORTED",
+                ],
+            ),
+            Target(
+                "vllm.v1.engine",
+                ["EngineCoreOutput.spec_decode_metrics", "EngineCoreOutputs.outputs"],
+            ),
+        ],
+    ),
+    Patch(
         "steering",
         "core",
         "speed",

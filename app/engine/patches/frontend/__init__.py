@@ -82,7 +82,7 @@ PATCHES = (
             Target(
                 _ASYNC_LLM,
                 [
-                    "AsyncLLM.add_request(request_id prompt params *lora_request)",
+                    "AsyncLLM.add_request(request_id prompt params *lora_request *priority)",
                     "AsyncLLM._add_request(request)",
                     "AsyncLLM.abort(request_id *internal)",
                 ],
@@ -132,6 +132,7 @@ PATCHES = (
             Target(
                 "vllm.config.observability", ["ObservabilityConfig.per_request_spec_decode_metrics"]
             ),
+            Target("vllm.entrypoints.generate.beam_search.online", texts=['["prompt_token_ids"]']),
             Target(f"{_OPENAI}.chat_completion.serving", texts=["self.beam_search("]),
             Target(f"{_OPENAI}.completion.serving", texts=["self.beam_search("]),
         ],

@@ -1,7 +1,7 @@
 """Count each request's tokens and steps, and keep the tokens for `--record`, on every route."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from vllm.v1.engine import FinishReason
@@ -9,6 +9,9 @@ from vllm.v1.engine import FinishReason
 from .... import request_context
 from ....request_context import Usage
 from ...messages import wire
+
+# A sequence that never reaches the engine core is never reported, so the oldest are forgotten.
+_MAX_UNREPORTED = 1 << 16
 
 
 def ask_for_acceptance(config: Any) -> bool:
@@ -20,10 +23,17 @@ def ask_for_acceptance(config: Any) -> bool:
     return True
 
 
-def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
-    """Wrap vLLM's output processor, the one place that sees every step of every request."""
+def count_usage(
+    processor: Any, *, hide_acceptance: bool, count_drafts: Callable[[str, int, int], None] | None
+) -> None:
+    """Wrap vLLM's output processor, the one place that sees every step of every request.
+
+    `count_drafts` gets a key's name, and a sequence's verified and accepted tokens. Those of an
+    aborted sequence arrive after its request has ended.
+    """
     add_request, process_outputs = processor.add_request, processor.process_outputs
     states = processor.request_states
+    key_names: dict[str, str] = {}
 
     def add_and_mark(request: Any, *args: Any, **kwargs: Any) -> None:
         add_request(request, *args, **kwargs)
@@ -31,6 +41,10 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
             state = states[request.request_id]
             usage = ctx.usage = ctx.usage or Usage()
             state.draftgate_usage = usage
+            if count_drafts is not None and ctx.key_name is not None:
+                key_names[request.request_id] = ctx.key_name
+                if len(key_names) > _MAX_UNREPORTED + len(states):
+                    del key_names[next(iter(key_names))]
             if state.request_index == 0 and not usage.searches_beams:
                 usage.prompt_tokens += state.prompt_len
             usage.structured |= request.sampling_params.structured_outputs is not None
@@ -49,9 +63,12 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
                 made = len(output.new_token_ids)
                 steps.append((usage, state, state.is_prefilling, output, made, predicted))
             if (drafts := output.spec_decode_metrics) is not None:
+                accepted = sum(n * m for n, m in enumerate(drafts.histogram))
                 if usage is not None:
                     usage.verified_tokens += drafts.num_draft_tokens
-                    usage.accepted_tokens += sum(n * m for n, m in enumerate(drafts.histogram))
+                    usage.accepted_tokens += accepted
+                if count_drafts is not None and (name := key_names.pop(output.request_id, None)):
+                    count_drafts(name, drafts.num_draft_tokens, accepted)
                 if hide_acceptance:  # vLLM would put it in the response.
                     output.spec_decode_metrics = None
         result = process_outputs(outputs, *args, **kwargs)
@@ -60,8 +77,9 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
             tokens = len(output.new_token_ids)
             if statistics is not None:  # vLLM has counted the dropped tokens too.
                 statistics.num_generation_tokens -= made - tokens
-            if not usage.searches_beams:
-                usage.output_tokens += tokens
+            usage.output_tokens += tokens
+            if usage.searches_beams:
+                usage.beam_tokens += tokens
             if (answer := getattr(state, "draftgate_answer", None)) is not None:
                 answer.token_ids += output.new_token_ids
                 if output.request_id not in states:
@@ -83,16 +101,24 @@ def count_usage(processor: Any, *, hide_acceptance: bool) -> None:
 
 
 def count_beam_search(handler: Any) -> None:
-    """Beam search makes a request for each beam and step, so only its result is counted."""
+    """Beam search makes a request for each beam and step, so only its result is counted.
+
+    Until there is one, the token of each beam and step counts, so an aborted search is not free.
+    """
     search = handler.beam_search
 
-    async def beam_search(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    async def beam_search(prompt: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         usage = Usage()
         if (ctx := request_context.current.get()) is not None:
             usage = ctx.usage = ctx.usage or usage
         usage.searches_beams = True
-        async for result in search(*args, **kwargs):
-            usage.prompt_tokens += len(result.prompt_token_ids)
+        usage.open_searches += 1
+        usage.prompt_tokens += len(prompt.get("prompt_token_ids") or ())
+        async for result in search(prompt, *args, **kwargs):
+            usage.open_searches -= 1
+            if not usage.open_searches:
+                usage.output_tokens -= usage.beam_tokens
+                usage.beam_tokens = 0
             usage.output_tokens += sum(len(beam.token_ids) for beam in result.outputs)
             if ctx is not None and ctx.transcript is not None:
                 for beam in result.outputs:
