@@ -10,6 +10,8 @@ _WARM_UP_STEPS = 20
 # With little data and much time, more epochs would only learn the examples by heart.
 _MOST_EPOCHS_NEW, _MOST_EPOCHS_CONTINUED = 20, 4
 _RATE_NEW, _RATE_CONTINUED = 1.5e-3, 1.5e-4
+# A whole model has more to lose. At a head's rate, SmolLM2-135M drafted worse than before.
+_RATE_DRAFT_MODEL = 2e-5
 # The width that those rates suit. A wider model needs a lower one.
 _WIDTH = 576
 
@@ -24,7 +26,9 @@ class Schedule:
     @classmethod
     def of(cls, job: Job, batches: int, width: int) -> "Schedule":
         new = job.start_from is None and job.options.method != "mtp"
-        rate = (_RATE_NEW if new else _RATE_CONTINUED) * (_WIDTH / width) ** 0.5
+        rate = _RATE_NEW if new else _RATE_CONTINUED
+        rate = _RATE_DRAFT_MODEL if job.options.method == "draft-model" else rate
+        rate *= (_WIDTH / width) ** 0.5
         epochs = _MOST_EPOCHS_NEW if new else _MOST_EPOCHS_CONTINUED
         return cls(batches, epochs, job.options.learning_rate or rate, job.seed)
 
