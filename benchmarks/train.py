@@ -40,7 +40,7 @@ _ENGINE = {"max_model_len": 1024, "kv_cache_memory_bytes": GIB, "gpu_memory_util
 def head(args: argparse.Namespace, folder: Path) -> bool:
     """EAGLE-3 from nothing: in stock vLLM, and then on `auto` with the lookup."""
     out, unseen = folder / "head", read_workload(str(args.data / "workloads/gsm8k.jsonl"))
-    _train(SMALL, args.data, out, "--budget=20m")
+    _train(SMALL, args.data, out, "--budget=20m", "--dtype=float32")
     reported = read_record(out).progress.best.acceptance
     at_two, as_reported = (deployment_of(out, k, **_ENGINE) for k in (2, len(reported)))
     log = folder / "vllm.log"
@@ -61,7 +61,7 @@ def pair(args: argparse.Namespace, folder: Path) -> bool:
     """The draft model of `make run`, before and after. It has no bound."""
     out, given = folder / "pair", load_deployment([f"--config={PAIR}"], {})
     flags = ["--budget=60m", "--method=draft-model", f"--from={given.drafter.model}"]
-    flags += ["--max-model-len=1024", "--max-num-seqs=32", "--kv-cache-memory-bytes=4G"]
+    flags += ["--max-model-len=1024", "--kv-cache-memory-bytes=6G", "--dtype=bfloat16"]
     _train(str(given.model), args.data, out, *flags)
     after = deployment_of(out, 3, **_ENGINE, dtype="bfloat16")
     sides = {"before": with_drafter(after, model=given.drafter.model), "after": after}
@@ -75,7 +75,7 @@ def _train(model: str, data: Path, out: Path, *flags: str) -> None:
     if not (out / "drafter").exists():
         command = [str(Path(sys.executable).with_name("draftgate")), "train", model, *flags]
         command += [f"--workload={data / 'workloads/gsm8k_train.jsonl'}", f"--out={out}"]
-        command += ["--dtype=float32", f"--max-tokens={ANSWER_TOKENS}", "--no-tune"]
+        command += [f"--max-tokens={ANSWER_TOKENS}", "--no-tune"]
         began = time.monotonic()
         if subprocess.run(command).returncode:
             raise DraftgateError(f"The training in {out} failed.")
