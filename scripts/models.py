@@ -2,7 +2,14 @@
 
 from pathlib import Path
 
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, model_info, snapshot_download
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    model_info,
+    snapshot_download,
+)
 
 from app.errors import DraftgateError
 from drafters.checkpoint.hub_errors import hub_refusal
@@ -21,12 +28,13 @@ def local_copy(model: str) -> Path | None:
     return folder if any(folder.glob("*.safetensors")) else None  # Else it was interrupted.
 
 
-def hub_answers(model: str) -> bool:
+def hub_confirms(model: str) -> bool:
+    """Whether the hub answers, and names the commit that is on disk."""
+    folder = local_copy(model)
     try:
-        model_info(model, timeout=10)
+        return folder is not None and model_info(model, timeout=10).sha == folder.name
     except Exception:  # Which one depends on the HTTP library of this huggingface_hub.
         return False
-    return True
 
 
 def weight_bytes(model: str) -> int:
@@ -44,7 +52,9 @@ def weight_bytes(model: str) -> int:
 def download(model: str) -> None:
     if local_copy(model) is None:
         try:
-            snapshot_download(model, allow_patterns=FILES)
+            # The commit comes from a file, because a mirror's index may be ahead of its files.
+            commit = Path(hf_hub_download(model, "config.json")).parent.name
+            snapshot_download(model, revision=commit, allow_patterns=FILES)
         except Exception as error:
             raise _explained(model, error) from error
 

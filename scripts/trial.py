@@ -34,7 +34,8 @@ def check_memory(model: str, weights: int, available: int) -> None:
         )
 
 
-def prepare(arguments: Sequence[str]) -> None:
+def prepare(arguments: Sequence[str]) -> list[str]:
+    """The models, which are then all on disk."""
     deployment = load_deployment(arguments, os.environ)
     names = [str(deployment.model)]
     method, drafter = deployment.drafter.method, deployment.drafter.model
@@ -46,12 +47,13 @@ def prepare(arguments: Sequence[str]) -> None:
         if models.local_copy(name) is None:
             print(f"Downloading {name} ({size / 1e9:.1f} GB).", file=sys.stderr)
             models.download(name)
+    return names
 
 
 def main() -> None:
     try:
         arguments = serve_arguments(os.environ.get("MODEL", "").strip(), sys.argv[1:])
-        prepare(arguments)
+        names = prepare(arguments)
     except DraftgateError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)
@@ -60,7 +62,8 @@ def main() -> None:
     print("Starting the engine. This takes a minute or two.", file=sys.stderr, flush=True)
     command = str(Path(sys.executable).with_name("draftgate"))
     defaults = {"VLLM_NO_USAGE_STATS": "1"}
-    if not models.hub_answers(SMALLER):  # Everything is on disk, but vLLM would keep asking.
+    # Everything is on disk, but vLLM would keep asking the hub, or fetch another commit.
+    if not all(Path(name).is_dir() or models.hub_confirms(name) for name in names):
         defaults["HF_HUB_OFFLINE"] = "1"
     os.execve(command, [command, "serve", *arguments], defaults | dict(os.environ))
 

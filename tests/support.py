@@ -17,6 +17,9 @@ ENVIRON["OMP_NUM_THREADS"] = "1"
 ENVIRON["TORCHDYNAMO_DISABLE"] = "1"
 # Else every process compiles Draftgate, and any other release of vLLM, from source.
 ENVIRON.pop("PYTHONDONTWRITEBYTECODE", None)
+# The one real model is downloaded before its first engine, so no start depends on the hub.
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+ENVIRON |= OFFLINE
 
 
 class Scrape:

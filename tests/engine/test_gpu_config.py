@@ -85,7 +85,7 @@ def resolve(folder, commands, version=IMAGE_VERSION):
     (folder / "cases.json").write_text(json.dumps(cases))
     files = folder / "cases.json", folder / "results.json"
     paths = [] if installed_version().startswith(version) else [sources(version)]
-    environ = ENVIRON | on_v2(*paths) | {"HF_HUB_OFFLINE": "1"}
+    environ = ENVIRON | on_v2(*paths)
     command = [sys.executable, "-m", "tests.engine.mi300x", *files]
     subprocess.run(command, env=environ, cwd=ROOT, check=True)
     return json.loads(files[1].read_text())

@@ -72,7 +72,7 @@ def test_the_wheel_serves_at_the_oldest_dependencies_and_sigterm_drains(tmp_path
 
 def test_make_run_prints_a_curl_line_that_works(tmp_path):
     make = ["make", "-C", ROOT, "run", f"MODEL={TARGET}", f"ARGS={' '.join(SMALL)}"]
-    with serving(make, tmp_path) as gateway:
+    with serving(make, tmp_path, HF_HUB_OFFLINE=None) as gateway:
         assert f"ready at {gateway.url}\n" in gateway.log
         assert "Drafter: ngram, K=auto (0 to 12)" in gateway.log
         assert re.search("Warm-up: [1-9][0-9]* of [0-9]+ draft tokens were accepted", gateway.log)

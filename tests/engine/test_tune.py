@@ -12,7 +12,7 @@ import yaml
 from testkit.process import leftovers
 from testkit.servers import PEER, ServerSetup
 from tests.engine.gateway import FAULTS, PLUGINS, TARGET, eventually
-from tests.support import DRAFTGATE, ENVIRON
+from tests.support import DRAFTGATE, ENVIRON, OFFLINE
 
 SMALL = ["--max-model-len=256", "--kv-cache-memory-bytes", str(64 << 20)]
 
@@ -132,7 +132,7 @@ def test_a_stock_vllm_that_samples_wrongly_fails(draftgate, plain, tmp_path):
         pytest.skip("the fault is known in vLLM 0.32")
     flags = ["--dtype=float32", "--enforce-eager", "--max-model-len=1024", "--spec-method=ngram"]
     flags += ["--spec-tokens=3", f"--kv-cache-memory-bytes={256 << 20}"]
-    with ServerSetup(TARGET, TARGET, 0, flags, {}).start(PEER, tmp_path) as stock:
+    with ServerSetup(TARGET, TARGET, 0, flags, OFFLINE).start(PEER, tmp_path) as stock:
         checks = verify_servers(draftgate, stock.url, plain)
     assert checks["greedy, batched"]["differences"] == []
     assert any(checks[name]["verdict"] == "fails" for name in checks if "sampled" in name)

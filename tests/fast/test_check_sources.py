@@ -177,6 +177,15 @@ def test_an_unreachable_hub_is_not_checked(hub):
     assert (code, "Cannot reach open/qwen3" in text) == (0, True)
 
 
+def test_a_download_takes_the_commit_of_the_files_and_not_that_of_the_index(hub):
+    """This hub has no index that names a commit."""
+    code = "from scripts.models import *; download(name := 'open/qwen3'); "
+    code += "print(local_copy(name).name, hub_confirms(name))"
+    said = subprocess.check_output([sys.executable, "-c", code], env=hub.environ, cwd=ROOT)
+    assert said.decode().split() == [COMMIT, "False"]
+    assert f"{COMMIT}/model.safetensors" in hub.downloads
+
+
 # Each of the other ways to the hub. The client's waits between its attempts are left out.
 FETCH = """
 import sys, time
