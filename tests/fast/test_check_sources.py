@@ -80,7 +80,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         path, api = self.path.partition("?")[0], self.path.startswith("/api/")
         if asked := re.search(r"/status/(\d+)", path):
             return self.refuse(int(asked[1]))
-        owner, name, _, revision, *file = path.removeprefix("/api/models").strip("/").split("/")
+        owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/")
+        kind, revision, *file = rest or ["revision", "main"]
         folder = self.server.root / name
         if not folder.is_dir():
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -88,6 +89,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         if revision not in ("main", "v2", COMMIT):
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if kind == "revision":  # As a mirror's may, its index names a commit that it lacks.
+            index = {"id": name, "sha": COMMIT if revision == COMMIT else "f" * 40}
+            index["siblings"] = [{"rfilename": p.name} for p in folder.iterdir()]
+            return self.answer(200, json.dumps(index).encode())
         if api:
             files = [
                 {"type": "file", "path": p.name, "size": 1, "oid": ""} for p in folder.iterdir()
@@ -178,7 +183,6 @@ def test_an_unreachable_hub_is_not_checked(hub):
 
 
 def test_a_download_takes_the_commit_of_the_files_and_not_that_of_the_index(hub):
-    """This hub has no index that names a commit."""
     code = "from scripts.models import *; download(name := 'open/qwen3'); "
     code += "print(local_copy(name).name, hub_confirms(name))"
     said = subprocess.check_output([sys.executable, "-c", code], env=hub.environ, cwd=ROOT)
