@@ -5,7 +5,6 @@ It uses their torch, which is the build for this machine's GPU. Its own packages
 
 import fcntl
 import hashlib
-import importlib.util
 import logging
 import os
 import shutil
@@ -13,7 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 from ...errors import DraftgateError
@@ -66,7 +65,8 @@ def _build(folder: Path, packages: list[str]) -> None:
     (own / "user.pth").write_text("".join(lines))
     python, log = str(folder / "bin/python"), folder.with_suffix(".log")
     install = [python, "-m", "pip", "install", "--no-compile", "--disable-pip-version-check"]
-    if importlib.util.find_spec("pip") is None:  # Some of vLLM's images have only uv.
+    # Some of vLLM's images have only uv. Looking for pip's module would make setuptools warn.
+    if not list(distributions(name="pip")):
         if shutil.which("uv") is None:
             raise DraftgateError("The trainer is installed with pip or uv. Install either.")
         install = ["uv", "pip", "install", "--python", python]
