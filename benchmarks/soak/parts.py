@@ -183,8 +183,11 @@ def _flood(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
 def _many_keys(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
     (keys := servers.folder / "many-keys").write_text("sk-only")
     with servers.start(DRAFTGATE, f"--api-key-file={keys}") as server:
-        seen = teams.many_keys(server, keys, max(2, math.ceil(40 * scale)))
-    targets = {"10,000 keys keep 0.98x the throughput": seen.throughput_ratio.value >= 0.98}
+        seen = teams.many_keys(server, keys, max(2, math.ceil(24 * scale)))
+    targets = {
+        f"10,000 {side} keys keep 0.98x the throughput": ratio.value >= 0.98
+        for side, ratio in seen.throughput_ratio.items()
+    }
     yield _result(DRAFTGATE, asdict(seen), targets)
 
 

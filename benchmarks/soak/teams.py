@@ -33,8 +33,8 @@ _ROUTE = "/v1/completions"
 _LIMITS, _AT_LIMIT = "max_sequences=2 tokens_per_minute=60000", 10
 _STEADY_RATE, _SECONDS = 10, 4
 _ROOMY = "max_sequences=64 requests_per_minute=1000000 tokens_per_minute=100000000"
-_REQUESTS, _CLIENTS = 512, 64
-_SCRAPE_SECONDS = 5  # As in deploy/prometheus/prometheus.yml.
+_CLIENTS = 64
+_SCRAPE_SECONDS = 5  # As in deploy/prometheus/prometheus.yml. A turn is as long.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ManyKeys:
     requests_per_second: dict[str, float]
     front_end_ms: dict[str, float]
     scrape_mb: float
-    throughput_ratio: Ratio
+    throughput_ratio: dict[str, Ratio]
 
 
 def flood_keys(pairs: int) -> str:
@@ -154,26 +154,29 @@ def flood(server: ServerProcess, sender: Executor, pairs: int, *, rested: bool) 
     )
 
 
-async def _serve(url: str, names: Iterator[str], count: int, tokens: int, scraped: bool) -> float:
-    """Requests a second."""
-    chance, turns = random.Random(0), itertools.islice(names, count)
+async def _serve(url: str, names: Iterator[str], scraped: bool) -> int:
+    """One request for each name, beside one scrape. It returns their number."""
+    chance, count = random.Random(0), itertools.count()
 
     async def work(client: aiohttp.ClientSession) -> None:
-        for name in turns:
-            if (status := (await _ask(client, name, _body(chance, 8, tokens)))[0]) != 200:
+        for name in names:
+            if (status := (await _ask(client, name, _body(chance, 8, 4)))[0]) != 200:
                 raise DraftgateError(f"A request got status {status}, so the figure would flatter.")
+            next(count)
 
     async def scrape(client: aiohttp.ClientSession) -> None:
-        while scraped:
-            async with client.get("/metrics") as response:
+        if scraped:
+            async with client.get("/metrics", raise_for_status=True) as response:
                 await response.read()
-            await asyncio.sleep(_SCRAPE_SECONDS)
 
     async with session(url) as client:
-        started, scraping = time.perf_counter(), asyncio.create_task(scrape(client))
-        await asyncio.gather(*(work(client) for _ in range(_CLIENTS)))
-        scraping.cancel()
-        return count / (time.perf_counter() - started)
+        await asyncio.gather(scrape(client), *(work(client) for _ in range(_CLIENTS)))
+    return next(count)
+
+
+def _until(end: float, names: Iterator[str]) -> Iterator[str]:
+    while time.perf_counter() < end:
+        yield next(names)
 
 
 def _load(server: ServerProcess, path: Path, text: str, name: str) -> None:
@@ -187,31 +190,45 @@ def _load(server: ServerProcess, path: Path, text: str, name: str) -> None:
     raise DraftgateError(f"The key file was not loaded within 5 s. See {server.log}.")
 
 
-def many_keys(server: ServerProcess, path: Path, pairs: int) -> ManyKeys:
+def _key_file(side: str, words: str) -> tuple[str, list[str]]:
+    """Its text, and its keys for `_ask`. Every side has keys of its own, and the same names."""
+    keys = [f"{side}-{number}" for number in range(MANY)]
+    hashes = (digest_of(f"sk-{key}").hex() for key in keys)
+    return "".join(f"{HASH_PREFIX}{h} name=team-{n} {words}\n" for n, h in enumerate(hashes)), keys
+
+
+def many_keys(server: ServerProcess, path: Path, rounds: int) -> ManyKeys:
     """One gateway has each file in turn, because two starts of one gateway differ by more.
 
     The series of all the names outlast their file, so the turns with one key are not scraped.
     """
-    names = [f"team-{number}" for number in range(MANY)]
-    lines = (f"{HASH_PREFIX}{digest_of(f'sk-{n}').hex()} name={n} {_ROOMY}\n" for n in names)
-    files = {"one": ("sk-only", "only"), "many": ("".join(lines), names[0])}
-    callers = {"one": itertools.cycle(["only"]), "many": itertools.cycle(names)}
-    _load(server, path, *files["many"])
-    asyncio.run(_serve(server.url, callers["many"], MANY, 1, False))  # Each name gets its series.
+    files = {
+        "named": _key_file("named", ""),
+        "one": ("sk-only", ["only"]),
+        "limited": _key_file("limited", _ROOMY),
+    }
+    callers = {side: itertools.cycle(keys) for side, (_, keys) in files.items()}
+    text, keys = files["limited"]
+    _load(server, path, text, keys[0])
+    asyncio.run(_serve(server.url, iter(keys), False))  # Each name gets its series.
     scrape = httpx.get(f"{server.url}/metrics", trust_env=False).content
-    speeds: dict[str, list[float]] = {"one": [], "many": []}
-    costs: dict[str, list[float]] = {"one": [], "many": []}
-    for pair in range(pairs):
-        for side in in_turn(("many", "one"), pair):
-            _load(server, path, *files[side])
-            before = server.front_end_seconds()
-            run = _serve(server.url, callers[side], _REQUESTS, 4, scraped=side == "many")
-            speeds[side].append(asyncio.run(run))
-            costs[side].append(1000 * (server.front_end_seconds() - before) / _REQUESTS)
-    ratios = [many / one for one, many in zip(speeds["one"], speeds["many"], strict=True)]
+    speeds: dict[str, list[float]] = {side: [] for side in files}
+    costs: dict[str, list[float]] = {side: [] for side in files}
+    for number in range(rounds):
+        for side in in_turn(list(files), number):
+            text, keys = files[side]
+            _load(server, path, text, keys[0])
+            before, started = server.front_end_seconds(), time.perf_counter()
+            turn = _until(started + _SCRAPE_SECONDS, callers[side])
+            count = asyncio.run(_serve(server.url, turn, scraped=side != "one"))
+            speeds[side].append(count / (time.perf_counter() - started))
+            costs[side].append(1000 * (server.front_end_seconds() - before) / count)
     return ManyKeys(
         requests_per_second={side: round(fmean(some), 1) for side, some in speeds.items()},
         front_end_ms={side: round(fmean(some), 3) for side, some in costs.items()},
         scrape_mb=round(len(scrape) / 1e6, 1),
-        throughput_ratio=mean_ratio(ratios),
+        throughput_ratio={
+            side: mean_ratio([b / a for a, b in zip(speeds["one"], speeds[side], strict=True)])
+            for side in ("named", "limited")
+        },
     )
