@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -90,11 +93,16 @@ def test_a_winner_that_samples_wrongly_is_rejected(tiny_model, tmp_path, write):
     assert "method: none" in (tmp_path / "out/deployment.yaml").read_text()
 
 
-def test_verify_starts_a_deployment_and_its_reference_in_turn(draftgate, tiny_model, write):
+def test_verify_starts_a_deployment_and_its_reference_in_turn(
+    draftgate, tiny_model, write, monkeypatch, tmp_path
+):
+    # A run that passes would remove the engines' logs.
+    keep = SimpleNamespace(rmtree=lambda logs: shutil.move(logs, tmp_path / "logs"))
+    monkeypatch.setattr("app.cli.verify.shutil", keep)
     file = {
         "model": str(tiny_model),
         "drafter": {"method": "draft-model", "model": str(tiny_model)},
-        "engine": {"max_model_len": 256, "kv_cache_memory_bytes": 64 << 20},
+        "engine": {"max_model_len": 256, "kv_cache_memory_bytes": 64 << 20, "seed": 7},
     }
     workload = write('{"question": "1 + 1?", "answer": "#### 2"}', "w.jsonl")
     flags = ["--config", write(yaml.safe_dump(file)), "--workload", workload, "--max-tokens=16"]
@@ -105,6 +113,9 @@ def test_verify_starts_a_deployment_and_its_reference_in_turn(draftgate, tiny_mo
     assert "Drafts from the text: " in outcome.out
     assert "Drafts from predictions: " in outcome.out
     assert "Accuracy on 1 questions" in outcome.out
+    logs = tmp_path.glob("logs/*.log")
+    seeds = {re.search(r"LLM engine .* seed=(\d+)", log.read_text())[1] for log in logs}
+    assert len(seeds - {"7"}) == 2  # Else every run would draw the same samples.
     assert not leftovers(set(psutil.Process().children(recursive=True)) - before)
 
 

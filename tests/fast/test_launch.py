@@ -15,6 +15,16 @@ def test_a_child_does_not_record(tmp_path):
     assert yaml.safe_load((tmp_path / "log.yaml").read_text())["server"] == {"max_n": 3}
 
 
+def test_each_start_has_a_new_seed_and_the_same_file(tmp_path):
+    deployment, log, seeds = Deployment(model="m", engine={"seed": 7}), tmp_path / "log", set()
+    for _ in range(3):
+        process = Launcher({}, ENVIRON, 1, 1)._start(deployment, log, 0, {})
+        _stop(process, log)
+        seeds |= {word for word in process.args if word.startswith("--seed=")}
+        assert yaml.safe_load((tmp_path / "log.yaml").read_text())["engine"] == {"seed": 7}
+    assert len(seeds) == 3
+
+
 def test_a_secret_reaches_the_child_but_not_its_command_line(tmp_path):
     # The child refuses this key as it reads its flags, which shows that they came.
     secrets = {"hf_token": "s3cret-1", "loader": {"secret": "s3cret-2"}, "api-key": "${s3cret}"}

@@ -13,7 +13,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from secrets import token_hex
+from secrets import randbits, token_hex
 from typing import Any, TypeVar
 
 import httpx
@@ -130,6 +130,9 @@ class Launcher:
     ) -> subprocess.Popen[bytes]:
         # Without -P, a `drafters` folder in the working directory would shadow ours.
         command = [sys.executable, "-P", "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
+        # With one seed, every start draws nearly the same samples. A deployment whose draw is
+        # unlucky would then fail the sampled checks far more often than their stated rate.
+        command.append(f"--seed={randbits(31)}")
         environ = {k: v for k, v in self.environ.items() if not k.startswith("DRAFTGATE_")}
         secret_flags = []
         for name, value in self.secrets.items():
