@@ -4,6 +4,8 @@ import json
 import math
 import random
 import zlib
+from collections import Counter
+from uuid import uuid4
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
@@ -16,7 +18,7 @@ class Toy:
     """Each fault spares the first token, as prefill does."""
 
     def __init__(self, seed=0, **faults):
-        self.random = random.Random(seed)
+        self.seed, self.asked = seed, Counter()
         self.lost = ()  # Sampling options that are ignored.
         self.always_greedy = False
         self.swap = None  # A position, and the rank of the token that is taken there.
@@ -36,7 +38,11 @@ class Toy:
         vars(self).update(faults)
 
     def complete(self, prompt, body):
-        rows = []
+        # Concurrent requests arrive in any order. One stream for all would give each run of a
+        # test other samples, and so a chance of a false alarm.
+        question = prompt, *(body.get(name) for name in ("temperature", "top_p", "top_k"))
+        self.asked[question] += 1
+        chance, rows = random.Random(f"{self.seed} {question} {self.asked[question]}"), []
         repeats = prompt.count("The owl") > 1
         source = "prediction" if "prediction" in body else "lookup" if repeats else "model"
         greedy = self.always_greedy or (self.trusts_predictions and source == "prediction")
@@ -45,7 +51,7 @@ class Toy:
             words = WORDS[turn:] + WORDS[:turn]
             logits = [2, 1.875, *(0.5 - rank / 10 for rank in range(2, len(WORDS)))]
             options = {k: v for k, v in body.items() if not (position and k in self.lost)}
-            rank = 0 if position and greedy else self.choose(logits, options)
+            rank = 0 if position and greedy else self.choose(logits, options, chance)
             if self.swap and self.swap[0] == position and not body["temperature"]:
                 rank = self.swap[1]
             if self.miscopies and repeats and position == 4 and not body["temperature"]:
@@ -57,13 +63,13 @@ class Toy:
         self.drafted[source if source in self.sources else "model"] += len(rows) - 1
         return rows
 
-    def choose(self, logits, options):
+    def choose(self, logits, options, chance):
         if not (temperature := options.get("temperature", 1)):
             return 0
         weights = [math.exp(logit / temperature) for logit in logits[: options.get("top_k")]]
         mass = options.get("top_p", 1) * sum(weights)
         kept = [weight for rank, weight in enumerate(weights) if sum(weights[:rank]) < mass]
-        return self.random.choices(range(len(kept)), kept)[0]
+        return chance.choices(range(len(kept)), kept)[0]
 
     def app(self):
         app = FastAPI()
@@ -117,7 +123,7 @@ class Toy:
             choice = {"message": {"content": text}} if "messages" in body else {"text": text}
             if self.calls and "tools" in body:
                 call = {
-                    "id": str(self.random.random()),
+                    "id": uuid4().hex,
                     "function": {"name": "f", "arguments": self.calls},
                 }
                 choice = {"message": {"content": None, "tool_calls": [call]}}
