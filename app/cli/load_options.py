@@ -34,7 +34,7 @@ def add_workload(parser: argparse.ArgumentParser, default: str | None = None) ->
         "--seed",
         type=int,
         metavar="N",
-        help="of the sample, and of any engine that is started (default 0)",
+        help="of the sample, and of any deployment file that is written (default 0)",
     )
     add("--in-order", action="store_true", help="take the first requests in place of a sample")
     add("--endpoint", choices=("chat", "completions"), default="chat", help="(default chat)")

@@ -19,7 +19,7 @@ from ..lab.launch.launcher import Launcher
 def read_deployment(argv: Sequence[str], args: argparse.Namespace) -> tuple[Deployment, Launcher]:
     """The deployment is safe to write to a file: its secrets move to the launcher."""
     environ = dict(os.environ)  # Importing vLLM changes os.environ.
-    if (seed := getattr(args, "seed", None)) is not None:  # The sample's seed is vLLM's too.
+    if (seed := getattr(args, "seed", None)) is not None:  # It is a flag of `serve` too.
         argv = [*argv, f"--seed={seed}"]
     given = load_deployment(argv, environ)
     refuse_near_misses(given.engine_flags, [name for name in vars(args) if name != "seed"])
