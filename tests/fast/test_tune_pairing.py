@@ -88,6 +88,40 @@ def test_the_repeats_go_to_the_close_contenders(tune):
     assert [repeats[EAGLE, k] for k in (1, 2, 3, 6)] == [1, 3, 3, 1]
 
 
+@pytest.fixture
+def tune_in_doubt(tune, world, checkpoints):
+    """The drafter gives 1.86 times the speed, but a run in its last round takes 60% longer."""
+    world.drafters["eagle3"] = Drafting(0.7, {8: 0.1}, idle=0.05)
+    flags = ["--k=3", "--spec-lookup=off", "--concurrency=8", "--requests=8", "--repeats=2"]
+
+    def run(*more):
+        world.slowness = lambda: 1.6 if len(world.loads) == 7 else 1
+        return tune(*flags, *more, candidates=[f"eagle3:{checkpoints / 'eagle3'}"])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "sweeps"),
+    [
+        pytest.param([], 2, id="the baseline comes after the sweep"),
+        pytest.param(["--scheduler-cls=own.Scheduler"], 1, id="K is fixed"),
+    ],
+)
+def test_a_leader_whose_gain_is_in_doubt_gets_more_repeats(tune_in_doubt, flags, sweeps):
+    results = tune_in_doubt(*flags).results
+    assert results["candidates"][0]["status"] == "confirmed"
+    assert results["recommendation"]["speedup"]["low"] > 1
+    assert [start["stage"] for start in results["starts"]].count("sweep") == sweeps
+
+
+def test_a_gain_stays_in_doubt_if_the_budget_has_no_room_for_more_repeats(tune_in_doubt, world):
+    results = tune_in_doubt("--budget=300s").results
+    assert "which is a tie" in results["recommendation"]["sentence"]
+    assert [start["stage"] for start in results["starts"]].count("sweep") == 1
+    assert results["candidates"][0]["status"] == "swept"
+
+
 @pytest.mark.parametrize(
     ("drafter", "cause", "figures"),
     [

@@ -43,7 +43,7 @@ class KSweep:
         """Most needed first, and empty once the sweep is over."""
         if not self._candidate.steered:
             due = not self._measured or self._repeats_due() or self.is_stranded()
-            return list(self._candidate.tokens) if due else []
+            return list(self._candidate.tokens) if due or self.gain_is_in_doubt() else []
         if ends := [k for k in self._ends() if k in self._unmeasured]:
             return [0, *(ends if self._predicts else self._unmeasured)]
         new = self._unpruned()
@@ -52,7 +52,7 @@ class KSweep:
         if (due := self._repeats_due()) or new:
             chosen = [*dict.fromkeys([*(one.tokens for one in self._swept[:1]), *new, *due])]
             return chosen if len(chosen) > 1 and self._leads_widely() else [0, *chosen]
-        if self._gain_is_in_doubt() or self.is_stranded():
+        if self.gain_is_in_doubt() or self.is_stranded():
             return [0, self._swept[0].tokens if self._swept else self._fixed[0]]
         return []
 
@@ -104,7 +104,7 @@ class KSweep:
         best = max((one.score for one in self._rivals()), default=math.inf)
         return bool(self._swept) and self._swept[0].score > best + _PRUNE_MARGIN_ACROSS_ENGINES
 
-    def _gain_is_in_doubt(self) -> bool:
+    def gain_is_in_doubt(self) -> bool:
         """A leader that seems to beat no drafter gets up to twice the repeats to show it."""
         baseline = self._ranking.baseline
         if not self._swept or not baseline:

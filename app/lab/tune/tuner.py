@@ -191,14 +191,16 @@ class Tuner:
         return cases_for(whole, dataclasses.replace(options, max_tokens=length))
 
     def _reopen(self, pruned: bool = False) -> bool:
-        """Sweep a candidate again if an interruption left it with no baseline.
+        """Sweep a candidate again if an interruption left it with no baseline, or if its gain is
+        in doubt. Its first sweep cannot tell that where the baseline is measured after it.
 
         With `pruned`, a rival has dropped out, so what was pruned against it gets its runs.
         """
         reopened = False
         for other in (one for one in self._results.candidates if one.status == "swept"):
             sweep = KSweep(self._results, other, self._runner.resumption)
-            if sweep.next_round() if pruned else sweep.is_stranded():
+            in_doubt = sweep.gain_is_in_doubt() and self._schedule.has_room_for_a_sweep()
+            if sweep.next_round() if pruned else sweep.is_stranded() or in_doubt:
                 other.status, reopened = "waiting", True
         return reopened
 
