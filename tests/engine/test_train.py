@@ -120,7 +120,7 @@ def test_an_mtp_layer_learns_and_is_served_beside_the_unchanged_target(tiny, tmp
 def test_a_run_from_prompts_survives_a_kill_and_ends_in_a_verified_deployment(
     tiny, tmp_path, write
 ):
-    write("0.04", "slow")  # Every step of the target is slow, so a good drafter is sure to win.
+    write("", "paced")  # Every step takes the same time, so a good drafter is sure to win.
     out = tmp_path / "out"
     command = train(tiny / "qwen3", tiny / "prompts.txt", "out", FAULTS, "--json", "--k=3")
     command += [f"--max-tokens={ANSWER_TOKENS}", "--concurrency=2", "--requests=4", "--repeats=2"]
@@ -143,6 +143,7 @@ def test_a_run_from_prompts_survives_a_kill_and_ends_in_a_verified_deployment(
     assert len(before) >= 2
     assert record.progress.curve[: len(before)] == before
     assert [one["name"] for one in tuning["candidates"]] == ["eagle3 drafter (new)", "ngram"]
+    assert tuning["candidates"][0]["status"] == "confirmed", tuning["recommendation"]
     assert tuning["candidates"][0]["verification"]["verdict"] == "passes"
     served = yaml.safe_load((out / "deployment.yaml").read_text())["drafter"]
     assert (served["method"], served["model"]) == ("eagle3", str(out / "drafter"))

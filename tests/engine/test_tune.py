@@ -23,8 +23,8 @@ SMALL = ["--max-model-len=256", "--kv-cache-memory-bytes", str(64 << 20)]
 def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed(
     tiny_model, tmp_path, write
 ):
-    # Every step of the target is slow, so the drafter, a copy of it, is sure to win.
-    write("0.04", "slow")
+    # Every step takes the same time, so the drafter, a copy of it, is sure to win.
+    write("", "paced")
     (tmp_path / "app").mkdir()  # The operator's own, which is not ours.
     write("raise SystemExit('the wrong app')", "app/__init__.py")
     workload = write(f"Why?\n{'x' * 250}\nHow so?\n", "prompts.txt")
@@ -47,7 +47,8 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
     assert "Resuming after" in second.stderr
     results = json.loads(second.stdout)
     winner, crashed = results["candidates"]
-    assert (winner["status"], winner["verification"]["verdict"]) == ("confirmed", "passes")
+    assert winner["status"] == "confirmed", results["recommendation"]
+    assert winner["verification"]["verdict"] == "passes"
     assert (crashed["status"], "no_such_option" in crashed["reason"]) == ("failed", True)
     stages = [start["stage"] for start in results["starts"]]
     assert stages == ["sweep", "sweep", "confirm", "baseline"]
@@ -70,7 +71,7 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
 
 
 def test_a_winner_that_samples_wrongly_is_rejected(tiny_model, tmp_path, write):
-    write("0.04", "slow")
+    write("", "paced")
     write("", "lose-sampling")
     command = [DRAFTGATE, "tune", tiny_model, "--dtype=float32", *SMALL, FAULTS, "--out=out"]
     # With an engine option of its own, its K=0 cannot stand in for no drafter.

@@ -9,6 +9,8 @@ from pathlib import Path
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.gpu_worker import Worker
 
+PACED_STEP_SECONDS = 0.08
+
 
 class Extension:
     pass
@@ -20,10 +22,21 @@ def wait_while(name):
         time.sleep(0.05)
 
 
+def keep_pace(worker):
+    """Steps start at a fixed interval, so a speedup does not depend on what else the CPU runs.
+
+    A fixed delay would add to the step's own time, which varies several-fold beside other tests.
+    """
+    time.sleep(max(0, getattr(worker, "next_step", 0) - time.monotonic()))
+    worker.next_step = time.monotonic() + PACED_STEP_SECONDS
+
+
 def execute_model(self, scheduler_output, execute=Worker.execute_model):
     wait_while("pause")
     if Path("slow").exists():
-        time.sleep(float(Path("slow").read_text() or 0.25))
+        time.sleep(0.25)
+    if Path("paced").exists() and scheduler_output.total_num_scheduled_tokens:
+        keep_pace(self)
     if Path("fail-on-a-draft").exists() and scheduler_output.scheduled_spec_decode_tokens:
         raise RuntimeError("no kernel verifies a draft")
     return execute(self, scheduler_output)
