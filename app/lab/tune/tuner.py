@@ -199,8 +199,13 @@ class Tuner:
         reopened = False
         for other in (one for one in self._results.candidates if one.status == "swept"):
             sweep = KSweep(self._results, other, self._runner.resumption)
-            in_doubt = sweep.gain_is_in_doubt() and self._schedule.has_room_for_a_sweep()
-            if sweep.next_round() if pruned else sweep.is_stranded() or in_doubt:
+            if pruned:
+                due = bool(sweep.next_round())
+            else:
+                due = sweep.is_stranded() or (
+                    sweep.gain_is_in_doubt() and self._schedule.has_room_for_a_sweep()
+                )
+            if due:
                 other.status, reopened = "waiting", True
         return reopened
 
