@@ -14,7 +14,7 @@ services:
       - path: .env
         required: false
     environment:
-      DRAFTGATE_CONFIG: ${DRAFTGATE_CONFIG:-deploy/rocm.yaml}
+      DRAFTGATE_CONFIG: ${DRAFTGATE_CONFIG:-deploy/rocm${DRAFTGATE_PRESET:+-preset}.yaml}
       DRAFTGATE_PRESET: ${DRAFTGATE_PRESET:-}
       DRAFTGATE_API_KEY: ${DRAFTGATE_API_KEY:-}
       DRAFTGATE_ADMIN_KEY: ${DRAFTGATE_ADMIN_KEY:-}
@@ -22,6 +22,7 @@ services:
       # Inside the container. GATEWAY_BIND and GATEWAY_PORT choose where it is published.
       DRAFTGATE_HOST: 0.0.0.0
       DRAFTGATE_PORT: "8000"
+      DRAFTGATE_PUBLISHED_ON: ${GATEWAY_BIND:-127.0.0.1}
       GRAFANA_PASSWORD: ""
     ports:
       - ${GATEWAY_BIND:-127.0.0.1}:${GATEWAY_PORT:-8000}:8000

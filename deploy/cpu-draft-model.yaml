@@ -4,4 +4,3 @@ model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 drafter:
   method: draft-model
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  num_speculative_tokens: auto

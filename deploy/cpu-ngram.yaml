@@ -3,6 +3,5 @@ version: 1
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 drafter:
   method: ngram
-  num_speculative_tokens: auto
   prompt_lookup_min: 3
   prompt_lookup_max: 5

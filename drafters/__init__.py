@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from collections.abc import Sequence
 from functools import cache
 
 from drafters.base import DrafterError, Method, fold
@@ -33,7 +34,6 @@ def find(spelling: str) -> Method:
         summary="Passed to vLLM as it is.",
         checkpoint="optional",
         default_tokens=None,
-        is_head=name == "eagle",  # Mistral's drafters use it, and a head's rules hold for it.
     )
 
 
@@ -43,9 +43,9 @@ def recognise(drafter: Checkpoint) -> Method | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def identify(vllm_name: str, model_type: str | None) -> Method:
+def identify(vllm_name: str, model_type: str | None, architectures: Sequence[str] = ()) -> Method:
     """The method that an engine really runs, from what vLLM resolved."""
     for method in methods():
-        if model_type and (method.vllm_name, method.model_type) == (vllm_name, model_type):
+        if method.vllm_name == vllm_name and method.is_loaded_as(model_type, architectures):
             return method
     return find(vllm_name)

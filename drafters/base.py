@@ -49,6 +49,10 @@ class Method:
         """True only if the checkpoint is certainly for this method, and for no other."""
         return False
 
+    def is_loaded_as(self, model_type: str | None, architectures: Sequence[str]) -> bool:
+        """Where two methods share a `vllm_name`: whether the drafter that vLLM loaded is ours."""
+        return model_type is not None and model_type == self.model_type
+
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return heads.RULES if self.is_head and not pair.built_in else ()
 
@@ -58,6 +62,10 @@ class Method:
 
     def lengths(self, drafter: Checkpoint) -> Lengths:
         return Lengths(self.default_tokens)
+
+    def allowed_tokens(self, drafter: Checkpoint) -> range | None:
+        """The only values of K that vLLM can build this drafter for, if it is bound to some."""
+        return None
 
     def ceiling(self, lengths: Lengths | None) -> int | None:
         """The highest K for `auto`, unless it starts higher. `lengths` are the checkpoint's."""
@@ -77,11 +85,11 @@ class Method:
         self, model: str | None, tokens: int | None, options: Mapping[str, Any]
     ) -> dict[str, Any] | None:
         """The value for vLLM's `--speculative-config`, or None for no drafter."""
-        if self.checkpoint == "required" and model is None:
+        if self.checkpoint == "required" and model is None and not options.get("subfolder"):
             raise DrafterError(
                 "method",
                 f"The method {self.name} needs a drafter checkpoint. "
-                "Name one with --spec-model, or with `model` under `drafter`.",
+                "Name one with --spec-model, or with `model` or `subfolder` under `drafter`.",
             )
         # vLLM lets such a method's own name stand in for the model.
         if self.checkpoint == "never" and model is not None and not self.answers_to(model):

@@ -34,6 +34,10 @@ class DSpark(Method):
     def lengths(self, drafter: Checkpoint) -> Lengths:
         return block_lengths(drafter, from_anchor=not drafter.is_speculators, usual=None)
 
+    def allowed_tokens(self, drafter: Checkpoint) -> range | None:
+        block = drafter.number("block_size")
+        return range(1, block + 1) if block and "cohere" in drafter.kind else None
+
 
 METHOD = DSpark(
     name="dspark",
@@ -45,4 +49,6 @@ METHOD = DSpark(
     drafts_a_block=True,
     needs_v2_runner=True,
     inherits_backend=True,
+    on_rocm_attn="each draft is verified in a prefill kernel, which is slow for a long context. "
+    "Remove the backend, or measure TRITON_ATTN too.",
 )

@@ -10,7 +10,9 @@ from drafters.fit.pair import Lengths
 
 class Eagle3(Method):
     def recognises(self, drafter: Checkpoint) -> bool:
-        if re.search("dflash|dspark|peagle", drafter.kind) or drafter.get("block_size"):
+        if "peagle" in drafter.kind:  # vLLM serves P-EAGLE as EAGLE-3 with parallel drafting.
+            return True
+        if re.search("dflash|dspark|dspine|xpress", drafter.kind) or drafter.get("block_size"):
             return False
         if "eagle3" in drafter.kind or drafter.is_speculators:
             return "eagle3" in drafter.kind

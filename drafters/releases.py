@@ -63,7 +63,8 @@ _0_34 = replace(
     context_lowered_by="heads",
 )
 _0_35 = replace(_0_34, number=(0, 35), counts_verified_tokens=True, has_cpu_state_fault=False)
-RELEASES = (_0_32, _0_33, _0_34, _0_35)
+_0_36 = replace(_0_35, number=(0, 36))
+RELEASES = (_0_32, _0_33, _0_34, _0_35, _0_36)
 
 
 def _number(text: str) -> tuple[int, ...]:

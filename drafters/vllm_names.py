@@ -1,6 +1,6 @@
-"""The flags, drafter keys and methods of each vLLM release, for use without importing vLLM.
+"""The flags, drafter keys, methods and drafters' architectures of each vLLM release.
 
-`make vllm-names` writes the table from the releases' own parsers.
+They are for use without importing vLLM. `make vllm-names` writes the table from the releases.
 """
 
 import csv
@@ -15,7 +15,7 @@ TABLE = Path(__file__).with_suffix(".csv")
 
 
 class Name(NamedTuple):
-    # `--flag`, `drafter.key` or `method.name`.
+    # `--flag`, `drafter.key`, `method.name` or `architecture.Name`.
     name: str
     short_for: str
     # `text`, `switch` (whose full name has a `--no-` form too) or `other`.

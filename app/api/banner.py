@@ -5,14 +5,17 @@ import json
 import shlex
 import socket
 
+from ..config.fallback import Fallback
+
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def exposure_warning(listener: socket.socket, *, has_keys: bool) -> str | None:
+def exposure_warning(listener: socket.socket, has_keys: bool, published: str = "") -> str | None:
+    """`published` is the host's address to which a container's port is mapped, if it is known."""
     if has_keys or listener.family == socket.AF_UNIX:
         return None
     host, port = listener.getsockname()[:2]
-    if ipaddress.ip_address(host).is_loopback:
+    if _is_loopback(host) or _is_loopback(published):
         return None
     return (
         f"WARNING: NO API KEY IS SET, AND THE GATEWAY LISTENS ON {host}. Anyone who can reach port "
@@ -20,8 +23,22 @@ def exposure_warning(listener: socket.socket, *, has_keys: bool) -> str | None:
     )
 
 
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.strip("[] ")).is_loopback
+    except ValueError:
+        return False
+
+
 def banner(
-    listener: socket.socket, *, tls: bool, has_keys: bool, model: str, drafter: str, graphs: str
+    listener: socket.socket,
+    *,
+    tls: bool,
+    has_keys: bool,
+    model: str,
+    drafter: str,
+    graphs: str,
+    fallback: Fallback | None = None,
 ) -> str:
     scheme = "https" if tls else "http"
     curl = ["curl"]
@@ -43,10 +60,11 @@ def banner(
     command = shlex.join([*curl, "-d", json.dumps(body)])
     if has_keys:
         command += ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"'
+    warning = f"  Warning: {fallback}\n" if fallback else ""
     return (
         f"\nDraftgate is ready at {address}\n"
         f"  Model:   {model}\n"
-        f"  Drafter: {drafter}\n"
+        f"  Drafter: {drafter}\n{warning}"
         f"  Graphs:  {graphs}\n"
         f"  Gauges:  {url}/metrics\n"
         f"  Try:     {command}\n"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,11 +16,14 @@ import uvicorn
 import uvloop
 
 from ..config import Deployment
+from ..config.fallback import DefaultsFailed, Fallback
 from ..config.key_file import KeyFile
+from ..config.sources.environment import PUBLISHED_VARIABLE
 from ..engine.engine import Engine
 from ..engine.lifecycle.subprocesses import EngineProcesses
 from ..errors import DraftgateError, UsageError
 from ..metrics import Metrics
+from ..metrics.fallback import export_fallback
 from ..metrics.recording import RecordingMetrics
 from ..recording.writer import RecordWriter
 from ..utils.text import printable
@@ -68,6 +72,10 @@ class _Gateway:
             engine.baseline,
             drafter.widest,
         )
+        fallback = engine.fallback or Fallback((), "")
+        export_fallback(
+            self._metrics.labels, self._metrics.registry, fallback.dropped, fallback.cause
+        )
         ring = KeyRing(engine.front_end.api_keys, admin_key, engine.front_end.has_priorities)
         self._watcher = None
         if key_file is not None:
@@ -112,7 +120,7 @@ class _Gateway:
         listening = asyncio.create_task(self._http.serve([self._engine.socket]))
         try:
             await self._engine.start(self._app, self._metrics, processes)
-            async with self._engine.housekeeping(self._http.config.ssl):
+            async with self._engine.housekeeping(self._app, self._http.config.ssl):
                 await self._serve(processes, signals)
         finally:
             self._http.should_exit = True
@@ -163,12 +171,14 @@ class _Gateway:
             model=self._engine.model,
             drafter=str(self._engine.drafter),
             graphs=str(self._engine.graphs),
+            fallback=self._engine.fallback,
         )
         print(text, flush=True)
         self._warn_if_exposed()  # Repeated, because the first warning has scrolled away by now.
 
     def _warn_if_exposed(self) -> None:
-        if warning := exposure_warning(self._engine.socket, has_keys=self._has_keys):
+        published = os.environ.get(PUBLISHED_VARIABLE, "")
+        if warning := exposure_warning(self._engine.socket, self._has_keys, published):
             logger.warning("%s", warning)
 
 
@@ -178,13 +188,21 @@ async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> No
         await asyncio.sleep(0.1)
 
 
-def prepare(deployment: Deployment, key_file: KeyFile | None, admin_key: str | None) -> None:
-    """Raise the errors that `serve` would raise before it loads weights.
+def prepare(
+    deployment: Deployment, key_file: KeyFile | None, admin_key: str | None
+) -> Fallback | None:
+    """Raise the errors that `serve` would raise before it loads weights, or say how it falls back.
 
     The port is not bound, because a gateway may be running on it.
     """
-    with contextlib.closing(Engine(deployment, admin_key is not None, listens=False)) as engine:
+    build = partial(Engine, deployment, admin_key is not None, listens=False)
+    try:
+        engine = build()
+    except DefaultsFailed as failure:
+        engine = build(fallback=failure.fallback)
+    with contextlib.closing(engine):
         _Gateway(deployment, engine, key_file, admin_key)
+    return engine.fallback
 
 
 def serve(
@@ -193,7 +211,8 @@ def serve(
     admin_key: str | None,
     processes: EngineProcesses,
     signals: Signals,
+    fallback: Fallback | None,
 ) -> None:
-    with contextlib.closing(Engine(deployment, admin=admin_key is not None)) as engine:
+    with contextlib.closing(Engine(deployment, admin_key is not None, fallback=fallback)) as engine:
         sys.set_int_max_str_digits(_MAX_DIGITS)
         uvloop.run(_Gateway(deployment, engine, key_file, admin_key).run(processes, signals))

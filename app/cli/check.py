@@ -20,6 +20,7 @@ _VERDICTS = {
     "fits": "Nothing that was checked stands in its way.",
     "not checked": "Nothing is known: a checkpoint could not be read.",
 }
+_NOT_UNDERSTOOD = "Whether it fits is not known: Draftgate has no rules for this kind of drafter."
 
 
 def run(argv: Sequence[str]) -> int:
@@ -65,9 +66,10 @@ def _likely_version(platform: str | None) -> str:
 
 
 def _summary(report: Report, platform: str | None, release: str) -> dict[str, Any]:
+    checked = report.read and report.understood
     return {
         "version": 1,
-        "verdict": "fails" if report.errors else "fits" if report.read else "not checked",
+        "verdict": "fails" if report.errors else "fits" if checked else "not checked",
         "target": report.target,
         "drafter": report.drafter,
         "method": report.method,
@@ -100,7 +102,7 @@ def _lines(report: Report, summary: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield from (f"{f.level:<14}{f.check}: {f.message}" for f in report.findings)
     yield ""
-    yield _VERDICTS[summary["verdict"]]
+    yield _VERDICTS[summary["verdict"]] if report.understood or report.errors else _NOT_UNDERSTOOD
     if summary["verdict"] == "fits" and report.drafter:
         yield "Only running it shows how well it drafts: try `draftgate tune`."
 
@@ -113,7 +115,7 @@ def _size(size: int) -> str:
 def _parser() -> argparse.ArgumentParser:
     def version(text: str) -> str:
         if not re.match(r"v?\d+\.\d+", text):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a version such as 0.35.0")
+            raise argparse.ArgumentTypeError(f"{text!r} is not a version such as 0.36.0")
         return text
 
     parser = argparse.ArgumentParser(

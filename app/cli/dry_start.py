@@ -33,6 +33,7 @@ def dry_start(deployment: Deployment, report: Report, platform: str | None) -> F
     builds_config = report.read and str(trusted).lower() == "false"
     # A check for any hardware leaves out the rules for this machine's, which `serve` applies.
     for_here = report if platform == installed_platform() else None
+    fallback = None
     logger.info("Loading vLLM, to see whether it takes these settings.")
     try:
         with _quiet():
@@ -45,12 +46,14 @@ def dry_start(deployment: Deployment, report: Report, platform: str | None) -> F
             admin_key = read_admin_key(os.environ)
             deployment = preflight(deployment, for_here)
             if builds_config:
-                prepare(deployment, key_file, admin_key)
+                fallback = prepare(deployment, key_file, admin_key)
             else:
                 parse_arguments(deployment, make_parser())
     except DraftgateError as error:
         cause = error.causes if isinstance(error, MisfitError) else str(error)
         return Finding("error", _NAME, f"{printable(cause).strip()} {_ELSEWHERE}")
+    if fallback:
+        return Finding("warning", _NAME, f"The gateway would start twice. {fallback}")
     if builds_config:
         return Finding("ok", _NAME, "The vLLM here takes these settings.")
     reason = "that could run a checkpoint's code" if report.read else "a checkpoint is unread"

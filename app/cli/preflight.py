@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def preflight(deployment: Deployment, report: Report | None = None) -> Deployment:
-    """The deployment, with the method and the range of K that the fit check found.
+    """The deployment, with the method, the range of K and the backend that the fit check found.
 
     `report` is that check's result for this machine, if the caller already has it.
     """
@@ -52,7 +52,10 @@ def preflight(deployment: Deployment, report: Report | None = None) -> Deploymen
     refuse_misfit(report)
 
     stated = deployment.drafter
+    deployment = deployment.with_attention_backend(report.attention_backend)
     # With only a speculators checkpoint as the model, vLLM fills the drafter in from it.
-    if report.lengths is None or not (stated.method or stated.model):
+    if report.lengths is None or not (
+        stated.method or stated.model or "subfolder" in stated.options
+    ):
         return deployment
     return deployment.fitted(report.method, report.lengths)

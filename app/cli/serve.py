@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import drafters
 from drafters.fit.lookup import CPU_WIDTH, GPU_WIDTH
@@ -11,6 +12,9 @@ from drafters.fit.lookup import CPU_WIDTH, GPU_WIDTH
 from .. import defaults
 from ..engine.installation import require_vllm
 from ..utils import log_queue
+
+if TYPE_CHECKING:
+    from ..config.fallback import Fallback
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +27,8 @@ Serve a model, with a drafter, behind an OpenAI-compatible API.
 options:
   MODEL                      a Hugging Face model or a folder
   --config FILE              a deployment file, or vLLM's flat YAML
-  --preset NAME              a whole deployment; `draftgate presets` lists them
+  --preset NAME              a whole deployment; `draftgate presets` lists them.
+                             Its K is fixed: add --spec-tokens auto to steer it
   --spec-method METHOD       one below, or any that vLLM knows; default: from the checkpoint
   --spec-model MODEL         the drafter's checkpoint
   --spec-tokens K|auto       tokens drafted in each step; default auto, which follows the load
@@ -93,6 +98,7 @@ def run(argv: Sequence[str]) -> int:
 
     from ..api.signals import Signals
     from ..config import load_deployment
+    from ..config.fallback import NO_FALLBACK_VARIABLE, DefaultsFailed
     from ..config.key_file import read_key_file
     from ..config.keys import read_admin_key
     from ..engine.lifecycle.subprocesses import EngineProcesses
@@ -103,11 +109,24 @@ def run(argv: Sequence[str]) -> int:
         key_file = read_key_file(deployment.server.api_key_file)
         admin_key = read_admin_key(os.environ)
         require_vllm()
-        with contextlib.closing(EngineProcesses()) as processes:
-            signals.before_exit = processes.close
-            deployment = preflight(deployment)
-            logger.info("Loading vLLM.")
-            from ..api.server import serve
+        deployment = preflight(deployment)
 
-            serve(deployment, key_file, admin_key, processes, signals)
+        def start(fallback: "Fallback | None") -> None:
+            # Closing this ends every process of the engine, so a second start has their memory.
+            with contextlib.closing(EngineProcesses()) as processes:
+                signals.before_exit = processes.close
+                logger.info("Loading vLLM.")
+                from ..api.server import serve
+
+                serve(deployment, key_file, admin_key, processes, signals, fallback)
+
+        try:
+            start(None)
+            return 0
+        except DefaultsFailed as failure:
+            if NO_FALLBACK_VARIABLE in os.environ:
+                raise
+            fallback = failure.fallback
+        logger.warning("The gateway starts once more. %s", fallback)
+        start(fallback)
     return 0

@@ -165,6 +165,7 @@ class Deployment(BaseModel):
     _engine_flags: tuple[str, ...] = PrivateAttr(default=())
     _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
     _lengths: Lengths | None = PrivateAttr(default=None)
+    _attention_backend: str | None = PrivateAttr(default=None)
 
     @classmethod
     def from_sources(
@@ -184,6 +185,24 @@ class Deployment(BaseModel):
         fitted = self.model_copy(update={"drafter": drafter})
         fitted._lengths = lengths
         return fitted
+
+    def with_attention_backend(self, backend: str | None) -> "Deployment":
+        """A copy in which the target and the drafter get this backend, unless they name one."""
+        chosen = self.model_copy()
+        chosen._attention_backend = backend
+        return chosen
+
+    @property
+    def attention_backend(self) -> str | None:
+        return self._attention_backend
+
+    @property
+    def preset_tokens(self) -> int | None:
+        """The preset's K, if its drafter is the one in use. `auto` starts there."""
+        drafter = presets()[self.preset].drafter if self.preset else {}
+        if any(drafter.get(key) != getattr(self.drafter, key) for key in ("method", "model")):
+            return None
+        return drafter.get("num_speculative_tokens")
 
     @property
     def lengths(self) -> Lengths | None:

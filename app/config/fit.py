@@ -39,6 +39,7 @@ def plan_of(
         options=drafter.options,
         lookup=drafter.lookup,
         width=drafter.max_lookup_tokens,
+        start=deployment.preset_tokens,
         engine=engine,
         environ={**deployment.environment, **environ},
         platform=platform,

@@ -18,7 +18,7 @@ from .keys import check_api_keys
 from .sources.environment import CONFIG_VARIABLE, read_environment
 from .sources.file import read_file
 from .sources.flags import split_flags
-from .sources.layer import PRESET, Layer, Setting
+from .sources.layer import METHOD, PRESET, Layer, Setting
 from .sources.preset import read_preset
 
 logger = logging.getLogger(__name__)
@@ -45,9 +45,12 @@ def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployme
 
 
 def _warn_if_overridden(preset: Layer, merged: Layer, name: Setting) -> None:
-    chosen = [key for key in preset.settings if key[0] in ("model", "drafter")]
-    kept = any(merged.settings.get(key) is preset.settings[key] for key in chosen)
-    if not kept and merged.settings[("model",)].value != preset.settings[("model",)].value:
+    """A file that names its own model and drafter, such as deploy/rocm.yaml, beats a preset."""
+    keys = [key for key in preset.settings if key in (("model",), METHOD, ("drafter", "model"))]
+    used = {key: merged.settings.get(key) for key in keys}
+    if any(setting is preset.settings[key] for key, setting in used.items()):
+        return
+    if any(one is None or one.value != preset.settings[key].value for key, one in used.items()):
         logger.warning(
             "%s: the preset's model and drafter are both overridden (%s). Remove one of the two.",
             name.origin,

@@ -3,9 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import sub
 from typing import Any
-
-import numpy as np
 
 from .policy import Policy
 from .step import Step, StepCorrection
@@ -64,17 +63,18 @@ class Steering:
     def is_auto(self) -> bool:
         return self._pinned is None and not self._failure
 
-    def survival(self, if_drafted: bool = False) -> np.ndarray:
+    def survival(self, if_drafted: bool = False) -> list[float]:
         """By position, the probability that the model's draft is accepted at least that far.
 
         With `if_drafted`, steps in which the model made no draft are not counted.
         """
         acceptance = self.policy.model.acceptance
-        tokens = np.array(acceptance.tokens_per_step)
-        survival: np.ndarray = tokens[1:] - tokens[:-1]
-        if if_drafted:
-            survival = survival * acceptance.first_rate_if_drafted / max(survival[0], 1e-9)
-        return survival
+        tokens = acceptance.tokens_per_step
+        survival: list[float] = list(map(sub, tokens[1:], tokens))
+        if not if_drafted:
+            return survival
+        scale = acceptance.first_rate_if_drafted / max(survival[0], 1e-9)
+        return [share * scale for share in survival]
 
     def pin(self, num_spec_tokens: int | None) -> None:
         """None hands K back to the policy, or to a new policy if that one has failed."""
@@ -154,7 +154,7 @@ class Steering:
             return report | {"acceptance_by_position": [], "table": []}
         timed = [times for times in self.policy.model.step_time.buckets if any(times.timed_steps)]
         return report | {
-            "acceptance_by_position": [round(share, 3) for share in self.survival().tolist()],
+            "acceptance_by_position": [round(share, 3) for share in self.survival()],
             "table": [row for times in timed for row in self._rows(times)],
         }
 

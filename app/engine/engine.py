@@ -26,18 +26,19 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 from drafters.releases import untested
 
 from ..config import Deployment
-from ..errors import DraftgateError, RequestError
+from ..config.fallback import DefaultsFailed, Fallback
+from ..errors import DraftgateError, RequestError, UsageError
 from ..metrics import Metrics, SpeculationMetrics
 from ..request_context import RequestContext
 from .config.resolve import resolve_config
 from .config.steering import Steered
 from .frontend import request_errors
 from .frontend.client import Client
-from .frontend.routes import TASKS, attach_routes
+from .frontend.routes import TASKS, attach_routes, endpoint_plugins_running
 from .frontend.scheduler_rpc import SchedulerRPC
 from .frontend.stats import StepLogger
 from .lifecycle import watchdog
-from .lifecycle.startup_errors import cause_of, explained, hint_for
+from .lifecycle.startup_errors import cause_of, explained, hint_for, is_of_the_machine
 from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
 from .messages.skip_drafter import skips_drafter
@@ -65,7 +66,13 @@ _KILLED = (
 class Engine:
     """The constructor checks the options and takes the port. No weights load before `start`."""
 
-    def __init__(self, deployment: Deployment, admin: bool = False, listens: bool = True) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        admin: bool = False,
+        listens: bool = True,
+        fallback: Fallback | None = None,
+    ) -> None:
         if warning := untested(vllm.__version__):
             logger.warning("%s", warning)
         registry.check_unconditional()
@@ -73,7 +80,12 @@ class Engine:
         self._client: Any = None
         self._stalled = False
         self._settings = deployment.server
-        resolved = resolve_config(deployment, _create_config, admin=admin, listens=listens)
+        self.fallback = fallback
+        dropped = fallback.dropped if fallback else ()
+        resolved = resolve_config(
+            deployment, _create_config, admin=admin, listens=listens, dropped=dropped
+        )
+        self._defaults = () if fallback else resolved.defaults
         self._args = resolved.args
         self._config = resolved.vllm_config
         self.socket = resolved.socket
@@ -127,6 +139,14 @@ class Engine:
 
     async def start(self, app: FastAPI, metrics: Metrics, processes: EngineProcesses) -> None:
         """Load the weights, give the handlers their state, and warm up."""
+        try:
+            await self._start(app, metrics, processes)
+        except DraftgateError as error:
+            if not self._defaults or isinstance(error, UsageError) or is_of_the_machine(str(error)):
+                raise
+            raise DefaultsFailed(error, self._defaults) from error
+
+    async def _start(self, app: FastAPI, metrics: Metrics, processes: EngineProcesses) -> None:
         await self._load(metrics, processes)
         timeout = watchdog.warm_up_timeout(self._settings.stall_timeout)
         watching = asyncio.create_task(self.failure(processes, timeout))
@@ -157,8 +177,9 @@ class Engine:
         self._client.refuse_all(GracefulHTTPError(message, HTTPStatus.SERVICE_UNAVAILABLE))
 
     @contextlib.asynccontextmanager
-    async def housekeeping(self, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
+    async def housekeeping(self, app: FastAPI, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(endpoint_plugins_running(app))
             stack.callback(asyncio.create_task(self._flush_statistics()).cancel)
             stack.callback(asyncio.create_task(self.speculation.keep_metrics()).cancel)
             if self._args.enable_ssl_refresh and tls is not None:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..config.fallback import Fallback
+
 Verdict = Literal["no drafter", "too little data", "gains", "level", "loses", "idle", "unmeasured"]
 
 MIN_DECODE_STEPS = 200
@@ -69,6 +71,7 @@ class Status:
     sources: dict[str, float]
     summary: str
     advice: str
+    fallback: Fallback | None
 
     def as_json(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
@@ -80,6 +83,8 @@ class Status:
             running = f"{self.model} with {self.method}, K={tokens}{' (auto)' * self.auto}"
         running += ", and the lookup" * self.lookup + ", not ready" * (not self.ready)
         lines = [f"Running:  {running}", f"Drafting: {self.summary}"]
+        if self.fallback:
+            lines.insert(1, f"Warning:  {self.fallback}")
         if shares := [f"{_SOURCES.get(s, s)} {share:.0%}" for s, share in self.sources.items()]:
             lines.append(f"Accepted: from {', '.join(shares)}")
         return [*lines, f"Next:     {self.advice}"]
@@ -112,7 +117,15 @@ def assess(now: Snapshot, earlier: Snapshot | None = None) -> Status:
         sources=sources,
         summary=_summary(verdict, counts, speedup, baseline),
         advice=_advice(verdict, now, counts),
+        fallback=_fallback(now),
     )
+
+
+def _fallback(now: Snapshot) -> Fallback | None:
+    if not now.gauges.get("start_fallback"):
+        return None
+    dropped: Any = now.labels.get("dropped", "").split(",")
+    return Fallback(dropped, now.labels.get("cause", ""))
 
 
 def _verdict(method: str, counts: Counter[str], speedup: float | None) -> Verdict:
@@ -148,6 +161,8 @@ def _advice(verdict: Verdict, now: Snapshot, counts: Counter[str]) -> str:
     auto, method = now.gauges.get("speculation_auto"), now.labels["method"]
     if not now.gauges.get("ready"):
         return "Wait until it is ready, or read its log."
+    if now.gauges.get("start_fallback"):
+        return "Mend the first start's error, or report it with the log. Then restart."
     if now.counters["policy_errors"] and not auto:
         return "Steering failed, so K is fixed. Report the error in the log, and restart."
     if now.counters["lookup_errors"] and not now.gauges.get("lookup_active"):

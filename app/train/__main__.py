@@ -23,6 +23,9 @@ from .ranks import Ranks
 
 
 def main(task: str, job: Job) -> None:
+    # On Hopper torch prefers cuDNN's attention, which can give NaN with a mask (pytorch#196678)
+    # and builds a plan for every new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     stop = threading.Event()
 
     def watch() -> None:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from app.control import Steering, Step, choices_up_to
+from app.control.lookup.device_planner import DevicePlanner
 from app.control.lookup.draft import Draft, common_prefix_length
-from app.control.lookup.planner import LookupPlanner, RunnerTraits, VerifiedDraft
+from app.control.lookup.host_planner import HostPlanner
+from app.control.lookup.planner import EngineTraits, VerifiedDrafts
+from app.control.lookup.records import NO_RECORDS, DraftRecords
 from app.control.lookup.searches import DraftLimits, Searches
 from app.control.step import by_position
 
 # A step's time, from the draft tokens that it verifies and the drafter's passes.
 StepCost = Callable[[int, int], float]
-V1, V2_ASYNC = (
-    RunnerTraits(shows_drafts=True),
-    RunnerTraits(shows_drafts=False, lag=2, drafts_late=True),
-)
+V1, V2_ASYNC = EngineTraits(), EngineTraits(lag=2, drafts_late=True)
 _VOCABULARY = 1 << 30
 
 
@@ -60,7 +60,7 @@ class LookupSimulator:
 
     def __init__(
         self,
-        runner: RunnerTraits,
+        runner: EngineTraits,
         cost: StepCost,
         widths: Sequence[int] = (15,),
         depth: int = 6,
@@ -69,14 +69,17 @@ class LookupSimulator:
     ) -> None:
         choices = choices_up_to(depth)
         self.steering = Steering(choices, min(3, depth))
-        self.planner = LookupPlanner(self.steering, sorted({*choices, *widths}), True, runner)
-        self._searches = Searches(max(depth, *widths), _VOCABULARY, shared=True)
+        self._width, all_widths = max(depth, *widths), sorted({*choices, *widths})
+        self.planner = (
+            DevicePlanner(self.steering, all_widths, True, runner)
+            if runner.drafts_late
+            else HostPlanner(self.steering, self._width, True, runner)
+        )
+        self._searches = Searches(self._width, _VOCABULARY, shared=True)
         self._runner, self._cost, self._noise = runner, cost, noise
         self._random, self._now, self._count = random.Random(seed), 0.0, 0
         self._depth = 0
-        self._in_flight: deque[tuple[Step, list[VerifiedDraft], dict[str, Draft | None], float]] = (
-            deque()
-        )
+        self._in_flight: deque[tuple[Step, VerifiedDrafts, DraftRecords, float]] = deque()
 
     def serve(self, waves: Sequence[Sequence[KnownAnswer]]) -> ServedTotals:
         """A prefill takes no time, and its token is not counted."""
@@ -104,7 +107,7 @@ class LookupSimulator:
         self, running: dict[str, _RunningAnswer], totals: ServedTotals, prefill: bool = False
     ) -> None:
         planner, req_ids = self.planner, list(running)
-        if not (self._runner.shows_drafts or prefill):
+        if isinstance(planner, DevicePlanner) and not prefill:
             width = planner.width(req_ids)
             for one in running.values():
                 one.length = width
@@ -113,25 +116,27 @@ class LookupSimulator:
         planner.scheduled(self._depth)
 
         drafts = {req_id: one.draft for req_id, one in running.items()}
-        results = [self._verify(req_id, running) for req_id in req_ids]
-        verified = by_position(result.num_verified for result in results)
-        accepted = by_position(len(result.output) - 1 for result in results)
+        records = NO_RECORDS
+        if isinstance(planner, DevicePlanner):
+            records = DraftRecords.of(drafts, last, self._width)
+        widths = [one.length for one in running.values()]
+        outputs = [self._verify(req_id, running) for req_id in req_ids]
+        verified, accepted = by_position(widths), by_position(map(len, outputs))[1:]
         passes = last if self._runner.drafts_late else self._depth
         seconds = self._cost(sum(verified) + len(req_ids) - 1, passes)
         totals.tokens += len(req_ids) + sum(accepted)
         totals.steps, totals.seconds = totals.steps + 1, totals.seconds + seconds
         totals.passes, totals.verified = totals.passes + passes, totals.verified + sum(verified)
+        step = Step(len(req_ids), verified, accepted)
+        results = VerifiedDrafts(req_ids, widths, outputs)
         if prefill:
-            self._in_flight.append((Step(0, prompt_tokens=len(req_ids)), [], {}, seconds))
-        else:
-            self._in_flight.append(
-                (Step(len(req_ids), verified, accepted), results, drafts, seconds)
-            )
+            step, results = Step(0, prompt_tokens=len(req_ids)), VerifiedDrafts([], [], [])
+        self._in_flight.append((step, results, records, seconds))
         while len(self._in_flight) >= self._runner.lag:
             self._observe()
         self._draft(running)
 
-    def _verify(self, req_id: str, running: dict[str, _RunningAnswer]) -> VerifiedDraft:
+    def _verify(self, req_id: str, running: dict[str, _RunningAnswer]) -> Sequence[int]:
         one = running[req_id]
         done = len(one.context) - len(one.request.prompt)
         remaining = one.request.answer[done:]
@@ -143,7 +148,7 @@ class LookupSimulator:
         if len(output) == len(remaining):
             self._searches.finish(req_id, one.request.answer, one.request.scope)
             del running[req_id]
-        return VerifiedDraft(req_id, one.length, output)
+        return output
 
     def _draft(self, running: dict[str, _RunningAnswer]) -> None:
         drafts, override_lengths = {}, self.planner.tracker.acceptance.override_lengths
@@ -157,14 +162,14 @@ class LookupSimulator:
                 override_lengths,
                 DraftLimits(_VOCABULARY, ()),
             )
-        if self._runner.shows_drafts:
+        if isinstance(self.planner, HostPlanner):
             for req_id, length in self.planner.lengths(drafts).items():
                 running[req_id].length = length
 
     def _observe(self) -> None:
-        step, results, drafts, seconds = self._in_flight.popleft()
-        for req_id, draft in drafts.items():
-            self.planner.tracker.requests[req_id].draft = draft
+        step, results, records, seconds = self._in_flight.popleft()
+        if isinstance(self.planner, DevicePlanner):
+            self.planner.records = records
         self._now += seconds * self._random.lognormvariate(0, self._noise)
         review = self.planner.review(step, results)
         self.planner.observe_time(self.steering.observe(review.step, self._now, review.correction))

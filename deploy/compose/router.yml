@@ -1,4 +1,4 @@
-# Two gateways behind vllm-router, and nginx on the published port. Name this file last.
+# Two gateways behind vllm-router, and nginx on the published port. Name it after the hardware.
 # In .env: COMPOSE_FILE=docker-compose.yml:deploy/compose/router.yml
 services:
   gateway:
@@ -17,13 +17,11 @@ services:
         FROM docker.io/library/python:3.12.11-slim
         RUN pip install --no-cache-dir vllm-router==0.1.17
         USER 10001
-        ENTRYPOINT ["vllm-router"]
-    command:
+    command: [--worker-urls, "http://gateway:8000", "http://gateway-2:8000"]
+    entrypoint:
+      - vllm-router
       - --host=0.0.0.0
       - --port=8000
-      - --worker-urls
-      - http://gateway:8000
-      - http://gateway-2:8000
       # The default policy sends prompts with a common prefix to one gateway. Speculation gains
       # most in small batches, so spread the load evenly.
       - --policy=round_robin

@@ -1,15 +1,25 @@
 image:
   # Where you pushed the image that Dockerfile.rocm builds.
   repository: draftgate
-  tag: ""  # By default the chart's appVersion, with -rocm.
+  tag: ""  # By default the chart's appVersion, with -rocm, -cuda or -cpu as `gpus` says.
   pullSecrets: []
 
 replicas: 2
 
 # The whole deployment file. A change rolls the pods, so edit it to swap a drafter.
+# This one is deploy/rocm.yaml: with no K given, `auto`, the lookup and `prediction` are on.
 deployment: |
   version: 1
-  preset: qwen3-8b-dspark
+  model: Qwen/Qwen3-8B
+  drafter:
+    method: dspark
+    model: deepseek-ai/dspark_qwen3_8b_block7
+  engine:
+    reasoning_parser: qwen3
+    enable_auto_tool_choice: true
+    tool_call_parser: hermes
+    gpu_memory_utilization: 0.85
+    max_num_batched_tokens: 16384
 
 gpus:
   resource: amd.com/gpu  # Or nvidia.com/gpu.
@@ -45,7 +55,7 @@ service: {type: ClusterIP, port: 8000}
 
 # Both need the Prometheus operator.
 serviceMonitor:
-  enabled: true
+  enabled: auto  # Where the cluster has the operator. Or true, or false.
   labels: {}  # Those that your Prometheus selects by, such as release: kube-prometheus-stack.
 alerts: ""  # --set-file alerts=deploy/prometheus/alerts.yml
 

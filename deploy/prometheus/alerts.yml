@@ -6,6 +6,14 @@ groups:
         expr: |
           min by (job, instance) (draftgate_ready)
             or min by (job, instance) (up{job="draftgate"}) * 0
+      # A target that is under an hour old and has never served is on its first start, unless it
+      # has crashed twice, or has not answered a scrape for ten minutes.
+      - record: draftgate:first_start
+        expr: |
+          (max_over_time(draftgate:serving[1h]) == 0)
+            unless draftgate:serving offset 1h
+            unless on (job, instance) changes(process_start_time_seconds{job="draftgate"}[1h]) >= 2
+            unless on (job, instance) (max_over_time(up{job="draftgate"}[10m]) == 0 and up offset 10m)
       # Absent unless at least one draft in five seconds is verified.
       - record: draftgate:first_token_acceptance:rate5m
         expr: |
@@ -78,6 +86,14 @@ groups:
         annotations:
           summary: The lookup is off on {{ $labels.instance }}, after an error.
 
+      - alert: DraftgateStartFellBack
+        expr: draftgate_start_fallback == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs without {{ $labels.dropped }}, because its first start failed."
+          description: "{{ $labels.cause }}"
+
       - alert: DraftgateKeyFileRefused
         expr: draftgate_key_file_ok == 0
         for: 1m
@@ -86,7 +102,10 @@ groups:
           summary: "{{ $labels.instance }} cannot load its key file, so older keys are still valid."
 
       - alert: DraftgateEngineDown
-        expr: avg_over_time(draftgate:serving[5m]) < 0.5 and min_over_time(draftgate:serving[2m]) == 0
+        # The second line's last part keeps the first start's own minutes out of the mean.
+        expr: |
+          avg_over_time(draftgate:serving[5m]) < 0.5 and min_over_time(draftgate:serving[2m]) == 0
+            unless (draftgate:first_start or draftgate:serving == 1 and count_over_time(draftgate:first_start[5m]))
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -162,6 +162,30 @@ class Hub:
             ) from error
 
 
+@dataclass(frozen=True)
+class Subfolder:
+    """A drafter that ships inside its target's checkpoint."""
+
+    parent: Source
+    folder: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.parent.name}/{self.folder}"
+
+    def names(self) -> list[str]:
+        if isinstance(self.parent, Folder):
+            return Folder(self.name).names()
+        prefix = f"{self.folder}/"
+        return [name[len(prefix) :] for name in self.parent.names() if name.startswith(prefix)]
+
+    def read(self, file: str) -> bytes | None:
+        return self.parent.read(f"{self.folder}/{file}")
+
+    def tensors(self, file: str) -> list[Tensor]:
+        return self.parent.tensors(f"{self.folder}/{file}")
+
+
 def _header(path: Path) -> list[Tensor]:
     try:
         with path.open("rb") as file:

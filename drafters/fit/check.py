@@ -9,12 +9,25 @@ from typing import Any, TypeVar
 import drafters
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
-from drafters.checkpoint.source import Broken, Unreadable, open_source
-from drafters.fit import adaptive_verification, context, lookup, parallel, platforms, steering
+from drafters.checkpoint.source import Broken, Subfolder, Unreadable, open_source
+from drafters.fit import (
+    adaptive_verification,
+    architecture,
+    context,
+    lookup,
+    parallel,
+    platforms,
+    rocm_attention,
+    steering,
+)
 from drafters.fit.memory import Memory, memory_of
 from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan
 
 T = TypeVar("T")
+
+# The methods whose heads come in many architectures.
+_MANY_KINDS = ("eagle3", "dflash", "dspark")
+_MAX_DFLY_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,10 @@ class Report:
     method: str | None
     # Whether both configs could be read.
     read: bool = False
+    # False for a drafter of a kind that the rules do not know, so that they say little about it.
+    understood: bool = True
+    # The attention backend that Draftgate chooses where the deployment names none.
+    attention_backend: str | None = None
     lengths: Lengths | None = None
     context_length: int | None = None
     memory: Memory | None = None
@@ -63,6 +80,7 @@ def check(plan: Plan) -> Report:
     plan = replace(plan, method=stated.name if stated else None)
     report = Report(plan.target, plan.drafter, plan.method)
     report.run("output", platforms.output(plan))
+    report.run("data parallelism", parallel.front_end(plan))
 
     pair = _read(plan, report)
     report.read = pair is not None
@@ -70,6 +88,7 @@ def check(plan: Plan) -> Report:
     if pair is not None:
         report.run("method", _method(pair, stated))
         method = _settle_method(pair, stated)
+        report.understood = pair.built_in or (method is not None and drafters.is_known(method))
     if method is None:
         return report
     report.method = method.name
@@ -83,11 +102,14 @@ def check(plan: Plan) -> Report:
 
 
 def _read(plan: Plan, report: Report) -> Pair | None:
-    def read(role: str, name: str, revision: Any, overrides: Any = None) -> Checkpoint | None:
+    def read(
+        role: str, name: str, revision: Any, overrides: Any = None, subfolder: str | None = None
+    ) -> Checkpoint | None:
         def load() -> Checkpoint:
             if plan.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
                 raise Unreadable("VLLM_USE_MODELSCOPE is set, and only Hugging Face is read.")
             source = open_source(name, revision and str(revision), plan.engine.get("hf_token"))
+            source = Subfolder(source, subfolder) if subfolder else source
             # The other methods' rules need keys that params.json names differently.
             checkpoint = load_checkpoint(source, overrides, mistral_format=plan.method == "eagle")
             report.run(role, _encoding(checkpoint))
@@ -103,6 +125,9 @@ def _read(plan: Plan, report: Report) -> Pair | None:
         report.drafter = plan.target
         report.target = str(target.section("verifier").get("name_or_path"))
         target = read("target", report.target, None)
+    elif not plan.drafter and (subfolder := str(plan.options.get("subfolder") or "").strip("/")):
+        report.drafter = f"{plan.target}/{subfolder}"
+        drafter = read("drafter", plan.target, engine.get("revision"), subfolder=subfolder)
     elif plan.drafter and (plan.drafter != plan.target or plan.method not in ("mtp", "dspark")):
         drafter = read("drafter", plan.drafter, plan.options.get("revision"))
     return Pair(plan, target, drafter) if target and drafter else None
@@ -127,9 +152,11 @@ def _method(pair: Pair, stated: Method | None) -> Findings:
     found = drafters.recognise(pair.drafter)
     fact = f"{pair.drafter} is a checkpoint for {found and found.name}."
     if stated and not drafters.is_known(stated):
-        extent = "and only its fit to the target is checked" if stated.is_head else "unchecked"
         names = ", ".join(method.name for method in drafters.methods())
-        yield "warning", f"{stated.name} is left to vLLM, {extent}. Draftgate knows {names}."
+        yield (
+            "warning",
+            f"{stated.name} is left to vLLM, unchecked, with a fixed K. Draftgate knows {names}.",
+        )
     elif pair.built_in:
         plan = pair.plan
         if stated is None and (plan.tokens or plan.auto or plan.ceiling or plan.options):
@@ -154,7 +181,8 @@ def _path(plan: Plan, method: Method) -> Findings:
 def _inspect(pair: Pair, method: Method, report: Report) -> None:
     limits = context.context_of(pair, method.is_head)
     report.context_length = limits.effective
-    report.run("attention", platforms.attention(pair, method))
+    report.attention_backend = rocm_attention.choose(pair, method)
+    report.run("attention", platforms.attention(pair, method, report.attention_backend))
     report.run("tensor parallelism", parallel.findings(pair, method))
     if method.name == "none":
         if pair.plan.lookup not in (None, "off"):
@@ -162,14 +190,20 @@ def _inspect(pair: Pair, method: Method, report: Report) -> None:
         return
     for rule in method.rules(pair):
         report.run(rule.__name__.replace("_", " "), rule(pair))
-    if not drafters.is_known(method):
-        report.run("lookup", lookup.findings(pair, method, Lengths(None)))
-        if method.is_head:
-            report.run("context", context.findings(pair, limits))
-        return
-    report.lengths = method.lengths(pair.drafter)
     # vLLM is built for the largest K that may be used.
-    report.run("K", _length(pair.plan.ceiling or pair.plan.tokens, report.lengths))
+    tokens = pair.plan.ceiling or pair.plan.tokens
+    if not drafters.is_known(method):
+        allowed = range(1, _MAX_DFLY_TOKENS + 1) if method.name == "dfly" else None
+        report.run("K", _length(tokens, Lengths(None), allowed))
+        report.run("lookup", lookup.findings(pair, method, Lengths(None)))
+        return
+    if method.vllm_name in _MANY_KINDS and not pair.built_in:
+        report.understood = architecture.resolved(pair.drafter, method.vllm_name) is not None
+        report.run("architecture", architecture.findings(pair, method.vllm_name))
+    lengths = method.lengths(pair.drafter)
+    report.lengths = replace(lengths, start=pair.plan.start or lengths.start)
+    report.run("K", _length(tokens, report.lengths, method.allowed_tokens(pair.drafter)))
+    report.run("K", steering.range_of_auto(pair, method, report.lengths))
     report.run("auto", steering.findings(pair, method))
     report.run("lookup", lookup.findings(pair, method, report.lengths))
     report.run("context", context.findings(pair, limits))
@@ -180,9 +214,13 @@ def _inspect(pair: Pair, method: Method, report: Report) -> None:
         report.memory = report.attempt("weights", estimate)
 
 
-def _length(tokens: int | None, lengths: Lengths) -> Findings:
+def _length(tokens: int | None, lengths: Lengths, allowed: range | None) -> Findings:
     step, trained = lengths.multiple_of, lengths.trained
-    if tokens and tokens > step and tokens % step:
+    if tokens and allowed and tokens not in allowed:
+        values = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else allowed[0]
+        cause = f"K or its ceiling is {tokens}, and vLLM builds this drafter only for {values}."
+        yield "error", f"{cause} Leave it out, or give {allowed[-1]}."
+    elif tokens and tokens > step and tokens % step:
         yield (
             "error",
             f"K is {tokens}, which vLLM refuses with {step} MTP layers. Choose {lengths}.",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from drafters.base import Method
-from drafters.fit import context, steering
+from drafters.fit import architecture, context, families, lora, steering
 from drafters.fit.pair import Findings, Lengths, Pair
 from drafters.fit.platforms import uses_v1_runner
 
@@ -15,18 +15,14 @@ NEEDS_DRAFTER = (
     "To draft from the text alone, set the method to ngram (--spec-method ngram)."
 )
 
-# Parts of a model's name in its config, without `_`. These drafters read vLLM's K themselves.
-_READ_K = (
-    *("dflash2", "dspine", "lilicorr", "dfly", "inkling", "musespark", "mistrallarge4"),
-    *("k3dspark", "dsparkv41", "omnidspark"),
+# The block drafters that draft at their own depth while vLLM is built for the lookup's wider K.
+# Most others read vLLM's K themselves, so one that is not listed gets no wider lookup.
+_BLOCKS_AT_ANY_K = (
+    *("DFlashDraftModel", "DFlashLagunaForCausalLM", "DFlashMuseGlimmerAssistantModel"),
+    *("Qwen3DSparkModel", "Gemma4DSparkModel", "DSparkDraftModel"),
 )
-# vLLM gives these targets attention kernels that are sized or chosen by K, as it does with MLA.
-_KERNELS_FOLLOW_K = (
-    *("deepseekv4", "minimaxm3", "step5", "hyv4", "inkling", "musespark", "mistrallarge4"),
-    "qwen4exp",
-)
-# Parts of the keys and layer types that only a model with recurrent layers has.
-_RECURRENT = ("mamba", "linear_attention", "linear_attn", "linear_conv", "conv_l_cache", "ssm_")
+# The other drafters that read vLLM's K themselves.
+_READ_K = ("inkling", "musespark", "mistrallarge4")
 
 
 @dataclass(frozen=True)
@@ -46,11 +42,14 @@ class LookupSetup:
     # The names that each config gives its model.
     target_kind: str
     drafter_kind: str
+    # What vLLM loads the drafter as, if that is known.
+    architecture: str | None
     mtp_layers: int
     # Above this, vLLM takes only its multiples for K.
     multiple_of: int
     # The most tokens of one request that a step has room for.
     room: int | None
+    lora: lora.StepBudget | None
 
 
 def mode(stated: str | None, fixed_tokens: int | None) -> str:
@@ -92,6 +91,8 @@ def widest(setup: LookupSetup) -> tuple[int, str | None]:
         if most < wanted:
             width = max(most, setup.depth)
             reason = "max_model_len or max_num_batched_tokens leaves no room for more"
+    if setup.lora and setup.lora.max_width < width:
+        width, reason = max(setup.lora.max_width, setup.depth), str(setup.lora)
     if width > setup.depth and (narrow := _why_narrow(setup, width)):
         return setup.depth, narrow
     return width, reason
@@ -101,8 +102,10 @@ def _why_narrow(setup: LookupSetup, width: int) -> str | None:
     method = setup.method
     if setup.v1_runner and (method.drafts_a_block or setup.options.get("parallel_drafting")):
         return "on vLLM's V1 runner, this drafter lays its inputs out for one K"
-    if _is_one_of(setup.drafter_kind, _READ_K):
-        return "this drafter's model is built for one K"
+    if families.is_one_of(setup.drafter_kind, _READ_K) or (
+        method.drafts_a_block and setup.architecture not in _BLOCKS_AT_ANY_K
+    ):
+        return "vLLM builds this drafter's model for one K"
     if width > setup.multiple_of and width % setup.multiple_of:
         return f"vLLM takes only multiples of {setup.multiple_of} with this drafter"
     if setup.stated_width:
@@ -110,14 +113,9 @@ def _why_narrow(setup: LookupSetup, width: int) -> str | None:
     hint = "(--max-lookup-tokens overrides this)"
     if setup.recurrent:
         return f"this model keeps a state for each draft token of each request {hint}"
-    if setup.mla or _is_one_of(setup.target_kind, _KERNELS_FOLLOW_K):
+    if setup.mla or families.is_one_of(setup.target_kind, families.KERNELS_FOLLOW_K):
         return f"this model's attention kernels are made for short drafts {hint}"
     return None
-
-
-def _is_one_of(kind: str, names: tuple[str, ...]) -> bool:
-    plain = kind.lower().replace("_", "")
-    return any(name in plain for name in names)
 
 
 def findings(pair: Pair, method: Method, lengths: Lengths) -> Findings:
@@ -145,9 +143,9 @@ def _setup(pair: Pair, method: Method, lengths: Lengths) -> LookupSetup:
     plan, engine, target = pair.plan, pair.plan.engine, pair.target
     cpu = plan.platform == "cpu"
     synchronous = engine.get("async_scheduling") is False
-    layers = " ".join([target.marks, *map(str, target.items("layer_types"))]).lower()
     limits = [context.length(engine.get(n)) for n in ("max_model_len", "max_num_batched_tokens")]
-    usual = max(method.ceiling(lengths) or 0, lengths.start or 1)
+    budget = lora.budget_of(plan)
+    usual = steering.default_ceiling(method, lengths, lengths.start or 1, budget)
     return LookupSetup(
         method,
         plan.options,
@@ -157,11 +155,13 @@ def _setup(pair: Pair, method: Method, lengths: Lengths) -> LookupSetup:
         v1_runner=uses_v1_runner(plan, method),
         asynchronous=not (cpu or synchronous or method.checkpoint == "never"),
         watermarked=bool(engine.get("watermark_config")),
-        recurrent=any(word in layers for word in _RECURRENT),
+        recurrent=families.is_recurrent(target),
         mla=bool(target.get("kv_lora_rank")),
         target_kind=target.kind,
         drafter_kind="" if method.checkpoint == "never" else pair.drafter.kind,
+        architecture=architecture.resolved(pair.drafter, method.vllm_name),
         mtp_layers=lengths.multiple_of,
         multiple_of=lengths.multiple_of,
         room=min(filter(None, limits), default=None),
+        lora=budget,
     )

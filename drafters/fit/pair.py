@@ -32,6 +32,8 @@ class Plan:
     # The lookup's mode and its widest draft, if they were stated.
     lookup: str | None = None
     width: int | None = None
+    # Where `auto` starts, if not at the method's own K.
+    start: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""Rules for tensor parallelism. vLLM finds some of these only once its workers have started."""
+"""Rules for parallelism. vLLM finds some of these only once its workers have started."""
 
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint
-from drafters.fit.pair import Findings, Pair
+from drafters.fit.pair import Findings, Pair, Plan
 from drafters.fit.platforms import uses_v1_runner
 
 _OWN = "draft_tensor_parallel_size"
@@ -24,6 +24,17 @@ def findings(pair: Pair, method: Method) -> Findings:
         yield from _heads(pair.drafter, own)
         if own != ranks and uses_v1_runner(plan, method):
             yield "error", f"{cause} vLLM's V1 runner needs them equal, so remove it."
+
+
+def front_end(plan: Plan) -> Findings:
+    if (engines := _whole(plan.engine.get("data_parallel_size", 1)) or 1) == 1:
+        return
+    yield (
+        "warning",
+        f"One process will tokenize and stream for all {engines} data-parallel engines, where "
+        "`vllm serve` starts one for each, so it may limit their throughput. Unless the engines "
+        "share experts, run a gateway for each behind a router: see docs/deployment.md.",
+    )
 
 
 def _heads(model: Checkpoint, ranks: int) -> Findings:

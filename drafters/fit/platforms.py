@@ -6,7 +6,7 @@ from drafters.fit.pair import Findings, Pair, Plan
 from drafters.releases import Release
 
 PLATFORMS = ("rocm", "cuda", "cpu")
-_UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
+UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
 _NVIDIA_ONLY = ("FLASHINFER", "CUTLASS", "FLASHMLA", "FLASH_ATTN_MLA")
 _USE_TRITON = "Set `attention_backend: TRITON_ATTN` under `drafter`."
 
@@ -62,11 +62,15 @@ def cpu_state(pair: Pair, method: Method) -> Findings:
         yield "error", f"{cause} Use a model drafter with a fixed K, or upgrade vLLM."
 
 
-def attention(pair: Pair, method: Method) -> Findings:
+def attention(pair: Pair, method: Method, default: str | None) -> Findings:
+    """`default` is Draftgate's choice for the target and the drafter, where they name none."""
     platform, chosen = pair.plan.platform, _backends(pair.plan)
+    if default:
+        cause = "vLLM's default, ROCM_ATTN, verifies drafts in a slow prefill kernel"
+        yield "ok", f"The backend will be {default}, because {cause}."
     if platform == "rocm":
         yield from _rocm_target(pair, chosen[0])
-        yield from _rocm_drafter(pair, method, *chosen)
+        yield from _rocm_drafter(pair, method, *(name or default or "" for name in chosen))
     for name in dict.fromkeys(chosen):
         if platform in ("cuda", "cpu") and name.startswith("ROCM_"):
             yield "error", f"{name} runs on ROCm only. Remove it, and vLLM chooses a backend."
@@ -95,8 +99,8 @@ def _inherits_backend(pair: Pair, method: Method) -> bool:
 
 def _rocm_drafter(pair: Pair, method: Method, target: str, own: str) -> Findings:
     backend = own or (target if _inherits_backend(pair, method) else "")
-    if method.drafts_a_block and not _is_causal(pair.drafter) and (own or target) == _UNIFIED:
-        cause = f"{_UNIFIED} cannot run the non-causal attention of {method.name}"
+    if method.drafts_a_block and not _is_causal(pair.drafter) and (own or target) == UNIFIED:
+        cause = f"{UNIFIED} cannot run the non-causal attention of {method.name}"
         if backend:
             yield "error", f"{cause}. {_USE_TRITON}"
         else:

@@ -6,7 +6,9 @@ from typing import Any
 
 import drafters
 from drafters.base import Method
-from drafters.fit.pair import Findings, Pair
+from drafters.fit import lora
+from drafters.fit.adaptive_verification import is_on
+from drafters.fit.pair import Findings, Lengths, Pair
 from drafters.fit.platforms import has_cpu_state_fault
 
 _OPTIONS = {
@@ -14,6 +16,8 @@ _OPTIONS = {
     "enable_adaptive_verification": (
         "trims drafts on the GPU, so neither a step's time nor its acceptance follows from K"
     ),
+    "prefill_skip_draft_verification": "is for an instance that verifies no drafts",
+    "prefill_context_kv_only": "is for an instance that makes no drafts",
     "parallel_drafting": "lays its inputs out for one K",
 }
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -28,6 +32,7 @@ class SteeringSetup:
     pipelined: bool
     own_scheduler: bool
     cpu_state_fault: bool
+    replays_ssm: bool
 
 
 def obstacle(setup: SteeringSetup) -> str | None:
@@ -47,7 +52,20 @@ def obstacle(setup: SteeringSetup) -> str | None:
         return "the engine has a scheduler of its own (--scheduler-cls)"
     if setup.cpu_state_fault:
         return "on a CPU, this vLLM corrupts this model's state when a draft is under K"
+    if setup.replays_ssm:
+        return "the kernels of --use-replayssm are planned for one K"
     return None
+
+
+def default_ceiling(
+    method: Method, lengths: Lengths | None, start: int, budget: lora.StepBudget | None
+) -> int:
+    """The highest K for `auto`, where none is stated."""
+    ceiling = method.ceiling(lengths) or 0
+    if budget and budget.max_width < ceiling:
+        step = lengths.multiple_of if lengths else 1
+        ceiling = budget.max_width // step * step
+    return max(ceiling, start)
 
 
 def refusal(reason: str) -> str:
@@ -63,11 +81,12 @@ def setup_of(pair: Pair, method: Method) -> SteeringSetup:
     has_experts = (pair.target.number(*_EXPERTS) or 0) > 0
     return SteeringSetup(
         method,
-        plan.options,
+        {"parallel_drafting": "peagle" in pair.drafter.kind, **plan.options},
         experts_across_ranks=has_experts and several("data_parallel_size"),
         pipelined=several("pipeline_parallel_size"),
         own_scheduler=bool(engine.get("scheduler_cls")),
         cpu_state_fault=has_cpu_state_fault(pair.target.kind, plan.platform, plan.release),
+        replays_ssm=is_on(engine.get("use_replayssm")),
     )
 
 
@@ -78,3 +97,14 @@ def findings(pair: Pair, method: Method) -> Findings:
         yield "error", refusal(reason)
     elif reason:
         yield "ok", f"K will be fixed, because {reason}."
+
+
+def range_of_auto(pair: Pair, method: Method, lengths: Lengths) -> Findings:
+    plan = pair.plan
+    if plan.tokens is not None or not lengths.start or obstacle(setup_of(pair, method)):
+        return
+    budget = lora.budget_of(plan)
+    ceiling = plan.ceiling or default_ceiling(method, lengths, lengths.start, budget)
+    lowered = not plan.ceiling and ceiling < (method.ceiling(lengths) or 0)
+    cause = f", because {budget}" if lowered else ""
+    yield "ok", f"K will follow the load, from 0 to {ceiling}{cause}."

@@ -10,6 +10,8 @@ RULES = ROOT / "deploy/prometheus/alerts.yml"
 MINUTES, LONG = 30, 400
 UP = f"1+0x{LONG}"
 COMPLETIONS = 'requests_total{route="/v1/completions",status="%d"}'
+STARTED = "process_start_time_seconds"
+FALLBACK = 'start_fallback{dropped="auto,lookup",cause="No."}'
 
 
 def counters(steps=6000, drafts=6000, first=4800, tokens=15000, **others):
@@ -91,6 +93,14 @@ CASES = {
     "in a crash loop": ({}, UP, "0 0 0 1 " * 8, ["EngineDown"]),
     "restarting": ({}, "1+0x28 0 1", "1+0x28 stale 0", []),
     "back": ({}, UP, "0+0x25 1+0x4", []),
+    "on a first start": ({}, "0 0 1+0x28", "_ _ 0+0x28", []),
+    "just ready, after a first start": ({}, UP, "0+0x28 1 1", []),
+    "hours on a first start": ({}, UP, f"0+0x{LONG}", ["EngineDown"]),
+    "never reached": ({}, "0+0x30", "_", ["EngineDown"]),
+    "a first start that crashed once": ({STARTED: "1+0x9 2+0"}, UP, "0+0x30", []),
+    "a first start that crashes": ({STARTED: "1+0x9 2+0x9 3+0"}, UP, "0+0x30", ["EngineDown"]),
+    "a first start that failed": ({FALLBACK: "1+0"}, UP, UP, ["StartFellBack"]),
+    "one start": ({"start_fallback": "0+0"}, UP, UP, []),
     "queue full": (refusing("queue", 20, 503), UP, UP, ["Refusals"]),
     "wrong keys": (refusing("key", 20, 401), UP, UP, ["Refusals"]),
     "a key at its limit": (refusing("rate_limit", 5000, 429), UP, UP, []),
@@ -111,7 +121,8 @@ CASES = {
 
 def series(name, values, method):
     name, _, labels = name.removesuffix("}").partition("{")
-    own = "" if name == "up" else f'model="m",method="{method}",'
+    name = name.replace(f"draftgate_{STARTED}", STARTED)
+    own = "" if name in ("up", STARTED) else f'model="m",method="{method}",'
     return {"series": f'{name}{{job="draftgate",instance="a",{own}{labels}}}', "values": values}
 
 

@@ -28,8 +28,9 @@ VALUES = {
 }
 
 
-def render(values):
-    text = tool("helm", "template", "one", CHART, "--values=-", text=yaml.safe_dump(values))
+def render(values, operator=True):
+    kinds = ["--api-versions=monitoring.coreos.com/v1/ServiceMonitor"] * operator
+    text = tool("helm", "template", "one", CHART, "--values=-", *kinds, text=yaml.safe_dump(values))
     return {one["kind"]: one for one in yaml.safe_load_all(text)}
 
 
@@ -114,3 +115,23 @@ def test_compiled_kernels_outlive_a_pod_in_a_claim(values, source):
     pod, container = pod_of(render(values))
     assert {"name": "cache", "mountPath": "/cache"} in container["volumeMounts"]
     assert {"name": "cache", **source} in pod["volumes"]
+
+
+def test_the_default_deployment_is_that_of_compose():
+    deployment = render({})["ConfigMap"]["data"]["deployment.yaml"]
+    assert yaml.safe_load(deployment) == yaml.safe_load((ROOT / "deploy/rocm.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("values", "operator", "made"),
+    [({}, False, False), ({}, True, True), ({"enabled": True}, False, True)],
+)
+def test_a_service_monitor_is_made_only_where_it_can_be_or_on_request(values, operator, made):
+    assert ("ServiceMonitor" in render({"serviceMonitor": values}, operator)) == made
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware"), [("defaults", "rocm"), ("everything", "cuda"), ("cpu", "cpu")]
+)
+def test_the_images_tag_follows_the_hardware(name, hardware):
+    assert pod_of(render(VALUES[name]))[1]["image"] == f"draftgate:0.1.0-{hardware}"

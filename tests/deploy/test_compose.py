@@ -1,10 +1,13 @@
 import re
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
+from app.api.banner import exposure_warning
+from app.config.sources.environment import PUBLISHED_VARIABLE
 from tests.deploy.tools import compose, tool
 from tests.support import ROOT
 
@@ -14,6 +17,7 @@ BASES = {
     ("cpu",): "docker.io/vllm/vllm-openai-cpu:v{}-x86_64",
 }
 COMBINATIONS = [(*hardware, *router) for hardware in BASES for router in ((), ("router",))]
+COMBINATIONS.append(("router", "router-8"))
 EXAMPLE = (ROOT / ".env.example").read_text()
 DOCKERFILE = (ROOT / "Dockerfile.rocm").read_text()
 (VERSION,) = re.findall(r"^ARG VLLM_VERSION=(.+)$", DOCKERFILE, re.MULTILINE)
@@ -58,7 +62,7 @@ def test_every_override_is_in_a_combination():
 
 
 def test_the_gateways_start_and_have_time_to_drain(services, overrides, accepted, tmp_path, caplog):
-    assert len(gateways(services)) == 1 + ("router" in overrides)
+    assert len(gateways(services)) == 1 + ("router" in overrides) + 6 * ("router-8" in overrides)
     for gateway in gateways(services).values():
         deployment, args = started_by(accepted, gateway, tmp_path)
         cpu = "cpu" in overrides
@@ -69,8 +73,32 @@ def test_the_gateways_start_and_have_time_to_drain(services, overrides, accepted
     assert "not a Draftgate variable" not in caplog.text
 
 
+def test_the_default_is_the_whole_product(tmp_path, accepted):
+    deployment, args = started_by(accepted, compose(tmp_path)["gateway"], tmp_path)
+    # With neither stated, `auto` and the lookup are on, and a start that fails falls back.
+    assert (deployment.drafter.num_speculative_tokens, deployment.drafter.lookup) == (None, None)
+    assert args.max_model_len is None
+    assert (args.reasoning_parser, args.tool_call_parser) == ("qwen3", "hermes")
+    assert args.enable_auto_tool_choice
+
+
+def test_the_router_reaches_each_of_eight_gateways_on_its_own_gpu(tmp_path):
+    services = compose(tmp_path, "router", "router-8")
+    gpus = [one["environment"]["CUDA_VISIBLE_DEVICES"] for one in gateways(services).values()]
+    assert gpus == list("01234567")
+    assert services["router"]["command"][1:] == [f"http://{n}:8000" for n in gateways(services)]
+
+
+@pytest.mark.parametrize(("dotenv", "warned"), [("", False), ("GATEWAY_BIND=0.0.0.0", True)])
+def test_only_a_published_gateway_warns_that_it_has_no_key(tmp_path, dotenv, warned):
+    published = compose(tmp_path, dotenv=dotenv)["gateway"]["environment"][PUBLISHED_VARIABLE]
+    with socket.socket() as listener:
+        listener.bind(("0.0.0.0", 0))
+        assert bool(exposure_warning(listener, False, published)) == warned
+
+
 def test_each_gateway_gets_its_hardware_and_no_other(services, overrides):
-    hardware = tuple(name for name in overrides if name != "router")
+    hardware = tuple(name for name in overrides if not name.startswith("router"))
     workflow = yaml.safe_load((ROOT / ".github/workflows/images.yml").read_text())
     published = [
         base_image({"VLLM_IMAGE": row["image"], "TAG_SUFFIX": row["suffix"]})
@@ -152,6 +180,8 @@ def test_one_line_swaps_the_drafter(tmp_path, accepted, saved):
     services = compose(tmp_path, dotenv=saved.format("DRAFTGATE_PRESET=qwen3-8b-dflash"))
     deployment, _ = started_by(accepted, services["gateway"], tmp_path)
     assert (deployment.model, deployment.drafter.method) == ("Qwen/Qwen3-8B", "dflash")
+    assert deployment.drafter.num_speculative_tokens == 11
+    assert "reasoning_parser" not in deployment.engine
 
 
 @pytest.mark.parametrize("hardware", BASES)

@@ -55,7 +55,8 @@ class Replica:
 
 def router_command(folder, replicas):
     """What Compose would run, with this machine's addresses."""
-    command = json.dumps(compose(folder, "cpu", "router")["router"]["command"])
+    router = compose(folder, "cpu", "router")["router"]
+    command = json.dumps([*router["entrypoint"][1:], *router["command"]])
     for name, replica in zip(("gateway", "gateway-2"), replicas, strict=True):
         command = command.replace(f"//{name}:8000", f"//127.0.0.1:{replica.port}")
     here = ["--host=127.0.0.1", "--port={port}", f"--prometheus-port={free_port()}"]

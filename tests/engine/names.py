@@ -26,6 +26,7 @@ def _is_text(action):
 def here():
     """The rows for the vLLM that this process imports, without their releases."""
     from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
+    from vllm.model_executor.models.registry import _SPECULATIVE_DECODING_MODELS
 
     from app.engine.config.arguments import make_parser
 
@@ -36,11 +37,15 @@ def here():
         if isinstance(action, argparse.BooleanOptionalAction):
             kind = "switch"
         if kind != "switch" or not flag.startswith("--no-"):
-            rows.append([flag, option if option != flag else "", kind])
+            nargs = "append" if isinstance(action, argparse._AppendAction) else action.nargs
+            nargs = {None: "1", "*": "+"}.get(nargs, str(nargs))
+            rows.append([flag, option if option != flag else "", kind, nargs])
     for field in dataclasses.fields(SpeculativeConfig):
         kind = "text" if field.type in (str, str | None) else "other"
-        rows.append([f"drafter.{field.name}", "", kind])
-    return rows + [[f"method.{name}", "", "other"] for name in typing.get_args(SpeculativeMethod)]
+        rows.append([f"drafter.{field.name}", "", kind, ""])
+    names = [f"method.{name}" for name in typing.get_args(SpeculativeMethod)]
+    names += [f"architecture.{name}" for name in _SPECULATIVE_DECODING_MODELS]
+    return rows + [[name, "", "other", ""] for name in names]
 
 
 def main():
@@ -54,7 +59,7 @@ def main():
             releases.setdefault(tuple(row), []).append(str(release))
     with TABLE.open("w") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["name", "short_for", "kind", "first", "last"])
+        writer.writerow(["name", "short_for", "kind", "nargs", "first", "last"])
         for row, have_it in sorted(releases.items()):
             # Open ends, so that a new release changes only the rows that it changes.
             first = have_it[0] if have_it[0] != str(RELEASES[0]) else ""

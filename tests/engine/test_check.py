@@ -85,7 +85,7 @@ def test_without_vllm_a_flag_is_read_as_its_parser_reads_it():
 
 
 def test_the_table_of_names_is_that_of_this_vllm():
-    listed = [list(one[:3]) for one in vllm_names.all_names() if one.is_in(compat.RELEASE)]
+    listed = [list(one[:4]) for one in vllm_names.all_names() if one.is_in(compat.RELEASE)]
     assert listed == sorted(names.here()), "Run `make vllm-names`."
 
 

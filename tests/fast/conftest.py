@@ -26,7 +26,7 @@ class Checked:
 @pytest.fixture
 def check(draftgate):
     def check(*argv):
-        outcome = draftgate("check", "--vllm-version=0.35", *argv, "--json")
+        outcome = draftgate("check", "--vllm-version=0.36", *argv, "--json")
         assert outcome.out, outcome.err
         return Checked(outcome.code, json.loads(outcome.out))
 

@@ -6,6 +6,7 @@ meta-llama/Llama-3.1-8B-Instruct:
 z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat:
   config.json:
     model_type: qwen3
+    architectures: [DFlashDraftModel]
     block_size: 10
     dflash_config:
       target_layer_ids: [1, 8, 15, 22, 29]
@@ -74,6 +75,7 @@ openai/gpt-oss-20b:
 z-lab/gpt-oss-20b-DFlash:
   config.json:
     model_type: gpt_oss
+    architectures: [DFlashDraftModel]
     block_size: 8
     dflash_config:
       target_layer_ids: [1, 6, 11, 16, 21]

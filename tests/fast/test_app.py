@@ -177,7 +177,7 @@ def test_json_in_utf_16_is_refused_because_its_depth_is_not_measured():
 def test_listening_beyond_loopback_with_no_key_gets_a_warning(host, has_keys, warned):
     with socket.socket() as bound:
         bound.bind((host, 0))
-        assert ("NO API KEY" in (exposure_warning(bound, has_keys=has_keys) or "")) == warned
+        assert ("NO API KEY" in (exposure_warning(bound, has_keys) or "")) == warned
 
 
 def test_a_model_name_stays_text_in_the_curl_line():

@@ -29,7 +29,7 @@ def pairs(configs):
 
 
 @pytest.mark.parametrize("platform", ["rocm", "cuda", "cpu"])
-@pytest.mark.parametrize("version", ["0.32", "0.35"])
+@pytest.mark.parametrize("version", ["0.32", "0.36"])
 def test_every_published_pair_fits_and_shows_its_method(check, pairs, platform, version):
     for method, target, drafter in pairs:
         flag = f"--spec-model={drafter}" if drafter else f"--spec-method={method}"
@@ -98,9 +98,12 @@ def test_a_preset_fits_on_both_kinds_of_gpu(check, folder_of, name):
     argv = [folder_of(preset.model), f"--preset={name}"]
     if drafter := preset.drafter.get("model"):
         argv.append(f"--spec-model={folder_of(drafter)}")
-    for platform, version in product(["rocm", "cuda"], ["0.32", "0.35"]):
+    for platform, version in product(["rocm", "cuda"], ["0.32", "0.36"]):
         checked = check(*argv, "--platform", platform, "--vllm-version", version)
         assert checked.report["verdict"] == "fits", checked
+        steered = check(*argv, "--platform", platform, "--spec-tokens=auto")
+        assert steered.report["speculative_tokens"]["start"], steered
+        assert "K will follow the load" in steered.said("ok")
         assert checked.report["method"] == preset.drafter["method"]
         assert ("target's hidden size" if drafter else "1 MTP layer") in checked.said("ok")
 
@@ -116,7 +119,6 @@ def test_an_eagle_head_in_mistrals_format_is_checked(check, checkpoints, tmp_pat
         return check(target, "--spec-method=eagle", "--spec-model", tmp_path)
 
     assert checked().report["verdict"] == "fits"
-    assert "only its fit to the target is checked" in checked().said("warning")
     assert f"expects hidden size {2 * width}" in checked(dim=2 * width).said("error")
     assert f"has {2 * tokens} tokens" in checked(vocab_size=2 * tokens).said("error")
     short = checked(max_position_embeddings=8, yarn={"factor": 2})

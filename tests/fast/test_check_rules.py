@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints import PAIRS, QWEN3
 
+ROCM_ATTN = "--attention-backend=ROCM_ATTN"
 UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
 YARN = {"rope_type": "yarn", "factor": 2}
 
@@ -181,12 +182,14 @@ def test_memory_comes_from_the_headers_where_they_are(check, checkpoints):
         ("eagle3", "-sc.rejection_sample_method=fly", "error", "changes the output"),
         ("eagle3", "-sc.rejection_sample_method=block", None, ""),
         ("eagle3", '--hf-overrides {"hidden_size":64}', "error", "has 64"),
-        ("eagle3", "--platform=rocm", "warning", "half the throughput"),
+        ("eagle3", "--platform=rocm", None, ""),
+        ("eagle3", f"--platform=rocm {ROCM_ATTN}", "warning", "half the throughput"),
+        ("dspark", f"--platform=rocm {ROCM_ATTN}", "warning", "prefill kernel"),
         ("eagle3", f"--platform=rocm -sc.attention_backend={UNIFIED}", None, ""),
         ("eagle3", "--platform=cuda", None, ""),
         ("eagle3", "--platform=cuda --attention-backend rocm_attn", "error", "ROCm only"),
         ("mtp", "--platform=rocm -ac.backend FLASHINFER", "error", "NVIDIA only"),
-        ("dflash", "--platform=rocm", "warning", "collapse in a batch"),
+        ("dflash", f"--platform=rocm {ROCM_ATTN}", "warning", "collapse in a batch"),
         ("dflash", f"--platform=rocm -sc.attention_backend={UNIFIED}", "error", "non-causal"),
         ("dflash", f"--platform=rocm --attention-backend={UNIFIED}", "warning", "names none"),
         ("dspark", f"--platform=rocm --attention-backend={UNIFIED}", "warning", "names none"),
@@ -206,7 +209,7 @@ def test_memory_comes_from_the_headers_where_they_are(check, checkpoints):
             "error",
             "heads of size 512",
         ),
-        ("mtp", "--vllm-version=0.40", "warning", "treats 0.40 as 0.35"),
+        ("mtp", "--vllm-version=0.40", "warning", "treats 0.40 as 0.36"),
     ],
 )
 def test_settings_and_platforms(check, method, line, level, pattern):

@@ -8,6 +8,8 @@ METHODS = [
     ("gemma4-mtp", "mtp", "assistant"),
     ("eagle3", "eagle3", "head"),
     ("dflash", "dflash", "head"),
+    ("dflash2", "dflash", "head"),
+    ("eagle", "eagle", "head"),
     ("dspark", "dspark", "head"),
     ("draft-model", "draft_model", "small"),
     ("ngram", "ngram", None),

@@ -107,7 +107,7 @@ def test_some_targets_keep_the_depth_unless_a_width_is_stated(check, edited, cha
 def test_a_drafter_built_for_one_k_keeps_it_whatever_is_stated(check, checkpoints, edited):
     target = [checkpoints / "qwen3", "--max-lookup-tokens=30", "--spec-model"]
     second = edited("dflash", architectures=["DFlash2DraftModel"])
-    assert "built for one K" in said(check(*target, second))
+    assert "model for one K" in said(check(*target, second))
     assert said(check(*target, checkpoints / "dflash")) == ""
     on_v1 = check(*target, checkpoints / "dflash", "--platform=cpu", "--vllm-version=0.32")
     assert "V1 runner" in said(on_v1)

@@ -11,7 +11,9 @@ logger = logging.getLogger(__name__)
 PREFIX = "DRAFTGATE_"
 CONFIG_VARIABLE = "DRAFTGATE_CONFIG"
 ADMIN_KEY_VARIABLE = "DRAFTGATE_ADMIN_KEY"
-_READ_ELSEWHERE = (CONFIG_VARIABLE, ADMIN_KEY_VARIABLE)
+# Compose sets it. It is no setting, because a file that had it could be served anywhere.
+PUBLISHED_VARIABLE = "DRAFTGATE_PUBLISHED_ON"
+_READ_ELSEWHERE = (CONFIG_VARIABLE, ADMIN_KEY_VARIABLE, PUBLISHED_VARIABLE)
 VARIABLES = {PREFIX + name.upper(): name for name in (*OWN_OPTIONS, "api_key")}
 # vLLM has its own variables for two of the limits. Ours beat them.
 VLLM_LIMITS = {"max_n": "VLLM_MAX_N_SEQUENCES", "max_prompts": "VLLM_MAX_COMPLETION_PROMPTS"}

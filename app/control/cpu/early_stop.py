@@ -6,14 +6,15 @@ token. A probability is passed as its bin: the number of whole tenths in it.
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
-
-import numpy as np
 
 from ..lookup.cost_model import StepShape
 from ..lookup.draft import Draft
+from ..lookup.host_planner import HostPlanner
 from ..lookup.match_acceptance import RunningMeans, copy_level
-from ..lookup.planner import LookupPlanner, ModelDrafts, RunnerTraits, StepReview, VerifiedDraft
+from ..lookup.planner import EngineTraits, StepGrades, StepReview, VerifiedDrafts
 from ..steering import Steering
 from ..step import Step
 from .skipping import SkippedDrafter
@@ -32,16 +33,16 @@ class EarlyStopRule(NamedTuple):
     takeover_lengths: Mapping[str, Sequence[int]]
 
 
-class EarlyStopPlanner(LookupPlanner):
+class EarlyStopPlanner(HostPlanner):
     def __init__(
         self,
         steering: Steering,
-        widths: Sequence[int],
+        max_width: int,
         with_fixed_k: bool,
         drafter: SkippedDrafter,
         can_stop: bool,
     ) -> None:
-        super().__init__(steering, widths, with_fixed_k, RunnerTraits(shows_drafts=True))
+        super().__init__(steering, max_width, with_fixed_k, EngineTraits())
         self._drafter, self._can_stop = drafter, can_stop
         self._acceptance = RunningMeans([(n + 1) / (_NUM_BINS + 0.5) for n in range(_NUM_BINS)])
         # By request, the bins of the drafts that the worker has just made.
@@ -89,7 +90,7 @@ class EarlyStopPlanner(LookupPlanner):
         }
         return EarlyStopRule(self._acceptance.values, min_survival, takeover_lengths)
 
-    def review(self, step: Step, results: Sequence[VerifiedDraft]) -> StepReview:
+    def review(self, step: Step, results: VerifiedDrafts) -> StepReview:
         review = super().review(step, results)
         self._spared_steps += self._reported_passes() == 0
         return review
@@ -105,25 +106,25 @@ class EarlyStopPlanner(LookupPlanner):
         return self._drafter.backfill_tokens()
 
     def _model_prospects(
-        self, req_id: str, draft: Draft, mean: np.ndarray
-    ) -> tuple[np.ndarray, int]:
+        self, req_id: str, draft: Draft, mean: Sequence[float]
+    ) -> tuple[Sequence[float], int]:
         """With the drafter's own probabilities, each token is verified only on its merits."""
         bins = self._draft_bins[req_id] = self.reported_bins.get(req_id, ())
         if not bins:
             return super()._model_prospects(req_id, draft, mean)
-        return np.cumprod([self._acceptance.values[n] for n in bins]), 0
+        return list(accumulate((self._acceptance.values[n] for n in bins), mul)), 0
 
-    def _learn(self, result: VerifiedDraft, model_accepted: int) -> None:
-        num_graded = min(model_accepted + 1, len(result.output))
-        for position, n in enumerate(self._draft_bins.get(result.req_id, ())[:num_graded]):
+    def _learn(self, req_id: str, output: Sequence[int], model_accepted: int) -> None:
+        num_graded = min(model_accepted + 1, len(output))
+        for position, n in enumerate(self._draft_bins.get(req_id, ())[:num_graded]):
             self._acceptance.observe(n, position < model_accepted)
 
-    def _gradable(self, drafts: ModelDrafts) -> ModelDrafts:
+    def _gradable(self, grades: StepGrades) -> tuple[list[int], list[int], int]:
         if not self._stopped_in_flight.popleft():
-            return drafts
+            return super()._gradable(grades)
         # Later tokens are drafted only where the drafter is confident, so their rates are biased.
-        return ModelDrafts(
-            [drafts.num_positions] * len(drafts.lengths),
-            [min(1, accepted) for accepted in drafts.accepted],
-            int(any(drafts.lengths)),
+        return (
+            [grades.num_positions] * len(grades.model_lengths),
+            [min(1, accepted) for accepted in grades.model_accepted],
+            int(any(grades.model_lengths)),
         )

@@ -1,17 +1,22 @@
 """A step's time from its tokens and the drafter's passes, so that width and depth are priced apart.
 
 A Kalman filter over a linear model. Time is piecewise linear in the number of tokens, because on
-most machines the first few are nearly free. No constant is in seconds.
+most machines the first few are nearly free. It jumps where a step no longer fits a CUDA graph.
+No constant is in seconds.
 """
 
+import math
+from bisect import bisect_right
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
-_KNOTS = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1 << 20], float)
-_SPANS = np.diff(_KNOTS)
+_KNOTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512)
+_STARTS, _SPANS = np.array(_KNOTS, float), np.diff([*_KNOTS, 1 << 20]).astype(float)
 # Indices into the state. From `_SLOPES` on, it has the seconds per token between each two knots.
-_STEP, _REQUEST, _PASS, _PASS_REQUEST, _DRAFTER_TOKEN, _SLOPES = range(6)
+_STEP, _REQUEST, _PASS, _PASS_REQUEST, _DRAFTER_TOKEN, _NO_GRAPH, _SLOPES = range(7)
 # Relative measurement noise. Prefill has no logits and no full CUDA graph, so it fits less well.
 _NOISE, _PREFILL_NOISE = 0.08, 0.25
 _OUTLIER_SIGMAS = 3
@@ -20,6 +25,9 @@ _SPEED_DRIFT, _DRIFT = 0.015, 0.004
 # Draft tokens are priced this many sigmas low, or an overpriced width would never be tried.
 _OPTIMISM_SIGMAS = 0.5
 _MAX_EARLY_STEPS = 16
+# With no graph the host launches each kernel. The prior is that this doubles a short step's time,
+# with a sigma of this many such steps.
+_NO_GRAPH_SIGMA = 3
 
 
 class StepShape(NamedTuple):
@@ -31,22 +39,10 @@ class StepShape(NamedTuple):
     prompt_tokens: int = 0
 
 
-def _by_segment(num_tokens: np.ndarray) -> np.ndarray:
-    """For each count, how many of its tokens fall between each two knots."""
-    segments: np.ndarray = np.minimum(np.maximum(num_tokens[:, None] - _KNOTS[:-1], 0), _SPANS)
-    return segments
-
-
-def _terms(shape: StepShape) -> np.ndarray:
-    """The observation vector."""
-    num_reqs, decode_tokens, passes, drafter_tokens, prompt_tokens = shape
-    drafter_tokens += decode_tokens if passes else 0
-    linear = [1, num_reqs, passes, passes * num_reqs, drafter_tokens]
-    return np.concatenate([linear, _by_segment(np.array([decode_tokens + prompt_tokens]))[0]])
-
-
 class StepCostModel:
-    def __init__(self) -> None:
+    def __init__(self, graph_tokens: int | None = None) -> None:
+        """A step with more than `graph_tokens` tokens runs without a CUDA graph."""
+        self._graph_tokens = graph_tokens or math.inf
         # The steps seen before one that suits as a prior. None once there has been one.
         self._early: list[tuple[StepShape, float]] | None = []
         self._set_prior(StepShape(1, 1, 0), 1)
@@ -64,33 +60,58 @@ class StepCostModel:
                 self._update(*earlier)
 
     def seconds(self, shape: StepShape) -> float:
-        return max(float(_terms(shape) @ self._state), self._min_seconds)
+        """The product of the step's terms and the state, in plain Python as it is called often."""
+        num_tokens = max(1, shape.decode_tokens + shape.prompt_tokens)
+        knot, values = bisect_right(_KNOTS, num_tokens) - 1, self._values
+        seconds = self._at_knots[knot] + (num_tokens - _KNOTS[knot]) * values[_SLOPES + knot]
+        seconds += sum(map(mul, self._linear_terms(shape), values))
+        seconds += values[_NO_GRAPH] * (num_tokens > self._graph_tokens)
+        return max(seconds, self._min_seconds)
 
     def seconds_with_drafts(self, shape: StepShape, draft_tokens: np.ndarray) -> np.ndarray:
         """The seconds of that step with each of these numbers of draft tokens added."""
-        before = shape.decode_tokens
-        added = _by_segment(before + draft_tokens) - _by_segment(np.array([before]))
-        variance = ((added @ self._covariance[_SLOPES:, _SLOPES:]) * added).sum(axis=1)
-        extra = added @ self._state[_SLOPES:] - _OPTIMISM_SIGMAS * np.sqrt(np.maximum(variance, 0))
+        terms = self._token_terms(shape.decode_tokens + np.concatenate([[0], draft_tokens]))
+        added, covariance = terms[1:] - terms[0], self._covariance[_NO_GRAPH:, _NO_GRAPH:]
+        sigmas = np.sqrt(np.maximum(((added @ covariance) * added).sum(axis=1), 0))
+        extra = added @ self._state[_NO_GRAPH:] - _OPTIMISM_SIGMAS * sigmas
         if shape.passes:
-            extra += draft_tokens * self._state[_DRAFTER_TOKEN]
+            extra += draft_tokens * self._values[_DRAFTER_TOKEN]
         seconds: np.ndarray = self.seconds(shape) + np.maximum(extra, 0)
         return seconds
+
+    def _linear_terms(self, shape: StepShape) -> tuple[int, ...]:
+        """The observation vector, up to `_NO_GRAPH`."""
+        num_reqs, decode_tokens, passes, drafter_tokens, _ = shape
+        return 1, num_reqs, passes, passes * num_reqs, drafter_tokens + decode_tokens * (passes > 0)
+
+    def _token_terms(self, num_tokens: np.ndarray) -> np.ndarray:
+        """The rest of that vector, with a row for each count of tokens."""
+        counts = num_tokens[:, None]
+        between_knots = np.minimum(np.maximum(counts - _STARTS, 0), _SPANS)
+        return np.concatenate([counts > self._graph_tokens, between_knots], axis=1)
+
+    def _set_state(self, state: np.ndarray) -> None:
+        self._state = state
+        self._values: list[float] = state.tolist()
+        self._at_knots = list(accumulate((state[_SLOPES:] * _SPANS).tolist(), initial=0.0))
 
     def _set_prior(self, shape: StepShape, seconds: float) -> None:
         num_tokens = shape.decode_tokens + shape.prompt_tokens
         token = seconds / (num_tokens + 20)
         step = (seconds - token * num_tokens) / (1 + 0.1 * shape.passes)
-        linear = [step, token / 10, step / 10, token / 10, token / 10]
-        self._state = np.array(linear + [token] * len(_SPANS))
+        linear = [step, token / 10, step / 10, token / 10, token / 10, step]
+        self._set_state(np.array(linear + [token] * len(_KNOTS)))
         self._covariance = np.diag(np.square(self._state))
-        log_knots = np.log(_KNOTS[:-1])
+        self._covariance[_NO_GRAPH, _NO_GRAPH] *= _NO_GRAPH_SIGMA**2
+        log_knots = np.log(_STARTS)
         correlation = np.exp(-abs(log_knots[:, None] - log_knots) / 2)
         self._covariance[_SLOPES:, _SLOPES:] = (1.5 * token) ** 2 * correlation
         self._min_seconds = step / 100
 
     def _update(self, shape: StepShape, seconds: float) -> None:
-        state, terms = self._state, _terms(shape)
+        num_tokens = np.array([shape.decode_tokens + shape.prompt_tokens])
+        terms = np.concatenate([self._linear_terms(shape), self._token_terms(num_tokens)[0]])
+        state = self._state
         expected, cross = float(terms @ state), self._covariance @ terms
         noise = _PREFILL_NOISE if shape.prompt_tokens else _NOISE
         error = seconds - expected
@@ -99,8 +120,9 @@ class StepCostModel:
         if error**2 > _OUTLIER_SIGMAS**2 * variance:
             # An outlier may be a pause, so it moves the state little and mostly adds variance.
             variance, drift = error**2 / 2, 0.1
-        state = self._state = state + cross * (error / variance)
+        state = state + cross * (error / variance)
         state[:_SLOPES] = np.maximum(state[:_SLOPES], 0)
+        self._set_state(state)
         self._covariance += np.outer(state, state * drift**2) - np.outer(cross, cross / variance)
         sigmas = _DRIFT * state
         # Attention slows as contexts grow. No term has their length, so this one drifts faster.

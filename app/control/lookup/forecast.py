@@ -4,8 +4,8 @@ A forecast is needed because the drafter's depth is set before the lookup runs, 
 so is the width. It is kept by the request's state: its copy level and the length of its last match.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,10 +15,14 @@ from .match_acceptance import NUM_COPY_LEVELS, NUM_LENGTH_BUCKETS
 _PRIOR_WEIGHT, _MAX_WEIGHT = 4, 50
 # The same for gains. They are observed counts and not probabilities, so they vary more.
 _GAINS_PRIOR_WEIGHT, _GAINS_MAX_WEIGHT = 16, 300
+_NUM_STATES = NUM_COPY_LEVELS * NUM_LENGTH_BUCKETS
+
+OneOrMany = TypeVar("OneOrMany", int, np.ndarray)
 
 
-def state_of(level: int, bucket: int) -> int:
-    return level * NUM_LENGTH_BUCKETS + bucket
+def state_of(level: OneOrMany, bucket: OneOrMany) -> OneOrMany:
+    state: OneOrMany = level * NUM_LENGTH_BUCKETS + bucket
+    return state
 
 
 class SurvivalForecast:
@@ -35,38 +39,47 @@ class SurvivalForecast:
         self._survival = np.array([s**0.7 * (0.55 + 0.42 * s**0.5) ** lengths for s in strengths])
         self._weights = [_PRIOR_WEIGHT] * len(self._survival)
 
-    def observe(self, state: int, survival: np.ndarray) -> None:
+    def observe(self, state: int, survival: Sequence[float]) -> None:
         weight = self._weights[state] = min(self._weights[state] + 1, _MAX_WEIGHT)
         row = self._survival[state]
         row *= 1 - 1 / weight
-        row[: len(survival)] += survival / weight
+        if survival:
+            row[: len(survival)] += [share / weight for share in survival]
 
-    def mean(self, states: Iterable[int]) -> np.ndarray:
-        rows, shares = _shares(states)
-        mean: np.ndarray = shares @ self._survival[rows]
-        return mean
+    def mean(self, states: Sequence[int]) -> list[float]:
+        return _mean_row(self._survival, states)
 
 
 class PassGains:
     """For each state of a request, the tokens that each drafter pass adds to the lookup's."""
 
     def __init__(self, depth: int) -> None:
-        self._means = np.zeros((NUM_COPY_LEVELS * NUM_LENGTH_BUCKETS, depth))
-        self._weights = np.zeros_like(self._means)
+        self._depth = depth
+        self._means = [[0.0] * depth for _ in range(_NUM_STATES)]
+        self._weights = [[0] * depth for _ in range(_NUM_STATES)]
+        # An estimate is the evidence's part plus a share of the prior. A row has both, by pass.
+        self._parts = np.repeat([[0.0] * depth + [1.0] * depth], _NUM_STATES, axis=0)
 
     def observe(self, state: int, gains: Sequence[int]) -> None:
-        means, weights = self._means[state, : len(gains)], self._weights[state, : len(gains)]
-        np.minimum(weights + 1, _GAINS_MAX_WEIGHT, out=weights)
-        means += (gains - means) / weights
+        means, weights = self._means[state], self._weights[state]
+        for index, gain in enumerate(gains):
+            weights[index] += weights[index] < _GAINS_MAX_WEIGHT
+            means[index] += (gain - means[index]) / weights[index]
+        priors = [_GAINS_PRIOR_WEIGHT / (weight + _GAINS_PRIOR_WEIGHT) for weight in weights]
+        evidence = [mean * (1 - share) for mean, share in zip(means, priors, strict=True)]
+        self._parts[state] = evidence + priors
 
-    def mean(self, states: Iterable[int], prior: np.ndarray) -> np.ndarray:
-        rows, shares = _shares(states)
-        weights = self._weights[rows]
-        total = self._means[rows] * weights + prior * _GAINS_PRIOR_WEIGHT
-        mean: np.ndarray = shares @ (total / (weights + _GAINS_PRIOR_WEIGHT))
-        return mean
+    def mean(self, states: Sequence[int], prior: Sequence[float]) -> list[float]:
+        parts = _mean_row(self._parts, states)
+        by_pass = zip(parts, parts[self._depth :], prior, strict=False)
+        return [evidence + share * gain for evidence, share, gain in by_pass]
 
 
-def _shares(states: Iterable[int]) -> tuple[list[int], np.ndarray]:
-    counts = Counter(states)
-    return list(counts), np.fromiter(counts.values(), float) / counts.total()
+def _mean_row(rows: np.ndarray, states: Sequence[int]) -> list[float]:
+    if len(states) == 1:
+        row = rows[states[0]]
+    else:
+        row = np.bincount(np.frombuffer(bytes(states), np.uint8), minlength=_NUM_STATES) @ rows
+        row /= len(states)
+    mean: list[float] = row.tolist()
+    return mean

@@ -6,8 +6,8 @@ is graded from the output, whether or not it was verified.
 
 from bisect import bisect_right
 from collections.abc import Sequence
-
-import numpy as np
+from itertools import accumulate
+from operator import mul
 
 from .draft import MAX_MATCH_LENGTH, TEXTS, Draft, Match, common_prefix_length
 
@@ -16,8 +16,8 @@ _LENGTHS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, MAX_MATCH_LENGTH)
 NUM_LENGTH_BUCKETS = len(_LENGTHS)
 # A request's copy rate is the share of its recent tokens that the lookup predicted. A short match
 # continues far more often in a request that copies, so acceptance is learnt at three copy levels.
-_COPY_LEVEL_BOUNDS = (0.3, 0.6)
-NUM_COPY_LEVELS = len(_COPY_LEVEL_BOUNDS) + 1
+COPY_LEVEL_BOUNDS = (0.3, 0.6)
+NUM_COPY_LEVELS = len(COPY_LEVEL_BOUNDS) + 1
 # By copy level, the prior odds that a match continues, for each token of its length.
 _PRIOR_ODDS = (0.2, 0.5, 1.1)
 # In tokens: the weight of a prior, and the greatest weight of old evidence.
@@ -33,7 +33,7 @@ def length_bucket(length: int) -> int:
 
 
 def copy_level(copy_rate: float) -> int:
-    return bisect_right(_COPY_LEVEL_BOUNDS, copy_rate)
+    return bisect_right(COPY_LEVEL_BOUNDS, copy_rate)
 
 
 class RunningMeans:
@@ -56,7 +56,6 @@ class MatchAcceptance:
             [RunningMeans([1 - 1 / (1 + odds * n) for n in _LENGTHS]) for odds in _PRIOR_ODDS]
             for _ in TEXTS
         ]
-        self._cached_by_length: dict[tuple[int, int], np.ndarray] = {}
         # By text and length bucket: where lookup and model differ, the lookup's wins less losses.
         self._leads = [
             RunningMeans([0.1 if n >= _INITIAL_OVERRIDE_LENGTH else -0.1 for n in _LENGTHS])
@@ -65,12 +64,11 @@ class MatchAcceptance:
         # By text, the length from which a match overrides the model's draft.
         self.override_lengths = list(INITIAL_OVERRIDE_LENGTHS)
 
-    def survival(self, match: Match, level: int) -> np.ndarray:
+    def survival(self, match: Match, level: int) -> list[float]:
         """By position, the probability that the match's tokens are accepted at least that far."""
-        if (rates := self._cached_by_length.get((match.text, level))) is None:
-            values = self._rates[match.text][level].values
-            rates = self._cached_by_length[match.text, level] = np.array(values)[self._buckets]
-        return rates[match.length : match.length + len(match.tokens)].cumprod()
+        rates = self._rates[match.text][level].values
+        buckets = self._buckets[match.length : match.length + len(match.tokens)]
+        return list(accumulate(map(rates.__getitem__, buckets), mul))
 
     def min_lengths(self, rate: float, level: int) -> list[int]:
         """By text, the shortest match whose next token is right with at least that probability."""
@@ -86,7 +84,6 @@ class MatchAcceptance:
         for position in range(num_graded):
             bucket = self._buckets[found.length + position]
             self._rates[found.text][level].observe(bucket, position < num_hits)
-        self._cached_by_length.pop((found.text, level), None)
         agreed = common_prefix_length(draft.model, found.tokens)
         if agreed < min(num_graded, len(draft.model)):
             lead = (agreed < num_hits) - (output[agreed] == draft.model[agreed])

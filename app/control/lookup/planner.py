@@ -2,11 +2,15 @@
 
 `Steering` still chooses the model's K, and is shown each step as if the model alone had drafted.
 The planner skips the passes that a lookup makes needless, and gives each draft the width that pays.
+`HostPlanner` is its form for vLLM's V1 runner, and `DevicePlanner` for V2.
 """
 
+import math
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +18,8 @@ import numpy as np
 from ..steering import Steering
 from ..step import Step, StepCorrection, by_position
 from .cost_model import StepCostModel, StepShape
-from .draft import Draft, common_prefix_length
 from .tracker import DraftTracker
 
-# Learning takes time for each request, so in a larger batch the requests take turns.
-_MAX_LEARNT_PER_STEP = 16
 # A depth of 0 is allowed only while the batch is copying, or `Steering` could never try the
 # drafter. A batch is copying at this mean copy rate, or if the lookup should give a token each.
 _MIN_COPY_RATE = 0.5
@@ -28,55 +29,76 @@ _MIN_DEPTH_COMPARED = 2
 _MIN_LOOKUP_TOKENS = 0.3
 # One in this many steps is left to `Steering`, so that the later passes go on being graded.
 _FULL_DEPTH_PERIOD = 24
-# Padding costs too little on a GPU to be timed well, so a wider batch must be this much faster.
-_WIDENING_MARGIN = 1.03
 
 
-class VerifiedDraft(NamedTuple):
-    req_id: str
-    num_verified: int
+class VerifiedDrafts(NamedTuple):
+    """Each column has an entry for each request that a step decoded, even one with no draft."""
+
+    req_ids: Sequence[str]
+    num_verified: Sequence[int]
     # The accepted tokens, and the target's own.
-    output: Sequence[int]
+    outputs: Sequence[Sequence[int]]
+
+    def select(self, wanted: Sequence[bool]) -> "VerifiedDrafts":
+        return VerifiedDrafts(
+            list(compress(self.req_ids, wanted)),
+            list(compress(self.num_verified, wanted)),
+            list(compress(self.outputs, wanted)),
+        )
 
 
-class ModelDrafts(NamedTuple):
-    """The model's own drafts in one step, whether or not they were the ones verified."""
-
-    # For each request.
-    lengths: list[int]
-    accepted: list[int]
-    # How many positions can be graded.
+@dataclass(slots=True)
+class StepGrades:
+    # How many positions of the model's drafts can be graded.
     num_positions: int
+    # For each request: the length of the model's own draft, and how much of it was right, whether
+    # or not it was the draft that the step verified.
+    model_lengths: list[int] = field(default_factory=list)
+    model_accepted: list[int] = field(default_factory=list)
+    # By request: how many of the prediction's tokens were verified, and how many accepted.
+    predicted: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # By request: how many verified tokens only filled its draft up to the batch's width.
+    padding: dict[str, int] = field(default_factory=dict)
 
 
 class StepReview(NamedTuple):
     # What `Steering` is to observe.
     step: Step
     correction: StepCorrection
-    # By request: how many of the prediction's tokens were verified, and how many accepted.
-    predicted: dict[str, tuple[int, int]]
+    grades: StepGrades
 
 
-class RunnerTraits(NamedTuple):
-    # Whether the scheduler sees each draft before it is verified.
-    shows_drafts: bool
+class EngineTraits(NamedTuple):
     # Steps that are scheduled before the outcome of the first is known.
     lag: int = 1
     # Whether a step's output comes before its drafts are made.
     drafts_late: bool = False
+    # Whether the drafter makes its whole draft in one pass, at any depth.
+    drafts_a_block: bool = False
+    # The most tokens that a step may have and still run as a CUDA graph. None with no graphs.
+    graph_tokens: int | None = None
+    # The most tokens that the scheduler puts in a step.
+    max_tokens: float = math.inf
 
 
-class LookupPlanner:
+class LookupPlanner(ABC):
+    # How much faster than a narrower batch a wider one must be.
+    _WIDENING_MARGIN = 1.0
+
     def __init__(
-        self, steering: Steering, widths: Sequence[int], with_fixed_k: bool, runner: RunnerTraits
+        self,
+        steering: Steering,
+        widths: Sequence[int],
+        with_fixed_k: bool,
+        engine: EngineTraits,
+        depth_lag: int,
     ) -> None:
-        self._steering, self._with_fixed_k, self._runner = steering, with_fixed_k, runner
-        self._max_width = widths[-1]
-        self._widths = np.arange(self._max_width + 1) if runner.shows_drafts else np.array(widths)
-        # Where the drafts stay on the device, their depth is set a step before their width.
-        depth_lag = runner.lag + (not runner.shows_drafts)
-        self.tracker = DraftTracker(steering.ceiling, self._max_width, depth_lag, runner.lag)
-        self._costs = StepCostModel()
+        self._steering, self._with_fixed_k, self._engine = steering, with_fixed_k, engine
+        self._widths, self._max_width = widths, widths[-1]
+        self.tracker = DraftTracker(steering.ceiling, self._max_width, depth_lag, engine.lag)
+        self._costs = StepCostModel(engine.graph_tokens)
+        # By batch size and depth: each width with its step's seconds, until the costs next change.
+        self._prices: dict[tuple[int, int], list[tuple[int, float]]] = {}
         self._failure: str | None = None
         self._errors = self._spared_steps = self._depth_choices = self._num_reviews = 0
         self._last_depth = 0
@@ -113,23 +135,24 @@ class LookupPlanner:
             return None
         k, batch, states = steering.num_spec_tokens, len(req_ids), self._states(req_ids)
         width, lookup_tokens = self._best_width(0, states)
-        copy_rates = sum(tracker.requests[req_id].copy_rate for req_id in req_ids)
+        copy_rates = sum([tracker.requests[req_id].copy_rate for req_id in req_ids])
         copying = lookup_tokens >= 1 or copy_rates >= _MIN_COPY_RATE * batch
         if not copying and (lookup_tokens < _MIN_LOOKUP_TOKENS or not k):
             return None
         self._depth_choices += 1
         if self._depth_choices % _FULL_DEPTH_PERIOD == 0:
             return None
-        prior = steering.survival() * (1 - tracker.lookup_only.mean(states)[: steering.ceiling])
-        accepted = lookup_tokens + np.append(0, tracker.pass_gains.mean(states, prior).cumsum())
+        survivals = zip(steering.survival(), tracker.lookup_only.mean(states), strict=False)
+        prior = [model * (1 - lookup) for model, lookup in survivals]
+        accepted = list(accumulate(tracker.pass_gains.mean(states, prior), initial=lookup_tokens))
         drafter_tokens = self._drafter_tokens()
 
         def throughput(depth: int) -> float:
             # The tokens that the model adds must be verified too.
             verified = min(max(depth, width + accepted[depth] - lookup_tokens), self._max_width)
             num_tokens = round(batch * (1 + verified))
-            shape = StepShape(batch, num_tokens, depth, drafter_tokens if depth else 0)
-            return float(1 + accepted[depth]) / self._costs.seconds(shape)
+            shape = StepShape(batch, num_tokens, self._passes(depth), drafter_tokens * (depth > 0))
+            return (1 + accepted[depth]) / self._costs.seconds(shape)
 
         max_depth = max(k, _MIN_DEPTH_COMPARED)
         depths = [d for d in steering.choices if d <= max_depth and (d or copying)]
@@ -142,65 +165,35 @@ class LookupPlanner:
         self._in_flight.append((self._last_depth, depth))
         self._last_depth = depth
 
-    def lengths(self, drafts: Mapping[str, Draft]) -> dict[str, int]:
-        """How much of each draft to verify, where the scheduler sees the drafts."""
-        if not drafts:
-            return {}
-        mean, tracker, batch = self._steering.survival(if_drafted=True), self.tracker, len(drafts)
-        lengths, survivals = {}, {}
-        for req_id, draft in drafts.items():
-            request = tracker.requests[req_id]
-            request.draft = draft
-            model_survival, min_length = self._model_prospects(req_id, draft, mean)
-            survivals[req_id] = tracker.observe_draft(request, draft, model_survival)
-            tracker.push_state(request, draft.found.length)
-            lengths[req_id] = min(min_length, len(survivals[req_id]))
-        # Rank the remaining tokens of all drafts by survival, and find how many are worth adding.
-        base = batch + sum(survivals[req_id][:n].sum() for req_id, n in lengths.items())
-        ranked = -np.sort(-np.concatenate([survivals[req_id][n:] for req_id, n in lengths.items()]))
-        shape = StepShape(batch, batch + sum(lengths.values()), self._last_passes)
-        seconds = self._costs.seconds_with_drafts(shape, np.arange(len(ranked) + 1))
-        tokens = base + np.concatenate([[0], ranked.cumsum()])
-        # Time that this step does not take goes to later steps, which give at least the model's
-        # throughput. So that is the least that a second is worth.
-        rate = max((tokens / seconds).max(), self._model_throughput(batch))
-        if count := int(np.argmax(tokens - rate * seconds)):
-            for req_id, survival in survivals.items():
-                lengths[req_id] += int((survival[lengths[req_id] :] >= ranked[count - 1]).sum())
-        return lengths
-
-    def width(self, req_ids: Sequence[str]) -> int:
-        """One width for the whole batch, where the last drafts are still on the device."""
-        if not (self.active and req_ids):
-            return self._last_depth
-        return self._best_width(self._last_depth, self._states(req_ids))[0]
-
-    def review(self, step: Step, results: Sequence[VerifiedDraft]) -> StepReview:
+    def review(self, step: Step, results: VerifiedDrafts) -> StepReview:
         """Grade a finished step, and restate it for `Steering` with only the model's drafts."""
         verified_depth, depth = self._in_flight.popleft()
         passes = self._last_passes = self._passes_run(depth)
-        if self._runner.drafts_late:
-            passes = depth = verified_depth
-        drafts, predicted = self._grade(results, verified_depth)
-        lengths, accepted, num_positions = self._gradable(drafts)
+        if self._engine.drafts_late:
+            passes, depth = self._passes(verified_depth), verified_depth
+        self._num_reviews += 1
+        grades = StepGrades(verified_depth)
+        self._grade(results, grades)
+        lengths, accepted, num_positions = self._gradable(grades)
         batch = step.num_decode_reqs
         shape = self._last_shape = StepShape(
             batch, batch + sum(step.verified), passes, step.drafter_tokens, step.prompt_tokens
         )
-        model_shape = shape._replace(decode_tokens=batch + sum(lengths), passes=depth)
+        model_shape = StepShape(batch, batch + sum(lengths), self._passes(depth), *shape[3:])
         time_ratio = 1.0
         if model_shape != shape:
             time_ratio = self._costs.seconds(shape) / self._costs.seconds(model_shape)
         return StepReview(
             replace(step, verified=by_position(lengths), accepted=by_position(accepted)),
             StepCorrection(time_ratio, sum(step.accepted), num_positions),
-            predicted,
+            grades,
         )
 
     def observe_time(self, seconds: float) -> None:
         """The time of the step that was last reviewed, or 0 if it is unknown."""
         if seconds > 0:
             self._costs.observe(self._last_shape, seconds)
+            self._prices.clear()
 
     def report(self) -> dict[str, Any]:
         reason = "The lookup drafts wherever that is expected to pay."
@@ -217,87 +210,73 @@ class LookupPlanner:
             "spared_steps": self._spared_steps,
         }
 
-    def _grade(
-        self, results: Sequence[VerifiedDraft], depth: int
-    ) -> tuple[ModelDrafts, dict[str, tuple[int, int]]]:
-        """Also returns `StepReview.predicted`."""
-        tracker, model, predicted = self.tracker, ModelDrafts([], [], depth), {}
-        period = 1 + (len(results) - 1) // _MAX_LEARNT_PER_STEP
-        self._num_reviews += 1
-        # Drafts that stayed on the device did not pass through `lengths`, and are first seen here.
-        mean = None if self._runner.shows_drafts else self._steering.survival(if_drafted=True)
-        for turn, result in enumerate(results, self._num_reviews):
-            req_id, num_verified, output = result
-            request = tracker.requests.get(req_id)
-            if request is None or (draft := request.draft) is None:
-                tracker.counts.add("model", num_verified, len(output) - 1)
-                model.lengths.append(num_verified)
-                model.accepted.append(len(output) - 1)
-                continue
-            learn, request.draft = turn % period == 0, None
-            if mean is not None and learn:
-                tracker.observe_draft(request, draft, mean)
-            grade = tracker.grade(request, draft, num_verified, output, learn)
-            if learn:
-                self._learn(result, grade.model_accepted)
-            if mean is not None:
-                unbroken = common_prefix_length(draft.found.tokens, output) == len(output)
-                tracker.push_state(request, draft.found.length + len(output) if unbroken else 0)
-            model.lengths.append(grade.model_drafted)
-            model.accepted.append(grade.model_accepted)
-            if grade.prediction_drafted:
-                predicted[req_id] = (grade.prediction_drafted, grade.prediction_accepted)
-        return model, predicted
+    @abstractmethod
+    def _grade(self, results: VerifiedDrafts, grades: StepGrades) -> None:
+        """Add each request to `grades` and to the tracker's counts, and learn from some."""
+
+    def _grade_one(
+        self, req_id: str, num_verified: int, output: Sequence[int], grades: StepGrades, learn: bool
+    ) -> None:
+        request = self.tracker.requests.get(req_id)
+        if request is None or (draft := request.draft) is None:
+            self.tracker.counts.add("model", num_verified, len(output) - 1)
+            grades.model_lengths.append(num_verified)
+            grades.model_accepted.append(len(output) - 1)
+            return
+        request.draft = None
+        grade = self.tracker.grade(request, draft, num_verified, output, learn)
+        if learn:
+            self._learn(req_id, output, grade.model_accepted)
+        grades.model_lengths.append(len(draft.model))
+        grades.model_accepted.append(grade.model_accepted)
+        if grade.prediction_drafted:
+            grades.predicted[req_id] = (grade.prediction_drafted, grade.prediction_accepted)
+        if (padding := num_verified - draft.num_kept - len(draft.tail.tokens)) > 0:
+            grades.padding[req_id] = padding
 
     def _states(self, req_ids: Sequence[str]) -> list[int]:
-        return [self.tracker.requests[req_id].states[-1] for req_id in req_ids]
+        requests = self.tracker.requests
+        return [requests[req_id].states[-1] for req_id in req_ids]
 
     def _best_width(self, depth: int, states: Sequence[int]) -> tuple[int, float]:
         """The best width for the whole batch, and the accepted tokens for each request at it."""
         survival = self.tracker.lookup_only.mean(states)
         if depth:
-            either = np.maximum(survival[:depth], self._steering.survival()[:depth])
-            survival = np.maximum(survival, self.tracker.merged.mean(states))
-            survival[:depth] = either
-        widths, batch = self._widths[self._widths >= depth], len(states)
-        accepted = np.append(0, survival.cumsum())[widths]
-        seconds = self._costs.seconds_with_drafts(StepShape(batch, batch, depth), batch * widths)
-        rates = (1 + accepted) / seconds
-        margin = 1 if self._runner.shows_drafts else _WIDENING_MARGIN
-        best = int(np.argmax(rates * margin >= rates.max()))
-        return int(widths[best]), float(accepted[best])
+            # The model's own survival holds as far as it drafts, and the merged drafts' after that.
+            other = self._steering.survival()[:depth] + self.tracker.merged.mean(states)[depth:]
+            survival = [a if a > b else b for a, b in zip(survival, other, strict=True)]
+        accepted, prices = [0, *accumulate(survival)], self._priced_widths(len(states), depth)
+        rates = [(1 + accepted[width]) / seconds for width, seconds in prices]
+        enough = max(rates) / self._WIDENING_MARGIN
+        best = next(width for (width, _), rate in zip(prices, rates, strict=True) if rate >= enough)
+        return best, accepted[best]
 
-    def _model_seconds(self, batch: int, depth: int) -> float:
-        """The time of a step with only the model's drafts."""
-        return self._costs.seconds(StepShape(batch, batch * (1 + depth), depth))
+    def _priced_widths(self, batch: int, depth: int) -> list[tuple[int, float]]:
+        if (prices := self._prices.get((batch, depth))) is None:
+            widths = [width for width in self._widths if width >= depth]
+            # Past the step's budget, some of the requests would have to sit the step out.
+            widths[1:] = [w for w in widths[1:] if batch * (1 + w) <= self._engine.max_tokens]
+            shape = StepShape(batch, batch, self._passes(depth))
+            seconds = self._costs.seconds_with_drafts(shape, batch * np.array(widths)).tolist()
+            prices = self._prices[batch, depth] = list(zip(widths, seconds, strict=True))
+        return prices
 
-    def _model_throughput(self, batch: int) -> float:
-        """Tokens per second with only the model's drafts, at its K."""
-        k = self._steering.num_spec_tokens
-        tokens = 1 + float(self._steering.survival()[:k].sum())
-        return batch * tokens / self._model_seconds(batch, k)
+    def _passes(self, depth: int) -> int:
+        """How often the drafter runs for a draft of that depth."""
+        return min(depth, 1) if self._engine.drafts_a_block else depth
 
-    # The methods below are for a subclass whose drafter does not simply run `depth` passes.
+    # The methods below are for a subclass whose drafter may end a draft early.
 
     def _passes_run(self, depth: int) -> int:
-        return depth
+        return self._passes(depth)
 
     def _drafter_tokens(self) -> int:
         """The `Step.drafter_tokens` of the next step, if it drafts."""
         return 0
 
-    def _model_prospects(
-        self, req_id: str, draft: Draft, mean: np.ndarray
-    ) -> tuple[np.ndarray, int]:
-        """The survival of the model's draft, and how many tokens to verify in any case.
-
-        That is all of them, since K was chosen on the assumption that they are verified.
-        """
-        return mean, len(draft.model)
-
-    def _learn(self, result: VerifiedDraft, model_accepted: int) -> None:
+    def _learn(self, req_id: str, output: Sequence[int], model_accepted: int) -> None:  # noqa: B027
         """Called for each request whose turn it is to be learnt from."""
 
-    def _gradable(self, drafts: ModelDrafts) -> ModelDrafts:
-        """What `Steering` may learn from. Called once for each step."""
-        return drafts
+    def _gradable(self, grades: StepGrades) -> tuple[list[int], list[int], int]:
+        """The model's lengths, accepted tokens and positions that `Steering` may learn from."""
+        return grades.model_lengths, grades.model_accepted, grades.num_positions

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from .draft import PREDICTION, Draft, common_prefix_length
 from .forecast import PassGains, SurvivalForecast, state_of
 from .match_acceptance import MatchAcceptance, copy_level, length_bucket
@@ -15,13 +13,12 @@ from .texts import NGRAM_SIZES
 
 SOURCES = ("model", "lookup", "prediction")
 # For each output token.
-_COPY_RATE_DECAY = 0.93
+COPY_RATE_DECAY = 0.93
 _INITIAL_COPY_RATE, _INITIAL_COPY_RATE_WITH_PREDICTION = 0.2, 0.45
 
 
 class DraftGrade(NamedTuple):
-    # The model's own draft: its length, and how much of it would have been accepted.
-    model_drafted: int
+    # How much of the model's own draft would have been accepted.
     model_accepted: int
     prediction_drafted: int
     prediction_accepted: int
@@ -64,8 +61,8 @@ class DraftTracker:
         self.requests[req_id] = TrackedRequest(rate, deque(states, self._depth_lag))
 
     def observe_draft(
-        self, request: TrackedRequest, draft: Draft, model_survival: np.ndarray
-    ) -> np.ndarray:
+        self, request: TrackedRequest, draft: Draft, model_survival: Sequence[float]
+    ) -> list[float]:
         """Teach the forecasts this draft's survival by position, and return it."""
         level = copy_level(request.copy_rate)
         found = self.acceptance.survival(draft.found, level)
@@ -73,12 +70,12 @@ class DraftTracker:
         self.lookup_only.observe(state, found)
         if not draft.model:
             return found
-        head = model_survival[: draft.num_kept]
         # Where model and lookup agree, a token is at least as likely as either says.
         agreed = min(draft.num_kept, common_prefix_length(draft.model, draft.found.tokens))
-        head = np.concatenate([np.maximum(head[:agreed], found[:agreed]), head[agreed:]])
-        tail = self.acceptance.survival(draft.tail, level)
-        survival: np.ndarray = np.concatenate([head, tail * head[-1] if draft.num_kept else tail])
+        survival = [*map(max, model_survival, found[:agreed])]
+        survival += model_survival[agreed : draft.num_kept]
+        reached = survival[-1] if survival else 1
+        survival += [share * reached for share in self.acceptance.survival(draft.tail, level)]
         self.merged.observe(state, survival)
         return survival
 
@@ -104,10 +101,10 @@ class DraftTracker:
         # The model's tokens count as copied too, as far as they are part of the tail's match.
         kept = draft.num_kept
         tail_hits = hits - max(0, kept - draft.tail.length + 1) if hits > kept else 0
-        copied, decay = max(lookup_hits, tail_hits) / len(output), _COPY_RATE_DECAY ** len(output)
+        copied, decay = max(lookup_hits, tail_hits) / len(output), COPY_RATE_DECAY ** len(output)
         request.copy_rate = request.copy_rate * decay + copied * (1 - decay)
         predicted = self._count_sources(draft, num_verified, len(output) - 1)
-        return DraftGrade(len(draft.model), common_prefix_length(draft.model, output), *predicted)
+        return DraftGrade(common_prefix_length(draft.model, output), *predicted)
 
     def _count_sources(self, draft: Draft, num_verified: int, num_accepted: int) -> tuple[int, int]:
         """Returns how many of the prediction's tokens were verified, and how many accepted."""

@@ -41,6 +41,11 @@ class Graphs:
     def total(self) -> int:
         return self.copies * (len(self.mixed) + len(self.decode)) + len(self.drafter)
 
+    @property
+    def max_tokens(self) -> int | None:
+        """A larger step of the target has no graph. None if no step has one."""
+        return max([*self.mixed, *self.decode], default=None)
+
     def __str__(self) -> str:
         if not self.total:
             return "none"

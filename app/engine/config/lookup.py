@@ -1,6 +1,7 @@
 """Decide whether the lookup runs, and which widths vLLM is built for."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,13 @@ import drafters
 from drafters.fit import lookup
 
 from ...config import Deployment
+from ...config.fallback import Default
 from ...errors import UsageError
 from ..compat import uses_v1_runner
 from ..messages.wire import LookupSettings
 from ..patches import registry
 from .speculative import RunningDrafter
-from .steering import Steered, Unsteered
+from .steering import FAILED_TO_START, Steered, Unsteered, lora_budget
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +33,19 @@ class NoLookup:
 
 
 def plan_lookup(
-    deployment: Deployment, config: VllmConfig, running: RunningDrafter, plan: Steered | Unsteered
+    deployment: Deployment,
+    config: VllmConfig,
+    running: RunningDrafter,
+    plan: Steered | Unsteered,
+    dropped: Sequence[Default],
 ) -> LookupSettings | NoLookup:
     drafter, where = deployment.drafter, deployment.origin("drafter", "lookup")
     if config.speculative_config is None:
         if drafter.asks_for_lookup:
             raise UsageError(f"{where}: {lookup.NEEDS_DRAFTER}")
         return NoLookup("there is no drafter")
+    if "lookup" in dropped:
+        return NoLookup(FAILED_TO_START)
     mode = lookup.mode(drafter.lookup, drafter.fixed_tokens)
     if mode == "off":
         return NoLookup(
@@ -53,7 +61,8 @@ def plan_lookup(
     if isinstance(plan, Unsteered):
         return off(plan.reason)
     depth = plan.choices[-1]
-    setup = _setup(drafters.find(running.method), config, depth, drafter.max_lookup_tokens)
+    method = drafters.find(running.method)
+    setup = _setup(method, config, depth, drafter.max_lookup_tokens)
     if reason := lookup.obstacle(setup):
         return off(reason)
     if not setup.v1_runner and (reason := registry.obstacle("lookup_v2")):
@@ -67,6 +76,7 @@ def plan_lookup(
         depth=depth,
         widths=sorted({*plan.choices, *middle, widest}),
         with_fixed_k=drafter.asks_for_lookup,
+        drafts_a_block=method.drafts_a_block,
     )
 
 
@@ -95,9 +105,11 @@ def _setup(
         mla=target.is_deepseek_mla,
         target_kind=_kind(target.hf_config),
         drafter_kind=_kind(checkpoint),
+        architecture=next(iter(getattr(checkpoint, "architectures", None) or ()), None),
         mtp_layers=getattr(checkpoint, "num_nextn_predict_layers", None) or 1,
         multiple_of=(method.name != "dspark" and getattr(checkpoint, "n_predict", None)) or 1,
         room=min(target.max_model_len, budget),
+        lora=lora_budget(config),
     )
 
 

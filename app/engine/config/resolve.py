@@ -3,20 +3,21 @@
 import argparse
 import copy
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from vllm.config import VllmConfig
 from vllm.logger import configure_logging_from_args
 
 from ...config import Deployment
+from ...config.fallback import Default, DefaultsFailed
 from ...config.vllm_flags import engine_options
-from ...errors import UsageError
+from ...errors import DraftgateError, UsageError
 from ..compat import RELEASE, cli_args
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
 from ..messages.wire import LookupSettings
-from . import cpu
+from . import cpu, rocm
 from .arguments import make_parser, parse_arguments
 from .graphs import Graphs, announce, count_graphs
 from .http import FrontEnd, read_front_end
@@ -38,6 +39,8 @@ class ResolvedConfig:
     lookup: LookupSettings | NoLookup
     graphs: Graphs
     front_end: FrontEnd
+    # What is on although the deployment does not ask for it.
+    defaults: Sequence[Default]
 
 
 def resolve_config(
@@ -46,8 +49,12 @@ def resolve_config(
     *,
     admin: bool,
     listens: bool,
+    dropped: Sequence[Default],
 ) -> ResolvedConfig:
+    """`dropped` are the defaults with which a first start failed."""
     args = parse_arguments(deployment, make_parser())
+    backend = None if "attention_backend" in dropped else deployment.attention_backend
+    chose_backend = backend is not None and rocm.use_backend(args, backend)
     choices = cpu.choose_for_cpu(args, stated=engine_options(deployment, RELEASE))
     args.enforce_eager = args.enforce_eager or choices.enforce_eager
     configure_process(deployment, args, choices.environment)
@@ -66,19 +73,28 @@ def resolve_config(
         )
 
     drafter = running_drafter(deployment, config)
-    steering = plan_steering(deployment, config, drafter, admin)
-    lookup = plan_lookup(deployment, config, drafter, steering)
+    steering = plan_steering(deployment, config, drafter, admin, dropped)
+    lookup = plan_lookup(deployment, config, drafter, steering, dropped)
+    settings = lookup if isinstance(lookup, LookupSettings) else None
+    defaults = _defaults(deployment, steering, settings is not None, chose_backend)
     if isinstance(steering, Steered):
+        widths = settings.widths if settings else steering.choices
+        try:
+            with explained():
+                config = steered_config(untouched, create_config, widths, settings)
+        except DraftgateError as error:
+            listener.close()
+            if not defaults:
+                raise
+            raise DefaultsFailed(error, defaults) from error
         ceiling = steering.choices[-1]
-        widths = lookup.widths if isinstance(lookup, LookupSettings) else steering.choices
-        with explained():
-            config = steered_config(untouched, create_config, widths, ceiling)
         drafter = replace(drafter, tokens=steering.fixed, ceiling=ceiling, auto=steering.auto)
-    if isinstance(lookup, LookupSettings):
+    graphs = count_graphs(config, drafter.ceiling)
+    if settings is not None:
+        lookup = replace(settings, graph_tokens=graphs.max_tokens)
         lookup.store(config)
         mode = "shared" if lookup.shared else "request"
         drafter = replace(drafter, lookup=mode, widest=lookup.widths[-1])
-    graphs = count_graphs(config, drafter.ceiling)
     announce(config, graphs)
 
     front_end = read_front_end(args, config)
@@ -86,4 +102,19 @@ def resolve_config(
     config.scheduler_config.max_num_queued_reqs = None
     if choices.sizes_cache:
         cpu.choose_cache_size(config)
-    return ResolvedConfig(args, listener, config, drafter, steering, lookup, graphs, front_end)
+    return ResolvedConfig(
+        args, listener, config, drafter, steering, lookup, graphs, front_end, defaults
+    )
+
+
+def _defaults(
+    deployment: Deployment, steering: Steered | Unsteered, has_lookup: bool, chose_backend: bool
+) -> list[Default]:
+    stated, steered = deployment.drafter, isinstance(steering, Steered)
+    is_on: dict[Default, bool] = {
+        "auto": steered and stated.num_speculative_tokens is None,
+        "lookup": has_lookup and not stated.asks_for_lookup,
+        "admin": steered and stated.fixed_tokens is not None and not stated.asks_for_lookup,
+        "attention_backend": chose_backend,
+    }
+    return [name for name, on in is_on.items() if on]

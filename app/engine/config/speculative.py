@@ -45,8 +45,10 @@ def speculative_config(deployment: Deployment) -> dict[str, Any] | None:
     method = drafters.find(deployment.drafter.method or "none")
     if not drafters.is_known(method):
         logger.warning("Draftgate does not know the method %r, and passes it to vLLM.", method.name)
-    lengths = deployment.lengths
-    return deployment.drafter.speculative_config(lengths.start if lengths else None)
+    start = deployment.lengths.start if deployment.lengths else None
+    if start and (ceiling := deployment.drafter.max_speculative_tokens):
+        start = min(start, ceiling)
+    return deployment.drafter.speculative_config(start)
 
 
 def running_drafter(deployment: Deployment, config: VllmConfig) -> RunningDrafter:
@@ -55,7 +57,8 @@ def running_drafter(deployment: Deployment, config: VllmConfig) -> RunningDrafte
     if resolved is None:
         return RunningDrafter()
     hf_config = getattr(resolved.draft_model_config, "hf_config", None)
-    method = drafters.identify(resolved.method, getattr(hf_config, "model_type", None))
+    names = getattr(hf_config, "model_type", None), getattr(hf_config, "architectures", None) or ()
+    method = drafters.identify(resolved.method, *names)
     stated = deployment.drafter.method
     if stated is not None and drafters.find(stated).vllm_name != method.vllm_name:
         raise UsageError(
@@ -64,4 +67,5 @@ def running_drafter(deployment: Deployment, config: VllmConfig) -> RunningDrafte
             f"Set the method to {method.name}, or move the checkpoint to a path without that word."
         )
     model = None if method.checkpoint == "never" else deployment.drafter.model
+    model = model or deployment.drafter.options.get("subfolder")
     return RunningDrafter(method.name, model, resolved.num_speculative_tokens)

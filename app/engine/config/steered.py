@@ -13,7 +13,9 @@ from vllm.config import VllmConfig, compilation
 
 from .. import core
 from ..compat import uses_v1_runner
+from ..messages.wire import LookupSettings
 from . import graphs
+from .depth import at_depth
 
 # Five times as many as a fixed K has, with vLLM's default capture sizes.
 MAX_DECODE_GRAPHS = 240
@@ -25,6 +27,16 @@ _SPACINGS = (1, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2)
 
 class SteeredConfig(VllmConfig):  # type: ignore[misc]
     """A subclass, because every process resolves the config again and must get the same graphs."""
+
+    @property
+    def num_lookahead_tokens(self) -> int:
+        """The KV slots that each request keeps for the drafter. A lookup's tokens need none."""
+        config = self if uses_v1_runner(self) else at_depth(self)
+        return int(VllmConfig.num_lookahead_tokens.fget(config))
+
+    def _set_max_num_scheduled_tokens(self) -> None:
+        """This limits the running requests to what fits a block drafter's pass at vLLM's K."""
+        VllmConfig._set_max_num_scheduled_tokens(at_depth(self))
 
     def get_decode_cudagraph_query_lens(self, decode_query_len: int) -> dict[int, int]:
         """vLLM would give each width graphs only up to its row's batch size."""
@@ -44,10 +56,11 @@ def steered_config(
     args: argparse.Namespace,
     create: Callable[[argparse.Namespace], VllmConfig],
     widths: Sequence[int],
-    depth: int,
+    lookup: LookupSettings | None,
 ) -> VllmConfig:
-    """`widths` rise from 0, and the drafter makes at most `depth` tokens."""
-    stated, args = args.compilation_config, copy.deepcopy(args)
+    """`widths` rise from 0."""
+    stated, active_seqs = args.compilation_config, getattr(args, "max_num_active_seqs", None)
+    args, depth = copy.deepcopy(args), lookup.depth if lookup else widths[-1]
     args.speculative_config = (args.speculative_config or {}) | {
         "num_speculative_tokens": widths[-1]
     }
@@ -55,6 +68,11 @@ def steered_config(
     # parallelism, and would size too many graphs for it.
     config = create(args)
     config.__class__ = SteeredConfig
+    if lookup is not None:
+        lookup.store(config)
+        if hasattr(config.scheduler_config, "max_num_active_seqs"):
+            config.scheduler_config.max_num_active_seqs = active_seqs
+            config._set_max_num_scheduled_tokens()
     table = [(row, row, width) for row, width in enumerate(reversed(widths), 1)]
     config.speculative_config.num_speculative_tokens_per_batch_size = table
     if uses_v1_runner(config):

@@ -185,7 +185,7 @@ class EarlyStopLookup(HostLookup):
     ) -> None:
         can_stop = scheduler.vllm_config.parallel_config.world_size == 1
         planner = EarlyStopPlanner(
-            steering, settings.widths, settings.with_fixed_k, drafter, can_stop
+            steering, settings.widths[-1], settings.with_fixed_k, drafter, can_stop
         )
         super().__init__(scheduler, steering, settings, planner)
 

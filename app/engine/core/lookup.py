@@ -4,20 +4,39 @@ On the V1 runner the drafts pass through the scheduler, so `HostLookup` searches
 worker searches, and `DeviceLookup` only sets the depth and the width.
 """
 
-import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 from ...control import Steering, Step
-from ...control.lookup.planner import LookupPlanner, RunnerTraits, StepReview
+from ...control.lookup.device_planner import DevicePlanner
+from ...control.lookup.host_planner import HostPlanner
+from ...control.lookup.planner import EngineTraits, LookupPlanner, StepReview
 from ...control.lookup.searches import DraftLimits, Searches
 from ..compat import drafts_late
 from ..messages import wire
 from ..patches.core.prediction_redaction import withhold_predictions
-from .step_stats import read_verified_drafts
+from .step_stats import discount_padding, read_verified_drafts
 
 logger = logging.getLogger("vllm.draftgate")
+
+
+class _Guard:
+    """An exception inside `with` turns the lookup off. A generator would cost more in each step."""
+
+    def __init__(self, planner: LookupPlanner) -> None:
+        self._planner = planner
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if self._planner.fail(type(error).__name__):
+            logger.exception("The lookup failed, and is off until the gateway restarts.")
+        return True
 
 
 class SchedulerLookup:
@@ -26,6 +45,7 @@ class SchedulerLookup:
     ) -> None:
         withhold_predictions()
         self._scheduler, self._settings, self._planner = scheduler, settings, planner
+        self._guard = _Guard(planner)
         self._predicted: dict[str, tuple[int, int]] = {}
         # The requests that the step being scheduled drafts for.
         self._req_ids: list[str] = []
@@ -37,7 +57,7 @@ class SchedulerLookup:
         """Called before a step is scheduled."""
 
     def depth(self, scheduled: Any) -> int | None:
-        with self._guarded():
+        with self._guard:
             if self._planner.active:
                 self._req_ids = self._drafted_for(scheduled)
                 return self._planner.depth(self._req_ids)
@@ -45,24 +65,24 @@ class SchedulerLookup:
 
     def command_worker(self, scheduled: Any, depth: int) -> int:
         """Tell the worker what to draft. Returns how many draft tokens to ask it for."""
-        with self._guarded():
+        with self._guard:
             if not self._planner.has_failed:
                 self._planner.scheduled(depth)
                 return self._command_worker(scheduled, depth)
         return depth
 
     def review(self, step: Step, scheduled: Any, output: Any) -> StepReview | None:
-        with self._guarded():
+        with self._guard:
             self._read_worker_report(output)
             if not self._planner.has_failed:
                 review = self._planner.review(step, read_verified_drafts(scheduled, output))
-                self._predicted = review.predicted
+                self._predicted = review.grades.predicted
                 return review
         self._planner.tracker.counts.add("model", sum(step.verified), sum(step.accepted))
         return None
 
     def observe_time(self, seconds: float) -> None:
-        with self._guarded():
+        with self._guard:
             self._planner.observe_time(seconds)
 
     def attach_prediction_counts(self, outputs: Mapping[int, Any]) -> None:
@@ -87,47 +107,55 @@ class SchedulerLookup:
 
     def _drafted_for(self, scheduled: Any) -> list[str]:
         """The requests whose prefill is complete by the end of this step."""
-        req_ids, requests = [], self._scheduler.requests
-        for req_id, num_tokens in scheduled.num_scheduled_tokens.items():
-            request = requests[req_id]
-            if request.num_computed_tokens + num_tokens >= request.num_tokens:
-                self._track(request)
-                req_ids.append(req_id)
+        requests, drafts = self._scheduler.requests, scheduled.scheduled_spec_decode_tokens
+        req_ids = [
+            req_id
+            for req_id, num_tokens in scheduled.num_scheduled_tokens.items()
+            if req_id in drafts
+            or (request := requests[req_id]).num_computed_tokens + num_tokens >= request.num_tokens
+        ]
+        self._track(req_ids)
         return req_ids
 
-    def _track(self, request: Any) -> None:
-        if request.request_id not in self._planner.tracker.requests:
-            has_prediction = wire.PREDICTION in wire.extra_args(request.sampling_params)
-            self._planner.tracker.add(request.request_id, has_prediction)
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self._planner.fail(type(error).__name__):
-                logger.exception("The lookup failed, and is off until the gateway restarts.")
+    def _track(self, req_ids: list[str]) -> None:
+        tracker = self._planner.tracker
+        for req_id in filterfalse(tracker.requests.__contains__, req_ids):
+            params = self._scheduler.requests[req_id].sampling_params
+            tracker.add(req_id, wire.PREDICTION in wire.extra_args(params))
 
 
 class DeviceLookup(SchedulerLookup):
+    _planner: DevicePlanner
+
     def __init__(self, scheduler: Any, steering: Steering, settings: wire.LookupSettings) -> None:
-        lag = 2 if scheduler.scheduler_config.async_scheduling else 1
-        runner = RunnerTraits(False, lag, drafts_late(scheduler.vllm_config))
-        planner = LookupPlanner(steering, settings.widths, settings.with_fixed_k, runner)
+        engine = EngineTraits(
+            lag=2 if scheduler.scheduler_config.async_scheduling else 1,
+            drafts_late=drafts_late(scheduler.vllm_config),
+            drafts_a_block=settings.drafts_a_block,
+            graph_tokens=settings.graph_tokens,
+            max_tokens=scheduler.max_num_scheduled_tokens,
+        )
+        planner = DevicePlanner(steering, settings.widths, settings.with_fixed_k, engine)
         super().__init__(scheduler, settings, planner)
         self._depth = 0
 
     def set_width(self) -> None:
-        """The worker drafts at the greatest width. Truncate only now, when more is known."""
-        wide = [r for r in self._scheduler.running if len(r.spec_token_ids) > self._depth]
-        width = self._depth
-        with self._guarded():
+        """The worker always proposes the widest draft. Trim it now, when more steps are known."""
+        width = depth = self._depth
+        wide = [r for r in self._scheduler.running if len(r.spec_token_ids) > depth]
+        with self._guard:
             if wide and self._planner.active:
-                for request in wide:
-                    self._track(request)
-                width = self._planner.width([request.request_id for request in wide])
+                req_ids = [request.request_id for request in wide]
+                self._track(req_ids)
+                width = self._planner.width(req_ids)
         for request in wide:  # A new list, because vLLM gives all requests the same one.
             request.spec_token_ids = request.spec_token_ids[:width]
+
+    def review(self, step: Step, scheduled: Any, output: Any) -> StepReview | None:
+        review = super().review(step, scheduled, output)
+        with self._guard:
+            discount_padding(scheduled, output, review.grades.padding if review else {})
+        return review
 
     def command_worker(self, scheduled: Any, depth: int) -> int:
         self._depth = depth
@@ -146,29 +174,29 @@ class DeviceLookup(SchedulerLookup):
         if report.failure:
             self._planner.fail(report.failure)
             return
-        for req_id, draft in report.drafts().items():
-            if (request := self._planner.tracker.requests.get(req_id)) is not None:
-                request.draft = draft
+        self._planner.records = report.drafts()
 
 
 class HostLookup(SchedulerLookup):
+    _planner: HostPlanner
+
     def __init__(
         self,
         scheduler: Any,
         steering: Steering,
         settings: wire.LookupSettings,
-        planner: LookupPlanner | None = None,
+        planner: HostPlanner | None = None,
     ) -> None:
-        runner = RunnerTraits(shows_drafts=True)
-        planner = planner or LookupPlanner(steering, settings.widths, settings.with_fixed_k, runner)
+        width, engine = settings.widths[-1], EngineTraits(drafts_a_block=settings.drafts_a_block)
+        planner = planner or HostPlanner(steering, width, settings.with_fixed_k, engine)
         super().__init__(scheduler, settings, planner)
         vocab_size = scheduler.vllm_config.model_config.get_vocab_size()
-        self._searches = Searches(settings.widths[-1], vocab_size, settings.shared)
+        self._searches = Searches(width, vocab_size, settings.shared)
 
     def merge(self, drafts: Any) -> None:
         if not self._planner.active:
             return
-        with self._guarded():
+        with self._guard:
             merged, override_lengths = {}, self._planner.tracker.acceptance.override_lengths
             for req_id, model in zip(drafts.req_ids, drafts.draft_token_ids, strict=False):
                 request = self._scheduler.requests.get(req_id)
@@ -187,7 +215,7 @@ class HostLookup(SchedulerLookup):
     def finish(self, request: Any) -> None:
         super().finish(request)
         scope = wire.extra_args(request.sampling_params).get(wire.SCOPE, 0)
-        with self._guarded():
+        with self._guard:
             shares = scope and not self._planner.has_failed
             self._searches.finish(
                 request.request_id, request.output_token_ids[:] if shares else (), scope
@@ -196,7 +224,7 @@ class HostLookup(SchedulerLookup):
     def _start(self, request: Any) -> None:
         if request.request_id in self._searches.by_req_id:
             return
-        self._track(request)
+        self._track([request.request_id])
         extra = wire.extra_args(request.sampling_params)
         self._searches.start(
             request.request_id,

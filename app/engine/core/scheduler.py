@@ -68,7 +68,11 @@ class SteeredScheduler(Scheduler):  # type: ignore[misc]
         super()._update_after_schedule(scheduler_output)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        if self._controller is not None and scheduler_output.num_scheduled_tokens:
+        if self._controller is None:
+            report = getattr(model_runner_output, wire.REPORT, None)
+            if report is not None and report.failure:  # This fails the start.
+                raise RuntimeError(f"The lookup failed in the warm-up, with {report.failure}.")
+        elif scheduler_output.num_scheduled_tokens:
             self._controller.observe(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if self._lookup is not None:

@@ -1,13 +1,15 @@
-"""Read a finished step from vLLM's `SchedulerOutput` and `ModelRunnerOutput`.
+"""Read a finished step from vLLM's `SchedulerOutput` and `ModelRunnerOutput`, or correct it.
 
 Call these before vLLM's `update_from_output`, which cuts off the tokens after a stop.
 """
 
+from collections.abc import Mapping
+from itertools import compress, repeat
 from operator import countOf
 from typing import Any
 
 from ...control import Step
-from ...control.lookup.planner import VerifiedDraft
+from ...control.lookup.planner import VerifiedDrafts
 from ...control.step import by_position
 
 
@@ -23,11 +25,38 @@ def read_step(scheduled: Any, output: Any) -> Step:
     return Step(num_decode_reqs, verified, accepted, prompt_tokens)
 
 
-def read_verified_drafts(scheduled: Any, output: Any) -> list[VerifiedDraft]:
-    """One for each request that was decoding, even if it had no draft."""
+def read_verified_drafts(scheduled: Any, output: Any) -> VerifiedDrafts:
     drafts, counts = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
-    return [
-        VerifiedDraft(req_id, len(drafts.get(req_id, ())), tokens)
-        for req_id, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False)
-        if tokens and (req_id in drafts or counts.get(req_id) == 1)
+    sampled = output.sampled_token_ids or ()
+    decoded = [
+        tokens and (req_id in drafts or counts.get(req_id) == 1)
+        for req_id, tokens in zip(output.req_ids, sampled, strict=False)
     ]
+    req_ids = list(compress(output.req_ids, decoded))
+    num_verified = list(map(len, map(drafts.get, req_ids, repeat(()))))
+    return VerifiedDrafts(req_ids, num_verified, list(compress(sampled, decoded)))
+
+
+def discount_padding(scheduled: Any, output: Any, padding: Mapping[str, int]) -> None:
+    """Keep the tokens that only fill a draft up to the batch's width out of vLLM's statistics.
+
+    vLLM would count them as drafted and rejected, so the acceptance rate would read low.
+    """
+    drafts = scheduled.scheduled_spec_decode_tokens
+    sampled = zip(output.req_ids, output.sampled_token_ids or (), strict=False)
+    # Padding is a real token, which by chance may be the right one.
+    lucky = {
+        req_id: len(drafts[req_id]) + 1 - len(tokens)
+        for req_id, tokens in (sampled if padding else ())
+        if req_id in padding and len(tokens) + padding[req_id] > len(drafts[req_id]) + 1
+    }
+    padding = {**padding, **lucky}
+    if getattr(output, "num_verified_tokens_per_req", None) is not None:
+        # From 0.35 the worker counts. It takes every column for a draft, even one that is cut off.
+        counts = [len(drafts.get(req_id, ())) - padding.get(req_id, 0) for req_id in output.req_ids]
+        output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+    elif padding:
+        # Until then, vLLM leaves these tokens out. They are those that a grammar forbids.
+        for req_id, count in (getattr(scheduled, "num_invalid_spec_tokens", None) or {}).items():
+            padding[req_id] = max(count, padding.get(req_id, 0))
+        scheduled.num_invalid_spec_tokens = padding

@@ -1,7 +1,9 @@
 """vLLM's own handlers and middleware, put on our app."""
 
 import argparse
+import contextlib
 import copy
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -16,9 +18,10 @@ from vllm.entrypoints.serve.lora import api_router as lora
 from vllm.entrypoints.serve.middleware.register import init_entrypoints_middleware
 from vllm.entrypoints.serve.profile import api_router as profile
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
-from vllm.plugins.endpoint_plugins.interface import attach_endpoint_plugins
+from vllm.plugins.endpoint_plugins import interface as plugins
 
-from ...errors import RequestError, UsageError
+from ...errors import DraftgateError, RequestError, UsageError
+from ..lifecycle.startup_errors import cause_of
 from ..patches.frontend.prediction import document_prediction
 from ..patches.frontend.request_validation import shorten_validation
 
@@ -33,7 +36,7 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
     app.include_router(basic.router)
     for module in (lora, profile, offline_docs):  # Each adds routes only if it is enabled.
         module.attach_router(app)
-    attach_endpoint_plugins(app, TASKS)
+    plugins.attach_endpoint_plugins(app, TASKS)
     init_exception_handler(app)
     # vLLM's catch-all handler would run outside all middleware. `api` answers those errors.
     del app.exception_handlers[Exception]
@@ -51,6 +54,22 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
             f"--middleware cannot be loaded: {error}. "
             "Name an ASGI class or an async function as module.name."
         ) from error
+
+
+@contextlib.asynccontextmanager
+async def endpoint_plugins_running(app: FastAPI) -> AsyncIterator[None]:
+    """From vLLM 0.36, an endpoint plug-in may have a `start` and a `stop`."""
+    async with contextlib.AsyncExitStack() as stack:
+        if hasattr(plugins, "start_endpoint_plugins"):
+            stack.push_async_callback(plugins.stop_endpoint_plugins, app.state)
+            try:
+                await plugins.start_endpoint_plugins(app.state)
+            except Exception as error:
+                raise DraftgateError(
+                    f"An endpoint plug-in did not start: {cause_of(error)} "
+                    "Mend it, or leave it out of VLLM_PLUGINS."
+                ) from error
+        yield
 
 
 async def _retrieve_model(model: str, request: Request) -> Any:

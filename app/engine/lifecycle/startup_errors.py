@@ -7,6 +7,15 @@ from ...errors import DraftgateError, UsageError
 from ...utils.text import printable
 
 _LESS_MEMORY = "Free some memory, or lower --max-model-len or --gpu-memory-utilization."
+# No setting of the drafter can cause these errors.
+_OF_THE_MACHINE = {
+    "less than desired": _LESS_MEMORY,
+    "less than requested memory": "Free some memory, or lower --kv-cache-memory-bytes.",
+    "cannot find any model weights": "Download the whole checkpoint, or check --load-format.",
+    "error while deserializing header": "A weight file is damaged. Download it again.",
+    # safetensors says this of a file without read permission, and saves files with mode 600.
+    "no such file or directory: /": "If it is there, let this user read it: chmod a+r.",
+}
 _HINTS = {
     "model runner v1 does not support": "That needs the V2 runner: use a GPU, or on a CPU install "
     "triton-cpu, and leave VLLM_USE_V2_MODEL_RUNNER unset. Else choose another drafter.",
@@ -14,12 +23,9 @@ _HINTS = {
     "no available memory for the cache": "Raise --gpu-memory-utilization, or use more GPUs.",
     "out of memory": _LESS_MEMORY,
     "allocate memory": _LESS_MEMORY,
-    "less than desired": _LESS_MEMORY,
-    "less than requested memory": "Free some memory, or lower --kv-cache-memory-bytes.",
-    "cannot find any model weights": "Download the whole checkpoint, or check --load-format.",
-    "error while deserializing header": "A weight file is damaged. Download it again.",
-    # safetensors says this of a file without read permission, and saves files with mode 600.
-    "no such file or directory: /": "If it is there, let this user read it: chmod a+r.",
+    "consider increasing max_num_batched_tokens": "With LoRA, --max-num-batched-tokens must be at "
+    "least --max-num-seqs times (K + 1).",
+    **_OF_THE_MACHINE,
 }
 _MAX_CAUSE_CHARS = 600
 
@@ -41,6 +47,11 @@ def explained() -> Iterator[None]:
 
 def hint_for(cause: str) -> str | None:
     return next((hint for sign, hint in _HINTS.items() if sign in cause.lower()), None)
+
+
+def is_of_the_machine(cause: str) -> bool:
+    """Whether the files or the free memory are at fault, so that a second start would fail too."""
+    return any(sign in cause.lower() for sign in _OF_THE_MACHINE)
 
 
 def cause_of(error: BaseException) -> str:

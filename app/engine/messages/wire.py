@@ -35,6 +35,9 @@ class LookupSettings:
     widths: list[int]
     # Whether the lookup stays on while K is a number above 0.
     with_fixed_k: bool
+    # As in `EngineTraits`.
+    drafts_a_block: bool = False
+    graph_tokens: int | None = None
 
     def store(self, config: Any) -> None:
         config.additional_config = {**config.additional_config, _SETTINGS: asdict(self)}

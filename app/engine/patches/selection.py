@@ -23,7 +23,7 @@ from ..compat import uses_v1_runner
 from ..messages import skip_drafter
 from ..messages.wire import LookupSettings
 from . import registry
-from .worker import cpu_gemm, graph_widths, quick_draft
+from .worker import cpu_gemm, graph_widths, mamba_widths, quick_draft
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,8 @@ def _wanted(config: VllmConfig, steered: bool) -> Iterator[str]:
         yield patch
     if graph_widths.is_needed(config):
         yield "graph_widths"
+    if mamba_widths.is_needed(config):
+        yield "mamba_widths"
     if quick_draft.is_needed(config):
         yield "quick_draft"
     if config.speculative_config.method == "draft_model" and not v1:

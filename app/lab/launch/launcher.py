@@ -20,6 +20,7 @@ import httpx
 
 from ...config import Deployment
 from ...config.export import as_yaml, document_of
+from ...config.fallback import NO_FALLBACK_VARIABLE
 from ...errors import DraftgateError
 from ...utils.files import write_text
 from ...utils.text import printable
@@ -82,7 +83,7 @@ class Launcher:
         """With `admin`, even a fixed K runs on the scheduler that can move it."""
         key, admin_key, port = token_hex(16), token_hex(16), free_port()
         variables = {"DRAFTGATE_API_KEY": key, "DRAFTGATE_ADMIN_KEY": admin_key if admin else ""}
-        process = self._start(deployment, log, port, variables)
+        process = self._start(deployment, log, port, variables | {NO_FALLBACK_VARIABLE: "1"})
         try:
             endpoint = await self._when_ready(process, log, port, key, "/ready")
             yield Gateway(endpoint, await endpoint.find_model(None), admin_key, log)

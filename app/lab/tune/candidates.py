@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 import drafters
 from drafters.base import fold
+from drafters.fit import rocm_attention
 from drafters.fit.adaptive_verification import OPTION as _ADAPTIVE
 from drafters.fit.check import Report
 from drafters.presets import Preset, presets, presets_for
@@ -33,6 +34,7 @@ _LOOKUP = ("lookup", "max_lookup_tokens")
 # No engine option begins like these, so they need no `drafter.` in front.
 _DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_", _ADAPTIVE, *_LOOKUP)
 _DEFAULT_CEILING = 8
+_BACKEND = "attention_backend"
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,20 @@ class CandidatePlanner:
                 details = [*spec.details, "adaptive verification"]
                 yield CandidateSpec({**spec.drafter, _ADAPTIVE: True}, spec.engine, details)
         yield CandidateSpec({"method": "ngram"})
+        if drafting := [spec for spec in specs if spec.drafter.get("method") != "none"]:
+            yield from self._on_other_backends(drafting[0])
+
+    def _on_other_backends(self, spec: CandidateSpec) -> Iterator[CandidateSpec]:
+        """Where Draftgate chooses ROCm's attention backend, that is from others' reports."""
+        deployment = with_engine(self.base, spec.engine)
+        deployment = deployment.model_copy(update={"drafter": Drafter(**spec.drafter)})
+        report = check_fit(deployment, self.secrets)
+        method = drafters.find(report.method or "unknown")
+        for backend in rocm_attention.BACKENDS if report.attention_backend else ():
+            if backend != report.attention_backend:
+                own = {_BACKEND: rocm_attention.for_drafter(backend, method)}
+                engine, details = {**spec.engine, _BACKEND: backend}, [*spec.details, backend]
+                yield CandidateSpec({**own, **spec.drafter}, engine, details)
 
     def _from_preset(self, preset: Preset) -> CandidateSpec:
         """Only its drafter and attention backend: other options must match the baseline's."""
@@ -235,7 +251,7 @@ def _lookup_of(drafter: Mapping[str, Any]) -> dict[str, Any]:
 def _method(name: str) -> str:
     method, known = drafters.find(name), [method.name for method in drafters.methods()]
     meant = nearest(method.name, [*known, *presets()], cutoff=0.75)
-    may_be_vllms = method.name == "eagle" or (not meant and re.fullmatch(r"[\w-]+", method.name))
+    may_be_vllms = not meant and re.fullmatch(r"[\w-]+", method.name)
     if drafters.is_known(method) or may_be_vllms:
         return method.name
     advice = f"Did you mean {meant!r}?" if meant else f"Use one of {', '.join(known)}."

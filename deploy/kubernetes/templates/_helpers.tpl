@@ -12,3 +12,8 @@ name: {{ include "draftgate.name" . }}
 labels:
   {{- include "draftgate.labels" . | nindent 2 }}
 {{- end -}}
+
+{{- define "draftgate.tag" -}}
+{{- $gpu := hasPrefix "nvidia.com/" .Values.gpus.resource | ternary "cuda" "rocm" -}}
+{{- .Chart.AppVersion }}-{{ empty .Values.gpus.count | ternary "cpu" $gpu -}}
+{{- end -}}

@@ -34,7 +34,7 @@ spec:
       affinity: {{ toJson .Values.affinity }}
       containers:
         - name: gateway
-          image: {{ print .Values.image.repository ":" (.Values.image.tag | default (print .Chart.AppVersion "-rocm")) | quote }}
+          image: {{ print .Values.image.repository ":" (.Values.image.tag | default (include "draftgate.tag" .)) | quote }}
           args:
             - --config=/etc/draftgate/config/deployment.yaml
             - --shutdown-timeout={{ int .Values.drainSeconds }}

@@ -1,4 +1,8 @@
-{{- if .Values.serviceMonitor.enabled }}
+{{- $enabled := .Values.serviceMonitor.enabled }}
+{{- if eq (toString $enabled) "auto" }}
+{{- $enabled = .Capabilities.APIVersions.Has "monitoring.coreos.com/v1/ServiceMonitor" }}
+{{- end }}
+{{- if $enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:

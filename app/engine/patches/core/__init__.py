@@ -93,7 +93,14 @@ PATCHES = (
         "core",
         "speed",
         [
-            Target(_CONFIG, ["VllmConfig._set_cudagraph_sizes"]),
+            Target(
+                _CONFIG,
+                [
+                    "VllmConfig._set_cudagraph_sizes",
+                    "VllmConfig._set_max_num_scheduled_tokens",
+                    "VllmConfig.num_lookahead_tokens",
+                ],
+            ),
             Target(
                 _CONFIG, ["VllmConfig._maybe_override_dynamic_sd_cudagraph_mode"], until=(0, 33)
             ),

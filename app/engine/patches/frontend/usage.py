@@ -64,11 +64,13 @@ def count_usage(
                 steps.append((usage, state, state.is_prefilling, output, made, predicted))
             if (drafts := output.spec_decode_metrics) is not None:
                 accepted = sum(n * m for n, m in enumerate(drafts.histogram))
+                # From 0.35, vLLM may verify fewer tokens than it drafted.
+                verified = getattr(drafts, "num_verified_tokens", drafts.num_draft_tokens)
                 if usage is not None:
-                    usage.verified_tokens += drafts.num_draft_tokens
+                    usage.verified_tokens += verified
                     usage.accepted_tokens += accepted
                 if count_drafts is not None and (name := key_names.pop(output.request_id, None)):
-                    count_drafts(name, drafts.num_draft_tokens, accepted)
+                    count_drafts(name, verified, accepted)
                 if hide_acceptance:  # vLLM would put it in the response.
                     output.spec_decode_metrics = None
         result = process_outputs(outputs, *args, **kwargs)

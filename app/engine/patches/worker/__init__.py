@@ -221,6 +221,25 @@ PATCHES = (
         ],
     ),
     Patch(
+        "mamba_widths",
+        "worker",
+        "speed",
+        [
+            Target(
+                "vllm.v1.attention.backends.mamba_attn",
+                [
+                    f"BaseMambaAttentionMetadataBuilder.{member}"
+                    for member in (
+                        "build_for_cudagraph_capture(common_attn_metadata)",
+                        "build(common_prefix_len common_attn_metadata *num_accepted_tokens)",
+                        "num_spec_tokens",
+                    )
+                ],
+                ["self.build(0, m, num_accepted_tokens=num_accepted_tokens)"],
+            )
+        ],
+    ),
+    Patch(
         "lookup_v2",
         "worker",
         "speed",
@@ -230,15 +249,29 @@ PATCHES = (
                 f"{_V2}.model_runner",
                 [
                     "init_speculator",
+                    "AsyncOutput",
+                    "RequestState",
                     "GPUModelRunner.finish_requests(scheduler_output)",
                     "GPUModelRunner.add_requests(scheduler_output)",
-                    "GPUModelRunner.sample_tokens(grammar_output)",
                 ],
+                ["= AsyncOutput(", "= RequestState(", "max_num_reqs=self.max_num_reqs"],
             ),
             Target(
-                f"{_V2}.model_runner",
-                ["GPUModelRunner._get_num_drafted_and_verified(input_batch)"],
+                "vllm.v1.core.sched.output",
+                ["SchedulerOutput.num_invalid_spec_tokens"],
+                until=(0, 34),
+            ),
+            Target(
+                "vllm.v1.outputs",
+                [
+                    "ModelRunnerOutput.num_drafted_tokens_per_req",
+                    "ModelRunnerOutput.num_verified_tokens_per_req",
+                ],
                 since=(0, 35),
+            ),
+            Target(
+                "vllm.distributed.parallel_state",
+                ["get_tp_group", "get_pcp_group", "GroupCoordinator.broadcast(input_)"],
             ),
             Target(f"{_V2}.spec_decode", ["init_speculator(vllm_config device req_states)"]),
             Target(f"{_V2}.async_utils", ["AsyncOutput.get_output"]),
@@ -260,6 +293,7 @@ PATCHES = (
                         *("max_seq_len", "draft_tokens", "req_id_to_index", "vocab_size"),
                     )
                 ],
+                ["use_dense_all_token_ids: bool"],
             ),
         ],
     ),

@@ -4,17 +4,22 @@ vLLM's K is the greatest width, and the speculator drafts no more than `LookupSe
 """
 
 import copy
+import logging
 from typing import Any
 
+from vllm.distributed import get_pcp_group, get_tp_group
 from vllm.v1.worker.gpu import model_runner
-from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
+from ...config.depth import at_depth
 from ...messages import wire
 from ...messages.output import with_report
 from ...worker.lookup.merger import DraftMerger
 
-_MERGER = "draftgate_merger"
+logger = logging.getLogger("vllm.draftgate")  # A worker has only vLLM's log.
+
+# vLLM keeps a row of `max_model_len` tokens for each of `max_num_seqs` requests.
+_MAX_DEVICE_HISTORY_BYTES = 2 << 30
 
 
 def apply() -> None:
@@ -22,60 +27,63 @@ def apply() -> None:
     build = model_runner.init_speculator
     finish = runner.finish_requests
     add = runner.add_requests
-    sample = runner.sample_tokens
-    get = AsyncOutput.get_output
     build_block = DFlashSpeculator.__init__
+    merger: DraftMerger  # A worker's process has one runner.
 
     def init_block(self: Any, vllm_config: Any, device: Any) -> None:
         """DFlash and its subclasses, such as DSpark, draft a block of the configured K."""
-        build_block(self, _at_depth(vllm_config), device)
+        build_block(self, at_depth(vllm_config), device)
         _load_at_width(self, vllm_config.speculative_config)
 
     def init_speculator(vllm_config: Any, device: Any, req_states: Any) -> Any:
+        nonlocal merger
+        if (settings := wire.LookupSettings.of(vllm_config)) is None:
+            raise RuntimeError("The lookup's settings did not reach the worker.")
         speculator = build(vllm_config, device, req_states)
-        merger = DraftMerger(_settings(vllm_config), req_states)
+        merger = DraftMerger(settings, req_states, [get_tp_group(), get_pcp_group()])
         # The runner tests the speculator's class, so its methods are wrapped in place.
-        setattr(speculator, _MERGER, merger)
         _merge_proposals(speculator, merger)
         _capture_at_depth(speculator)
         return speculator
 
     def finish_requests(self: Any, scheduler_output: Any) -> None:
-        getattr(self.speculator, _MERGER).finish(scheduler_output)
+        merger.finish(scheduler_output)
         finish(self, scheduler_output)
 
     def add_requests(self: Any, scheduler_output: Any) -> None:
         add(self, scheduler_output)
-        getattr(self.speculator, _MERGER).begin(scheduler_output)
+        merger.begin(scheduler_output)
 
-    def sample_tokens(self: Any, grammar_output: Any) -> Any:
-        output = sample(self, grammar_output)
-        if isinstance(output, AsyncOutput):
-            setattr(output, wire.REPORT, getattr(self.speculator, _MERGER).report())
-        return output
+    class AsyncOutput(model_runner.AsyncOutput):  # type: ignore[misc]
+        """The runner makes one before it drafts, and may then wrap it in other outputs."""
 
-    def get_output(self: Any) -> Any:
-        output = get(self)
-        # `get` waited for this step's copy to the host, which is queued after the records' copy.
-        pending = getattr(self, wire.REPORT, None)
-        return output if pending is None else with_report(output, pending.read())
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self._report = merger.take_report()
+
+        def get_output(self) -> Any:
+            # This waits for the step's copy to the host, which is queued after the records' copy.
+            output = super().get_output()
+            return output if self._report is None else with_report(output, self._report.read())
 
     DFlashSpeculator.__init__, model_runner.init_speculator = init_block, init_speculator
     runner.finish_requests, runner.add_requests = finish_requests, add_requests
-    runner.sample_tokens, AsyncOutput.get_output = sample_tokens, get_output
-    if hasattr(runner, "_get_num_drafted_and_verified"):
-        _count_verified_only(runner)
+    model_runner.AsyncOutput, model_runner.RequestState = AsyncOutput, _DeviceRequestState
 
 
-def _count_verified_only(runner: Any) -> None:
-    """vLLM 0.35 would count every column as drafted, also those that the scheduler cut off."""
-    original = runner._get_num_drafted_and_verified
+class _DeviceRequestState(model_runner.RequestState):  # type: ignore[misc]
+    """Beside a model drafter vLLM keeps the tokens in host memory, which a kernel reads slowly."""
 
-    def count(self: Any, input_batch: Any) -> tuple[Any, Any]:
-        _, verified = original(self, input_batch)
-        return verified, verified
-
-    runner._get_num_drafted_and_verified = count
+    def __init__(self, *, use_dense_all_token_ids: bool = False, **sizes: Any) -> None:
+        size = 4 * sizes["max_num_reqs"] * sizes["max_model_len"]
+        on_device = use_dense_all_token_ids or size <= _MAX_DEVICE_HISTORY_BYTES
+        logger.info(
+            "The lookup reads the requests' tokens from %s memory (%d MiB).%s",
+            "device" if on_device else "host",
+            size >> 20,
+            "" if on_device else " Lower --max-num-seqs or --max-model-len to make it faster.",
+        )
+        super().__init__(use_dense_all_token_ids=on_device, **sizes)
 
 
 def _merge_proposals(speculator: Any, merger: DraftMerger) -> None:
@@ -119,21 +127,6 @@ def _capture_at_depth(speculator: Any) -> None:
     def init_cudagraph_manager(*args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         if (manager := getattr(speculator, "decode_cudagraph_manager", None)) is not None:
-            manager.vllm_config = _at_depth(manager.vllm_config)
+            manager.vllm_config = at_depth(manager.vllm_config)
 
     speculator.init_cudagraph_manager = init_cudagraph_manager
-
-
-def _at_depth(config: Any) -> Any:
-    """vLLM cuts the rows of the batch-size table to this K as it reads them."""
-    narrow = copy.copy(config)
-    narrow.speculative_config = copy.copy(config.speculative_config)
-    narrow.speculative_config.num_speculative_tokens = _settings(config).depth
-    return narrow
-
-
-def _settings(config: Any) -> wire.LookupSettings:
-    settings = wire.LookupSettings.of(config)
-    if settings is None:
-        raise RuntimeError("The lookup's settings did not reach the worker.")
-    return settings

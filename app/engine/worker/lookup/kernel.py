@@ -201,7 +201,7 @@ def merge_drafts(
     req_index = tl.load(req_indices + row)
     state, index = states + req_index * STATE_SIZE, indexes + req_index * 2 * SLOTS
     context, model = histories + req_index * history_size, models + row * model_stride
-    record = records + row * (TOKENS + 2 * width + depth)
+    record = records + row * (TOKENS + 3 * width)
     total = tl.minimum(tl.load(lengths + req_index), history_size).to(tl.int64)
     prefill = tl.load(state + PREFILL)
     columns = tl.arange(0, padded_width)

@@ -2,8 +2,7 @@
 
 import triton.language as tl
 
-from ....control.lookup import draft, search, texts
-from ...messages import lookup_report
+from ....control.lookup import draft, records, search, texts
 
 CONTEXT, PREDICTION, SHARED = map(tl.constexpr, draft.TEXTS)
 NO_TEXT = tl.constexpr(-1)
@@ -21,15 +20,13 @@ PROMPT, PREFILL, PREDICTED, LIMIT, SCOPE = map(tl.constexpr, range(5))
 SEEN, CURSOR_TEXT, CURSOR_POSITION, CURSOR_LENGTH = map(tl.constexpr, range(5, 9))
 CONTEXT_ANCHOR, PREDICTION_ANCHOR, STATE_SIZE = map(tl.constexpr, range(9, 12))
 
-# The columns of a request's record in a `LookupReport`.
-MADE, NUM_KEPT, TOKENS = map(
-    tl.constexpr, (lookup_report.MADE, lookup_report.NUM_KEPT, lookup_report.TOKENS)
-)
+# The columns of a request's row in `DraftRecords`.
+MADE, NUM_KEPT, TOKENS = map(tl.constexpr, (records.MADE, records.NUM_KEPT, records.TOKENS))
 FOUND_TEXT, FOUND_LENGTH, FOUND_COUNT = map(
-    tl.constexpr, (lookup_report.FOUND_TEXT, lookup_report.FOUND_LENGTH, lookup_report.FOUND_COUNT)
+    tl.constexpr, (records.FOUND_TEXT, records.FOUND_LENGTH, records.FOUND_COUNT)
 )
 TAIL_TEXT, TAIL_LENGTH, TAIL_COUNT = map(
-    tl.constexpr, (lookup_report.TAIL_TEXT, lookup_report.TAIL_LENGTH, lookup_report.TAIL_COUNT)
+    tl.constexpr, (records.TAIL_TEXT, records.TAIL_LENGTH, records.TAIL_COUNT)
 )
 
 # How many positions one program indexes or compares at a time.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from ....control.lookup.draft import Draft
+from ....control.lookup.records import DraftRecords
 from ....control.lookup.search import Search
 from ....control.lookup.texts import AnswerRing, SharedText
-from ...messages.lookup_report import LookupReport
 from .tables import NewRequest, Ring, Tables
 
 MAX_REQS, LENGTH, WIDTH, VOCABULARY = 3, 700, 12, 50
@@ -139,7 +139,7 @@ class Traffic:
         self.drafts.fill_(-1)
         records = self.merge(depth, override_lengths)
         merged = self.drafts.tolist()  # This waits for the device, so the records have arrived.
-        reported = read_drafts(records, depth, WIDTH, len(req_indices))
+        reported = read_drafts(records, depth)
         for req_index, model, tokens, draft in zip(
             req_indices, models, merged, reported, strict=True
         ):
@@ -160,10 +160,8 @@ class Traffic:
                 self.covered[f"text {expected.tail.text} {way}"] += 1
 
 
-def read_drafts(records: torch.Tensor, depth: int, width: int, rows: int) -> list[Draft | None]:
-    req_ids = [str(row) for row in range(rows)]
-    drafts = LookupReport(req_ids, records.numpy().tobytes(), depth, width).drafts()
-    return [drafts.get(req_id) for req_id in req_ids]
+def read_drafts(records: torch.Tensor, depth: int) -> list[Draft | None]:
+    return list(map(DraftRecords((), records.numpy(), depth).draft, range(len(records))))
 
 
 def comparable(draft: Draft | None) -> object:

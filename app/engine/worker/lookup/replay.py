@@ -89,7 +89,7 @@ class TimingBatch:
     def compare(self, records: torch.Tensor) -> None:
         """Check the last step's records. Every step before it must have been merged too."""
         models = self._models.tolist()  # This waits for the device.
-        reported = read_drafts(records, _DEPTH, _WIDTH, len(models))
+        reported = read_drafts(records, _DEPTH)
         for row in _COMPARED_ROWS:
             text = self._texts[row].tolist()
             search = Search(text[: self._prompt], self._predictions[row], None)

@@ -7,8 +7,8 @@ import torch
 import triton
 
 from ....control.lookup.draft import PREDICTION
+from ....control.lookup.records import record_size
 from ....control.lookup.texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
-from ...messages.lookup_report import TOKENS
 from ...messages.wire import MAX_PREDICTED
 from . import layout
 from .indexing import index_requests, share_answer
@@ -58,7 +58,7 @@ class Tables:
         self._states = self._filled(0, torch.int64, max_reqs, layout.STATE_SIZE.value)
         self._predictions = self._filled(0, torch.int32, max_reqs, self._prediction_size)
         self._indexes = self._filled(0, torch.int32, max_reqs, 2, SLOTS)
-        self._records = self._filled(0, torch.int32, max_reqs * (TOKENS + 3 * width))
+        self._records = self._filled(0, torch.int32, max_reqs, record_size(width))
         self._ring = (
             self._filled(SEPARATOR, torch.int32, ring.size),
             self._filled(0, torch.int64, ring.size),
@@ -117,7 +117,7 @@ class Tables:
         override_lengths: Sequence[int],
         drafts: torch.Tensor,
     ) -> torch.Tensor:
-        """Fill `drafts`, and start to copy the records of `lookup_report` to the host.
+        """Fill `drafts`, and start to copy the rows of `DraftRecords` to the host.
 
         The records are on the host once any later event on this stream has passed.
         """
@@ -145,8 +145,7 @@ class Tables:
             triton.next_power_of_2(self._width),
             num_warps=MERGE_WARPS,
         )
-        records = self._records[: rows * (TOKENS + 2 * self._width + depth)]
-        return records.to("cpu", non_blocking=True, copy=True)
+        return self._records[:rows].to("cpu", non_blocking=True, copy=True)
 
     def _filled(self, value: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.full(shape, value, dtype=dtype, device=self._device)

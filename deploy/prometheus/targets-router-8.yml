@@ -1,0 +1,9 @@
+- targets:
+    - gateway:8000
+    - gateway-2:8000
+    - gateway-3:8000
+    - gateway-4:8000
+    - gateway-5:8000
+    - gateway-6:8000
+    - gateway-7:8000
+    - gateway-8:8000
