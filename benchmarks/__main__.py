@@ -11,6 +11,7 @@ from pathlib import Path
 from app.errors import INTERRUPTED, DraftgateError
 from benchmarks import train, tune, verify
 from benchmarks.adaptive import parts
+from benchmarks.host import mock, scheduler
 from benchmarks.lookup import parts as lookup
 from benchmarks.paired import parts as paired
 from benchmarks.paired.run import BASELINES
@@ -39,6 +40,8 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "prediction": paired.prediction,
     "replay": lookup.replay,
     "lookup-time": lookup.own_time,
+    "host-time": scheduler.measure,
+    "mock-h100": mock.measure,
     "estimate": parts.estimate,
     "tune": tune.measure,
     "verify": verify.measure,

@@ -1,33 +1,14 @@
 """A random Llama of 0.2 MB, so quick that the HTTP front end limits the server."""
 
 import json
-import string
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models
+
+from app.lab.gpu_test.offline.tiny_models import SPECIAL, VOCABULARY, write_tokenizer
 
 WIDTH = 64
-SPECIAL = ["<unk>", "<eos>"]
-VOCABULARY = [*SPECIAL, *string.printable]
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-
-
-def write_tokenizer(folder: Path) -> None:
-    """One token for each character."""
-    ids = {token: number for number, token in enumerate(VOCABULARY)}
-    tokenizer = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "unk_token": "<unk>",
-        "eos_token": "<eos>",
-        "chat_template": TEMPLATE,
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def write_tiny_model(folder: Path, seed: int = 0, heads: int = 1) -> Path:

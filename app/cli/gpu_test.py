@@ -1,6 +1,7 @@
 """`draftgate gpu-test`"""
 
 import argparse
+import math
 import os
 import shutil
 import tempfile
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from ..lab.gpu_test.servers import DeploymentUnderTest
 
 _OF_SERVERS = ("auto", "lookup", "fixed-k", "race")
-_STAGES = ("kernels", "graph", "timing", *_OF_SERVERS)
+_OF_KERNELS = ("kernels", "graph", "timing")
+_STAGES = (*_OF_KERNELS, *_OF_SERVERS)
+_OFFLINE_STAGES = (*_OF_KERNELS, "mtp", "gemma4-mtp", "eagle3", "dflash", "dspark", "race")
+_OFFLINE_SECONDS = 15 * 60
 _GPU_TARGET, _CPU_TARGET, _DRAFTER = (
     f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "360M", "135M")
 )
@@ -26,12 +30,13 @@ _GPU_TARGET, _CPU_TARGET, _DRAFTER = (
 
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
-    prompts = read_workload(args.workload)
+    names = _stages(args, rest)
+    prompts = [] if args.offline else read_workload(args.workload or "code")
 
     from ..lab.gpu_test.redaction import Redactor
     from ..lab.gpu_test.report import GpuTestReport
 
-    stages = ["device", *(name for name in _STAGES if name in (args.only or _STAGES))]
+    stages = ["device", *names]
     report = GpuTestReport(args.out.absolute(), stages, os.environ, Redactor(os.environ))
     # Under Compose these name the production deployment, which may be too large to test.
     for name in [name for name in os.environ if name.startswith("DRAFTGATE_")]:
@@ -39,7 +44,10 @@ def run(argv: Sequence[str]) -> int:
     report.write()  # A path that cannot be written is refused now.
     logs = Path(tempfile.mkdtemp(prefix="draftgate-gpu-test-"))
     try:
-        _test(report, logs, args, rest, prompts)
+        if args.offline:
+            _test_offline(report, logs, args)
+        else:
+            _test(report, logs, args, rest, prompts)
     except KeyboardInterrupt:
         _finish(report, args.out)
         raise
@@ -47,6 +55,21 @@ def run(argv: Sequence[str]) -> int:
     if report.passes:
         shutil.rmtree(logs)
     return int(not report.passes)
+
+
+def _stages(args: argparse.Namespace, rest: Sequence[str]) -> list[str]:
+    names = _OFFLINE_STAGES if args.offline else _STAGES
+    if args.offline and (rest or args.workload):
+        raise UsageError(
+            "--offline makes its own checkpoints and prompts, so it takes no model, workload or "
+            "flag of `serve`. Remove those, or --offline."
+        )
+    if other := next((name for name in args.only or () if name not in names), None):
+        raise UsageError(
+            f"There is no stage {other} {'with' if args.offline else 'without'} --offline. "
+            f"Choose from {', '.join(names)}."
+        )
+    return [name for name in names if name in (args.only or names)]
 
 
 def _finish(report: "GpuTestReport", shown: Path) -> None:
@@ -66,7 +89,8 @@ def _test(
     from ..lab.launch.launcher import run_to_end
 
     environ, under_test = dict(os.environ), None
-    run_to_end(stages.find_device(report, logs, environ))
+    limit = stages.TimeLimit(args.time_limit or math.inf)
+    run_to_end(stages.find_device(report, logs, environ, limit))
     if wanted := [name for name in _OF_SERVERS if name in report.stages]:
         try:
             under_test = _under_test(rest, args, report.has_gpu)
@@ -75,12 +99,34 @@ def _test(
             if rest and isinstance(error, UsageError):
                 raise
             report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
-    run_to_end(stages.try_kernels(report, logs, environ))
+    run_to_end(stages.try_kernels(report, logs, environ, limit))
     if under_test:
         settings = stages.ON_GPU if report.has_gpu else stages.ON_CPU
         if args.turns:
             settings = replace(settings, race=replace(settings.race, turns=args.turns))
-        run_to_end(stages.try_servers(report, logs, under_test, prompts, settings))
+        run_to_end(stages.try_servers(report, logs, under_test, prompts, settings, limit))
+
+
+def _test_offline(report: "GpuTestReport", logs: Path, args: argparse.Namespace) -> None:
+    from ..engine.installation import require_vllm
+    from ..lab.gpu_test import stages
+    from ..lab.gpu_test.report import StageResult
+    from ..lab.launch.launcher import run_to_end
+
+    environ, limit = dict(os.environ), stages.TimeLimit(args.time_limit or _OFFLINE_SECONDS)
+    run_to_end(stages.find_device(report, logs, environ, limit))
+    run_to_end(stages.try_kernels(report, logs, environ, limit))
+    if not (wanted := [name for name in report.stages if name not in ("device", *_OF_KERNELS)]):
+        return
+    try:
+        require_vllm()
+    except DraftgateError as error:
+        report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
+        return
+    from ..lab.gpu_test.offline.race import TURNS
+    from ..lab.gpu_test.offline.stages import try_servers
+
+    run_to_end(try_servers(report, logs, environ, limit, args.turns or TURNS))
 
 
 def _under_test(rest: list[str], args: argparse.Namespace, gpu: bool) -> "DeploymentUnderTest":
@@ -119,20 +165,33 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--out", type=Path, default="gpu-test.json", metavar="FILE", help="(default %(default)s)")
-    add("--only", choices=_STAGES, action="append", help="a stage; it may be repeated")
-    add("--workload", default="code", metavar="NAME|FILE", help="as for `bench` (default code)")
+    add(
+        "--offline",
+        action="store_true",
+        help="with no network: verify the five trained methods on tiny checkpoints that it makes, "
+        "and race an 8B shape with random weights",
+    )
+    stages = list(dict.fromkeys([*_STAGES, *_OFFLINE_STAGES]))
+    add("--only", choices=stages, action="append", help="a stage; it may be repeated")
+    add("--workload", metavar="NAME|FILE", help="as for `bench` (default code)")
     add(
         "--turns",
         type=at_least(2, int),
         metavar="N",
-        help="of the race (default 16, or 6 on a CPU)",
+        help="of the race (default 16, or 6 on a CPU, or 5 with --offline)",
+    )
+    add(
+        "--time-limit",
+        type=duration,
+        metavar="TIME",
+        help="for the run, of which a stage may take half (default 15m with --offline, else none)",
     )
     add(
         "--start-timeout",
         type=duration,
         default=1800,
         metavar="TIME",
-        help="for an engine to become ready (default 30m)",
+        help="for an engine to become ready, without --offline (default 30m)",
     )
     parser.set_defaults(timeout=600)
     return parser

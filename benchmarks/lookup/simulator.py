@@ -10,7 +10,7 @@ from app.control.lookup.device_planner import DevicePlanner
 from app.control.lookup.draft import Draft, common_prefix_length
 from app.control.lookup.host_planner import HostPlanner
 from app.control.lookup.planner import EngineTraits, VerifiedDrafts
-from app.control.lookup.records import NO_RECORDS, DraftRecords
+from app.control.lookup.records import rows_of
 from app.control.lookup.searches import DraftLimits, Searches
 from app.control.step import by_position
 
@@ -71,7 +71,7 @@ class LookupSimulator:
         self.steering = Steering(choices, min(3, depth))
         self._width, all_widths = max(depth, *widths), sorted({*choices, *widths})
         self.planner = (
-            DevicePlanner(self.steering, all_widths, True, runner)
+            DevicePlanner(self.steering, all_widths, True, runner, alive=())
             if runner.drafts_late
             else HostPlanner(self.steering, self._width, True, runner)
         )
@@ -79,27 +79,23 @@ class LookupSimulator:
         self._runner, self._cost, self._noise = runner, cost, noise
         self._random, self._now, self._count = random.Random(seed), 0.0, 0
         self._depth = 0
-        self._in_flight: deque[tuple[Step, VerifiedDrafts, DraftRecords, float]] = deque()
+        self._in_flight: deque[tuple[Step, VerifiedDrafts, list[Draft | None], float]] = deque()
 
     def serve(self, waves: Sequence[Sequence[KnownAnswer]]) -> ServedTotals:
         """A prefill takes no time, and its token is not counted."""
         totals = ServedTotals()
         for wave in waves:
             running = dict(map(self._start, wave))
-            req_ids = list(running)
             self._step(running, ServedTotals(), prefill=True)
             while running:
                 self._step(running, totals)
             while self._in_flight:
                 self._observe()
-            for req_id in req_ids:
-                self.planner.remove(req_id)
         return totals
 
     def _start(self, request: KnownAnswer) -> tuple[str, _RunningAnswer]:
         self._count += 1
         req_id = str(self._count)
-        self.planner.tracker.add(req_id, bool(request.prediction))
         self._searches.start(req_id, request.prompt, request.prediction, request.scope)
         return req_id, _RunningAnswer(request, list(request.prompt))
 
@@ -108,17 +104,16 @@ class LookupSimulator:
     ) -> None:
         planner, req_ids = self.planner, list(running)
         if isinstance(planner, DevicePlanner) and not prefill:
-            width = planner.width(req_ids)
+            width = planner.width(len(req_ids))
             for one in running.values():
                 one.length = width
+        for req_id in planner.to_track(req_ids):
+            planner.tracker.add(req_id, bool(running[req_id].request.prediction))
         last, needed = self._depth, planner.depth(req_ids)
         self._depth = self.steering.choose(len(req_ids), self._now, needed)
         planner.scheduled(self._depth)
 
-        drafts = {req_id: one.draft for req_id, one in running.items()}
-        records = NO_RECORDS
-        if isinstance(planner, DevicePlanner):
-            records = DraftRecords.of(drafts, last, self._width)
+        drafts = [one.draft for one in running.values()]
         widths = [one.length for one in running.values()]
         outputs = [self._verify(req_id, running) for req_id in req_ids]
         verified, accepted = by_position(widths), by_position(map(len, outputs))[1:]
@@ -131,7 +126,7 @@ class LookupSimulator:
         results = VerifiedDrafts(req_ids, widths, outputs)
         if prefill:
             step, results = Step(0, prompt_tokens=len(req_ids)), VerifiedDrafts([], [], [])
-        self._in_flight.append((step, results, records, seconds))
+        self._in_flight.append((step, results, [] if prefill else drafts, seconds))
         while len(self._in_flight) >= self._runner.lag:
             self._observe()
         self._draft(running)
@@ -167,9 +162,12 @@ class LookupSimulator:
                 running[req_id].length = length
 
     def _observe(self) -> None:
-        step, results, records, seconds = self._in_flight.popleft()
+        step, results, drafts, seconds = self._in_flight.popleft()
         if isinstance(self.planner, DevicePlanner):
-            self.planner.records = records
+            self.planner.records.add(results.req_ids, rows_of(drafts, self._width))
         self._now += seconds * self._random.lognormvariate(0, self._noise)
         review = self.planner.review(step, results)
         self.planner.observe_time(self.steering.observe(review.step, self._now, review.correction))
+        still_known = {req_id for _, later, *_ in self._in_flight for req_id in later.req_ids}
+        for req_id in set(results.req_ids) - still_known - self._searches.by_req_id.keys():
+            self.planner.remove(req_id)

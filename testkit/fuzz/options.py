@@ -4,8 +4,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from app.lab.gpu_test.offline.tiny_models import VOCABULARY
 from testkit.fuzz.answers import SECRET
-from testkit.tiny_model import VOCABULARY
 
 Values = st.SearchStrategy[Any]
 _INF = float("inf")

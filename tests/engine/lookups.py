@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from testkit.tiny_model import VOCABULARY
+from app.lab.gpu_test.offline.tiny_models import VOCABULARY
 
 DRAFTED, ACCEPTED = "draftgate_source_draft_tokens_total", "draftgate_source_accepted_tokens_total"
 SOURCES = ("model", "lookup", "prediction")

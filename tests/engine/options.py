@@ -1,6 +1,6 @@
 """What `test_methods` asks of a V2 gateway, at K=0 and then with drafts."""
 
-from testkit.tiny_model import VOCABULARY
+from app.lab.gpu_test.offline.tiny_models import VOCABULARY
 
 REASONING = {"reasoning_start_str": "<", "reasoning_end_str": "!>"}
 _OPENING = str(VOCABULARY.index("<"))

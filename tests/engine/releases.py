@@ -17,7 +17,6 @@ from filelock import FileLock
 
 from tests.support import ENVIRON, ROOT
 
-(IMAGE_VERSION,) = re.findall(r"(?m)^ARG VLLM_VERSION=(.+)", (ROOT / "Dockerfile.rocm").read_text())
 # Those that use tiny models: Triton's interpreter is too slow for a real one.
 TESTS = ["test_methods.py", "test_drop_in.py", "test_arguments.py", "test_check.py"]
 

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from drafters.releases import RELEASES, installed_version
-from tests.engine.releases import IMAGE_VERSION, on_v2, sources
+from testkit.h100.install import IMAGE_VERSION
+from tests.engine.releases import on_v2, sources
 from tests.support import ENVIRON, ROOT, shared_data
 
 ALL_REDUCE_TABLE = 65536

@@ -12,12 +12,14 @@ from functools import cache, partial
 import pytest
 import yaml
 
+from app.lab.gpu_test.offline.tiny_models import PAIRS
 from drafters.releases import RELEASES, installed_version, nearest_release
-from tests.checkpoints import PAIRS, write_checkpoints
+from testkit.h100.install import IMAGE_VERSION
+from tests.checkpoints import write_checkpoints
 from tests.engine import lookups, options
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import KEY, assert_gauges_agree_with_vllm, eventually, moving, serving
-from tests.engine.releases import IMAGE_VERSION, on_v2, sources
+from tests.engine.releases import on_v2, sources
 from tests.support import DRAFTGATE, ENVIRON, ROOT, Scrape
 
 RELEASE = nearest_release(installed_version())

@@ -12,11 +12,12 @@ import pytest
 import yaml
 
 from app.lab.train.folder import TrainingFolder
+from testkit.h100.install import IMAGE_VERSION
 from testkit.process import leftovers
 from testkit.trained import deployment_of, evaluated_prompts, read_record, stock_acceptance
 from tests.checkpoints import write_checkpoints
 from tests.engine.gateway import FAULTS, PLUGINS, eventually, serving
-from tests.engine.releases import IMAGE_VERSION, on_v2, sources
+from tests.engine.releases import on_v2, sources
 from tests.support import DRAFTGATE, ENVIRON
 
 ENGINE = {"max_model_len": 128, "kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.1}

@@ -1,28 +1,34 @@
 """The planner for the V2 runner, where the drafts stay on the device until they are verified.
 
 With one GPU, the scheduler shares its thread with the worker's launches, and a step takes a few
-milliseconds. So this planner counts every token, but learns from only a sample of the requests
-and of the steps' times.
+milliseconds. So this planner counts every token, but follows only a sample of the requests, and
+learns from only a sample of the steps' times.
 """
 
+import random
 from collections import Counter
-from collections.abc import Sequence
-from itertools import compress, count
+from collections.abc import Container, Sequence
+from itertools import compress
 
 import numpy as np
 
 from ..steering import Steering
-from .batch_grades import grade_batch
-from .draft import common_prefix_length
+from .batch_counts import count_batch
 from .planner import EngineTraits, LookupPlanner, StepGrades, VerifiedDrafts
-from .records import MADE, NO_RECORDS, DraftRecords
-from .tracker import SOURCES
+from .records import PendingRecords, draft_of
+from .tracker import TrackedRequest
 
-_MAX_LEARNT_PER_STEP = 4
-# With fewer requests than this, a loop is quicker than `grade_batch`.
-_MIN_BATCH_GRADED = 8
+# The whole batch gets one width and depth, which so many of its requests stand for.
+_MAX_TRACKED = 8
+# The tracked requests take turns to be learnt from.
+_MAX_LEARNT_PER_STEP = 2
+# Up to this many requests, a loop is quicker than `count_batch`.
+_MAX_LOOPED = 12
 # Once so many steps of one kind have been timed, only one in `_TIMING_PERIOD` of them is.
-_WELL_TIMED, _TIMING_PERIOD = 16, 8
+_WELL_TIMED, _TIMING_PERIOD = 8, 16
+# A forecast changes slowly, so a width is kept for up to this many steps. With one request that
+# holds only while its state is the same, and so it may be kept for longer.
+_REPLAN_PERIOD, _REPLAN_PERIOD_ALONE = 4, 16
 
 
 class DevicePlanner(LookupPlanner):
@@ -30,19 +36,35 @@ class DevicePlanner(LookupPlanner):
     _WIDENING_MARGIN = 1.03
 
     def __init__(
-        self, steering: Steering, widths: Sequence[int], with_fixed_k: bool, engine: EngineTraits
+        self,
+        steering: Steering,
+        widths: Sequence[int],
+        with_fixed_k: bool,
+        engine: EngineTraits,
+        alive: Container[str],
     ) -> None:
+        """`alive` has the ids of the requests that have not finished."""
         # A draft's depth is set one step before its width.
         super().__init__(steering, widths, with_fixed_k, engine, depth_lag=engine.lag + 1)
-        # The worker's report on the drafts that the next reviewed step verifies.
-        self.records = NO_RECORDS
+        self.records = PendingRecords(widths[-1], alive)
+        self._random = random.Random(0)
         self._steps_by_kind: Counter[tuple[int, int, bool]] = Counter()
+        self._planned: dict[tuple[int, int, int], tuple[int, float]] = {}
 
-    def width(self, req_ids: Sequence[str]) -> int:
-        """How many draft tokens every request of the next step verifies."""
-        if not (self.active and req_ids):
+    def to_track(self, req_ids: Sequence[str]) -> Sequence[str]:
+        """A free place goes to the newest request, and several to a random choice of them."""
+        if (places := _MAX_TRACKED - len(self.tracker.requests)) <= 0:
+            return ()
+        others = super().to_track(req_ids)
+        if places == 1 or len(others) <= places:
+            return others[-places:]
+        return self._random.sample(others, places)
+
+    def width(self, batch: int) -> int:
+        """How many draft tokens each of the next step's `batch` requests verifies."""
+        if not (self.active and (requests := self.tracker.requests.values())):
             return self._last_depth
-        return self._best_width(self._last_depth, self._states(req_ids))[0]
+        return self._best_width(batch, self._last_depth, [r.states[-1] for r in requests])[0]
 
     def observe_time(self, seconds: float) -> None:
         shape = self._last_shape
@@ -50,56 +72,52 @@ class DevicePlanner(LookupPlanner):
         self._steps_by_kind[kind] = seen = self._steps_by_kind[kind] + (seconds > 0)
         if seen <= _WELL_TIMED or seen % _TIMING_PERIOD == 0:
             super().observe_time(seconds)
+            self._planned.clear()
+
+    def _best_width(self, batch: int, depth: int, states: Sequence[int]) -> tuple[int, float]:
+        key = batch, depth, states[0] if batch == 1 else 0
+        if (planned := self._planned.get(key)) is None:
+            planned = self._planned[key] = super()._best_width(batch, depth, states)
+        return planned
+
+    def _sample_of(self, req_ids: Sequence[str]) -> list[TrackedRequest]:
+        return list(self.tracker.requests.values())
 
     def _grade(self, results: VerifiedDrafts, grades: StepGrades) -> None:
-        records, self.records = self.records, NO_RECORDS
-        requests, size = self.tracker.requests, len(results.req_ids)
-        row_of = dict(compress(zip(records.req_ids, count()), records.rows[:, MADE].tolist()))
-        rows = [row_of.pop(req_id, -1) if req_id in requests else -1 for req_id in results.req_ids]
-        for req_id, row in row_of.items():  # These sat the step out, and verify their drafts later.
-            if req_id in requests:
-                requests[req_id].draft = records.draft(row)
-
-        period = max(1, -(-size // _MAX_LEARNT_PER_STEP))
-        learnt = range(self._num_reviews % period, size, period)
-        in_batch = [row >= 0 and size >= len(learnt) + _MIN_BATCH_GRADED for row in rows]
-        for index in learnt:
-            in_batch[index] = False
-        if any(in_batch):
-            batch_rows = list(compress(rows, in_batch))
-            self._grade_batch(results.select(in_batch), records, batch_rows, grades)
-        survival = self._steering.survival(if_drafted=True)
-        for index in [index for index, graded in enumerate(in_batch) if not graded]:
-            req_id, output = results.req_ids[index], results.outputs[index]
-            if rows[index] >= 0:
-                requests[req_id].draft = records.draft(rows[index])
-            request, learn = requests.get(req_id), index in learnt
-            draft = request and request.draft
-            if request and draft and learn:
-                self.tracker.observe_draft(request, draft, survival)
-            self._grade_one(req_id, results.num_verified[index], output, grades, learn)
-            if request and draft:
-                unbroken = common_prefix_length(draft.found.tokens, output) == len(output)
-                self.tracker.push_state(request, (draft.found.length + len(output)) * unbroken)
-
-    def _grade_batch(
-        self, results: VerifiedDrafts, records: DraftRecords, rows: list[int], grades: StepGrades
-    ) -> None:
         req_ids, num_verified, outputs = results
-        requests = list(map(self.tracker.requests.__getitem__, req_ids))
-        rates = [request.copy_rate for request in requests]
-        batch = grade_batch(records.rows[rows], records.depth, num_verified, outputs, rates)
-        for request, rate, state in zip(
-            requests, batch.copy_rates.tolist(), batch.states.tolist(), strict=True
-        ):
-            request.copy_rate, request.draft = rate, None
-            request.states.append(state)
-        for source, counts in zip(SOURCES, batch.by_source.sum(axis=2).T.tolist(), strict=True):
-            self.tracker.counts.add(source, *counts)
-        grades.model_lengths.extend([records.depth] * len(rows))
-        grades.model_accepted.extend(batch.model_accepted.tolist())
-        verified, accepted = batch.by_source[:, SOURCES.index("prediction")].tolist()
-        predicted = zip(req_ids, zip(verified, accepted, strict=True), strict=True)
-        grades.predicted.update(compress(predicted, verified))
-        padding = (np.array(num_verified) - batch.by_source[0].sum(axis=0)).tolist()
-        grades.padding.update(compress(zip(req_ids, padding, strict=True), padding))
+        rows, tracker = self.records.take(req_ids), self.tracker
+        indices = range(len(req_ids))
+        if self._num_reviews % (_REPLAN_PERIOD if len(req_ids) > 1 else _REPLAN_PERIOD_ALONE) == 0:
+            self._planned.clear()
+        tracked = list(compress(indices, map(tracker.requests.__contains__, req_ids)))
+        looped = indices if len(req_ids) <= _MAX_LOOPED else ()
+        drafts = {index: draft_of(rows[index]) for index in looped or tracked}
+        for index in looped:
+            self._count(req_ids[index], drafts[index], num_verified[index], outputs[index], grades)
+        if len(req_ids) > _MAX_LOOPED:
+            self._count_batch(results, rows, grades)
+
+        period = 1 + (len(tracked) - 1) // _MAX_LEARNT_PER_STEP
+        survival = self._steering.survival(if_drafted=True)
+        for turn, index in enumerate(tracked, self._num_reviews):
+            if (draft := drafts[index]) is None:
+                continue
+            request, output = tracker.requests[req_ids[index]], outputs[index]
+            if learn := turn % period == 0:
+                tracker.observe_draft(request, draft, survival)
+            unbroken = tracker.follow(request, draft, output, learn) == len(output)
+            tracker.push_state(request, (draft.found.length + len(output)) * unbroken)
+
+    def _count_batch(self, results: VerifiedDrafts, rows: np.ndarray, grades: StepGrades) -> None:
+        req_ids, counts = results.req_ids, count_batch(rows, *results[1:])
+        grades.model_lengths = counts.model_lengths.tolist()
+        grades.model_accepted = counts.model_accepted.tolist()
+        self.tracker.counts.add("model", *counts.model.sum(axis=1).tolist())
+        self.tracker.counts.add("lookup", *counts.lookup.sum(axis=1).tolist())
+        if counts.prediction.any():
+            verified, accepted = counts.prediction.tolist()
+            self.tracker.counts.add("prediction", sum(verified), sum(accepted))
+            by_request = zip(req_ids, zip(verified, accepted, strict=True), strict=True)
+            grades.predicted = dict(compress(by_request, verified))
+        if counts.padding.any():
+            grades.padding = dict(zip(req_ids, counts.padding.tolist(), strict=True))

@@ -35,9 +35,7 @@ class Draft(NamedTuple):
 
 
 def common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:
-    count = 0
-    for a, b in zip(one, other, strict=False):
-        if a != b:
-            break
+    count, shorter = 0, min(len(one), len(other))
+    while count < shorter and one[count] == other[count]:
         count += 1
     return count

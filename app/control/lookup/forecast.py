@@ -5,9 +5,7 @@ so is the width. It is kept by the request's state: its copy level and the lengt
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
-
-import numpy as np
+from itertools import zip_longest
 
 from .match_acceptance import NUM_COPY_LEVELS, NUM_LENGTH_BUCKETS
 
@@ -17,12 +15,9 @@ _PRIOR_WEIGHT, _MAX_WEIGHT = 4, 50
 _GAINS_PRIOR_WEIGHT, _GAINS_MAX_WEIGHT = 16, 300
 _NUM_STATES = NUM_COPY_LEVELS * NUM_LENGTH_BUCKETS
 
-OneOrMany = TypeVar("OneOrMany", int, np.ndarray)
 
-
-def state_of(level: OneOrMany, bucket: OneOrMany) -> OneOrMany:
-    state: OneOrMany = level * NUM_LENGTH_BUCKETS + bucket
-    return state
+def state_of(level: int, bucket: int) -> int:
+    return level * NUM_LENGTH_BUCKETS + bucket
 
 
 class SurvivalForecast:
@@ -35,16 +30,16 @@ class SurvivalForecast:
             for level in range(NUM_COPY_LEVELS)
             for bucket in range(NUM_LENGTH_BUCKETS)
         ]
-        lengths = np.arange(width) + 1
-        self._survival = np.array([s**0.7 * (0.55 + 0.42 * s**0.5) ** lengths for s in strengths])
-        self._weights = [_PRIOR_WEIGHT] * len(self._survival)
+        lengths = range(1, width + 1)
+        self._survival = [
+            [s**0.7 * (0.55 + 0.42 * s**0.5) ** n for n in lengths] for s in strengths
+        ]
+        self._weights = [_PRIOR_WEIGHT] * _NUM_STATES
 
     def observe(self, state: int, survival: Sequence[float]) -> None:
         weight = self._weights[state] = min(self._weights[state] + 1, _MAX_WEIGHT)
-        row = self._survival[state]
-        row *= 1 - 1 / weight
-        if survival:
-            row[: len(survival)] += [share / weight for share in survival]
+        pairs = zip_longest(self._survival[state], survival, fillvalue=0)
+        self._survival[state] = [old + (new - old) / weight for old, new in pairs]
 
     def mean(self, states: Sequence[int]) -> list[float]:
         return _mean_row(self._survival, states)
@@ -58,7 +53,7 @@ class PassGains:
         self._means = [[0.0] * depth for _ in range(_NUM_STATES)]
         self._weights = [[0] * depth for _ in range(_NUM_STATES)]
         # An estimate is the evidence's part plus a share of the prior. A row has both, by pass.
-        self._parts = np.repeat([[0.0] * depth + [1.0] * depth], _NUM_STATES, axis=0)
+        self._parts = [[0.0] * depth + [1.0] * depth] * _NUM_STATES
 
     def observe(self, state: int, gains: Sequence[int]) -> None:
         means, weights = self._means[state], self._weights[state]
@@ -75,11 +70,8 @@ class PassGains:
         return [evidence + share * gain for evidence, share, gain in by_pass]
 
 
-def _mean_row(rows: np.ndarray, states: Sequence[int]) -> list[float]:
+def _mean_row(rows: Sequence[list[float]], states: Sequence[int]) -> list[float]:
     if len(states) == 1:
-        row = rows[states[0]]
-    else:
-        row = np.bincount(np.frombuffer(bytes(states), np.uint8), minlength=_NUM_STATES) @ rows
-        row /= len(states)
-    mean: list[float] = row.tolist()
-    return mean
+        return rows[states[0]]
+    columns = zip(*[rows[state] for state in states], strict=True)
+    return [total / len(states) for total in map(sum, columns)]

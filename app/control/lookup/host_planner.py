@@ -9,6 +9,7 @@ from ..steering import Steering
 from .cost_model import StepShape
 from .draft import Draft
 from .planner import EngineTraits, LookupPlanner, StepGrades, VerifiedDrafts
+from .tracker import TrackedRequest
 
 # Learning takes time for each request, so in a larger batch the requests take turns.
 _MAX_LEARNT_PER_STEP = 16
@@ -50,8 +51,18 @@ class HostPlanner(LookupPlanner):
 
     def _grade(self, results: VerifiedDrafts, grades: StepGrades) -> None:
         period = 1 + (len(results.req_ids) - 1) // _MAX_LEARNT_PER_STEP
-        for turn, result in enumerate(zip(*results, strict=True), self._num_reviews):
-            self._grade_one(*result, grades, learn=turn % period == 0)
+        by_request = enumerate(zip(*results, strict=True), self._num_reviews)
+        for turn, (req_id, num_verified, output) in by_request:
+            request = self.tracker.requests.get(req_id)
+            self._count(req_id, request.draft if request else None, num_verified, output, grades)
+            if request is not None and request.draft is not None:
+                self.tracker.follow(request, request.draft, output, learn := turn % period == 0)
+                request.draft = None
+                if learn:
+                    self._learn(req_id, output, grades.model_accepted[-1])
+
+    def _sample_of(self, req_ids: Sequence[str]) -> list[TrackedRequest]:
+        return [self.tracker.requests[req_id] for req_id in req_ids]
 
     def _model_seconds(self, batch: int, depth: int) -> float:
         """The time of a step with only the model's drafts."""
@@ -70,3 +81,6 @@ class HostPlanner(LookupPlanner):
         That is all of them, since K was chosen on the assumption that they are verified.
         """
         return mean, len(draft.model)
+
+    def _learn(self, req_id: str, output: Sequence[int], model_accepted: int) -> None:
+        """Called for each request whose turn it is to be learnt from."""

@@ -16,8 +16,8 @@ _LENGTHS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, MAX_MATCH_LENGTH)
 NUM_LENGTH_BUCKETS = len(_LENGTHS)
 # A request's copy rate is the share of its recent tokens that the lookup predicted. A short match
 # continues far more often in a request that copies, so acceptance is learnt at three copy levels.
-COPY_LEVEL_BOUNDS = (0.3, 0.6)
-NUM_COPY_LEVELS = len(COPY_LEVEL_BOUNDS) + 1
+_COPY_LEVEL_BOUNDS = (0.3, 0.6)
+NUM_COPY_LEVELS = len(_COPY_LEVEL_BOUNDS) + 1
 # By copy level, the prior odds that a match continues, for each token of its length.
 _PRIOR_ODDS = (0.2, 0.5, 1.1)
 # In tokens: the weight of a prior, and the greatest weight of old evidence.
@@ -33,7 +33,7 @@ def length_bucket(length: int) -> int:
 
 
 def copy_level(copy_rate: float) -> int:
-    return bisect_right(COPY_LEVEL_BOUNDS, copy_rate)
+    return bisect_right(_COPY_LEVEL_BOUNDS, copy_rate)
 
 
 class RunningMeans:

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, compress
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ import numpy as np
 from ..steering import Steering
 from ..step import Step, StepCorrection, by_position
 from .cost_model import StepCostModel, StepShape
-from .tracker import DraftTracker
+from .draft import Draft, common_prefix_length
+from .tracker import DraftTracker, TrackedRequest
 
 # A depth of 0 is allowed only while the batch is copying, or `Steering` could never try the
 # drafter. A batch is copying at this mean copy rate, or if the lookup should give a token each.
@@ -38,13 +39,6 @@ class VerifiedDrafts(NamedTuple):
     num_verified: Sequence[int]
     # The accepted tokens, and the target's own.
     outputs: Sequence[Sequence[int]]
-
-    def select(self, wanted: Sequence[bool]) -> "VerifiedDrafts":
-        return VerifiedDrafts(
-            list(compress(self.req_ids, wanted)),
-            list(compress(self.num_verified, wanted)),
-            list(compress(self.outputs, wanted)),
-        )
 
 
 @dataclass(slots=True)
@@ -122,6 +116,10 @@ class LookupPlanner(ABC):
         self._errors += 1
         return first
 
+    def to_track(self, req_ids: Sequence[str]) -> Sequence[str]:
+        """Those of a step's requests that are to be added to the tracker."""
+        return [req_id for req_id in req_ids if req_id not in self.tracker.requests]
+
     def remove(self, req_id: str) -> None:
         self.tracker.requests.pop(req_id, None)
 
@@ -133,10 +131,11 @@ class LookupPlanner(ABC):
         steering, tracker = self._steering, self.tracker
         if not (req_ids and self.active and steering.is_auto):
             return None
-        k, batch, states = steering.num_spec_tokens, len(req_ids), self._states(req_ids)
-        width, lookup_tokens = self._best_width(0, states)
-        copy_rates = sum([tracker.requests[req_id].copy_rate for req_id in req_ids])
-        copying = lookup_tokens >= 1 or copy_rates >= _MIN_COPY_RATE * batch
+        k, batch, sample = steering.num_spec_tokens, len(req_ids), self._sample_of(req_ids)
+        states = [request.states[-1] for request in sample]
+        width, lookup_tokens = self._best_width(batch, 0, states)
+        copy_rates = sum([request.copy_rate for request in sample])
+        copying = lookup_tokens >= 1 or copy_rates >= _MIN_COPY_RATE * len(sample)
         if not copying and (lookup_tokens < _MIN_LOOKUP_TOKENS or not k):
             return None
         self._depth_choices += 1
@@ -214,38 +213,41 @@ class LookupPlanner(ABC):
     def _grade(self, results: VerifiedDrafts, grades: StepGrades) -> None:
         """Add each request to `grades` and to the tracker's counts, and learn from some."""
 
-    def _grade_one(
-        self, req_id: str, num_verified: int, output: Sequence[int], grades: StepGrades, learn: bool
+    @abstractmethod
+    def _sample_of(self, req_ids: Sequence[str]) -> list[TrackedRequest]:
+        """The tracked requests that stand for these."""
+
+    def _count(
+        self,
+        req_id: str,
+        draft: Draft | None,
+        num_verified: int,
+        output: Sequence[int],
+        grades: StepGrades,
     ) -> None:
-        request = self.tracker.requests.get(req_id)
-        if request is None or (draft := request.draft) is None:
-            self.tracker.counts.add("model", num_verified, len(output) - 1)
+        """With no `draft`, the step verified the model's own."""
+        num_accepted = len(output) - 1
+        if draft is None:
+            self.tracker.counts.add("model", num_verified, num_accepted)
             grades.model_lengths.append(num_verified)
-            grades.model_accepted.append(len(output) - 1)
+            grades.model_accepted.append(num_accepted)
             return
-        request.draft = None
-        grade = self.tracker.grade(request, draft, num_verified, output, learn)
-        if learn:
-            self._learn(req_id, output, grade.model_accepted)
         grades.model_lengths.append(len(draft.model))
-        grades.model_accepted.append(grade.model_accepted)
-        if grade.prediction_drafted:
-            grades.predicted[req_id] = (grade.prediction_drafted, grade.prediction_accepted)
-        if (padding := num_verified - draft.num_kept - len(draft.tail.tokens)) > 0:
-            grades.padding[req_id] = padding
+        grades.model_accepted.append(common_prefix_length(draft.model, output))
+        if (predicted := self.tracker.count(draft, num_verified, num_accepted))[0]:
+            grades.predicted[req_id] = predicted
+        # Padding is a real token, which by chance may be accepted.
+        if (length := max(draft.num_kept + len(draft.tail.tokens), num_accepted)) < num_verified:
+            grades.padding[req_id] = num_verified - length
 
-    def _states(self, req_ids: Sequence[str]) -> list[int]:
-        requests = self.tracker.requests
-        return [requests[req_id].states[-1] for req_id in req_ids]
-
-    def _best_width(self, depth: int, states: Sequence[int]) -> tuple[int, float]:
+    def _best_width(self, batch: int, depth: int, states: Sequence[int]) -> tuple[int, float]:
         """The best width for the whole batch, and the accepted tokens for each request at it."""
         survival = self.tracker.lookup_only.mean(states)
         if depth:
             # The model's own survival holds as far as it drafts, and the merged drafts' after that.
             other = self._steering.survival()[:depth] + self.tracker.merged.mean(states)[depth:]
             survival = [a if a > b else b for a, b in zip(survival, other, strict=True)]
-        accepted, prices = [0, *accumulate(survival)], self._priced_widths(len(states), depth)
+        accepted, prices = [0, *accumulate(survival)], self._priced_widths(batch, depth)
         rates = [(1 + accepted[width]) / seconds for width, seconds in prices]
         enough = max(rates) / self._WIDENING_MARGIN
         best = next(width for (width, _), rate in zip(prices, rates, strict=True) if rate >= enough)
@@ -273,9 +275,6 @@ class LookupPlanner(ABC):
     def _drafter_tokens(self) -> int:
         """The `Step.drafter_tokens` of the next step, if it drafts."""
         return 0
-
-    def _learn(self, req_id: str, output: Sequence[int], model_accepted: int) -> None:  # noqa: B027
-        """Called for each request whose turn it is to be learnt from."""
 
     def _gradable(self, grades: StepGrades) -> tuple[list[int], list[int], int]:
         """The model's lengths, accepted tokens and positions that `Steering` may learn from."""

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
 
 from .draft import PREDICTION, Draft, common_prefix_length
 from .forecast import PassGains, SurvivalForecast, state_of
@@ -13,15 +12,8 @@ from .texts import NGRAM_SIZES
 
 SOURCES = ("model", "lookup", "prediction")
 # For each output token.
-COPY_RATE_DECAY = 0.93
+_COPY_RATE_DECAY = 0.93
 _INITIAL_COPY_RATE, _INITIAL_COPY_RATE_WITH_PREDICTION = 0.2, 0.45
-
-
-class DraftGrade(NamedTuple):
-    # How much of the model's own draft would have been accepted.
-    model_accepted: int
-    prediction_drafted: int
-    prediction_accepted: int
 
 
 @dataclass(slots=True)
@@ -82,15 +74,10 @@ class DraftTracker:
     def push_state(self, request: TrackedRequest, match_length: int) -> None:
         request.states.append(state_of(copy_level(request.copy_rate), length_bucket(match_length)))
 
-    def grade(
-        self,
-        request: TrackedRequest,
-        draft: Draft,
-        num_verified: int,
-        output: Sequence[int],
-        learn: bool,
-    ) -> DraftGrade:
-        """The step verified the first `num_verified` tokens of the draft, and gave `output`."""
+    def follow(
+        self, request: TrackedRequest, draft: Draft, output: Sequence[int], learn: bool
+    ) -> int:
+        """A step verified the draft and gave `output`. Returns how much of it the lookup knew."""
         lookup_hits = common_prefix_length(draft.found.tokens, output)
         hits = common_prefix_length(draft.tokens, output)
         if learn:
@@ -101,13 +88,12 @@ class DraftTracker:
         # The model's tokens count as copied too, as far as they are part of the tail's match.
         kept = draft.num_kept
         tail_hits = hits - max(0, kept - draft.tail.length + 1) if hits > kept else 0
-        copied, decay = max(lookup_hits, tail_hits) / len(output), COPY_RATE_DECAY ** len(output)
+        copied, decay = max(lookup_hits, tail_hits) / len(output), _COPY_RATE_DECAY ** len(output)
         request.copy_rate = request.copy_rate * decay + copied * (1 - decay)
-        predicted = self._count_sources(draft, num_verified, len(output) - 1)
-        return DraftGrade(common_prefix_length(draft.model, output), *predicted)
+        return lookup_hits
 
-    def _count_sources(self, draft: Draft, num_verified: int, num_accepted: int) -> tuple[int, int]:
-        """Returns how many of the prediction's tokens were verified, and how many accepted."""
+    def count(self, draft: Draft, num_verified: int, num_accepted: int) -> tuple[int, int]:
+        """Add a verified draft to `counts`. Returns the prediction's share of the two numbers."""
         # A token that the model and the prediction both have is the prediction's, as in `usage`.
         agreed = 0
         if draft.found.text == PREDICTION:

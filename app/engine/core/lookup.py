@@ -6,7 +6,6 @@ worker searches, and `DeviceLookup` only sets the depth and the width.
 
 import logging
 from collections.abc import Mapping
-from itertools import filterfalse
 from typing import Any
 
 from ...control import Steering, Step
@@ -118,10 +117,9 @@ class SchedulerLookup:
         return req_ids
 
     def _track(self, req_ids: list[str]) -> None:
-        tracker = self._planner.tracker
-        for req_id in filterfalse(tracker.requests.__contains__, req_ids):
+        for req_id in self._planner.to_track(req_ids):
             params = self._scheduler.requests[req_id].sampling_params
-            tracker.add(req_id, wire.PREDICTION in wire.extra_args(params))
+            self._planner.tracker.add(req_id, wire.PREDICTION in wire.extra_args(params))
 
 
 class DeviceLookup(SchedulerLookup):
@@ -135,7 +133,9 @@ class DeviceLookup(SchedulerLookup):
             graph_tokens=settings.graph_tokens,
             max_tokens=scheduler.max_num_scheduled_tokens,
         )
-        planner = DevicePlanner(steering, settings.widths, settings.with_fixed_k, engine)
+        planner = DevicePlanner(
+            steering, settings.widths, settings.with_fixed_k, engine, scheduler.requests
+        )
         super().__init__(scheduler, settings, planner)
         self._depth = 0
 
@@ -145,11 +145,13 @@ class DeviceLookup(SchedulerLookup):
         wide = [r for r in self._scheduler.running if len(r.spec_token_ids) > depth]
         with self._guard:
             if wide and self._planner.active:
-                req_ids = [request.request_id for request in wide]
-                self._track(req_ids)
-                width = self._planner.width(req_ids)
-        for request in wide:  # A new list, because vLLM gives all requests the same one.
-            request.spec_token_ids = request.spec_token_ids[:width]
+                width = self._planner.width(len(wide))
+        # vLLM gives all requests the same list of placeholders, which must not be changed in place.
+        whole = trimmed = None
+        for request in wide:
+            if request.spec_token_ids is not whole:
+                whole, trimmed = request.spec_token_ids, request.spec_token_ids[:width]
+            request.spec_token_ids = trimmed
 
     def review(self, step: Step, scheduled: Any, output: Any) -> StepReview | None:
         review = super().review(step, scheduled, output)
@@ -174,7 +176,7 @@ class DeviceLookup(SchedulerLookup):
         if report.failure:
             self._planner.fail(report.failure)
             return
-        self._planner.records = report.drafts()
+        self._planner.records.add(report.req_ids, report.rows())
 
 
 class HostLookup(SchedulerLookup):

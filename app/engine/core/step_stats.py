@@ -3,7 +3,6 @@
 Call these before vLLM's `update_from_output`, which cuts off the tokens after a stop.
 """
 
-from collections.abc import Mapping
 from itertools import compress, repeat
 from operator import countOf
 from typing import Any
@@ -28,6 +27,9 @@ def read_step(scheduled: Any, output: Any) -> Step:
 def read_verified_drafts(scheduled: Any, output: Any) -> VerifiedDrafts:
     drafts, counts = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
     sampled = output.sampled_token_ids or ()
+    if len(drafts) == len(sampled) and all(sampled):  # The usual step, read more quickly.
+        lengths = list(map(len, map(drafts.__getitem__, output.req_ids)))
+        return VerifiedDrafts(output.req_ids, lengths, sampled)
     decoded = [
         tokens and (req_id in drafts or counts.get(req_id) == 1)
         for req_id, tokens in zip(output.req_ids, sampled, strict=False)
@@ -37,22 +39,14 @@ def read_verified_drafts(scheduled: Any, output: Any) -> VerifiedDrafts:
     return VerifiedDrafts(req_ids, num_verified, list(compress(sampled, decoded)))
 
 
-def discount_padding(scheduled: Any, output: Any, padding: Mapping[str, int]) -> None:
+def discount_padding(scheduled: Any, output: Any, padding: dict[str, int]) -> None:
     """Keep the tokens that only fill a draft up to the batch's width out of vLLM's statistics.
 
     vLLM would count them as drafted and rejected, so the acceptance rate would read low.
     """
-    drafts = scheduled.scheduled_spec_decode_tokens
-    sampled = zip(output.req_ids, output.sampled_token_ids or (), strict=False)
-    # Padding is a real token, which by chance may be the right one.
-    lucky = {
-        req_id: len(drafts[req_id]) + 1 - len(tokens)
-        for req_id, tokens in (sampled if padding else ())
-        if req_id in padding and len(tokens) + padding[req_id] > len(drafts[req_id]) + 1
-    }
-    padding = {**padding, **lucky}
     if getattr(output, "num_verified_tokens_per_req", None) is not None:
         # From 0.35 the worker counts. It takes every column for a draft, even one that is cut off.
+        drafts = scheduled.scheduled_spec_decode_tokens
         counts = [len(drafts.get(req_id, ())) - padding.get(req_id, 0) for req_id in output.req_ids]
         output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
     elif padding:

@@ -5,19 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...control.lookup.records import DraftRecords, record_size
+from ...control.lookup.records import record_size
 
 
 @dataclass(frozen=True)
 class LookupReport:
     req_ids: Sequence[str] = ()
-    # The rows of `DraftRecords`. Bytes cost least to pickle.
+    # The rows of `control.lookup.records`. Bytes cost least to pickle.
     records: bytes = b""
-    depth: int = 0
     width: int = 0
     # The type of the exception that turned the lookup off.
     failure: str | None = None
 
-    def drafts(self) -> DraftRecords:
-        rows = np.frombuffer(self.records, np.int32).reshape(-1, record_size(self.width))
-        return DraftRecords(self.req_ids, rows, self.depth)
+    def rows(self) -> np.ndarray:
+        return np.frombuffer(self.records, np.int32).reshape(-1, record_size(self.width))

@@ -30,7 +30,7 @@ class Outputs:
         await self._collect_reference()
         gateway = await self._servers.on_auto()
         comparator = await self._comparator(gateway, [ALONE, BATCHED], "on auto")
-        result = _result(comparator.of_auto(), "K on auto")
+        result = verified(comparator.of_auto(), "K on auto")
         if result.verdict == "fails":  # The engine may be gone, and its admin route with it.
             return result
         state = await gateway.speculation()
@@ -46,7 +46,7 @@ class Outputs:
         names = [BATCHED, *OF_LOOKUP]
         comparator = await self._comparator(await self._servers.on_auto(), names, "with the lookup")
         verification = comparator.of_lookup()
-        result = _result(verification, "the lookup")
+        result = verified(verification, "the lookup")
         assert verification.looked_up is not None
         counts = describe_lookup(verification.looked_up)
         return replace(result, message=f"{result.message} {counts}")
@@ -57,7 +57,7 @@ class Outputs:
         names = [name for name in await self._cases_on(gateway) if name not in OF_LOOKUP]
         comparator = await self._comparator(gateway, names, "with a fixed K")
         plain = replace(comparator, options=replace(self._options, lookup=False))
-        return _result(plain.verification(), setting)
+        return verified(plain.verification(), setting)
 
     async def _collect_reference(self) -> None:
         """If the reference fails, a stage is inconclusive but still tries to start its server."""
@@ -87,7 +87,7 @@ class Outputs:
         return Comparator(cases, candidate, self._reference, self._options)
 
 
-def _result(verification: Verification, setting: str) -> StageResult:
+def verified(verification: Verification, setting: str) -> StageResult:
     figures: dict[str, Any] = verification.model_dump(exclude_none=True)
     checks = verification.checks
     if verification.verdict == "passes":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from secrets import token_hex
 
+from ..bench.results import LoadResult
 from ..client.context_filter import fitting
 from ..client.load import run_load
 from ..client.spec import LoadSpec
@@ -38,16 +39,23 @@ class SpeedRatio:
     # Tokens a second, in each turn.
     draftgate: Sequence[float]
     vllm_serve: Sequence[float]
+    # Whether each request had its own answer as its prediction.
+    prediction: bool = False
 
     @classmethod
-    def of(cls, concurrency: int, gateway: Sequence[float], stock: Sequence[float]) -> "SpeedRatio":
+    def of(
+        cls,
+        concurrency: int,
+        gateway: Sequence[float],
+        stock: Sequence[float],
+        prediction: bool = False,
+    ) -> "SpeedRatio":
         ratio, low, high = mean_ratio([a / b for a, b in zip(gateway, stock, strict=True)])
-        return cls(concurrency, ratio, low, high, gateway, stock)
+        return cls(concurrency, ratio, low, high, gateway, stock, prediction)
 
     def __str__(self) -> str:
-        return (
-            f"{self.ratio:.2f} ({self.low:.2f} to {self.high:.2f}) with {self.concurrency} at once"
-        )
+        load = f"with {self.concurrency} at once{' and a prediction' * self.prediction}"
+        return f"{self.ratio:.2f} ({self.low:.2f} to {self.high:.2f}) {load}"
 
 
 async def race(
@@ -90,14 +98,14 @@ async def _speed_ratio(
         wave = [prompts[(turn * concurrency + n) % len(prompts)] for n in range(concurrency)]
         order = list(zip((gateway, stock), speeds, strict=True))
         for server, measured in reversed(order) if turn % 2 else order:
-            measured.append(await _speed(server, wave, settings.max_tokens))
+            measured.append((await run_wave(server, wave, settings.max_tokens)).tokens_per_second)
     return SpeedRatio.of(concurrency, speeds[0][1:], speeds[1][1:])
 
 
-async def _speed(server: Gateway, wave: Sequence[Prompt], max_tokens: int) -> float:
+async def run_wave(server: Gateway, wave: Sequence[Prompt], max_tokens: int) -> LoadResult:
     # With a new salt, since the gateway's prefix cache has these prompts from earlier stages.
     load = LoadSpec(server.model, wave, max_tokens, salt=token_hex(8))
     run = await run_load(server.endpoint, load, len(wave), len(wave))
     if run.failures:
         raise server.failed(f"A request failed: {run.failures[0]}.")
-    return run.tokens_per_second
+    return run

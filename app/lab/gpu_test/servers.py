@@ -31,9 +31,47 @@ class DeploymentUnderTest:
     vllm_variables: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class Servers:
+    """Starts servers, and puts each one's deployment, start and log in the report."""
+
+    launcher: Launcher
+    report: GpuTestReport
+    logs: Path
+
+    @contextlib.asynccontextmanager
+    async def gateway(
+        self, name: str, deployment: Deployment, admin: bool = False
+    ) -> AsyncIterator[Gateway]:
+        process, started = self._record(name, deployment), time.monotonic()
+        async with self.launcher.serving(deployment, process.log, admin=admin) as gateway:
+            process.seconds_to_ready = round(time.monotonic() - started, 1)
+            yield gateway
+
+    @contextlib.asynccontextmanager
+    async def stock_vllm(
+        self, deployment: Deployment, variables: Mapping[str, str]
+    ) -> AsyncIterator[Gateway]:
+        process, started = self._record(STOCK_VLLM, deployment), time.monotonic()
+        async with self.launcher.serving_vllm(deployment, process.log, variables) as server:
+            process.seconds_to_ready = round(time.monotonic() - started, 1)
+            yield server
+            # `vllm serve` logs a misleading EngineDeadError on SIGTERM.
+            process.log_bytes = process.log.stat().st_size
+
+    def _record(self, name: str, deployment: Deployment) -> ProcessRecord:
+        while name in self.report.processes:
+            name += "-again"
+        process = ProcessRecord(self.logs / f"{name}.log", document_of(deployment))
+        self.report.processes[name] = process
+        logger.info("Starting the server %s. Its log is %s.", name, process.log)
+        return process
+
+
 class StageServers:
     def __init__(self, under_test: DeploymentUnderTest, report: GpuTestReport, logs: Path) -> None:
-        self._under_test, self._report, self._logs = under_test, report, logs
+        self._servers = Servers(under_test.launcher, report, logs)
+        self._vllm_variables = under_test.vllm_variables
         self._deployment = _sharing_memory(under_test.deployment, report.has_gpu)
         drafter = self._deployment.drafter
         ceiling = drafter.max_speculative_tokens or _DEFAULT_TOKENS
@@ -43,10 +81,10 @@ class StageServers:
         self._auto_failure: DraftgateError | None = None
 
     def reference(self) -> AbstractAsyncContextManager[Gateway]:
-        return self._serving(REFERENCE, without_drafter(self._deployment))
+        return self._servers.gateway(REFERENCE, without_drafter(self._deployment))
 
     def stock_vllm(self) -> AbstractAsyncContextManager[Gateway]:
-        return self._serving(STOCK_VLLM, self._with_tokens(self.tokens))
+        return self._servers.stock_vllm(self._with_tokens(self.tokens), self._vllm_variables)
 
     async def on_auto(self) -> Gateway:
         if self._auto_failure:
@@ -76,34 +114,13 @@ class StageServers:
     async def _kept(self, name: str, tokens: int | str) -> Gateway:
         if self._running is None or not await self._running.is_ready():
             await self.close()
-            serving = self._serving(name, self._with_tokens(tokens))
+            serving = self._servers.gateway(name, self._with_tokens(tokens), name == ON_AUTO)
             self._running = await self._stack.enter_async_context(serving)
         return self._running
 
     def _with_tokens(self, tokens: int | str) -> Deployment:
         # A lookup that is not stated is on with `auto`, and off while K is a number.
         return with_drafter(self._deployment, lookup=None, num_speculative_tokens=tokens)
-
-    @contextlib.asynccontextmanager
-    async def _serving(self, kind: str, deployment: Deployment) -> AsyncIterator[Gateway]:
-        name, launcher = kind, self._under_test.launcher
-        while name in self._report.processes:
-            name += "-again"
-        process = ProcessRecord(self._logs / f"{name}.log", document_of(deployment))
-        self._report.processes[name] = process
-        logger.info("Starting the server %s. Its log is %s.", name, process.log)
-        if kind == STOCK_VLLM:
-            serving = launcher.serving_vllm(
-                deployment, process.log, self._under_test.vllm_variables
-            )
-        else:
-            serving = launcher.serving(deployment, process.log, admin=kind == ON_AUTO)
-        started = time.monotonic()
-        async with serving as gateway:
-            process.seconds_to_ready = round(time.monotonic() - started, 1)
-            yield gateway
-            if kind == STOCK_VLLM:  # `vllm serve` logs a misleading EngineDeadError on SIGTERM.
-                process.log_bytes = process.log.stat().st_size
 
 
 def _sharing_memory(deployment: Deployment, gpu: bool) -> Deployment:

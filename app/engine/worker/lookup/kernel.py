@@ -9,12 +9,14 @@ import triton.language as tl
 
 from .indexing import add_to_index
 from .layout import (
+    AGREED,
     BLOCK,
     CONTEXT,
     CONTEXT_ANCHOR,
     CURSOR_LENGTH,
     CURSOR_POSITION,
     CURSOR_TEXT,
+    DEPTH,
     FOLD,
     FOUND_COUNT,
     FOUND_LENGTH,
@@ -273,6 +275,8 @@ def merge_drafts(
         tl.store(state + CURSOR_LENGTH, length)
         tl.store(state + CONTEXT_ANCHOR, context_anchor)
         tl.store(state + PREDICTION_ANCHOR, prediction_anchor)
+        tl.store(record + DEPTH, depth)
+        tl.store(record + AGREED, agreed)
         tl.store(record + NUM_KEPT, num_kept)
         tl.store(record + FOUND_TEXT, tl.where(length > 0, text, CONTEXT))
         tl.store(record + FOUND_LENGTH, length)

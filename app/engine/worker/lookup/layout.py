@@ -20,8 +20,9 @@ PROMPT, PREFILL, PREDICTED, LIMIT, SCOPE = map(tl.constexpr, range(5))
 SEEN, CURSOR_TEXT, CURSOR_POSITION, CURSOR_LENGTH = map(tl.constexpr, range(5, 9))
 CONTEXT_ANCHOR, PREDICTION_ANCHOR, STATE_SIZE = map(tl.constexpr, range(9, 12))
 
-# The columns of a request's row in `DraftRecords`.
-MADE, NUM_KEPT, TOKENS = map(tl.constexpr, (records.MADE, records.NUM_KEPT, records.TOKENS))
+# The columns of a request's record.
+MADE, DEPTH, AGREED = map(tl.constexpr, (records.MADE, records.DEPTH, records.AGREED))
+NUM_KEPT, TOKENS = map(tl.constexpr, (records.NUM_KEPT, records.TOKENS))
 FOUND_TEXT, FOUND_LENGTH, FOUND_COUNT = map(
     tl.constexpr, (records.FOUND_TEXT, records.FOUND_LENGTH, records.FOUND_COUNT)
 )

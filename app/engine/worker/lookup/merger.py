@@ -24,13 +24,12 @@ class PendingReport(NamedTuple):
 
     req_ids: Sequence[str] = ()
     records: torch.Tensor | None = None
-    depth: int = 0
     width: int = 0
     failure: str | None = None
 
     def read(self) -> LookupReport:
         records = b"" if self.records is None else self.records.numpy().tobytes()
-        return LookupReport(self.req_ids, records, self.depth, self.width, self.failure)
+        return LookupReport(self.req_ids, records, self.width, self.failure)
 
 
 class DraftMerger:
@@ -107,7 +106,7 @@ class DraftMerger:
         with self._guard():
             lengths = command.override_lengths
             records = self._tables.merge(batch.idx_mapping, models, lengths, drafts)
-            return PendingReport(list(batch.req_ids), records, models.shape[1], self._width)
+            return PendingReport(list(batch.req_ids), records, self._width)
         return None
 
     def _new_request(self, new: Any) -> NewRequest:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ....control.lookup.draft import Draft
-from ....control.lookup.records import DraftRecords
+from ....control.lookup.records import TOKENS, draft_of, rows_of
 from ....control.lookup.search import Search
 from ....control.lookup.texts import AnswerRing, SharedText
 from .tables import NewRequest, Ring, Tables
@@ -139,10 +139,10 @@ class Traffic:
         self.drafts.fill_(-1)
         records = self.merge(depth, override_lengths)
         merged = self.drafts.tolist()  # This waits for the device, so the records have arrived.
-        reported = read_drafts(records, depth)
-        for req_index, model, tokens, draft in zip(
-            req_indices, models, merged, reported, strict=True
+        for req_index, model, tokens, row in zip(
+            req_indices, models, merged, records.numpy(), strict=True
         ):
+            draft = draft_of(row)
             request = self.running[req_index]
             if req_index in prefilling or not request.answer:
                 self.covered["prefill"] += 1
@@ -152,16 +152,13 @@ class Traffic:
             request.seen = request.emitted
             expected = request.search.draft(model, WIDTH, override_lengths)
             require_same(comparable(draft), comparable(expected))
+            require_same(row[:TOKENS].tolist(), rows_of([expected], WIDTH)[0, :TOKENS].tolist())
             real = [token * (token != PLACEHOLDER) for token in expected.tokens]
             require_same(tokens, (real + [0] * WIDTH)[:WIDTH])
             self.covered["placeholder"] += real != expected.tokens
             if expected.tail.length:
                 way = "overrules" if expected.num_kept < depth else "continues"
                 self.covered[f"text {expected.tail.text} {way}"] += 1
-
-
-def read_drafts(records: torch.Tensor, depth: int) -> list[Draft | None]:
-    return list(map(DraftRecords((), records.numpy(), depth).draft, range(len(records))))
 
 
 def comparable(draft: Draft | None) -> object:

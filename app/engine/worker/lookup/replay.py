@@ -1,4 +1,4 @@
-"""The merge inside a captured graph: the same traffic again, and its time for a large batch."""
+"""The merge on a GPU: the same traffic inside a captured graph, and its time for a large batch."""
 
 import statistics
 import time
@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 
+from ....control.lookup.records import draft_of
 from ....control.lookup.search import Search
-from .parity import Traffic, comparable, read_drafts, require_same
+from .parity import Traffic, comparable, require_same
 from .tables import NO_RING, NewRequest, Tables
 
 _DEPTH, _WIDTH, _VOCABULARY, _OVERRIDE_LENGTHS = 7, 15, 150_000, (8, 4, 8)
 _TOKENS_A_STEP, _EDIT_EVERY = 4, 50
-_STEPS, _UNTIMED = 200, 20
+_STEPS, _UNTIMED, _FILLS = 200, 20, 8
 # One of each kind in `TimingBatch`, and the last, whose addresses are the highest.
 _COMPARED_ROWS = (0, 1, 3, -1)
 # More than the last-level cache of an MI300X.
@@ -89,14 +90,13 @@ class TimingBatch:
     def compare(self, records: torch.Tensor) -> None:
         """Check the last step's records. Every step before it must have been merged too."""
         models = self._models.tolist()  # This waits for the device.
-        reported = read_drafts(records, _DEPTH)
         for row in _COMPARED_ROWS:
             text = self._texts[row].tolist()
             search = Search(text[: self._prompt], self._predictions[row], None)
             for step in range(self._steps):
                 search.extend(text[self._prompt + step * _TOKENS_A_STEP :][:_TOKENS_A_STEP])
                 expected = search.draft(models[row], _WIDTH, _OVERRIDE_LENGTHS)
-            require_same(comparable(reported[row]), comparable(expected))
+            require_same(comparable(draft_of(records.numpy()[row])), comparable(expected))
 
 
 def time_steps(requests: int, tokens: int, device: str) -> dict[str, float]:
@@ -110,21 +110,22 @@ def time_steps(requests: int, tokens: int, device: str) -> dict[str, float]:
         launches.append(1e6 * (time.perf_counter() - started))
         torch.cuda.synchronize()
 
-    captured = CapturedMerge(batch.merge)
     filler = torch.empty(_CACHE_BYTES, dtype=torch.uint8, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_STEPS)]
     for start, end in events:
         batch.advance()
         # A model's pass leaves the caches cold, and lets the host run ahead. This imitates it.
-        filler.zero_()
+        for _ in range(_FILLS):
+            filler.zero_()
         start.record()
-        records = captured.replay()
+        records = batch.merge()  # As in serving, where it follows the drafter's graph.
         end.record()
     torch.cuda.synchronize()
-    batch.compare(records)
     steps = [1e3 * start.elapsed_time(end) for start, end in events[_UNTIMED:]]
-    return {
+    times = {
         "median_us": statistics.median(steps),
         "p95_us": statistics.quantiles(steps, n=20)[-1],
         "host_launch_us": statistics.median(launches[_UNTIMED:]),
     }
+    batch.compare(records)
+    return times

@@ -117,7 +117,7 @@ class Tables:
         override_lengths: Sequence[int],
         drafts: torch.Tensor,
     ) -> torch.Tensor:
-        """Fill `drafts`, and start to copy the rows of `DraftRecords` to the host.
+        """Fill `drafts`, and start to copy the records to the host.
 
         The records are on the host once any later event on this stream has passed.
         """

@@ -1,0 +1,1 @@
+"""`gpu-test --offline`: the stages that make their own checkpoints, and so need no network."""

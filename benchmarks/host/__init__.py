@@ -1,0 +1,1 @@
+"""The time that Draftgate takes on the host in each step of the GPU's path."""
