@@ -1,11 +1,9 @@
 """A step's time from its tokens and the drafter's passes, so that width and depth are priced apart.
 
 A Kalman filter over a linear model. Time is piecewise linear in the number of tokens, because on
-most machines the first few are nearly free. It jumps where a step no longer fits a CUDA graph.
-No constant is in seconds.
+most machines the first few are nearly free. No constant is in seconds.
 """
 
-import math
 from bisect import bisect_right
 from itertools import accumulate
 from operator import mul
@@ -16,7 +14,7 @@ import numpy as np
 _KNOTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 _STARTS, _SPANS = np.array(_KNOTS, float), np.diff([*_KNOTS, 1 << 20]).astype(float)
 # Indices into the state. From `_SLOPES` on, it has the seconds per token between each two knots.
-_STEP, _REQUEST, _PASS, _PASS_REQUEST, _DRAFTER_TOKEN, _NO_GRAPH, _SLOPES = range(7)
+_STEP, _REQUEST, _PASS, _PASS_REQUEST, _DRAFTER_TOKEN, _SLOPES = range(6)
 # Relative measurement noise. Prefill has no logits and no full CUDA graph, so it fits less well.
 _NOISE, _PREFILL_NOISE = 0.08, 0.25
 _OUTLIER_SIGMAS = 3
@@ -25,9 +23,6 @@ _SPEED_DRIFT, _DRIFT = 0.015, 0.004
 # Draft tokens are priced this many sigmas low, or an overpriced width would never be tried.
 _OPTIMISM_SIGMAS = 0.5
 _MAX_EARLY_STEPS = 16
-# With no graph the host launches each kernel. The prior is that this doubles a short step's time,
-# with a sigma of this many such steps.
-_NO_GRAPH_SIGMA = 3
 
 
 class StepShape(NamedTuple):
@@ -39,13 +34,28 @@ class StepShape(NamedTuple):
     prompt_tokens: int = 0
 
 
+def _linear_terms(shape: StepShape) -> tuple[int, ...]:
+    """The observation vector, up to `_SLOPES`."""
+    num_reqs, decode_tokens, passes, drafter_tokens, _ = shape
+    return 1, num_reqs, passes, passes * num_reqs, drafter_tokens + decode_tokens * (passes > 0)
+
+
+def _by_segment(num_tokens: np.ndarray) -> np.ndarray:
+    """The rest of that vector: for each count, how many tokens fall between each two knots."""
+    segments: np.ndarray = np.minimum(np.maximum(num_tokens[:, None] - _STARTS, 0), _SPANS)
+    return segments
+
+
 class StepCostModel:
-    def __init__(self, graph_tokens: int | None = None) -> None:
-        """A step with more than `graph_tokens` tokens runs without a CUDA graph."""
-        self._graph_tokens = graph_tokens or math.inf
+    def __init__(self) -> None:
         # The steps seen before one that suits as a prior. None once there has been one.
         self._early: list[tuple[StepShape, float]] | None = []
         self._set_prior(StepShape(1, 1, 0), 1)
+
+    @property
+    def has_prior(self) -> bool:
+        """Until then its times are relative, and not in seconds."""
+        return self._early is None
 
     def observe(self, shape: StepShape, seconds: float) -> None:
         if self._early is None:
@@ -64,31 +74,20 @@ class StepCostModel:
         num_tokens = max(1, shape.decode_tokens + shape.prompt_tokens)
         knot, values = bisect_right(_KNOTS, num_tokens) - 1, self._values
         seconds = self._at_knots[knot] + (num_tokens - _KNOTS[knot]) * values[_SLOPES + knot]
-        seconds += sum(map(mul, self._linear_terms(shape), values))
-        seconds += values[_NO_GRAPH] * (num_tokens > self._graph_tokens)
+        seconds += sum(map(mul, _linear_terms(shape), values))
         return max(seconds, self._min_seconds)
 
     def seconds_with_drafts(self, shape: StepShape, draft_tokens: np.ndarray) -> np.ndarray:
-        """The seconds of that step with each of these numbers of draft tokens added."""
-        terms = self._token_terms(shape.decode_tokens + np.concatenate([[0], draft_tokens]))
-        added, covariance = terms[1:] - terms[0], self._covariance[_NO_GRAPH:, _NO_GRAPH:]
+        """The seconds of that step with each of these rising numbers of draft tokens added."""
+        terms = _by_segment(shape.decode_tokens + np.concatenate([[0], draft_tokens]))
+        added, covariance = terms[1:] - terms[0], self._covariance[_SLOPES:, _SLOPES:]
         sigmas = np.sqrt(np.maximum(((added @ covariance) * added).sum(axis=1), 0))
-        extra = added @ self._state[_NO_GRAPH:] - _OPTIMISM_SIGMAS * sigmas
+        extra = added @ self._state[_SLOPES:] - _OPTIMISM_SIGMAS * sigmas
         if shape.passes:
             extra += draft_tokens * self._values[_DRAFTER_TOKEN]
-        seconds: np.ndarray = self.seconds(shape) + np.maximum(extra, 0)
+        # However uncertain their price, more tokens never take less time.
+        seconds: np.ndarray = self.seconds(shape) + np.maximum.accumulate(np.maximum(extra, 0))
         return seconds
-
-    def _linear_terms(self, shape: StepShape) -> tuple[int, ...]:
-        """The observation vector, up to `_NO_GRAPH`."""
-        num_reqs, decode_tokens, passes, drafter_tokens, _ = shape
-        return 1, num_reqs, passes, passes * num_reqs, drafter_tokens + decode_tokens * (passes > 0)
-
-    def _token_terms(self, num_tokens: np.ndarray) -> np.ndarray:
-        """The rest of that vector, with a row for each count of tokens."""
-        counts = num_tokens[:, None]
-        between_knots = np.minimum(np.maximum(counts - _STARTS, 0), _SPANS)
-        return np.concatenate([counts > self._graph_tokens, between_knots], axis=1)
 
     def _set_state(self, state: np.ndarray) -> None:
         self._state = state
@@ -99,10 +98,9 @@ class StepCostModel:
         num_tokens = shape.decode_tokens + shape.prompt_tokens
         token = seconds / (num_tokens + 20)
         step = (seconds - token * num_tokens) / (1 + 0.1 * shape.passes)
-        linear = [step, token / 10, step / 10, token / 10, token / 10, step]
+        linear = [step, token / 10, step / 10, token / 10, token / 10]
         self._set_state(np.array(linear + [token] * len(_KNOTS)))
         self._covariance = np.diag(np.square(self._state))
-        self._covariance[_NO_GRAPH, _NO_GRAPH] *= _NO_GRAPH_SIGMA**2
         log_knots = np.log(_STARTS)
         correlation = np.exp(-abs(log_knots[:, None] - log_knots) / 2)
         self._covariance[_SLOPES:, _SLOPES:] = (1.5 * token) ** 2 * correlation
@@ -110,7 +108,7 @@ class StepCostModel:
 
     def _update(self, shape: StepShape, seconds: float) -> None:
         num_tokens = np.array([shape.decode_tokens + shape.prompt_tokens])
-        terms = np.concatenate([self._linear_terms(shape), self._token_terms(num_tokens)[0]])
+        terms = np.concatenate([_linear_terms(shape), _by_segment(num_tokens)[0]])
         state = self._state
         expected, cross = float(terms @ state), self._covariance @ terms
         noise = _PREFILL_NOISE if shape.prompt_tokens else _NOISE
@@ -128,3 +126,39 @@ class StepCostModel:
         # Attention slows as contexts grow. No term has their length, so this one drifts faster.
         sigmas[_REQUEST] += _DRIFT * expected / max(1, shape.num_decode_reqs)
         self._covariance += np.diag(sigmas**2)
+
+
+class GraphedCostModel:
+    """A step with too many tokens for a CUDA graph has the host launch each of its kernels.
+
+    That can take several times as long, so such steps have a model of their own.
+    """
+
+    def __init__(self, graph_tokens: int) -> None:
+        self._graph_tokens = graph_tokens
+        self._graphed, self._eager = StepCostModel(), StepCostModel()
+
+    def observe(self, shape: StepShape, seconds: float) -> None:
+        (self._eager if self._is_eager(shape) else self._graphed).observe(shape, seconds)
+
+    def seconds(self, shape: StepShape) -> float:
+        return self._models()[self._is_eager(shape)].seconds(shape)
+
+    def seconds_with_drafts(self, shape: StepShape, draft_tokens: np.ndarray) -> np.ndarray:
+        eager = shape.decode_tokens + draft_tokens > self._graph_tokens
+        models = self._models()
+        if eager[0] == eager[-1]:
+            return models[int(eager[0])].seconds_with_drafts(shape, draft_tokens)
+        if_graphed, if_eager = (model.seconds_with_drafts(shape, draft_tokens) for model in models)
+        seconds: np.ndarray = np.maximum.accumulate(np.where(eager, if_eager, if_graphed))
+        return seconds
+
+    def _is_eager(self, shape: StepShape) -> bool:
+        return shape.decode_tokens + shape.prompt_tokens > self._graph_tokens
+
+    def _models(self) -> tuple[StepCostModel, StepCostModel]:
+        """For steps with a graph, and for those with none. One stands in until both have times."""
+        if self._graphed.has_prior and self._eager.has_prior:
+            return self._graphed, self._eager
+        known = self._eager if self._eager.has_prior else self._graphed
+        return known, known

@@ -6,7 +6,7 @@ learns from only a sample of the steps' times.
 """
 
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Container, Sequence
 from itertools import compress
 
@@ -29,6 +29,9 @@ _WELL_TIMED, _TIMING_PERIOD = 8, 16
 # A forecast changes slowly, so a width is kept for up to this many steps. With one request that
 # holds only while its state is the same, and so it may be kept for longer.
 _REPLAN_PERIOD, _REPLAN_PERIOD_ALONE = 4, 16
+# Wider drafts are tried because they are priced low. But nothing would time a narrower one that
+# fits a CUDA graph, so that is tried for a run of steps in each period of steps with no graph.
+_GRAPH_RUN, _GRAPH_PERIOD = 8, 256
 
 
 class DevicePlanner(LookupPlanner):
@@ -48,7 +51,10 @@ class DevicePlanner(LookupPlanner):
         super().__init__(steering, widths, with_fixed_k, engine, depth_lag=engine.lag + 1)
         self.records = PendingRecords(widths[-1], alive)
         self._random = random.Random(0)
-        self._steps_by_kind: Counter[tuple[int, int, bool]] = Counter()
+        self._steps_by_kind: Counter[tuple[int, ...]] = Counter()
+        self._steps_past_graphs = 0
+        # Whether each of the last steps that were scheduled fits a graph.
+        self._graphed: deque[bool] = deque(maxlen=engine.lag + 2)
         self._planned: dict[tuple[int, int, int], tuple[int, float]] = {}
 
     def to_track(self, req_ids: Sequence[str]) -> Sequence[str]:
@@ -64,11 +70,23 @@ class DevicePlanner(LookupPlanner):
         """How many draft tokens each of the next step's `batch` requests verifies."""
         if not (self.active and (requests := self.tracker.requests.values())):
             return self._last_depth
-        return self._best_width(batch, self._last_depth, [r.states[-1] for r in requests])[0]
+        width = self._best_width(batch, self._last_depth, [r.states[-1] for r in requests])[0]
+        if self._engine.graph_tokens is None:
+            return width
+        room = self._engine.graph_tokens // batch - 1
+        if self._last_depth <= room < width:
+            self._steps_past_graphs += 1
+            if _GRAPH_RUN <= self._steps_past_graphs % _GRAPH_PERIOD < 2 * _GRAPH_RUN:
+                width = max(self._last_depth, *(one for one in self._widths if one <= room))
+        self._graphed.append(width <= room)
+        return width
 
     def observe_time(self, seconds: float) -> None:
-        shape = self._last_shape
-        kind = shape.passes, shape.decode_tokens.bit_length(), shape.prompt_tokens > 0
+        # Where the host sets the pace, the launches of one step delay the output of the one before.
+        if any(self._graphed) and not all(self._graphed):
+            return
+        num_reqs, num_tokens, passes, _, prompt_tokens = self._last_shape
+        kind = passes, num_reqs.bit_length(), (num_tokens - 1).bit_length(), prompt_tokens > 0
         self._steps_by_kind[kind] = seen = self._steps_by_kind[kind] + (seconds > 0)
         if seen <= _WELL_TIMED or seen % _TIMING_PERIOD == 0:
             super().observe_time(seconds)

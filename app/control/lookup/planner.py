@@ -17,7 +17,7 @@ import numpy as np
 
 from ..steering import Steering
 from ..step import Step, StepCorrection, by_position
-from .cost_model import StepCostModel, StepShape
+from .cost_model import GraphedCostModel, StepCostModel, StepShape
 from .draft import Draft, common_prefix_length
 from .tracker import DraftTracker, TrackedRequest
 
@@ -90,7 +90,9 @@ class LookupPlanner(ABC):
         self._steering, self._with_fixed_k, self._engine = steering, with_fixed_k, engine
         self._widths, self._max_width = widths, widths[-1]
         self.tracker = DraftTracker(steering.ceiling, self._max_width, depth_lag, engine.lag)
-        self._costs = StepCostModel(engine.graph_tokens)
+        self._costs = (
+            GraphedCostModel(engine.graph_tokens) if engine.graph_tokens else StepCostModel()
+        )
         # By batch size and depth: each width with its step's seconds, until the costs next change.
         self._prices: dict[tuple[int, int], list[tuple[int, float]]] = {}
         self._failure: str | None = None

@@ -64,15 +64,17 @@ def steered_config(
     args.speculative_config = (args.speculative_config or {}) | {
         "num_speculative_tokens": widths[-1]
     }
+    if limits_seqs := lookup is not None and hasattr(args, "max_num_active_seqs"):
+        args.max_num_active_seqs = 1  # Or vLLM would lower it for the widest draft, and warn.
     # The batch-size table is added after the config is built: vLLM would drop it under data
     # parallelism, and would size too many graphs for it.
     config = create(args)
     config.__class__ = SteeredConfig
     if lookup is not None:
         lookup.store(config)
-        if hasattr(config.scheduler_config, "max_num_active_seqs"):
-            config.scheduler_config.max_num_active_seqs = active_seqs
-            config._set_max_num_scheduled_tokens()
+    if limits_seqs:
+        config.scheduler_config.max_num_active_seqs = active_seqs
+        config._set_max_num_scheduled_tokens()
     table = [(row, row, width) for row, width in enumerate(reversed(widths), 1)]
     config.speculative_config.num_speculative_tokens_per_batch_size = table
     if uses_v1_runner(config):
