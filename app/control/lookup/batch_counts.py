@@ -4,7 +4,6 @@ A loop over 256 requests would take the scheduler a good part of a GPU's step.
 """
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +29,7 @@ def count_batch(
     rows: np.ndarray, num_verified: Sequence[int], outputs: Sequence[Sequence[int]]
 ) -> BatchCounts:
     """`rows` are the requests' records. A request with none verified the model's own draft."""
-    size, width = len(rows), (rows.shape[1] - TOKENS) // 3
+    width = (rows.shape[1] - TOKENS) // 3
     counts = np.frombuffer(bytes(num_verified) + bytes(map(len, outputs)), np.uint8).reshape(2, -1)
     verified, accepted = counts = counts - np.array([[0], [1]], np.int32)
     header = np.ascontiguousarray(rows[:, :TOKENS].T)
@@ -47,12 +46,13 @@ def count_batch(
     predicted_tail = tail * (header[TAIL_TEXT] == PREDICTION)
 
     # The target's own token can prove a token of the model right that the step did not verify.
-    own_tokens = np.fromiter(map(itemgetter(-1), outputs), np.int32, size)
-    next_guesses = rows[np.arange(size), TOKENS + 2 * width + np.minimum(accepted, width - 1)]
-    proved = (own_tokens == next_guesses) & (accepted <= kept) & (accepted < depth) & made
+    model_accepted = head[1].copy()
+    if len(cut := np.flatnonzero((accepted == head[0]) & (accepted < depth))):
+        own_tokens = [outputs[index][-1] for index in cut.tolist()]
+        model_accepted[cut] += rows[cut, TOKENS + 2 * width + accepted[cut]] == own_tokens
     return BatchCounts(
         depth,
-        head[1] + proved,
+        model_accepted,
         verified - np.maximum(whole[0], accepted),
         head - agreed,
         tail - predicted_tail,

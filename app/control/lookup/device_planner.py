@@ -20,8 +20,8 @@ from .tracker import TrackedRequest
 
 # The whole batch gets one width and depth, which so many of its requests stand for.
 _MAX_TRACKED = 8
-# The tracked requests take turns to be learnt from.
-_MAX_LEARNT_PER_STEP = 2
+# How many drafts a step learns from on average: more in the first steps, when little is known.
+_EARLY_LEARN_RATE, _EARLY_STEPS, _LEARN_RATE = 2, 256, 0.5
 # Up to this many requests, a loop is quicker than `count_batch`.
 _MAX_LOOPED = 12
 # Once so many steps of one kind have been timed, only one in `_TIMING_PERIOD` of them is.
@@ -108,21 +108,23 @@ class DevicePlanner(LookupPlanner):
         if self._num_reviews % (_REPLAN_PERIOD if len(req_ids) > 1 else _REPLAN_PERIOD_ALONE) == 0:
             self._planned.clear()
         tracked = list(compress(indices, map(tracker.requests.__contains__, req_ids)))
-        looped = indices if len(req_ids) <= _MAX_LOOPED else ()
-        drafts = {index: draft_of(rows[index]) for index in looped or tracked}
-        for index in looped:
-            self._count(req_ids[index], drafts[index], num_verified[index], outputs[index], grades)
         if len(req_ids) > _MAX_LOOPED:
             self._count_batch(results, rows, grades)
+            # In so large a batch only the sample's mean matters, so its halves take turns.
+            tracked = tracked[self._num_reviews % 2 :: 2]
+            drafts = {index: draft_of(rows[index]) for index in tracked}
+        else:
+            drafts = dict(enumerate(map(draft_of, rows)))
+            for index, draft in drafts.items():
+                self._count(req_ids[index], draft, num_verified[index], outputs[index], grades)
 
-        period = 1 + (len(tracked) - 1) // _MAX_LEARNT_PER_STEP
-        survival = self._steering.survival(if_drafted=True)
-        for turn, index in enumerate(tracked, self._num_reviews):
+        learn_rate = _EARLY_LEARN_RATE if self._num_reviews < _EARLY_STEPS else _LEARN_RATE
+        for index in tracked:
             if (draft := drafts[index]) is None:
                 continue
             request, output = tracker.requests[req_ids[index]], outputs[index]
-            if learn := turn % period == 0:
-                tracker.observe_draft(request, draft, survival)
+            if learn := self._random.random() * len(tracked) < learn_rate:
+                tracker.observe_draft(request, draft, self._steering.survival(if_drafted=True))
             unbroken = tracker.follow(request, draft, output, learn) == len(output)
             tracker.push_state(request, (draft.found.length + len(output)) * unbroken)
 

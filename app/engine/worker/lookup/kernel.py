@@ -170,7 +170,7 @@ def _match(
         "prediction_override_length",
         "shared_override_length",
     ],
-    do_not_specialize_on_alignment=["req_indices", "models"],
+    do_not_specialize_on_alignment=["req_indices", "models", "drafts"],
 )
 def merge_drafts(
     req_indices: tl.tensor,

@@ -51,7 +51,7 @@ class Tables:
     ) -> None:
         """`histories` and `lengths` belong to the runner, which keeps them up to date."""
         self._histories, self._lengths = histories, lengths
-        self._vocabulary, self._width, self._ring_shape = vocabulary, width, ring
+        self._width, self._ring_shape = width, ring
         self._device = lengths.device
         max_reqs, self._history_size = histories.shape
         self._prediction_size = min(MAX_PREDICTED, self._history_size)
@@ -65,13 +65,23 @@ class Tables:
             self._filled(0, torch.int64, ring.slots),
             self._filled(1, torch.int64, 1),
         )
+        self._fixed_arguments = (
+            *(self._records, self._states, histories, lengths, self._predictions, self._indexes),
+            *self._ring,
+            *(self._history_size, self._prediction_size, *ring),
+            *(vocabulary, width, triton.next_power_of_2(width)),
+        )
+        # To find the compiled kernel takes Triton longer than to launch it. One serves every step,
+        # since no argument that changes is specialised on. Triton's interpreter compiles none.
+        self._compiled_merge: Any = None
 
     def warm_up(self) -> None:
         """Compile every kernel, on an empty request. Call it before the first real one."""
         self.add([NewRequest(0, 0, 0, 0)])
         self.share(0)
         drafts = self._filled(0, torch.int64, 1, self._width)
-        self.merge(self._filled(0, torch.int64, 1), drafts[:, :0], (0, 0, 0), drafts)
+        for _ in range(2):  # The second launch is of the compiled kernel, as in serving.
+            self.merge(self._filled(0, torch.int64, 1), drafts[:, :0], (0, 0, 0), drafts)
 
     def add(self, new_reqs: Sequence[NewRequest]) -> None:
         states, longest = [], 1
@@ -123,28 +133,19 @@ class Tables:
         """
         rows, depth = models.shape
         models = models.to(torch.int64)
-        merge_drafts[(rows,)](
+        arguments = (
             req_indices.to(torch.int64),
             models,
             models.stride(0),
             depth,
             *override_lengths,
             drafts,
-            self._records,
-            self._states,
-            self._histories,
-            self._lengths,
-            self._predictions,
-            self._indexes,
-            *self._ring,
-            self._history_size,
-            self._prediction_size,
-            *self._ring_shape,
-            self._vocabulary,
-            self._width,
-            triton.next_power_of_2(self._width),
-            num_warps=MERGE_WARPS,
+            *self._fixed_arguments,
         )
+        if self._compiled_merge is None:
+            self._compiled_merge = merge_drafts[(rows,)](*arguments, num_warps=MERGE_WARPS)
+        else:
+            self._compiled_merge[rows, 1, 1](*arguments)
         return self._records[:rows].to("cpu", non_blocking=True, copy=True)
 
     def _filled(self, value: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
