@@ -8,8 +8,8 @@ SUFFIX_PYTHON ?= $(BIN)/python
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image lint benchmark soak \
-	dashboard lock vllm-names gpu-test gpu-test-compose train-compose
+.PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image test-compose \
+	test-h100 test-shipped lint benchmark soak dashboard lock vllm-names gpu-test gpu-test-compose train-compose
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
@@ -84,6 +84,21 @@ test-deploy: setup build/tools/installed
 
 test-image: setup
 	$(BIN)/pytest tests/image $(ARGS)
+
+build/stand-in.tar:
+	@command -v mmdebstrap >/dev/null || { echo 'Install mmdebstrap, which makes the stand-in images.' >&2; exit 1; }
+	mkdir -p build && mmdebstrap --quiet --variant=minbase --format=tar \
+		--include=python3,python3-dev,libnuma1,libgomp1,g++,procps,prometheus,nginx-light bookworm $@.part
+	mv $@.part $@
+
+test-compose: setup build/tools/installed build/stand-in.tar
+	bash scripts/with_docker.sh build/docker $(BIN)/pytest tests/compose $(ARGS)
+
+test-h100: setup
+	$(BIN)/pytest tests/h100 $(ARGS)
+
+test-shipped: setup
+	$(BIN)/pytest tests/shipped $(ARGS)
 
 dashboard: setup
 	$(BIN)/python -m scripts.dashboard

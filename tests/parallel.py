@@ -5,7 +5,7 @@ import pytest
 # The tests that share engines with a real model, by the fixture that they use.
 _BY_FIXTURE = {"steered": "steered", "plain": "fixed-k", "ngram": "fixed-k", "drafting": "fixed-k"}
 # In these modules, every other test starts engines of its own.
-_UNSHARED = ("test_tune", "test_train", "test_start_and_stop", "test_steering")
+_UNSHARED = ("test_tune", "test_train", "test_start_and_stop", "test_steering", "test_fallback")
 # Prefixes of groups, the longest first. The rest follow, with tests/fast at the end.
 _FIRST = (
     "fixed-k",

@@ -188,7 +188,10 @@ def test_the_drafter_is_swapped_under_load_and_no_request_fails(stack):
             replica.start("draft-model")
             replica.gateway.server.wait_for("/ready")
         eventually(lambda: all(replica.served("draft-model") > 2 for replica in replicas))
+    assert_none_failed(clients)
 
+
+def assert_none_failed(clients):
     answers = [client.result() for client in clients]
     print(f"{sum(one.total() for one in answers)} requests")
     assert [text for one in answers for text in one if text.startswith("failed: ")] == []

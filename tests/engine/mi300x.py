@@ -132,6 +132,14 @@ def resolve(words, admin):
         "asynchronous": config.scheduler_config.async_scheduling,
         "scheduler": str(config.scheduler_config.scheduler_cls).rpartition(".")[2],
         "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "max_active_seqs": getattr(config.scheduler_config, "max_num_active_seqs", None),
+        "backends": [
+            getattr(settings, name).name if getattr(settings, name) else None
+            for settings, name in (
+                (config.attention_config, "backend"),
+                (config.speculative_config, "attention_backend"),
+            )
+        ],
         "widths": engine.speculation.widths or [engine.drafter.tokens],
         "depth": engine.drafter.ceiling,
         "banner": str(engine.graphs),

@@ -19,6 +19,7 @@ from tests.support import ENVIRON, ROOT
 
 # Those that use tiny models: Triton's interpreter is too slow for a real one.
 TESTS = ["test_methods.py", "test_drop_in.py", "test_arguments.py", "test_check.py"]
+AS_ON_GPU = Path(__file__).with_name("as_on_gpu")
 
 
 def on_v2(*first):
@@ -56,7 +57,7 @@ def _download(version, folder):
 
 def main(version, *options):
     if not re.fullmatch(r"\d+\.\d+\.\d+", version):
-        return "Name a release of vLLM, as in `make test-vllm VERSION=0.35.0`."
+        return "Name a release of vLLM, as in `make test-vllm VERSION=0.36.0`."
     try:
         environ = ENVIRON | on_v2(sources(version))
     except subprocess.CalledProcessError:

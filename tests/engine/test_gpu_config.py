@@ -67,6 +67,8 @@ OTHERS = {
     "70b: lora": "--enable-lora",
     "70b: draft model": "--spec-model={root}/70b-draft",
     "70b: own sizes": f"-cc.decode_cudagraph_capture_request_sizes={list(range(1, 129))}",
+    "dspark: own backend": "--attention-backend=ROCM_AITER_FA",
+    "dspark: small budget": "--max-num-batched-tokens=8192",
     "dspark: own limit": "--max-cudagraph-capture-size=128",
     "dspark: decode only": "-cc.cudagraph_mode=FULL_DECODE_ONLY",
     "dspark: eager": "--enforce-eager",
@@ -193,6 +195,19 @@ def test_the_all_reduces_of_a_70b_model_fit_the_table(results, case):
 def test_the_drafter_has_graphs_for_every_k(results, setting):
     one = resolved(results, f"eagle3: {setting}")
     assert {k for k in one["widths"] if 1 < k <= one["depth"]} <= set(one["drafter_depths"])
+
+
+def test_the_lookup_takes_no_concurrency_away(results):
+    """8,192 tokens hold DSpark's block for 1,024 requests, but the lookup's width for only 546."""
+    one = resolved(results, "dspark: small budget")
+    assert (one["depth"], one["widths"][-1], one["max_num_seqs"]) == (7, 15, 1024)
+    assert one["max_active_seqs"] is None
+
+
+def test_attention_is_on_triton_unless_the_user_names_a_backend(results):
+    for case in ("dspark: auto", "eagle3: fixed", "ngram: auto"):
+        assert resolved(results, case)["backends"] == ["TRITON_ATTN"] * 2
+    assert resolved(results, "dspark: own backend")["backends"] == ["ROCM_AITER_FA", None]
 
 
 def test_the_users_own_sizes_are_kept_with_a_warning(results):

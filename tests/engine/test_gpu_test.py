@@ -32,3 +32,14 @@ def test_every_stage_runs_on_three_starts(tiny_model, tmp_path, write):
     assert "SpeculativeConfig(method='draft_model'" in rival
     assert "EngineDeadError" not in rival
     assert "s3cret" not in text + done.stdout + done.stderr
+
+
+def test_offline_verifies_a_method_on_checkpoints_of_its_own_and_says_what_needs_a_gpu(tmp_path):
+    command = [DRAFTGATE, "gpu-test", "--offline", "--only=eagle3", "--only=dspark", "--only=race"]
+    command += ["--time-limit=30m"]  # Other tests share the cores.
+    environ = ENVIRON | {"HF_HOME": str(tmp_path / "empty")}
+    done = subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True)
+
+    stages = json.loads((tmp_path / "gpu-test.json").read_text())["stages"]
+    verdicts = [stages[name]["verdict"] for name in ("eagle3", "dspark", "race")]
+    assert (done.returncode, verdicts) == (0, ["passes", "skipped", "skipped"]), done.stderr

@@ -19,8 +19,8 @@ from tests.checkpoints import write_checkpoints
 from tests.engine import lookups, options
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import KEY, assert_gauges_agree_with_vllm, eventually, moving, serving
-from tests.engine.releases import on_v2, sources
-from tests.support import DRAFTGATE, ENVIRON, ROOT, Scrape
+from tests.engine.releases import AS_ON_GPU, on_v2, sources
+from tests.support import DRAFTGATE, ENVIRON, Scrape
 
 RELEASE = nearest_release(installed_version())
 PROMPTS = ["abcd", "Hello there", "dcba dcba dcba", "x", "The quick brown fox", "aab", "42", "cc b"]
@@ -36,7 +36,6 @@ FIRST_K = {"mtp": 2, "gemma4-mtp": 4}
 ALL_ON_V2 = "TRITON_INTERPRET" in ENVIRON
 CASES = [*PAIRS] if ALL_ON_V2 else [*PAIRS, GEMMA_ON_V2, *VERSIONS]
 ON_V2 = [case for case in CASES if ALL_ON_V2 or case == "dspark" or case not in PAIRS]
-AS_ON_GPU = ROOT / "tests/engine/as_on_gpu"
 # The one that also meets preemption, a grammar, shared answers and an error in the lookup.
 THOROUGH = "eagle3" if ALL_ON_V2 else IN_IMAGE[0]
 # On V2, the oldest and the newest release differ in the patches that they need.

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -155,3 +156,18 @@ def test_a_run_from_prompts_survives_a_kill_and_ends_in_a_verified_deployment(
 
     again = subprocess.run(command, capture_output=True, text=True, **options)
     assert (again.returncode, "holds a finished run" in again.stderr) == (2, True)
+
+
+def test_the_trainer_keeps_off_the_attention_of_cudnn(tmp_path):
+    """On an H100 torch would choose it, and with a mask it can give NaN."""
+    script = """if True:
+        import pathlib, types, torch
+        from draftgate.train import __main__ as trainer
+        say = lambda: print(torch.backends.cuda.cudnn_sdp_enabled(), flush=True)
+        trainer.Training = lambda *_: types.SimpleNamespace(run=say)
+        say()
+        trainer.main("train", types.SimpleNamespace(work=pathlib.Path()))
+    """
+    options = {"cwd": tmp_path, "env": ENVIRON, "stdin": subprocess.DEVNULL, "text": True}
+    said = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, **options).stdout
+    assert said.split()[:2] == ["True", "False"]

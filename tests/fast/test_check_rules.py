@@ -132,7 +132,7 @@ def test_mtp_layers_against_the_quantization_config(check, edited, excluded, sca
 
 def test_padding_is_named_with_what_this_vllm_does(check, edited):
     pair = [edited("qwen3", vocab_size=152064), "--spec-model", edited("qwen3", vocab_size=151936)]
-    assert_only(check(*pair), "error", "padding, but vLLM 0.35 refuses it. Resize")
+    assert_only(check(*pair), "error", "padding, but vLLM 0.36 refuses it. Resize")
     pair.append("--vllm-version=0.32")
     assert_only(check(*pair), "error", "vLLM 0.32 refuses it. Set use_heterogeneous_vocab")
     assert_only(check(*pair, "-sc.use_heterogeneous_vocab=true"), None, "")
@@ -236,6 +236,27 @@ def test_eagle3_takes_the_targets_backend_on_v2_only(check, monkeypatch):
 def test_a_misspelt_flag_of_ours_is_not_taken_for_one_of_vllm(draftgate, flag, meant):
     outcome = draftgate("check", "qwen3", flag, "x")
     assert (outcome.code, f"Did you mean '{meant}'" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "ceiling", "width"),
+    [
+        ("--platform=cuda", 6, 7),
+        ("--platform=cuda --max-num-batched-tokens=5120", 4, 4),
+        ("--platform=cuda --max-num-seqs=256", 6, None),
+        ("--platform=rocm", 6, None),
+    ],
+)
+def test_with_lora_the_drafts_are_narrowed_to_the_steps_budget(check, line, ceiling, width):
+    checked = check(*flags("eagle3"), "--enable-lora", *line.split())
+    assert_only(checked, None, "")
+    assert f"K will follow the load, from 0 to {ceiling}" in checked.said("ok")
+    narrowed = re.search(r"at most (\d+) tokens, because with LoRA", checked.said("ok"))
+    assert (narrowed and int(narrowed[1])) == width
+
+
+def test_data_parallelism_is_pointed_to_the_router(check):
+    assert_only(check(*flags("eagle3"), "-dp", "8"), "warning", "all 8 .* behind a router")
 
 
 def test_variables_that_matter(check, monkeypatch):

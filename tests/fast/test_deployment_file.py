@@ -142,9 +142,11 @@ def test_a_file_that_cannot_be_read_says_why(write, tmp_path):
         load(write(FILE.encode("cp1252")))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("deploy/*.yaml")), ids=lambda path: path.name)
-def test_every_shipped_file_names_a_drafter(path):
-    assert load(str(path)).drafter.speculative_config()["num_speculative_tokens"] > 0
+@pytest.mark.parametrize("name", ["rocm", "cpu-ngram", "cpu-draft-model"])
+def test_every_shipped_deployment_has_a_drafter_with_auto_and_the_lookup_by_default(name):
+    drafter = load(str(ROOT / f"deploy/{name}.yaml")).drafter
+    assert drafter.method not in (None, "none")
+    assert (drafter.num_speculative_tokens, drafter.lookup) == (None, None)
 
 
 KEYS = st.sampled_from(

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "benchmarks/README.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 # A path in backticks is the repository's if it begins with one of these.
 FOLDERS = r"\.ci|\.github|app|benchmarks|deploy|docs|drafters|requirements|scripts|testkit|tests"
 

@@ -237,6 +237,30 @@ def test_a_count_of_tokens_is_no_secret():
     assert Redactor({"VLLM_MAX_TOKENS": "8192"}).text("tokens=8192") == "tokens=8192"
 
 
+def test_a_stage_past_the_time_limit_is_inconclusive_and_says_how_to_run_it(gpu_test, monkeypatch):
+    async def hang(_):
+        await asyncio.sleep(600)
+
+    monkeypatch.setattr(stages, "_STOP_SECONDS", 0)
+    monkeypatch.setattr(Kernels, "parity", hang)
+    outcome = gpu_test("--time-limit=2s", only=["kernels"])
+    assert (outcome.code, outcome.others) == (1, {"kernels": "inconclusive"})
+    assert "--only kernels" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--offline Qwen/Qwen3-8B", "takes no model"),
+        ("--offline --only=auto", "no stage auto with --offline"),
+        ("--only=eagle3", "no stage eagle3 without --offline"),
+    ],
+)
+def test_offline_has_its_own_stages_and_models(draftgate, line, message):
+    outcome = draftgate("gpu-test", *line.split())
+    assert (outcome.code, message in outcome.err) == (2, True)
+
+
 def test_bad_input_is_one_line(draftgate, here, checkpoints, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     outcome = draftgate("gpu-test", f"--out={tmp_path}/none/out.json")

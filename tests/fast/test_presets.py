@@ -84,6 +84,14 @@ def test_a_preset_is_a_whole_deployment_and_the_weakest_source(write):
         load("--preset qwen3-8b-dsprak")
 
 
+def test_one_word_steers_a_preset_from_its_own_k():
+    steered = load_deployment(["--preset=qwen3-8b-dflash"], {"DRAFTGATE_SPEC_TOKENS": "auto"})
+    fixed = load_deployment(["--preset=qwen3-8b-dflash"], {})
+    assert (steered.drafter.fixed_tokens, steered.engine) == (None, fixed.engine)
+    assert steered.preset_tokens == fixed.drafter.fixed_tokens
+    assert load_deployment(["--preset=qwen3-8b-dflash", "--spec-model=x"], {}).preset_tokens is None
+
+
 def test_serve_sets_the_environment_but_no_opt_in(monkeypatch, caplog):
     caplog.set_level("INFO", "app")
     monkeypatch.setenv("VLLM_ROCM_USE_AITER_MOE", "0")
@@ -141,3 +149,13 @@ def test_each_supported_vllm_has_every_presets_flags_and_method(check, release):
         drafter = ["--spec-model=s3://bucket/drafter"] if "model" in preset.drafter else []
         argv = ["s3://bucket/target", f"--preset={name}", *drafter, f"--vllm-version={release}"]
         assert check(*argv, "--platform=rocm").code == 0, name
+
+
+@pytest.mark.parametrize("name", presets())
+def test_nothing_in_a_preset_keeps_its_k_fixed(check, checkpoints, name):
+    """On a tiny target, since only the preset's own settings are in question."""
+    stated = presets()[name].drafter
+    head = checkpoints / ("dspark" if stated["method"] == "dspark" else "eagle")
+    drafter = [f"--spec-model={head}"] * ("model" in stated)
+    checked = check(checkpoints / "mimo", f"--preset={name}", *drafter, "--spec-tokens=auto")
+    assert "K will follow the load" in checked.said("ok")

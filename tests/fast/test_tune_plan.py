@@ -15,6 +15,7 @@ from app.lab.tune.results import Figures
 from app.utils import hardware
 from benchmarks.adaptive.sweeps import read_sweeps
 from drafters.fit.check import Report
+from drafters.fit.rocm_attention import AITER, BACKENDS, TRITON
 from tests.support import shared_data
 
 
@@ -50,6 +51,24 @@ def test_the_deployments_own_drafter_comes_first_and_only_once():
     found = plan("--preset=qwen3-8b-dspark")
     methods = [one.deployment.drafter.method for one in found]
     assert (methods[0], methods.count("dspark")) == ("dspark", 1)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "aiter", "chosen"),
+    [("eagle3", "0", TRITON), ("eagle3", "1", AITER), ("dspark", "1", TRITON)],
+)
+def test_on_rocm_the_other_attention_backends_are_tried(
+    checkpoints, monkeypatch, write, drafter, aiter, chosen
+):
+    monkeypatch.setattr("drafters.releases.installed_platform", lambda: "rocm")
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", aiter)
+    line = [checkpoints / "qwen3", "--spec-model", checkpoints / drafter, "--spec-method", drafter]
+    found = plan(*line, gpu=True)
+    stated = {one.deployment.engine.get("attention_backend") for one in found}
+    assert stated == {None, *BACKENDS} - {chosen}
+    assert all(one.status != "unfit" for one in found if one.deployment.engine)
+    own = plan(*line, "--config", write(f"engine: {{attention_backend: {TRITON}}}"), gpu=True)
+    assert {one.deployment.engine["attention_backend"] for one in own} == {TRITON}
 
 
 def test_a_candidate_can_vary_options_of_the_engine_and_of_the_drafter(checkpoints):

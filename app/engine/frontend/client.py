@@ -60,7 +60,7 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
             ctx.priority = options["priority"] = max(best, options.get("priority") or best)
 
     async def _add_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
-        """vLLM 0.32 to 0.35 count a request as running for ever if it cannot be sent."""
+        """vLLM 0.32 to 0.36 count a request as running for ever if it cannot be sent."""
         try:
             await super()._add_request(request, *args, **kwargs)
         except BaseException:

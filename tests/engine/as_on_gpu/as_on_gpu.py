@@ -6,11 +6,14 @@ A file in the gateway's folder turns each of the other changes on.
 import dataclasses
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import triton.language as tl
+from draftgate.engine.worker.lookup.merger import DraftMerger
 from draftgate.engine.worker.lookup.tables import Tables
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
@@ -45,9 +48,31 @@ def patch_lang(function, real=interpreter._patch_lang):
 
 
 def merge(self, *args, real=Tables.merge):
-    if Path("fail-lookup").exists():
+    rank = get_tensor_model_parallel_rank()
+    if Path("fail-lookup").exists() or Path(f"fail-lookup-on-rank-{rank}").exists():
         raise ZeroDivisionError
     return real(self, *args)
+
+
+def note(name, line):
+    with Path(name).open("a") as notes:
+        print(line, file=notes)
+
+
+def merge_and_note(self, *args, real=DraftMerger.merge):
+    drafts = real(self, *args)
+    if Path("note-drafts").exists():
+        note(f"drafts-{get_tensor_model_parallel_rank()}", drafts.tolist())
+    return drafts
+
+
+def add_kv_checksums(self, output):
+    """As a KV connector with checksums does, from vLLM 0.36."""
+    if not Path("checksums").exists():
+        return output
+    from vllm.v1.worker.gpu.async_utils import AsyncKVChecksumOutput
+
+    return AsyncKVChecksumOutput(output, mock.Mock())
 
 
 def allocate_slots(self, *args, real=KVCacheManager.allocate_slots, **kwargs):
@@ -57,12 +82,33 @@ def allocate_slots(self, *args, real=KVCacheManager.allocate_slots, **kwargs):
     return real(self, *args, **kwargs)
 
 
+class NotingPlugin:
+    """An endpoint plug-in, which loads only if VLLM_PLUGINS names it."""
+
+    name, required_tasks = "notes", None
+
+    def attach_router(self, app):
+        pass
+
+    async def init_state(self, *_):
+        pass
+
+    async def start(self, state):
+        note("plugin-notes", "start")
+
+    async def stop(self, state):
+        note("plugin-notes", "stop")
+
+
 def register():
+    from vllm.v1.worker.gpu.kv_connector import KVConnector
+
     CpuPlatform.check_and_update_config = classmethod(keep_asynchronous)
     InterpreterBuilder.create_splat = create_splat
     GridExecutor.__call__, interpreter._patch_lang = launch, patch_lang
     # It computes an overflow check for all integer arithmetic, and reads it only in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    Tables.merge = merge
+    Tables.merge, DraftMerger.merge = merge, merge_and_note
+    KVConnector.add_kv_checksums = add_kv_checksums
     KVCacheManager.allocate_slots = allocate_slots

@@ -39,6 +39,8 @@ def execute_model(self, scheduler_output, execute=Worker.execute_model):
         keep_pace(self)
     if Path("fail-on-a-draft").exists() and scheduler_output.scheduled_spec_decode_tokens:
         raise RuntimeError("no kernel verifies a draft")
+    if Path("fail-when-steered").exists() and self.scheduler_config.scheduler_cls:
+        raise RuntimeError("no kernel takes a changing K")
     return execute(self, scheduler_output)
 
 

@@ -1,6 +1,6 @@
 """Report the drafts of a sequence that the front end aborts, for a stop string or a disconnect.
 
-vLLM 0.32 to 0.35 send a sequence's counts only with the output that finishes it, and an aborted
+vLLM 0.32 to 0.36 send a sequence's counts only with the output that finishes it, and an aborted
 one has none. So it gets an output with no tokens, which vLLM's front end ignores.
 """
 

@@ -23,7 +23,7 @@ def allow_with_a_drafter() -> None:
 
 
 def refuse_what_would_fail(params: Any) -> None:
-    # When vLLM 0.32 to 0.35 merge the chunks of two answers, one loses its prompt's logprobs.
+    # When vLLM 0.32 to 0.36 merge the chunks of two answers, one loses its prompt's logprobs.
     streamed = params.output_kind == RequestOutputKind.DELTA
     if streamed and params.n > 1 and params.prompt_logprobs is not None:
         raise VLLMValidationError(

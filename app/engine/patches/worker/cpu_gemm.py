@@ -1,4 +1,4 @@
-"""A slow fallback in vLLM 0.32 to 0.35, on x86 CPUs that have AVX2 but not AVX-512.
+"""A slow fallback in vLLM 0.32 to 0.36, on x86 CPUs that have AVX2 but not AVX-512.
 
 oneDNN has no 16-bit GEMM there, so vLLM falls back to one dot product for each
 output. Four tokens then cost four times as much as one, and no drafter can gain anything.

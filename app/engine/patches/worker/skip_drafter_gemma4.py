@@ -1,4 +1,4 @@
-"""At K=0, the V2 runner of vLLM 0.32 to 0.35 runs Gemma 4's assistant, which keeps no cache."""
+"""At K=0, the V2 runner of vLLM 0.32 to 0.36 runs Gemma 4's assistant, which keeps no cache."""
 
 import functools
 from typing import Any
