@@ -152,8 +152,11 @@ def eventually(condition):
         time.sleep(0.1)
 
 
-def assert_gauges_agree_with_vllm(seen, k=None, **labels):
-    """For a gateway whose window holds its whole life. `k` is K now, if under the ceiling."""
+def assert_gauges_agree_with_vllm(seen, k=None, padded=False, **labels):
+    """For a gateway whose window holds its whole life. `k` is K now, if under the ceiling.
+
+    Where drafts are `padded`, vLLM also counts one that has no token but padding.
+    """
     drafts, drafted, accepted = (
         seen.value(f"vllm:spec_decode_num_{name}_total")
         for name in ("drafts", "draft_tokens", "accepted_tokens")
@@ -179,4 +182,7 @@ def assert_gauges_agree_with_vllm(seen, k=None, **labels):
     ours = {n: seen.values(f"draftgate_{n}", **labels) for n in expected}
     assert ours == expected
     first = seen.value("draftgate_position_acceptance_rate", position="1")
-    assert first == by_position[0] / drafts
+    reached = seen.value("draftgate_position_verified_tokens_total", position="1")
+    assert first == by_position[0] / reached
+    assert reached <= drafts if padded else reached == drafts
+    assert sum(seen.values("draftgate_position_verified_tokens_total")) == drafted

@@ -157,8 +157,9 @@ def test_vllm_knows_each_of_our_methods_and_one_of_its_own_gets_a_note(caplog):
     for method in drafters.methods():
         resolve(method.name, *["--spec-model=d"] * (method.checkpoint == "required"))
     assert not caplog.text
-    assert resolve("eagle", "--spec-model=d") == {"method": "eagle", "model": "d"}
-    assert "does not know the method 'eagle'" in caplog.text
+    other = "extract_hidden_states"
+    assert resolve(other, "--spec-model=d") == {"method": other, "model": "d"}
+    assert f"does not know the method '{other}'" in caplog.text
 
 
 def test_no_flag_of_vllm_is_taken_for_one_of_ours():
@@ -317,7 +318,7 @@ def test_an_untested_version_gets_a_warning_and_still_starts(tiny_model, monkeyp
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     with contextlib.closing(Engine(load_deployment([str(tiny_model), "--port=0"], {}))) as engine:
         assert engine.model == str(tiny_model)
-    assert "treats 0.99.0 as 0.35" in caplog.text
+    assert "treats 0.99.0 as 0.36" in caplog.text
 
 
 def test_flags_become_options_of_a_file_that_mean_the_same(write):

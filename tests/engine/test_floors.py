@@ -13,7 +13,7 @@ from tests.engine.floors import at_the_floors, declared
 from tests.support import ENVIRON, ROOT
 
 # pydantic pins the last, and the others are vLLM or come with it.
-UNDECLARED = {"drafters", "vllm", "torch", "triton", "numba", "pydantic_core"}
+UNDECLARED = {"drafters", "vllm", "torch", "triton", "numba", "tokenizers", "pydantic_core"}
 # The trainer has an environment of its own, which `app.lab.train.environment` declares.
 UNDECLARED |= {"speculators", "transformers", "safetensors"}
 # Between them, they use each dependency.

@@ -210,8 +210,14 @@ def test_at_k_0_a_drafter_runs_only_if_it_has_a_cache_to_fill(ours, case, method
     assert (at_zero < at_one) == (method == "gemma4-mtp" or skips)
 
 
-def test_the_gauges_agree_with_the_counters_of_vllm(ours, method):
-    assert_gauges_agree_with_vllm(ours.after_sampling, FIRST_K.get(method, 3), method=method)
+def test_the_gauges_agree_with_the_counters_of_vllm(ours, case, method):
+    tokens = FIRST_K.get(method, 3)
+    assert_gauges_agree_with_vllm(ours.after_sampling, tokens, case in ON_V2, method=method)
+
+
+def test_every_verified_token_has_a_source_and_so_none_is_padding(ours):
+    seen = ours.after_greedy
+    assert sum(seen.values(lookups.DRAFTED)) >= seen.value("draftgate_verified_tokens_total")
 
 
 def test_a_keys_drafts_are_counted_even_where_a_stop_string_ends_them(ours):
