@@ -91,4 +91,4 @@ def clone(request, images, tmp_path_factory):
         yield clone
     finally:
         print(clone.compose("logs", "--tail=60"))
-        clone.compose("down", "--volumes", "--rmi=local")
+        clone.compose("down", "--volumes")

@@ -16,6 +16,8 @@ DEBIAN = ROOT / "build/stand-in.tar"
 BASE, PROMETHEUS, ROUTER, NGINX = (
     f"draftgate-stand-in/{name}" for name in ("vllm", "prometheus", "router", "nginx")
 )
+# Every image that is made from the stand-ins inherits it, and no other is removed.
+LABEL = "draftgate.stand-in=true"
 PACKAGES = "/usr/local/lib/python3.11/dist-packages"
 PATH = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 ROUTER_SCRIPT = "#!/usr/bin/python3\nfrom vllm_router.launch_router import main\nmain()\n"
@@ -29,14 +31,16 @@ def docker(*words, **options):
 
 def derive(debian, name, *changes, packages=None, program=None):
     container = docker("create", debian, "true")
-    if packages:
-        pack = ["tar", "--create", "--exclude=*draftgate*", "--directory", packages, "."]
-        with subprocess.Popen(pack, stdout=subprocess.PIPE) as tar:
-            docker("cp", "-", f"{container}:{PACKAGES}", stdin=tar.stdout)
-    if program:
-        docker("cp", program, f"{container}:/usr/local/bin/")
-    docker("commit", *(f"--change={change}" for change in (PATH, *changes)), container, name)
-    docker("rm", container)
+    try:
+        if packages:
+            pack = ["tar", "--create", "--exclude=*draftgate*", "--directory", packages, "."]
+            with subprocess.Popen(pack, stdout=subprocess.PIPE) as tar:
+                docker("cp", "-", f"{container}:{PACKAGES}", stdin=tar.stdout)
+        if program:
+            docker("cp", program, f"{container}:/usr/local/bin/")
+        docker("commit", *(f"--change={change}" for change in (PATH, *changes)), container, name)
+    finally:
+        docker("rm", container)
 
 
 def starting(*command):
@@ -45,7 +49,7 @@ def starting(*command):
 
 @contextlib.contextmanager
 def images(folder):
-    debian = docker("import", DEBIAN)
+    debian = docker("import", f"--change=LABEL {LABEL}", DEBIAN)
     try:
         # pip builds with the packages that are there, and so needs no network.
         offline = "ENV PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 HF_HUB_OFFLINE=1"
@@ -53,11 +57,11 @@ def images(folder):
         derive(debian, BASE, offline, *starting("vllm", "serve"), packages=ours)
         flags = ["--config.file=/etc/prometheus/prometheus.yml", "--storage.tsdb.path=/prometheus"]
         derive(debian, PROMETHEUS, *starting("prometheus", *flags))
-        derive(debian, NGINX, "STOPSIGNAL SIGQUIT", *starting("nginx", "-g", "daemon off;"))
+        derive(debian, NGINX, *starting("nginx", "-g", "daemon off;"))
         (script := folder / "vllm-router").write_text(ROUTER_SCRIPT)
         script.chmod(0o755)
         (routers,) = BIN.parent.glob("python/lib/python*/site-packages")
         derive(debian, ROUTER, "USER 10001", packages=routers, program=script)
         yield
     finally:
-        subprocess.run(["docker", "rmi", BASE, PROMETHEUS, ROUTER, NGINX, debian], check=False)
+        docker("image", "prune", "--all", "--force", f"--filter=label={LABEL}")

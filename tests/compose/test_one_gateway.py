@@ -14,7 +14,7 @@ ROUTER = False
 def test_once_it_is_healthy_it_serves_with_auto_and_the_lookup_and_no_warning(clone):
     assert clone.http.get("/ready").status_code == 200
     log = clone.compose("logs", "gateway")
-    assert "Drafter: ngram, K=auto (0 to 12), with the lookup" in log
+    assert "Drafter: ngram, K=auto (0 to 12), lookup=request" in log
     assert "NO API KEY" not in log
 
 

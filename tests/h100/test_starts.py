@@ -54,7 +54,8 @@ def started(models):
         command = [mock.python, "-P", "-m", "draftgate", "serve", *flags, "--port={port}"]
         command += ["--load-format=dummy", "--dtype=bfloat16"]
         variables = mock.environ | {"H100_ACCEPTS": "1", "DRAFTGATE_ADMIN_KEY": ADMIN_KEY}
-        with serving(command, models, **variables, TORCHDYNAMO_DISABLE=None) as gateway:
+        variables["TORCHDYNAMO_DISABLE"] = None  # The other tests compile nothing.
+        with serving(command, models, **variables) as gateway:
             assert gateway.total("draftgate_start_fallback") == 0, gateway.log[-4000:]
             assert re.search("Graphs: +up to", gateway.log)
             assert "SteeredAsyncScheduler" in gateway.log
@@ -80,7 +81,7 @@ def test_the_shipped_deployment_has_everything_on(started, models):
     (models / "8b/tokenizer.json").write_text(json.dumps(tokenizer))
 
     with started("8b", "--spec-model=8b-dspark", f"--config={ROOT}/deploy/rocm.yaml") as gateway:
-        assert "Drafter: dspark, K=auto (0 to 7), with the lookup" in gateway.log
+        assert "K=auto (0 to 7), lookup=request (up to 15)" in gateway.log
         assert "tokens from device memory" in gateway.log
         assert gateway.openai.models.list().data[0].max_model_len == 40960
         assert_it_serves_at_every_k(gateway)
