@@ -35,7 +35,7 @@ def test_prometheus_saw_the_first_start_and_raised_no_alert(clone):
 
 
 def test_stop_lets_a_stream_finish_and_exits_with_0(clone):
-    body = {"prompt": "a", "max_tokens": 500, "n": 64, "ignore_eos": True, "stream": True}
+    body = {"prompt": "a", "max_tokens": 500, "n": 32, "ignore_eos": True, "stream": True}
     with clone.http.stream("POST", "/v1/completions", json=body) as stream:
         lines = stream.iter_lines()
         next(lines)

@@ -24,6 +24,8 @@ HYBRIDS = {
         "architectures": ["Lfm2ForCausalLM"],
         "model_type": "lfm2",
         "layer_types": ["conv", "full_attention"],
+        "conv_dim": 256,
+        "block_dim": 256,
     },
     "mamba": {
         "architectures": ["NemotronHForCausalLM"],

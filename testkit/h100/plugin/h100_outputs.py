@@ -39,6 +39,7 @@ def register() -> None:
 
     GPUModelRunner.sample, AsyncOutput.get_output = sample, get_output
     _report_drafts()
+    _replace_kernels()
 
 
 def _made_up(batch: Any, temperatures: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -79,3 +80,21 @@ def _report_drafts() -> None:
         return copied
 
     Tables.merge = merge
+
+
+def _replace_kernels() -> None:
+    """Those that the host cannot go on without."""
+    import torch
+    from vllm.model_executor.layers import logits_processor
+
+    real_unique = torch.unique
+
+    def unique(values: Any, **options: Any) -> Any:
+        """LoRA calls it, and its kernel would give the size of the result."""
+        if not values.is_cuda:
+            return real_unique(values, **options)
+        found = real_unique(torch.zeros_like(values, device="cpu"), **options)
+        return torch.utils._pytree.tree_map(lambda one: one.to(values.device), found)
+
+    torch.unique = unique
+    logits_processor._flashinfer_topk = lambda: None  # DFlash2's, which nvcc would compile.
