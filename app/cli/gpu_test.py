@@ -178,7 +178,7 @@ def _parser() -> argparse.ArgumentParser:
         "--turns",
         type=at_least(2, int),
         metavar="N",
-        help="of the race (default 16, or 6 on a CPU, or 5 with --offline)",
+        help="of the race (default 16, or 6 on a CPU, or 10 with --offline)",
     )
     add(
         "--time-limit",

@@ -75,6 +75,9 @@ class Methods:
 
     def _deployment(self, target: str, drafter: dict[str, Any]) -> Deployment:
         engine = _ENGINE | (_ON_GPU if self.gpu else _ON_CPU)
+        if self.gpu and target == "gemma4":
+            # As on ROCm. On NVIDIA vLLM would compile FlashAttention 4, which needs the CuTe DSL.
+            engine["attention_backend"] = "TRITON_ATTN"
         settings = {"model": str(self.checkpoints / target), "drafter": drafter, "engine": engine}
         return Deployment.model_validate(settings)
 

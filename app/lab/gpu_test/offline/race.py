@@ -24,7 +24,7 @@ from . import eight_b
 
 logger = logging.getLogger(__name__)
 
-CONCURRENCIES, TURNS = (1, 16, 128), 5
+CONCURRENCIES, TURNS = (1, 16, 128), 10
 _PROMPT_TOKENS, _ANSWER_TOKENS = 64, 64
 # For two servers, each with 19 GiB of weights, its cache and its graphs.
 MIN_GPU_BYTES = 64 * GIB
