@@ -173,9 +173,11 @@ def test_the_rules_read_series_that_a_gateway_has(prometheus):
         n for rule in group["rules"] for n in re.findall(r"draftgate[_:][\w:]+", rule["query"])
     }
     assert len(names) > 8
-    # That one needs a gateway that has been decoding for a tenth of the last five minutes.
-    for name in names - {"draftgate:speedup:rate5m"}:
+    # The first needs a gateway that has been decoding for a tenth of the last five minutes, and
+    # the second one that has never served. `test_alerts` has both.
+    for name in names - {"draftgate:speedup:rate5m", "draftgate:first_start"}:
         eventually(lambda name=name: prometheus.values(name))
+    assert not prometheus.values("draftgate:first_start")
     (group,) = prometheus.get("rules")["data"]["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
 
