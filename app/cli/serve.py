@@ -49,6 +49,7 @@ access, limits and the log:
   --api-key-file FILE        more keys, with names and limits; read again when it changes
   --close-metrics            /metrics needs a key too
   --close-adapters           only the admin key may load and unload LoRA adapters
+  --share-cache              keys of different names share the prefix cache
   --max-body-bytes SIZE      default {defaults.MAX_BODY_BYTES >> 20}MiB
   --max-total-body-bytes SIZE  of all requests together; \
 default {defaults.MAX_TOTAL_BODY_BYTES >> 20}MiB

@@ -117,6 +117,7 @@ class Server(BaseModel):
     api_key_file: Name | None = None
     close_metrics: bool = False
     close_adapters: bool = False
+    share_cache: bool = False
     max_body_bytes: Size = ByteSize(defaults.MAX_BODY_BYTES)
     # See `body_budget`.
     max_total_body_bytes: Size | None = None
