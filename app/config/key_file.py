@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..utils.files import read_text
-from ..utils.text import suggest
+from ..utils.text import nearest, suggest
 from .keys import checked_key
 
 UNNAMED = "unnamed"
@@ -35,13 +35,19 @@ _NUMBER = re.compile(r"[-+]?[0-9](?:_?[0-9]){0,15}")
 _HEX_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _EQUALS = re.compile(r" ?= ?")
-# Each of these is a valid key, but was probably meant as something else.
-_DOUBTFUL = {
-    re.compile(f"(?i)(?:{'|'.join(WORDS)})=[^=]"): "begins with a word, and not with its key",
+_ONE_KEY = "Write each key alone at the start of a line, with its words after it on the same line."
+# What a slip leaves where the key belongs. Taken for a key, most could be guessed or read off.
+_NOT_KEYS = {
     re.compile(r"[^,;]*[,;]"): "has a comma or a semicolon, which separates nothing here",
     re.compile(r"[A-Za-z_]\w*=[^=]"): "has the form VARIABLE=KEY",
-    re.compile(r"""(["']).*\1$"""): "is in quotes",
+    re.compile(r"""(["'`]).*\1$"""): "is in quotes",
+    re.compile(r"""[\[<{][\w"'.-]*[\]>}]$"""): "is in brackets",
+    re.compile(r"[A-Za-z_][\w-]*:$|(\W)\1*$"): "is a heading or a rule, with no # before it",
 }
+_OTHER_HASH = re.compile(
+    r"(?i)(?:sha|md|blake)[\w-]{0,8}[:=-][0-9a-f]{32,}$"
+    r"|\$(?:2[aby]|[156y]|apr1|argon2\w+)\$.{30}"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +100,13 @@ def digest_of(key: str | bytes) -> bytes:
 _HASHES_OF_NOTHING = (digest_of(""), digest_of("\n"))
 
 
+def read_key(text: str, where: str, terms: Terms = BARE, line: int = 0) -> Key:
+    """Wherever a hash is given, it admits the key that it is the hash of, and never itself."""
+    if text.lower().startswith(HASH_PREFIX):
+        return Key(_read_hash(text, where), terms, line)
+    return Key(digest_of(text), terms, line, text)
+
+
 def read_key_file(name: str | None) -> KeyFile | None:
     if name is None:
         return None
@@ -120,8 +133,7 @@ def parse_key_file(path: Path, text: str, *, may_be_empty: bool = False) -> KeyF
 def read_terms(words: Iterable[str], where: str) -> Terms:
     values: dict[str, Any] = {}
     for position, word in enumerate(words, 1):
-        name, equals, value = word.partition("=")
-        name = name.lower().replace("-", "_")
+        name, equals, value = _split_word(word)
         if name not in WORDS:
             otherwise = f"A line has one key, and then any of {'=, '.join(WORDS)}=."
             hint = suggest(name[:64], WORDS, otherwise)
@@ -134,6 +146,11 @@ def read_terms(words: Iterable[str], where: str) -> Terms:
             value = value[1:-1]
         values[name] = _name(value, where) if name == "name" else _number(name, value, where)
     return Terms(**values)
+
+
+def _split_word(word: str) -> tuple[str, str, str]:
+    name, equals, value = word.partition("=")
+    return name.lower().replace("-", "_"), equals, value
 
 
 def _name(value: str, where: str) -> str:
@@ -159,8 +176,6 @@ def _number(name: str, value: str, where: str) -> int:
 
 
 class _Reader:
-    """A line that is only a key has always loaded, so what is odd about one is only a warning."""
-
     def __init__(self, path: Path) -> None:
         self._path = path
         self._by_name: dict[str, Key] = {}
@@ -193,24 +208,10 @@ class _Reader:
                 "before a comment."
             )
         checked_key(text, where)
-        doubt = next((cause for form, cause in _DOUBTFUL.items() if form.match(text)), None)
-        is_hash = text.lower().startswith(HASH_PREFIX)
-        if not rest:
-            if doubt or is_hash:
-                fix = "Write one key to a line, with a space before each word after it."
-                if not doubt:
-                    doubt, fix = "has no name, as a hash must", "Add name=NAME after it."
-                self.warnings.append(f"{where}: this {doubt}, so the whole line is the key. {fix}")
-            return Key(digest_of(text), BARE, number, text)
-        if doubt:
-            raise UsageError(
-                f"{where}: this {doubt}. Write the key alone, and a space before each word. "
-                "If the key is as it should be, store its hash."
-            )
-        terms = read_terms(_EQUALS.sub("=", " ".join(rest)).split(), where)
-        if is_hash:
-            return Key(_read_hash(text, where), terms, number)
-        return Key(digest_of(text), terms, number, text)
+        if not text.lower().startswith(HASH_PREFIX):
+            _refuse_other_forms(text, where)
+        terms = read_terms(_EQUALS.sub("=", " ".join(rest)).split(), where) if rest else BARE
+        return read_key(text, where, terms, number)
 
     def _add(self, key: Key, where: str) -> None:
         if (earlier := self.keys.setdefault(key.digest, key)) is not key:
@@ -223,6 +224,23 @@ class _Reader:
                 f"{where}: line {self._by_name[name].line} has the same name and other words. "
                 "Keys with one name share their limits, so give both the same words."
             )
+
+
+def _refuse_other_forms(text: str, where: str) -> None:
+    """`text` is the first word of a line, and does not begin as a hash does."""
+    if _OTHER_HASH.match(text):
+        raise UsageError(
+            f"{where}: this is a hash in a form that Draftgate does not read. Write {HASH_PREFIX} "
+            "and the key's SHA-256 digest, or make a key with `draftgate keys new`."
+        )
+    name, equals, _ = _split_word(text)
+    cause = next((cause for form, cause in _NOT_KEYS.items() if form.match(text)), None)
+    if (equals and nearest(name[:64], WORDS, cutoff=0.75)) or name in WORDS:
+        cause = "begins with a word, and not with its key"
+    if cause:
+        raise UsageError(
+            f"{where}: this {cause}. {_ONE_KEY} If the key is as it should be, store its hash."
+        )
 
 
 def _read_hash(text: str, where: str) -> bytes:

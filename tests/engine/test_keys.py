@@ -351,7 +351,11 @@ def test_a_key_is_replaced_under_its_running_stream(gateway):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("sk-next sk-batch", "line 1: word 1"), ("", "holds no key"), (None, "Cannot read")],
+    [
+        ("sk-next sk-batch", "line 1: word 1"),
+        ("sk-next\nname=a", "line 2: this"),
+        (None, "Cannot read"),
+    ],
 )
 def test_a_broken_file_keeps_the_last_good_keys_and_opens_nothing(gateway, text, cause):
     mount(gateway.server.log.parent, text)
@@ -361,3 +365,13 @@ def test_a_broken_file_keeps_the_last_good_keys_and_opens_nothing(gateway, text,
     assert gateway.total("draftgate_keys") == 6
     mount(gateway.server.log.parent, KEYS)
     eventually(lambda: gateway.total("draftgate_key_file_ok") == 1)
+
+
+def test_an_emptied_file_revokes_every_key_and_opens_nothing(gateway):
+    mount(gateway.server.log.parent, "")
+    eventually(lambda: "all of its keys are revoked" in gateway.log)
+    assert models(gateway, "search").status_code == 401
+    for headers in ({}, {"x-api-key": KEY}, {"x-api-key": ""}):
+        assert httpx.get(f"{gateway.url}/v1/models", headers=headers).status_code == 401
+    mount(gateway.server.log.parent, KEYS)
+    eventually(lambda: models(gateway, "search").is_success)

@@ -4,6 +4,8 @@ import hashlib
 import json
 import logging
 import os
+import re
+from base64 import b64encode, urlsafe_b64encode
 from pathlib import Path
 
 import pytest
@@ -59,22 +61,44 @@ def test_the_words_read_the_same_however_they_are_typed(write, words):
     assert terms_in(write(f"sk-three {words}")) == {"sk-three": BATCH}
 
 
-def test_a_file_of_bare_keys_that_was_stored_opens_whole(caplog):
-    ring = ring_of(ROOT / "tests/fast/stored/keys-1.txt")
-    keys = ["sk-one", "sk-two==", "sk-Three#3", "API_KEY=sk-four", "sk-five,sk-six"]
-    keys += ["sk-seven;team-b", '"sk-eight"', "name=search", "$2b$12$abc", hashed("abcdefg")]
-    keys += ["sha256:short", "unnamed", "=", "sk-last"]
-    assert [(key.text, key.terms) for key in ring.keys.values()] == [(key, BARE) for key in keys]
-    assert all(ring.find(key.encode()) for key in keys)
-    assert not any(map(ring.find, [b"sk-retired", b"sk-four", b"sk-five", b"abcdefg", b""]))
-    lines = [int(message.split(", line ")[1].split(":")[0]) for message in caplog.messages]
-    assert lines == [7, 8, 9, 10, 11, 12, 14, 15]
-    assert "sk-" not in caplog.text.replace(str(ROOT), "")
+def test_a_stored_file_with_names_and_hashes_opens_whole(caplog):
+    ring = ring_of(ROOT / "tests/fast/stored/keys-2.txt")
+    meaning = {"sk-one": BARE, "c2stdHdv+/8=": BARE, "sk-team-a=b": BARE, "0f" * 32: BARE}
+    meaning |= {"k$ey:#!": Terms("search"), "sk-three": BATCH, "abcdefg": Terms("support")}
+    meaning |= {"sk-four": Terms("paced", requests_per_minute=30)}
+    assert {key: ring.find(key.encode()).terms for key in meaning} == meaning
+    assert (len(ring.keys), caplog.text) == (len(meaning), "")
 
 
-@given(st.from_regex(r'[!"&-z|~][!-#%-z|~]{0,12}', fullmatch=True))
-def test_any_line_of_visible_ascii_that_is_no_placeholder_is_still_one_key(line):
-    assert [key.text for key in parse_key_file(Path("keys"), line).keys.values()] == [line]
+def test_a_stored_file_of_bare_lines_opens_once_the_malformed_ones_are_gone(write, caplog):
+    path = ROOT / "tests/fast/stored/keys-1.txt"
+    with pytest.raises(UsageError) as error:
+        read_key_file(str(path))
+    refused = [int(number) for number in re.findall(r", line (\d+):", str(error.value))]
+    assert refused == [8, 9, 10, 11, 12, 15, 17]
+    lines = enumerate(path.read_bytes().splitlines(keepends=True), 1)
+    ring = ring_of(write(b"".join(line for number, line in lines if number not in refused)))
+    keys = ["sk-one", "sk-two==", "sk-Three#3", "$2b$12$abc", "abcdefg", "unnamed", "sk-last"]
+    assert [ring.find(key.encode()) for key in keys] == list(ring.keys.values())
+    assert ring.find(hashed("abcdefg").encode()) is None
+    assert "line 7: this key is also on line 2" in caplog.text
+
+
+@given(st.binary(min_size=12, max_size=48), st.sampled_from(["", "sk-", "sk-proj_"]))
+def test_a_key_from_any_usual_generator_is_one_key(data, prefix):
+    keys = [data.hex(), *(encode(data).decode() for encode in (b64encode, urlsafe_b64encode))]
+    for key in (prefix + key for key in keys if len(set(key)) > 1):
+        assert [one.text for one in parse_key_file(Path("keys"), key).keys.values()] == [key]
+
+
+@pytest.mark.parametrize("start", ["sk-three", hashed("sk-three")])
+@pytest.mark.parametrize("words", [str(BATCH), str(BATCH).upper().replace("_", "-")])
+@pytest.mark.parametrize("equals", ["=", " = "])
+def test_a_line_that_is_wrapped_at_any_space_is_refused(start, words, equals):
+    line = f"{start} {words.replace('=', equals)}"
+    for space in re.finditer(" ", line):
+        with pytest.raises(UsageError, match=r"line [12]: "):
+            parse_key_file(Path("keys"), f"{line[: space.start()]}\n{line[space.end() :]}")
 
 
 @pytest.mark.parametrize(
@@ -96,6 +120,23 @@ def test_any_line_of_visible_ascii_that_is_no_placeholder_is_still_one_key(line)
         ("KEY=s3cret name=a", "the form VARIABLE=KEY"),
         ("'s3cret' name=a", "is in quotes"),
         (" name=a priority=1", "begins with a word"),
+        *[
+            (f"s3cret\n{word}", "line 2: this begins with a word")
+            for word in ("name=search", "name=", "Max-Sequences=2", "max-seqences=2", "priority")
+        ],
+        ("a\nKEY=s3cret", "line 2: this has the form VARIABLE=KEY"),
+        ("a,s3cret", "line 1: this has a comma"),
+        (";s3cret", "line 1: this has a comma or a semicolon"),
+        ('"s3cret"', "line 1: this is in quotes"),
+        *[(f"{line}\ns3cret", "line 1: this is in brackets") for line in ("[keys]", "<your-key>")],
+        *[(f"{line}\ns3cret", "line 1: this is a heading") for line in ("keys:", "---", "[")],
+        *[
+            (line, "line 1: this is a hash in a form")
+            for line in (f"SHA-256:{'0f' * 32}", f"sha512:{'0f' * 64}", f"$2b$12${'s3cret' * 9}")
+        ],
+        ("sha256:s3cret", "line 1: a hash is sha256: and 64"),
+        (f"{hashed('a')[:40]}\n{hashed('a')[40:]} name=a", "line 1: a hash is sha256: and 64"),
+        (hashed(""), "the hash of an empty key"),
         ("s3cret name=", "name has no value"),
         ("s3cret name a", "name has no value"),
         ("s3cret name=a name=b", "name is given twice"),
@@ -129,6 +170,22 @@ def test_a_hash_admits_its_key_and_is_no_key_itself(write):
     ring = ring_of(write(f"{hashed('sk-one').upper()} name=équipe/a"))
     assert ring.find(b"sk-one").name == "équipe/a"
     assert ring.find(hashed("sk-one").upper().encode()) is None
+
+
+@pytest.mark.parametrize("source", ["file", "flag"])
+def test_a_hash_with_no_words_is_a_hash(write, source):
+    ring = ring_of(write(hashed("sk-one"))) if source == "file" else KeyRing([hashed("sk-one")])
+    assert (ring.find(b"sk-one").name, ring.find(hashed("sk-one").encode())) == ("unnamed", None)
+
+
+def test_a_hash_of_the_admin_key_is_no_api_key():
+    with pytest.raises(UsageError, match="The admin key is also an API key"):
+        KeyRing(["sk-one"], admin_key=hashed("sk-one"))
+
+
+def test_check_fails_on_a_wrapped_line(draftgate, write):
+    outcome = draftgate("keys", "check", write("sk-one\nname=search\n"))
+    assert (outcome.code, outcome.out, "line 2: " in outcome.err) == (2, "", True)
 
 
 def test_a_key_that_a_flag_gives_too_has_the_files_limits_and_a_warning(write, caplog):
@@ -187,9 +244,17 @@ def test_a_file_of_the_same_size_and_time_is_noticed(watched):
     assert watched.valid() == ["flag", "new"]
 
 
+@pytest.mark.parametrize("text", ["", "\n", "# sk-old\n", "\ufeff"])
+def test_an_emptied_file_revokes_its_keys_until_it_has_one_again(watched, caplog, text):
+    watched.path.write_text(text)
+    assert (watched.valid(polls=5), watched.watcher.error) == (["flag"], None)
+    assert caplog.text.count("all of its keys are revoked") == 1
+    watched.path.write_text("sk-new")
+    assert watched.valid() == ["flag", "new"]
+
+
 FAULTS = {
     "Cannot read": lambda path: None,
-    "holds no key": lambda path: path.write_text(""),
     "line 2: word 1": lambda path: path.write_text("sk-new\nsk-a b"),
     "line 1: this is not UTF-8": lambda path: path.write_bytes(b"\xff"),
     "line 2: The admin key": lambda path: path.write_text("sk-new\nsk-admin"),

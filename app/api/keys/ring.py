@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterable
 
-from ...config.key_file import Key, KeyFile, digest_of
+from ...config.key_file import Key, KeyFile, digest_of, read_key
 from ...errors import UsageError
 from ...utils.text import printable
 
 logger = logging.getLogger(__name__)
 
+_FIXED = "A key from a flag, a variable or the deployment file"
 _ADMIN_KEY_REUSED = "The admin key is also an API key, so clients could set K. Use another."
 
 
@@ -17,8 +18,8 @@ class KeyRing:
         self, fixed: Iterable[str], admin_key: str | None = None, has_priorities: bool = True
     ) -> None:
         """`fixed` are the keys from flags and variables, which last until a restart."""
-        self._fixed = {key.digest: key for key in (Key(digest_of(text)) for text in fixed)}
-        self._admin_digest = None if admin_key is None else digest_of(admin_key)
+        self._fixed = {key.digest: key for key in (read_key(text, _FIXED) for text in fixed)}
+        self._admin_digest = None if admin_key is None else read_key(admin_key, _FIXED).digest
         self._has_priorities = has_priorities
         # These two are replaced whole and never changed, so that another thread may load a file.
         self.keys = self._fixed
@@ -31,7 +32,7 @@ class KeyRing:
         return self.keys.get(digest_of(offered)) if offered else None
 
     def load(self, file: KeyFile) -> None:
-        """Put the file's keys in the place of those of an earlier file."""
+        """Put the file's keys in the place of those of an earlier file. That may leave none."""
         if key := file.keys.get(self._admin_digest or b""):
             raise UsageError(f"{file.path}, line {key.line}: {_ADMIN_KEY_REUSED}")
         for warning in (*file.warnings, *self._doubts(file)):

@@ -75,11 +75,19 @@ class KeyFileWatcher:
     def _load(self, text: str) -> str | None:
         """The error, if the text is refused."""
         try:
-            file = parse_key_file(self._path, text)
+            # Deleting the last line must revoke its key, as deleting any other does.
+            file = parse_key_file(self._path, text, may_be_empty=True)
             self._ring.load(file)
         except UsageError as error:
             return str(error)
-        logger.info("Keys in %s: %d.", printable(str(self._path)), len(file.keys))
+        if file.keys:
+            logger.info("Keys in %s: %d.", printable(str(self._path)), len(file.keys))
+        else:
+            logger.warning(
+                "The key file %s holds no key, so all of its keys are revoked. Requests still "
+                "need a key. Add one before the next start.",
+                printable(str(self._path)),
+            )
         return None
 
     def _report(self, error: str | None) -> None:
