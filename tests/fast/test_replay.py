@@ -20,7 +20,8 @@ from app.lab.client.load import run_load
 from app.lab.client.refusals import with_hint
 from app.lab.client.spec import LoadSpec
 from app.lab.client.stream import Sample, timed_request
-from app.lab.workloads import Prompt
+from app.lab.workloads import Prompt, read_workload
+from tests.fast.test_workload_shapes import recorded
 from tests.fast.toy import CONTEXT, Toy, as_events, text_of
 
 FIELDS = {
@@ -121,6 +122,40 @@ def test_a_logged_request_with_no_temperature_leaves_it_to_the_server():
         "the server's temperature": 1,
     }
     assert (plain["temperature"], "temperature" in logged) == (0, False)
+
+
+@pytest.mark.parametrize("field", [{"use_beam_search": True, "n": 2}, {"prompt_logprobs": 1}])
+def test_a_request_that_vllm_cannot_stream_is_sent_whole_and_timed(field):
+    now = [0]
+
+    def answer(request):
+        assert json.loads(request.content).keys().isdisjoint({"stream", "stream_options"})
+        now[0] += 6
+        choices = [
+            {"index": n, "message": {"content": "ab"[n]}, "finish_reason": "length"} for n in (0, 1)
+        ]
+        return httpx.Response(200, json={"choices": choices, "usage": {"completion_tokens": 6}})
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
+    sample = asyncio.run(timed_request(client, "http://127.0.0.1/", field, lambda: now[0]))
+    assert (sample.tokens, sample.seconds, sample.seconds_per_token, sample.text) == (6, 6, 2, "a")
+
+
+def test_several_answers_are_never_greedy_and_a_beam_search_keeps_its_width():
+    prompts = [prompt(extra={"n": 2}), prompt(extra={"n": 2, "use_beam_search": True})]
+    assert "temperature" not in LoadSpec("m", prompts).body(0)
+    assert [body.get("n") for body in LoadSpec("m", prompts, temperature=0).bodies(2)] == [None, 2]
+
+
+def test_recorded_embeddings_and_a_prompt_that_asks_to_be_cut_are_not_left_out(serve, toy, write):
+    records = recorded("/v1/completions", {"prompt_embeds": ["AA", "BB"]}, 3, 4) + recorded(
+        "/v1/completions", {"prompt": "x" * CONTEXT, "truncate_prompt_tokens": 9}, 5
+    )
+    prompts = read_workload(write(records, "w"))
+    fitted = asyncio.run(fitting(Endpoint(serve(toy.app())), "m", prompts, 3, None, chat=True))
+    first, second, third = LoadSpec("m", fitted.prompts).bodies(3)
+    assert first == {"model": "m", "prompt_embeds": "AA", "max_tokens": 3}
+    assert (second["prompt_embeds"], third["truncate_prompt_tokens"]) == ("BB", 9)
 
 
 def test_a_raw_request_goes_to_the_completions_route(serve):

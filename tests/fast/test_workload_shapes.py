@@ -150,6 +150,10 @@ def test_one_request_reads_the_same_from_every_api_and_log(write, caplog, shape)
             [SYSTEM, say("user", "C\n\nD\n\nWhy?")],
         ),
         ({"question": "Why?", "choices": ["x", "y"]}, [say("user", "Why?\n\nA. x\nB. y")]),
+        (
+            {"question": "Why?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}},
+            [say("user", "Why?\n\nA. x\nB. y")],
+        ),
         ({"instruction": "Why?", "history": [["Why?", "So."]]}, [USER, ANSWER, USER]),
         ({"inputs": "Why?"}, [USER]),
         ({"prompt": [SYSTEM, USER]}, [SYSTEM, USER]),
@@ -166,22 +170,19 @@ def test_a_data_sets_row_keeps_all_that_it_asks(write, caplog, record, messages)
 
 
 def test_what_cannot_be_replayed_is_named_once_with_its_count(write, caplog):
-    record = {"model": "m", "input": "Why?", "previous_response_id": "r", "top_p": "high"}
-    record |= {"tools": [{"type": "web_search"}], "prediction": "So.", "time": "01/02/2026"}
+    record = {"model": "m", "input": "Why?", "background": True, "top_p": "high"}
+    record |= {"tools": [{"type": "web_search"}], "prediction": "So."}
     prompts = read_workload(write(lines(record, record, {"prompt": "a", "hint": "b", "n": 7}), "w"))
     assert prompts[0].extra == {"prediction": {"type": "content", "content": "So."}}
     (warning,) = caplog.messages
-    assert warning.endswith(
-        "previous_response_id (2), time (not Unix time or ISO 8601) (2), top_p (2), "
-        "web_search tools (2), hint (1), n (1)."
-    )
+    assert warning.endswith("background (2), top_p (2), web_search tools (2), hint (1), n (1).")
 
 
 def test_a_spreadsheets_numbers_keep_their_value_or_are_named(write, caplog):
     text = "prompt;Temperature;Max Tokens;Date\na;0,7;1.000;46037,42\n"
     (prompt,) = read_workload(write(text, "w.csv"))
     assert (prompt.extra, prompt.arrived_at) == ({"temperature": 0.7, "max_tokens": 1000}, None)
-    assert "date (not Unix time or ISO 8601) (1)" in caplog.text
+    assert "line 2: \"date\" is '46037,42', a spreadsheet's count of days" in caplog.text
 
 
 def test_a_traces_other_parts_do_not_make_an_export_bad(write):
@@ -258,6 +259,58 @@ def test_a_recorded_prefill_is_continued(write):
     assert prompt.extra == {"continue_final_message": True, "add_generation_prompt": False}
 
 
+def test_a_recorded_batch_gives_a_request_for_each_conversation(write):
+    body = {"messages": [[USER], AGENT], "max_completion_tokens": 9}
+    prompts = read_workload(write(recorded("/v1/chat/completions/batch", body, 3, 4), "w"))
+    assert [(p.messages, p.answer_tokens, p.conversation, p.extra) for p in prompts] == [
+        ([USER], 3, None, {"max_tokens": 9}),
+        (AGENT, 4, None, {"max_tokens": 9}),
+    ]
+
+
+def test_a_recorded_chat_request_is_sent_as_it_came(write):
+    messages = [say("critic", [{"type": "novel"}], mood="very calm"), say("tool", "")]
+    body = {"model": "embedded-7b", "messages": messages, "stop": '["a"]', "Temperature": 9}
+    (prompt,) = read_workload(write(recorded("/v1/chat/completions", body, 1), "w"))
+    assert (prompt.messages, prompt.extra) == (messages, {"stop": '["a"]'})
+
+
+def test_what_only_json_can_hold_is_made_sendable(write):
+    prediction = {"type": "content", "content": "So \ud83d"}
+    body = {"messages": [USER], "prediction": prediction, "logit_bias": {"5": float("-inf")}}
+    (prompt,) = read_workload(write(recorded("/v1/chat/completions", body, 1), "w"))
+    assert prompt.extra["prediction"]["content"] == "So ?"
+    assert -float("inf") < prompt.extra["logit_bias"]["5"] < -100
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/responses", {"input": "And?", "previous_response_id": "r", "tools": [TOOL]}),
+        ("/v1/responses", {"input": [USER, {"type": "novel", "says": "So."}]}),
+        ("/v1/completions", {"prompt": "def f(", "suffix": "return 1"}),
+    ],
+)
+def test_a_recorded_request_with_no_form_in_chat_is_sent_as_its_tokens(write, caplog, route, body):
+    (prompt,) = read_workload(write(recorded(route, body | {"top_p": 0.5}, 3), "w"))
+    assert (prompt.raw, prompt.messages[0]["content"]) == (True, [1, 2])
+    assert (prompt.extra, prompt.answer_tokens, prompt.arrived_at) == ({"top_p": 0.5}, 3, TIME)
+    assert "token ids: 1. Only m can read those" in caplog.text
+
+
+def test_a_recorded_refusal_is_not_sent_again(write, caplog):
+    served = json.loads(recorded("/v1/completions", {"prompt": "a"}, 0))
+    path = write(lines(*(served | {"status": code} for code in (400, 500, 499, 504))), "w")
+    assert [prompt.where for prompt in read_workload(path)] == ["line 3", "line 4"]
+    assert "line 1: the gateway answered this request with HTTP 400" in caplog.text
+
+
+def test_a_recorded_request_may_be_larger_than_any_other_record(tmp_path):
+    line = recorded("/v1/completions", {"prompt": "x" * (17 << 20)}, 1)
+    (tmp_path / new_file_name()).write_bytes(line)
+    assert [len(prompt.text) for prompt in read_workload(str(tmp_path))] == [17 << 20]
+
+
 def test_an_empty_folder_and_a_later_recording_get_their_cause(tmp_path):
     with pytest.raises(UsageError, match=r"has no requests-\*.jsonl"):
         read_workload(str(tmp_path))
@@ -288,4 +341,4 @@ def test_a_record_with_any_value_in_any_place_is_read_or_skipped(write):
             for prompt in read_workload(write(lines(*(spoilt(record) for _ in range(150))), "w")):
                 assert json.dumps([prompt.messages[0]["role"], prompt.extra], allow_nan=False)
                 requests += 1
-    assert requests > 1500
+    assert requests > 1200

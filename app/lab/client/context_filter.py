@@ -49,7 +49,7 @@ async def fitting(
             earlier[prompt.conversation] = [*body.get("messages", ()), _NO_ANSWER], room
             if isinstance(ids := body.get("prompt"), list):  # /tokenize takes only text.
                 body, room = body | {"prompt": "", "add_special_tokens": False}, room + len(ids)
-            if await _fits(client, url, json.dumps(body), room):
+            if await _fits(client, url, body, room):
                 fitted.prompts.append(prompt)
             else:
                 fitted.too_long.append(prompt.where)
@@ -67,10 +67,13 @@ def describe_too_long(places: Sequence[str]) -> str:
     return f"Prompts too long for the context, left out and not cut: {len(places)} ({named})."
 
 
-async def _fits(client: httpx.AsyncClient, url: str, body: str, tokens: int) -> bool:
+async def _fits(client: httpx.AsyncClient, url: str, body: dict[str, Any], tokens: int) -> bool:
+    # /tokenize cannot count embeddings, and does not cut a prompt whose own request asks for that.
+    if "prompt_embeds" in body or body.get("truncate_prompt_tokens"):
+        return True
     try:
         response = await client.post(
-            url, content=body, headers={"Content-Type": "application/json"}
+            url, content=json.dumps(body), headers={"Content-Type": "application/json"}
         )
         answer = response.json()
         if response.is_error:

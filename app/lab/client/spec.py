@@ -8,14 +8,13 @@ from typing import Any
 
 from ...errors import UsageError
 from ..workloads import Conversation, Prompt
+from ..workloads.prompt import CHAT_ONLY
 
 DEFAULT_MAX_TOKENS = 128
 
 # The first of these that a record has is its limit, as in vLLM.
 _LIMITS = ("max_completion_tokens", "max_tokens")
 _SET_BY_THE_CLIENT = ("model", "messages", "prompt", "stream", "stream_options")
-# /v1/completions would ignore these, or read them as something else.
-_CHAT_ONLY = ("tools", "tool_choice", "chat_template_kwargs", "logprobs", "top_logprobs")
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class LoadSpec:
             body["min_tokens"] = min(body["min_tokens"], length)
         if self.temperature is not None:
             body["temperature"] = self.temperature
-        elif "temperature" not in body and prompt.arrived_at is None:
+        elif "temperature" not in body and prompt.arrived_at is None and not _samples(body):
             # A logged request that set none ran at the server's default, and so does its replay.
             body["temperature"] = 0
         if self.ignore_eos:  # It is not in OpenAI's API, so other servers may refuse it.
@@ -76,6 +75,8 @@ class LoadSpec:
             # Clients that had salts of their own still do not share the cache.
             tenant = zlib.crc32(repr(body.get("cache_salt")).encode())
             body["cache_salt"] = f"{self.salt}-{tenant:x}-{lap}"
+        if "prompt_embeds" in body:
+            return body
         if prompt.raw or not self.chat:
             return body | {"prompt": prompt.messages[0]["content"]}
         return body | {"messages": [*(history if prompt.follows else ()), *prompt.messages]}
@@ -107,10 +108,11 @@ class LoadSpec:
         return dict(used)
 
     def _kept(self, prompt: Prompt) -> dict[str, Any]:
-        overridden = [] if self.chat or prompt.raw else [*_CHAT_ONLY]
+        overridden = [] if self.chat or prompt.raw else [*CHAT_ONLY]
         if self.temperature is not None:
             overridden.append("temperature")
-        if self.temperature == 0:  # vLLM refuses several greedy answers to one request.
+        if self.temperature == 0 and not prompt.extra.get("use_beam_search"):
+            # vLLM refuses several greedy answers to one request.
             overridden.append("n")
         if self.ignore_eos:
             overridden.append("ignore_eos")
@@ -128,6 +130,11 @@ def require_plain_text(prompt: Prompt, workload: str) -> None:
 
 def route_of(body: dict[str, Any]) -> str:
     return "/chat/completions" if "messages" in body else "/completions"
+
+
+def _samples(body: dict[str, Any]) -> bool:
+    """Several answers cannot be greedy ones. In a beam search, `n` is the width."""
+    return (body.get("n") or 1) > 1 and not body.get("use_beam_search")
 
 
 def _own_fields(prompt: Prompt) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Send one streamed request, and time it."""
+"""Send one request, streamed wherever vLLM allows it, and time it."""
 
 import json
 import time
@@ -11,6 +11,9 @@ import httpx
 from ...utils.text import printable
 from .refusals import with_hint
 
+# vLLM streams no request with one of these.
+UNSTREAMED = ("use_beam_search", "prompt_logprobs")
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
@@ -25,10 +28,14 @@ class Sample:
     due_seconds: float = 0
     # The first answer, without its reasoning, for the conversation's next turn.
     text: str = field(default="", repr=False)
+    # If not, the whole answer came with its first token.
+    streamed: bool = True
 
     @property
     def seconds_per_token(self) -> float | None:
         """By token, not by chunk: with a drafter, one chunk carries several."""
+        if not self.streamed:  # Its prefill cannot be told from its decoding.
+            return self.seconds * self.answers / self.tokens if self.tokens else None
         decoded = self.tokens / self.answers - 1
         return self.decode_seconds / decoded if decoded > 0 else None
 
@@ -47,7 +54,8 @@ async def timed_request(
     body: dict[str, Any],
     clock: Callable[[], float] = time.perf_counter,
 ) -> Sample:
-    content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+    streamed = not any(map(body.get, UNSTREAMED))
+    content = json.dumps(body | _STREAM if streamed else body)
     headers = {"Content-Type": "application/json"}
     started = clock()
     first = last = tokens = None
@@ -58,7 +66,7 @@ async def timed_request(
             if response.status_code != httpx.codes.OK:
                 await response.aread()
                 raise RequestFailed(with_hint(describe_refusal(response)))
-            async for event in events_of(response):
+            async for event in events_of(response) if streamed else _as_one_event(response):
                 if event.get("error") or event.get("object") == "error":
                     raise RequestFailed(f"an error in the stream: {_message(event)}")
                 for choice in event.get("choices") or ():
@@ -69,7 +77,8 @@ async def timed_request(
                         last = clock()
                         first = last if first is None else first
                     if not choice.get("index"):
-                        pieces.append(str((choice.get("delta") or {}).get("content") or ""))
+                        said = choice.get("delta") or choice.get("message") or {}
+                        pieces.append(str(said.get("content") or ""))
                 if usage := event.get("usage"):
                     tokens = int(usage["completion_tokens"])
     except httpx.HTTPError as error:
@@ -81,7 +90,11 @@ async def timed_request(
         raise RequestFailed("the stream ended before the answer did")
     if tokens is None:
         raise RequestFailed("the server sent no usage, so its tokens cannot be counted")
-    return Sample(tokens, first - started, last - first, finished, text="".join(pieces))
+    return Sample(tokens, first - started, last - first, finished, 0, "".join(pieces), streamed)
+
+
+async def _as_one_event(response: httpx.Response) -> AsyncIterator[Any]:
+    yield json.loads(await response.aread())
 
 
 async def events_of(response: httpx.Response) -> AsyncIterator[Any]:

@@ -4,12 +4,13 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...train.examples import Examples
 from ..client.spec import LoadSpec, route_of
+from ..client.stream import UNSTREAMED
 from ..workloads import Prompt
 from ..workloads.fields import text_of
 from .record import DataOptions
@@ -68,7 +69,7 @@ class Requests:
         options = self._options
         return LoadSpec(
             options.model,
-            turns,
+            list(map(_streamable, turns)),
             options.max_tokens,
             options.temperature,
             options.chat,
@@ -125,6 +126,12 @@ class Requests:
         query = "SELECT conversation, turns FROM requests WHERE rowid = ?"
         conversation, turns = self._db.execute(query, [number]).fetchone()
         return Request(number, conversation, [Prompt(**one) for one in json.loads(turns)])
+
+
+def _streamable(prompt: Prompt) -> Prompt:
+    """The target's answers are streamed, so a beam search is answered as a plain request."""
+    dropped = (*UNSTREAMED, *(["n"] if prompt.extra.get("use_beam_search") else []))
+    return replace(prompt, extra={k: v for k, v in prompt.extra.items() if k not in dropped})
 
 
 def _digest(value: Any) -> bytes:

@@ -24,6 +24,9 @@ QUESTIONS = words(
     "instruction input inputs"
 )
 ENVELOPES = words("body proxy_server_request request_body request params payload")
+SYSTEM = words(
+    "system system_prompt system_message system_instruction system_instructions instructions"
+)
 ASKING = frozenset((*MESSAGES, *QUESTIONS, *ENVELOPES))
 
 # Fields that say who asked, or what came back. They do not change the work of a request.
@@ -35,12 +38,17 @@ _BOOKKEEPING = re.compile(
     r"|cache_control|anthropic_version|method|route|path|endpoint|object|version|tags|source"
     r"|category|subject|level|difficulty|split|language|code|entry_point|(.*_)?test(_.*)?"
 )
+_PROMPT_LENGTH = re.compile(r"(num_)?(request|input|prompt|context|prefill)_?(tokens|len|length)")
 _LONGEST_LITERAL = 1 << 18
 
 
 def is_bookkeeping(name: str) -> bool:
-    # That id stands for a history which only the first server has.
-    return name != "previous_response_id" and bool(_BOOKKEEPING.fullmatch(name[:100]))
+    return bool(_BOOKKEEPING.fullmatch(name[:100]))
+
+
+def has_only_lengths(names: Iterable[str]) -> bool:
+    """For a record with no prompt: is it from a trace such as BurstGPT's, Azure's or Mooncake's?"""
+    return any(map(_PROMPT_LENGTH.fullmatch, names))
 
 
 def snake_case(name: str) -> str:

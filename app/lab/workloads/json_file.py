@@ -6,7 +6,7 @@ from typing import Any
 
 from .fields import ASKING, fold_keys, words
 from .messages import is_conversation
-from .records import LONGEST_RECORD, SHAPES, TOO_LONG, BadFile, BadRecord, Records, too_long
+from .records import LONGEST_RECORD, SHAPES, BadFile, BadRecord, Records, too_long
 from .text_file import PIECE, Text
 
 _DECODER = json.JSONDecoder()
@@ -28,6 +28,8 @@ _LIST_IN_OBJECT = re.compile(
 )
 # An object that holds such a list is decoded whole up to this size, and in pieces above it.
 _SMALL = 1 << 20
+# A gateway has held each of its own records in memory, so this only ends a search for a lost quote.
+_LONGEST_RECORDED = 1 << 30
 
 
 class _TooLong(Exception):
@@ -49,7 +51,6 @@ def is_json(head: str) -> bool:
 
 
 def json_records(text: Text, *, recording: bool) -> Records:
-    """Nobody edits a recording, so there a record over the limit is skipped, not refused."""
     scanner = _Scanner(text, recording)
     while scanner.skip_gap():
         if scanner.take(_LIST):
@@ -103,6 +104,7 @@ class _Scanner:
     def __init__(self, text: Text, recording: bool) -> None:
         self.line = 1
         self._text, self._recording = text, recording
+        self._longest = _LONGEST_RECORDED if recording else LONGEST_RECORD
         self._window, self._place = "", 0
         # What precedes the place on its line, or None if that is more than white space.
         self._indent: str | None = ""
@@ -144,12 +146,9 @@ class _Scanner:
 
     def value(self, where: str, *, in_list: bool = False) -> Any:
         try:
-            value, end = self._decode(LONGEST_RECORD)
+            value, end = self._decode(self._longest)
         except _TooLong:
-            if not self._recording:
-                raise too_long(where) from None
-            self._skip_record()
-            return BadRecord(TOO_LONG)
+            raise too_long(where) from None
         except (ValueError, RecursionError) as error:
             fault = _invalid(getattr(error, "msg", "too large").removesuffix(" at"))
             if in_list and self._indent is None and not _is_cut(error):
@@ -172,7 +171,7 @@ class _Scanner:
                 if not self._read_more():
                     raise
                 continue
-            if end - self._place > LONGEST_RECORD:
+            if end - self._place > self._longest:
                 raise _TooLong
             if not _AFTER_VALUE.match(self._window, end):
                 raise json.JSONDecodeError("Extra data", "", 0)
@@ -203,7 +202,7 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         held = len(self._window) - self._place
-        if more := self._text.read(max(PIECE, min(held, LONGEST_RECORD - held))):
+        if more := self._text.read(max(PIECE, min(held, self._longest - held))):
             self._window, self._place = self._window[self._place :] + more, 0
         return bool(more)
 

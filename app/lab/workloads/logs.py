@@ -1,11 +1,7 @@
-"""What a log says about a request: where its body is, when it came, and its answer's length."""
+"""What a log says about a request: where its body is, its route, and its answer's length."""
 
-import contextlib
 import re
-from datetime import UTC, datetime
-from typing import Any
 
-from ...recording.format import VERSION
 from .fields import (
     ENVELOPES,
     MESSAGES,
@@ -13,16 +9,12 @@ from .fields import (
     Fields,
     first_key,
     integer_of,
-    number_of,
     object_of,
     words,
 )
-from .records import BadFile, NoRequest
+from .records import NoRequest
 
-TIMES = words(
-    "arrived_at arrival_time start_time started_at request_time received_at timestamp "
-    "timestamp_ms time ts created_at created datetime date"
-)
+NOT_A_GENERATION = "this part of a trace is not a generation."
 LENGTHS = words(
     "completion_tokens output_tokens answer_tokens output_length output_len output_usage"
 )
@@ -66,49 +58,24 @@ def route_of(layers: list[Fields]) -> str | None:
     for fields in layers:
         kind = str(fields.get("type", "")).lower()
         if kind in _NOT_GENERATIONS and "trace_id" in fields:
-            raise NoRequest("this part of a trace is not a generation.")
+            raise NoRequest(NOT_A_GENERATION)
         for key in ("route", "url", "path", "endpoint", "call_type"):
             route = str(fields.get(key, "")).partition("?")[0].rstrip("/")
             # A data set's `url` is its source.
             if _NO_TEXT.search(route) and ("/v1/" in route or "://" not in route):
                 raise NoRequest("this request generates no text.")
-            if route.endswith("/chat/completions"):
+            if route.endswith(("/chat/completions", "/chat/completions/batch")):
                 found = "chat"
             elif route.endswith(("/completions", "text_completion")):
                 found = "completions"
             elif route.endswith(("/responses", "/v1/messages")):
                 found = route.rpartition("/")[2]
     request = layers[0]
-    if "encoding_format" in request or "embed" in str(request.get("model", "")):
+    if "encoding_format" in request or any("embed" in str(one.get("model")) for one in layers):
         raise NoRequest("this request generates no text.")
     if found is None and len(layers) > 1 and str(request.get("model")).startswith("claude"):
         return "messages"  # Anthropic's batches name no route.
     return found
-
-
-def arrival_of(layers: list[Fields], unsent: set[str]) -> float | None:
-    for fields in reversed(layers):
-        for key in TIMES:
-            if key in fields:
-                if (seconds := _seconds(fields[key], key)) is not None:
-                    return seconds
-                unsent.add(f"{key} (not Unix time or ISO 8601)")
-    return None
-
-
-def _seconds(value: Any, key: str) -> float | None:
-    if (number := number_of(value)) is not None:
-        if isinstance(value, str) and 40_000 < number < 55_000:
-            return None  # A spreadsheet's count of days, or seconds from a start: nothing tells.
-        if key.endswith("_ms"):
-            return number / 1000
-        while number > 1e11:  # In seconds, that is after the year 5000: it is ms, µs or ns.
-            number /= 1000
-        return number
-    with contextlib.suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(str(value).strip(' "').removesuffix(" UTC"))
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    return None
 
 
 def answer_length(fields: Fields, depth: int = 0, *, usage: bool = False) -> int | None:
@@ -121,22 +88,3 @@ def answer_length(fields: Fields, depth: int = 0, *, usage: bool = False) -> int
             if length := answer_length(inner, depth + 1, usage=key.startswith("usage")):
                 return length
     return None
-
-
-def recorded_lengths(fields: Fields, where: str) -> list[int | None] | None:
-    """For a line of `serve --record`, the longest answer to each prompt. Else None."""
-    if "version" not in fields or not ("arrived_at" in fields or where.startswith("requests-")):
-        return None
-    if isinstance(version := fields["version"], int) and version > VERSION:
-        raise BadFile(
-            where,
-            f"this recording has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade Draftgate.",
-        )
-    try:
-        return [
-            max((len(answer["token_ids"]) for answer in prompt["answers"]), default=0) or None
-            for prompt in fields["prompts"]
-        ]
-    except (KeyError, TypeError):
-        return None

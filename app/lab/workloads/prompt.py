@@ -7,6 +7,8 @@ from typing import Any
 from .fields import text_of
 
 Conversation = list[dict[str, Any]]
+# /v1/completions would ignore these, or read them as something else.
+CHAT_ONLY = ("tools", "tool_choice", "chat_template_kwargs", "logprobs", "top_logprobs")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from .fields import QUESTIONS, Fields, parsed, text_of, words
 
-_CONTEXTS = words("context contexts retrieved_contexts passage passages document article")
+CONTEXTS = words("context contexts retrieved_contexts passage passages document article")
 
 
 def take_question(fields: Fields) -> str | None:
@@ -21,8 +21,8 @@ def take_question(fields: Fields) -> str | None:
     else:
         parts = [*_take(fields, "instruction", text), *context, text, *_take(fields, "input", text)]
     for name in ("choices", "options"):
-        choices = parsed(fields.get(name))
-        if isinstance(choices, list) and 1 < len(choices) <= 26 and all(map(_is_text, choices)):
+        choices = _choices(parsed(fields.get(name)))
+        if 1 < len(choices) <= 26:
             del fields[name]
             parts.append("\n".join(map("{}. {}".format, ascii_uppercase, choices)))
     text = "\n\n".join(parts)
@@ -34,7 +34,16 @@ def take_question(fields: Fields) -> str | None:
 
 
 def take_context(fields: Fields, asked: str, also: tuple[str, ...] = ()) -> list[str]:
-    return [text for key in (*_CONTEXTS, *also) for text in _take(fields, key, asked)]
+    return [text for key in (*CONTEXTS, *also) for text in _take(fields, key, asked)]
+
+
+def _choices(value: Any) -> list[Any]:
+    """A list, ARC's columns, or an object by letter. A logged answer's `choices` are objects."""
+    if isinstance(value, dict):
+        by_letter = all(len(key) == 1 for key in value)
+        value = list(value.values()) if by_letter else value.get("text")
+    plain = isinstance(value, list) and all(isinstance(one, str | int | float) for one in value)
+    return value if plain else []
 
 
 def _take(fields: Fields, key: str, asked: str) -> list[str]:

@@ -1,5 +1,6 @@
 """One pass over a workload, which counts what is read and what is left out."""
 
+import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -8,10 +9,14 @@ from typing import Any
 
 from ...errors import UsageError
 from ...utils.text import printable
+from .fields import Fields
 from .files import read_records
 from .prompt import Prompt
+from .recordings import is_recorded, recorded_prompts
 from .records import SHAPES, BadFile, BadRecord, NoRequest
-from .shapes import prompts_of
+from .shapes import layers_of, prompts_of
+from .times import Clock
+from .traces import spans_of
 from .turns import Turns
 
 logger = logging.getLogger(__name__)
@@ -26,10 +31,13 @@ class Reading:
     def __init__(self, path: Path) -> None:
         self.requests = 0
         self.timed_requests = 0
+        self.clock = Clock(self._all_layers)
         self._path = path
+        self._turns = Turns()
         self._good = 0
         self._bad = 0
         self._unasked = 0
+        self._as_tokens: Counter[str] = Counter()
         self._faults: list[str] = []
         self._first_unasked = ""
         self._unsent: Counter[str] = Counter()
@@ -43,13 +51,12 @@ class Reading:
 
     def with_records(self) -> Iterator[tuple[Any, list[Prompt]]]:
         """Each record, and its requests. At the end, it refuses a file that is mostly bad."""
-        turns = Turns()
-        for where, record in read_records(self._path):
+        for where, record in spans_of(read_records(self._path)):
             unsent: set[str] = set()
             try:
                 if isinstance(record, BadRecord):
                     raise record
-                prompts = prompts_of(record, where, turns, unsent)
+                prompts = self._prompts_of(record, where, unsent)
             except BadFile as error:
                 raise UsageError(f"{self._path}, {error}") from error
             except BadRecord as fault:
@@ -76,11 +83,37 @@ class Reading:
                 f"records that ask for no text are left out: {self._unasked:,}, "
                 f"the first at {self._first_unasked}"
             )
+        if self._as_tokens:
+            warnings.append(
+                "recorded requests that have no form in chat are sent as their prompts' token ids: "
+                f"{self._as_tokens.total():,}. Only {', '.join(self._as_tokens)} can read those."
+            )
+        if self.clock.fault:
+            warnings.append(
+                f"records whose time cannot be read: {self.clock.faults:,}. At {self.clock.fault}"
+            )
         if self._unsent:
             fields = ", ".join(f"{name} ({n:,})" for name, n in self._unsent.most_common())
             warnings.append(f"these fields are not replayed, in this many records: {fields}.")
         for warning in warnings:
             logger.warning("%s", printable(f"{self._path}: {warning}"))
+
+    def _prompts_of(self, record: Any, where: str, unsent: set[str]) -> list[Prompt]:
+        def convert(record: Any) -> list[Prompt]:
+            return prompts_of(record, where, self._turns, self.clock, unsent)
+
+        if not is_recorded(record, where):
+            return convert(record)
+        prompts, as_tokens = recorded_prompts(record, where, unsent, convert)
+        if as_tokens:
+            self._as_tokens[str(record.get("target"))[:100]] += 1
+        return prompts
+
+    def _all_layers(self) -> Iterator[list[Fields]]:
+        """A second pass, which a pipe does not allow."""
+        for _, record in spans_of(read_records(self._path)) if self._path.is_file() else ():
+            with contextlib.suppress(BadRecord, RecursionError):
+                yield layers_of(record)
 
     def _count(self, prompts: list[Prompt], unsent: set[str]) -> None:
         self._good += 1

@@ -9,6 +9,10 @@ from ...errors import UsageError
 LONGEST_RECORD = 16 << 20
 TOO_LONG = f"this record is over the limit of {LONGEST_RECORD >> 20} MiB."
 SHAPES = 'Give each record a "prompt", "question", "input", "turns" or "messages".'
+NO_TEXT = (
+    "this gives the lengths of requests but has no text, and acceptance depends on the text. "
+    "Use a workload with prompts, and --rate for the load."
+)
 
 # Each record with its place. A `BadRecord` stands for one that could not be parsed.
 Records = Iterator[tuple[str, Any]]

@@ -1,15 +1,17 @@
 """A request's fields other than its messages, as /v1/chat/completions takes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from .fields import Fields, integer_of, is_bookkeeping, number_of, object_of, parsed, words
+from .fields import SYSTEM, Fields, integer_of, is_bookkeeping, number_of, object_of, parsed, words
 
 # Objects in which logs and other APIs keep the settings.
 GROUPS = words(
     "model_parameters optional_params invocation_params sampling_params generation_config "
-    "inference_config parameters params options settings extra_body output_config"
+    "inference_config parameters params options settings extra_body output_config config "
+    "model_settings model_kwargs kwargs tool_config function_calling_config"
 )
+_DEEPEST = 3
 _RENAMED = {
     **dict.fromkeys(
         words("max_completion_tokens max_output_tokens max_new_tokens num_predict"), "max_tokens"
@@ -22,6 +24,8 @@ _RENAMED = {
     "format": "response_format",
     "effort": "reasoning_effort",
 }
+# Langfuse's unset length is inf, and OpenTelemetry's empty list reaches it as an object.
+_UNSET: tuple[Any, ...] = ([], {}, "[]", "{}", "null", "None", "inf", '{"arrayValue":{}}')
 
 # It gives None for a value that the field does not take.
 Convert = Callable[[Any], Any]
@@ -65,9 +69,16 @@ def _tool_choice(value: Any) -> Any:
     match parsed(value):
         case ("auto" | "none" | "required" as kind) | {"type": "auto" | "none" as kind}:
             return kind
-        case "any" | {"type": "any"}:
+        case {"auto": _}:
+            return "auto"
+        case "any" | {"type": "any" | "required"} | {"any": _}:
             return "required"
-        case {"name": name} | {"function": {"name": name}}:
+        case (
+            {"name": name}
+            | {"toolName": name}
+            | {"function": {"name": name}}
+            | {"tool": {"name": name}}
+        ):
             return {"type": "function", "function": {"name": name}}
     return None
 
@@ -90,16 +101,19 @@ _CONVERSIONS: dict[str, Convert] = {
         words(
             "ignore_eos parallel_tool_calls add_generation_prompt continue_final_message echo "
             "add_special_tokens skip_special_tokens spaces_between_special_tokens "
-            "include_stop_str_in_output include_reasoning use_beam_search"
+            "include_stop_str_in_output include_reasoning use_beam_search watermarking"
         ),
         _flag,
     ),
     **dict.fromkeys(
-        words("logit_bias chat_template_kwargs structured_outputs mm_processor_kwargs vllm_xargs"),
+        words(
+            "logit_bias chat_template_kwargs structured_outputs mm_processor_kwargs vllm_xargs "
+            "media_io_kwargs repetition_detection"
+        ),
         _of_type(dict),
     ),
     **dict.fromkeys(words("stop_token_ids allowed_token_ids bad_words documents"), _of_type(list)),
-    **dict.fromkeys(words("reasoning_effort cache_salt chat_template"), _text),
+    **dict.fromkeys(words("reasoning_effort cache_salt chat_template truncation_side"), _text),
     # A flag in chat, and a number in completions.
     "logprobs": lambda value: integer_of(value) if _flag(value) is None else _flag(value),
     "stop": lambda value: _of_type(list)(value) or _text(value),
@@ -108,6 +122,7 @@ _CONVERSIONS: dict[str, Convert] = {
     "response_format": _response_format,
     "prediction": _prediction,
 }
+SETTINGS = frozenset(_CONVERSIONS)
 
 
 def chat_settings(fields: Fields, unsent: set[str], *, name_unknown: bool) -> Fields:
@@ -116,12 +131,12 @@ def chat_settings(fields: Fields, unsent: set[str], *, name_unknown: bool) -> Fi
     # A stable sort, which lets max_completion_tokens override max_tokens, as vLLM does.
     for key in sorted(fields, key=_RENAMED.__contains__):
         value, name = fields[key], _RENAMED.get(key, key)
-        if value in ([], {}, "[]", "{}", "null", "None", "inf"):  # Langfuse's unset length is inf.
+        if value in _UNSET:
             continue
         if key in (*GROUPS, "text", "reasoning") and (group := object_of(value)):
             settings = chat_settings(group, unsent, name_unknown=True) | settings
         elif name not in _CONVERSIONS:
-            if name_unknown and not is_bookkeeping(key):
+            if name_unknown and not is_bookkeeping(key) and key not in SYSTEM:
                 unsent.add(key)
         elif (converted := _CONVERSIONS[name](value)) is None:
             unsent.add(key)
@@ -129,30 +144,25 @@ def chat_settings(fields: Fields, unsent: set[str], *, name_unknown: bool) -> Fi
             settings[name] = converted
     if object_of(fields.get("tool_choice")).get("disable_parallel_tool_use"):
         settings["parallel_tool_calls"] = False
+    if fields.get("truncation") == "auto":  # The Responses API's name for it.
+        settings["truncate_prompt_tokens"] = -1
+        unsent.discard("truncation")
     return settings
 
 
-def with_chat_tools(settings: Fields, unsent: set[str]) -> Fields:
-    """vLLM refuses an empty list of tools, and a choice among none."""
-    tools = [tool for given in settings.get("tools", []) if (tool := _tool(given, unsent))]
-    if tools:
-        return settings | {"tools": tools}
-    if settings.get("tool_choice", "auto") not in ("auto", "none"):
-        unsent.add("tool_choice")
-    return {key: value for key, value in settings.items() if key not in ("tools", "tool_choice")}
+def with_groups(fields: Fields, depth: int = 0) -> Iterator[Fields]:
+    """The fields, then each object of settings inside them."""
+    yield fields
+    for key in GROUPS if depth < _DEEPEST else ():
+        if key in fields:
+            yield from with_groups(object_of(fields[key]), depth + 1)
 
 
-def _tool(tool: Any, unsent: set[str]) -> Fields | None:
-    match tool := parsed(tool):
-        case {"type": "function", "name": _}:
-            function = {key: value for key, value in tool.items() if key != "type"}
-        case {"type": "function"} | {"function": dict()}:
-            return {"type": "function", **tool}
-        case {"name": _} if "input_schema" in tool or "type" not in tool:
-            function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
-            if schema := tool.get("input_schema", tool.get("parameters")):
-                function["parameters"] = parsed(schema)
-        case _:  # One that the provider runs, such as a web search.
-            unsent.add(f"{tool.get('type', 'other') if isinstance(tool, dict) else 'other'} tools")
-            return None
-    return {"type": "function", "function": function}
+def other_fields(fields: Fields) -> Fields:
+    """Those that are no setting, at any depth."""
+    return {
+        key: value
+        for group in with_groups(fields)
+        for key, value in group.items()
+        if _RENAMED.get(key, key) not in SETTINGS and not (key in GROUPS and object_of(value))
+    }

@@ -7,15 +7,40 @@ from typing import Any
 
 from . import logs
 from .answers import expected_answer
-from .fields import MESSAGES, QUESTIONS, Fields, first_key, fold_keys, parsed, words
-from .messages import chat_messages, is_conversation, plain_content
+from .fields import (
+    MESSAGES,
+    QUESTIONS,
+    SYSTEM,
+    Fields,
+    first_key,
+    fold_keys,
+    has_only_lengths,
+    object_of,
+    parsed,
+    text_of,
+    words,
+)
+from .losses import is_prose, lost, require_kept, require_logged
+from .messages import chat_messages, is_conversation, require_calls
+from .parts import plain_content
 from .prompt import Conversation, Prompt
-from .questions import take_context, take_question
-from .records import LONGEST_RECORD, SHAPES, BadRecord, NoRequest, too_long
-from .settings import chat_settings, with_chat_tools
+from .questions import CONTEXTS, take_context, take_question
+from .recordings import raw_prompts
+from .records import LONGEST_RECORD, NO_TEXT, SHAPES, BadRecord, NoRequest, too_long
+from .settings import chat_settings, other_fields, with_groups
+from .times import TIMES, Clock
+from .tools import is_definition, with_chat_tools
+from .traces import TRACED, traced_layers
 from .turns import Turns
 
-_SYSTEM = words("system system_prompt system_message system_instruction instructions")
+_HISTORIES = words("history chat_history message_history conversation_history")
+# Even in a data set, whose other columns may be anything, these are part of what is asked.
+_OF_THE_PROMPT = (
+    *(*_HISTORIES, *CONTEXTS),
+    *words("intermediate_steps agent_scratchpad previous_input_messages suffix preamble"),
+)
+# Each stands for text that only the first server has.
+_REFERENCES = words("previous_response_id cached_content")
 # A record with one of these is a line of a log, and not a whole conversation.
 _OF_A_REQUEST = words("model stream response usage call_type trace_id request_id")
 # A fine-tuning file has these too.
@@ -27,83 +52,149 @@ class _Asked:
     """What a record asks: the messages of each of its requests."""
 
     requests: list[Conversation]
-    # "conversation" and "follows" are turns. "raw" are the prompts of a completions request.
+    # "conversation" and "follows" are turns. "raw" are the prompts of a completions request, and
+    # "batch" the conversations of one chat request.
     kind: str = "single"
 
 
-def prompts_of(record: Any, where: str, turns: Turns, unsent: set[str]) -> list[Prompt]:
-    """At least one, or a `BadRecord`. Fields that cannot be replayed are named in `unsent`."""
+def layers_of(record: Any) -> list[Fields]:
+    """The request first, then each object around it."""
     if not isinstance(record, dict):
         record = {"messages" if is_conversation(record) else "prompt": record}
     outermost = fold_keys(record)
-    lengths = logs.recorded_lengths(outermost, where)
-    layers = logs.request_layers(outermost)
-    route = logs.route_of(layers or [outermost])
-    if not layers:
-        raise BadRecord(f"there is no prompt here. {SHAPES}")
-    arrived_at = logs.arrival_of(layers, unsent)
+    if not (layers := traced_layers(outermost) or logs.request_layers(outermost)):
+        logs.route_of([outermost])  # It raises for a record that asks for no text.
+        lengths = has_only_lengths(outermost)
+        raise BadRecord(NO_TEXT if lengths else f"there is no prompt here. {SHAPES}")
+    return layers
+
+
+def prompts_of(
+    record: Any, where: str, turns: Turns, clock: Clock, unsent: set[str]
+) -> list[Prompt]:
+    """At least one, or a `BadRecord`. Settings that cannot be replayed are named in `unsent`."""
+    layers = layers_of(record)
+    route = logs.route_of(layers)
     length = next(filter(None, map(logs.answer_length, layers)), None)
     answer = next(filter(None, (expected_answer(fields.get("answer")) for fields in layers)), None)
 
-    fields = {k: v for k, v in layers[0].items() if k not in (*logs.TIMES, *logs.LENGTHS)}
+    fields = {k: v for k, v in layers[0].items() if k not in (*TIMES, *logs.LENGTHS)}
     logged = bool(len(layers) > 1 or route or first_key(fields, _OF_A_REQUEST))
     if not logged and "messages" not in fields and fields.pop("n", None):
         unsent.add("n")  # In a table it is more often the row's number.
     stated = chat_settings(fields, set(), name_unknown=False).keys()
-    one_request = logged or arrived_at is not None or bool(stated - _OF_A_CONVERSATION)
+    one_request = logged or bool(first_key(layers[0], TIMES)) or bool(stated - _OF_A_CONVERSATION)
     if route is None and "prompt" in fields and _is_completion(fields, layers, bool(stated)):
         route = "completions"
-    asked = _take_asked(fields, route, turns, unsent, one_request=one_request)
+    start = _take_system(fields, layers[1:])
+    # Only a bare list of messages may end in its own answer. Elsewhere that is an agent's step.
+    bare = len(layers) == 1 and route is None and bool(first_key(fields, MESSAGES))
+    answered = bare and not first_key(fields, ("output", "response", "continue_final_message"))
+    asked = _take_asked(fields, start, route, turns, unsent, one_request=one_request)
 
     extra = chat_settings(fields, unsent, name_unknown=not logs.is_export(fields))
-    for outer in layers[1:] if lengths is None else ():
+    for outer in layers[1:]:
         extra = chat_settings(outer, unsent, name_unknown=False) | extra
     extra = with_chat_tools(extra, unsent)
+    _check_whole(asked, [fields, *layers[1:]], route)
     if asked.kind == "single":
-        extra |= _settle_last_answer(asked.requests[0], route, extra)
+        extra |= _settle_last_answer(asked.requests[0], route, answered)
     _check_sendable(asked, extra, where)
 
     count = len(asked.requests)
-    if lengths is None or len(lengths) != count:
-        # A log's usage is the sum over a request's prompts and its `n` answers.
-        lengths = [length and max(1, length // (count * extra.get("n", 1)))] * count
-    prompt = Prompt([], where, answer, extra, arrived_at=arrived_at, raw=asked.kind == "raw")
+    # A log's usage is the sum over a request's prompts and its `n` answers.
+    length = length and max(1, length // (count * extra.get("n", 1)))
+    arrived_at = clock.arrival_of(layers, where)
+    prompt = Prompt([], where, answer, extra, length, arrived_at, raw=asked.kind == "raw")
     if count == 1:
-        return [replace(prompt, messages=asked.requests[0], answer_tokens=lengths[0])]
+        return [replace(prompt, messages=asked.requests[0])]
+    apart = asked.kind in ("raw", "batch")
     return [
         replace(
             prompt,
             messages=messages,
-            where=f"{where}, {'prompt' if prompt.raw else 'turn'} {place + 1}",
+            where=f"{where}, {'prompt' if apart else 'turn'} {place + 1}",
             answer=answer if place == count - 1 else None,
-            answer_tokens=lengths[place],
-            conversation=None if prompt.raw else where,
+            conversation=None if apart else where,
             follows=asked.kind == "follows" and place > 0,
         )
         for place, messages in enumerate(asked.requests)
     ]
 
 
+def _check_whole(asked: _Asked, layers: list[Fields], route: str | None) -> None:
+    """`layers[0]` has the fields of the request that were not read as its messages."""
+    whole = asked.requests[-1:] if asked.kind == "conversation" else asked.requests
+    require_logged(whole)
+    for layer in layers:
+        for group in with_groups(layer):
+            if key := first_key(group, _REFERENCES):
+                raise lost(f'the text that "{key}" stands for')
+    left = other_fields(layers[0])
+    if route == "responses" and (key := first_key(left, ("conversation", "prompt"))):
+        raise lost(f'the text that "{key}" stands for')
+    require_kept({key: left[key] for key in _OF_THE_PROMPT if key in left}, whole, "")
+    for outer in layers[1:] if route is None else ():
+        # Around a request, an object such as `context` is the logger's own.
+        given = (key for key in _OF_THE_PROMPT if key in outer and not object_of(outer[key]))
+        require_kept({key: outer[key] for key in given}, whole, "")
+    if any(TRACED in layer for layer in layers[1:]):
+        # A generation's input is what its framework gave the model, whatever the fields' names.
+        require_kept(left, whole, "", only_prose=True)
+    for messages in whole if route is None else ():
+        require_calls(messages)
+        if not any(message["content"] for message in messages):
+            raise BadRecord("every message is empty. Log the requests with their content.")
+
+
+def _take_system(fields: Fields, around: list[Fields]) -> Conversation:
+    """The request's own, or else one that a tracer keeps with the settings."""
+    given = {key: fields.pop(key) for key in SYSTEM if key in fields}
+    for layer in (fields, *around):
+        for group in with_groups(layer):
+            for key in (key for key in SYSTEM if key in group and not given):
+                # A log's or a tracer's `system` is more often the name of a service or a provider.
+                if key != "system" or (group is not layer and is_prose(text_of(group[key]))):
+                    given[key] = group[key]
+    start = []
+    for key, value in given.items():
+        listed = parsed(value)
+        if is_conversation(listed):
+            start += chat_messages(listed, key, set())
+            continue
+        match listed:
+            case {"parts": _} | [{"type": "text"} | {"text": _}, *_]:
+                value = listed
+        if content := plain_content(value):
+            start.append({"role": "system", "content": content})
+        require_kept(value, start, key)
+    return start
+
+
 def _is_completion(fields: Fields, layers: list[Fields], has_settings: bool) -> bool:
     """A body that does not name its route. A data set's `prompt` is for the chat template."""
-    if first_key(fields, (*MESSAGES, *_SYSTEM, "context", "tools")):
+    if first_key(fields, (*MESSAGES, *SYSTEM, "context", "tools")):
         return False
     return "model" in fields and (has_settings or len(layers) > 1)
 
 
 def _take_asked(
-    fields: Fields, route: str | None, turns: Turns, unsent: set[str], *, one_request: bool
+    fields: Fields,
+    start: Conversation,
+    route: str | None,
+    turns: Turns,
+    unsent: set[str],
+    *,
+    one_request: bool,
 ) -> _Asked:
     """The fields that it uses are removed."""
     if route == "completions" and "prompt" in fields and not is_conversation(fields["prompt"]):
-        return _Asked([[_user(prompt)] for prompt in _raw_prompts(fields.pop("prompt"))], "raw")
-    system = [plain_content(fields.pop(key), unsent) for key in _SYSTEM if key in fields]
-    start = [{"role": "system", "content": text} for text in system if text]
+        return _Asked([[_user(prompt)] for prompt in raw_prompts(fields.pop("prompt"))], "raw")
     for key in (key for key in (*MESSAGES, *QUESTIONS) if key in fields):
         as_given = key == "input" and route and not logs.may_encode_input(fields)
         value = fields[key] if as_given else parsed(fields[key])
         listed = key == "turns" or (key in QUESTIONS and isinstance(fields[key], list))
-        if listed and _are_texts(value):
+        if listed and _are_texts(value) and not is_conversation(value):
             if key in ("input", "inputs"):
                 raise NoRequest("this request generates no text.")
             del fields[key]
@@ -112,14 +203,21 @@ def _take_asked(
             return _Asked([[*start, _user(first)], *([_user(text)] for text in later)], "follows")
         if isinstance(value, dict) and is_conversation([value]):
             value = [value]
+        if isinstance(value, list) and value and all(map(is_conversation, value)):
+            del fields[key]
+            batch = [chat_messages(one, key, unsent) for one in value]
+            return _Asked([_with_start(start, one, fields) for one in batch], "batch")
         if _are_messages(key, value, fields):
+            if key == "contents" and not is_conversation(value):  # Gemini takes a turn's parts.
+                value = [_user(value if isinstance(value, list) else fields[key])]
             del fields[key]
             messages = _with_start(start, chat_messages(value, key, unsent), fields)
             if key == "messages":
                 return _conversation(messages, None if one_request else turns)
             if key in (*QUESTIONS, "contents"):
                 return _conversation(messages, None)
-            return _conversation(_from_first_question(messages), turns)
+            cut = is_conversation(value) and "from" in value[0]
+            return _conversation(_from_first_question(messages) if cut else messages, turns)
         if key in QUESTIONS and isinstance(fields[key], str):
             break
     if logs.is_export(fields) and str(fields.get("input")).startswith('"'):
@@ -138,8 +236,6 @@ def _are_messages(key: str, value: Any, fields: Fields) -> bool:
 
 
 def _conversation(messages: Conversation, turns: Turns | None) -> _Asked:
-    if any(message["content"] == "redacted-by-litellm" for message in messages):
-        raise BadRecord("LiteLLM has redacted this request. Log with its messages on.")
     requests = turns.requests_of(messages) if turns else [messages]
     if not requests or not requests[0]:
         raise NoRequest("this conversation has no user's turn.")
@@ -151,15 +247,16 @@ def _with_start(start: Conversation, messages: Conversation, fields: Fields) -> 
     for message in list(messages):
         # Langfuse's LangChain handler logs each tool's definition as a message.
         if message["role"] == "tool" and "tool_call_id" not in message:
-            match parsed(message["content"]):
-                case {"type": "function", "function": dict()} as tool:
-                    given = parsed(fields.get("tools"))
-                    fields["tools"] = [*(given if isinstance(given, list) else []), tool]
-                    messages.remove(message)
+            if not is_definition(tool := parsed(message["content"])):
+                continue
+            given = parsed(fields.get("tools"))
+            fields["tools"] = [*(given if isinstance(given, list) else []), tool]
+            messages.remove(message)
     asking = next((message for message in messages if message["role"] == "user"), None)
     if asking and isinstance(text := asking["content"], str):
         asking["content"] = "\n\n".join([*take_context(fields, text), text])
-    return [message for message in start if message not in messages[:1]] + messages
+    said = [one["content"] for one in messages if one["role"] in ("system", "developer")]
+    return [message for message in start if message["content"] not in said] + messages
 
 
 def _from_first_question(messages: Conversation) -> Conversation:
@@ -172,7 +269,7 @@ def _from_first_question(messages: Conversation) -> Conversation:
 
 def _take_history(fields: Fields, unsent: set[str]) -> Conversation:
     """Earlier turns, as messages or as pairs of a question and its answer."""
-    key = first_key(fields, ("history", "chat_history"))
+    key = first_key(fields, _HISTORIES)
     history = parsed(fields[key]) if key else None
     if key and is_conversation(history):
         del fields[key]
@@ -185,23 +282,15 @@ def _take_history(fields: Fields, unsent: set[str]) -> Conversation:
     return []
 
 
-def _settle_last_answer(messages: Conversation, route: str | None, extra: Fields) -> Fields:
+def _settle_last_answer(messages: Conversation, route: str | None, answered: bool) -> Fields:
     """An answer at the end is a prefill in a request. A log may have appended the real one."""
-    if messages[-1]["role"] != "assistant" or extra.get("continue_final_message"):
+    if messages[-1]["role"] != "assistant":
         return {}
     if route == "messages":
         return {"continue_final_message": True, "add_generation_prompt": False}
-    while route is None and len(messages) > 1 and messages[-1]["role"] == "assistant":
+    if answered and len(messages) > 1:
         messages.pop()
     return {}
-
-
-def _raw_prompts(prompt: Any) -> list[Any]:
-    """Each is a text or a list of token ids."""
-    prompts = prompt if isinstance(prompt, list) and not _are_ids(prompt) else [prompt]
-    if not prompts or not all(isinstance(one, str) or _are_ids(one) for one in prompts):
-        raise BadRecord('"prompt" is wrong. Give a text, token ids, or a list of either.')
-    return prompts
 
 
 def _check_sendable(asked: _Asked, extra: Fields, where: str) -> None:
@@ -215,10 +304,6 @@ def _check_sendable(asked: _Asked, extra: Fields, where: str) -> None:
         raise BadRecord("this request holds NaN or Infinity. Give a number.") from None
     if len(text) > LONGEST_RECORD + 1024:  # Only Parquet's reader lets such a record through.
         raise too_long(where)
-
-
-def _are_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
 
 
 def _are_texts(value: Any) -> bool:

@@ -1,11 +1,12 @@
 """CSV, TSV and Excel's Unicode Text."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator
 
-from .fields import ASKING, snake_case
-from .records import LONGEST_RECORD, BadFile, BadRecord, Records, too_long
+from .fields import ASKING, has_only_lengths, snake_case
+from .records import LONGEST_RECORD, NO_TEXT, BadFile, BadRecord, Records, too_long
 from .text_file import Text
 
 _LINES_ABOVE_HEADER = 100
@@ -70,7 +71,15 @@ def _find_header(head: str) -> tuple[int, str, list[str]]:
             break
     if title:
         return title
-    raise BadFile("line 1", 'no column is headed "prompt". Add a header row.')
+    raise BadFile("line 1", _why_no_header(head))
+
+
+def _why_no_header(head: str) -> str:
+    lines = [line for line in head.split("\n")[:_LINES_ABOVE_HEADER] if line.strip()]
+    for line, separator in itertools.product(lines[:5], ",;\t|"):
+        if has_only_lengths(map(snake_case, _cells(line, separator))):
+            return NO_TEXT
+    return 'no column is headed "prompt". Add a header row, or give that name to the prompts.'
 
 
 def _cells(line: str, separator: str) -> list[str]:
