@@ -7,11 +7,12 @@ from functools import cache
 from drafters.releases import RELEASES, Release, installed_version, nearest_release
 
 from ...errors import DraftgateError
-from . import core, frontend, worker
+from . import core, frontend, streams, worker
 
 logger = logging.getLogger(__name__)
 
-PATCHES = {patch.name: patch for patch in (*frontend.PATCHES, *core.PATCHES, *worker.PATCHES)}
+_PACKAGES = (frontend, streams, core, worker)
+PATCHES = {patch.name: patch for package in _PACKAGES for patch in package.PATCHES}
 
 
 @cache
