@@ -43,12 +43,11 @@ gpu-test:
 gpu-test-compose:
 	install -d -m 777 build/gpu-test
 	docker compose run --rm --volume "$(CURDIR)/build/gpu-test:/etc/draftgate/build/gpu-test" \
-		--entrypoint draftgate gateway gpu-test --out build/gpu-test/gpu-test.json $(ARGS)
+		--entrypoint draftgate gateway gpu-test --out /etc/draftgate/build/gpu-test/gpu-test.json $(ARGS)
 
 # In the gateway's place, with its deployment and volumes. Stop it first if it holds the only GPU.
 train-compose:
-	docker compose run --rm --entrypoint draftgate gateway train \
-		--workload /cache/traffic --out /cache/trained $(ARGS)
+	docker compose run --rm --entrypoint sh gateway deploy/image/train.sh $(ARGS)
 
 setup: .venv/installed
 

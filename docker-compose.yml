@@ -16,8 +16,12 @@ services:
     environment:
       DRAFTGATE_CONFIG: ${DRAFTGATE_CONFIG:-deploy/rocm${DRAFTGATE_PRESET:+-preset}.yaml}
       DRAFTGATE_PRESET: ${DRAFTGATE_PRESET:-}
-      DRAFTGATE_API_KEY: ${DRAFTGATE_API_KEY:-}
+      # With no value here, it is passed on only if it is set. An empty key refuses the start.
+      DRAFTGATE_API_KEY:
+      DRAFTGATE_NO_AUTH: ${DRAFTGATE_NO_AUTH:-}
       DRAFTGATE_ADMIN_KEY: ${DRAFTGATE_ADMIN_KEY:-}
+      # The first gateway to start writes a random key there, with which Prometheus scrapes.
+      DRAFTGATE_METRICS_KEY_FILE: /etc/draftgate/metrics-key/key
       HF_TOKEN: ${HF_TOKEN:-}
       # Inside the container. GATEWAY_BIND and GATEWAY_PORT choose where it is published.
       DRAFTGATE_HOST: 0.0.0.0
@@ -26,9 +30,14 @@ services:
       GRAFANA_PASSWORD: ""
     ports:
       - ${GATEWAY_BIND:-127.0.0.1}:${GATEWAY_PORT:-8000}:8000
+    # So that a relative path, as in `record: traffic`, is in a volume and outlives the container.
+    working_dir: /data
     volumes:
       - models:/models
       - compile-cache:/cache
+      - data:/data
+      - metrics-key:/etc/draftgate/metrics-key
+      - ./deploy:/data/deploy:ro
       - ./deploy:/etc/draftgate/deploy:ro
     devices: [/dev/kfd, /dev/dri]
     # The GPU belongs to the host's render group, whose number differs from system to system.
@@ -61,7 +70,9 @@ services:
       - ./deploy/prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./deploy/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - ./deploy/prometheus/targets.yml:/etc/prometheus/targets.yml:ro
+      - metrics-key:/etc/prometheus/metrics-key:ro
       - prometheus:/prometheus
+    group_add: ["0"]  # The gateway's group, which may read the metrics key.
     restart: unless-stopped
     logging: *logging
 
@@ -86,5 +97,7 @@ services:
 volumes:
   models:
   compile-cache:
+  data:  # Recordings, and what `tune` and `train` write.
+  metrics-key:
   prometheus:
   grafana:

@@ -4,10 +4,11 @@ import logging
 from importlib.metadata import version
 from typing import Protocol
 
-from fastapi import Depends, FastAPI, Response
+from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
 from ..config.deployment import Server
+from ..config.metrics_key import MetricsKeyFile
 from ..engine.config.http import FrontEnd
 from ..errors import RequestError, UsageError
 from ..metrics import Metrics
@@ -15,7 +16,7 @@ from .admin import Speculation, attach_admin
 from .admission_queue import AdmissionQueue
 from .keys.ring import KeyRing
 from .middleware.admission import Admit, CountSequences
-from .middleware.auth import RequireKey
+from .middleware.auth import MetricsReaders, RequireKey
 from .middleware.baggage import RestoreHeaders
 from .middleware.errors import Explainer, ShapeErrors
 from .middleware.headers import LimitHeaders
@@ -29,6 +30,9 @@ logger = logging.getLogger(__name__)
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _FAILED = "The engine has died or hung. Use another server until this one is restarted."
+_METRICS_CLOSED = (
+    "The API key or metrics key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+)
 
 
 class Backend(Explainer, Protocol):
@@ -53,9 +57,14 @@ def create_app(
     ring: KeyRing,
     admin_key: str | None = None,
     recorder: Recorder | None = None,
+    metrics_key: MetricsKeyFile | None = None,
 ) -> FastAPI:
     front_end = backend.front_end
-    if settings.close_metrics and not ring.keys:
+    # This is decided once, so a key file that loses its last key never opens a route.
+    needs_key = bool(ring.keys or settings.api_key_file)
+    admins = KeyRing([] if admin_key is None else [admin_key])
+    readers = MetricsReaders([ring, admins], metrics_key)
+    if settings.close_metrics and not needs_key:
         raise UsageError("--close-metrics needs a key. Set DRAFTGATE_API_KEY or --api-key-file.")
     app = FastAPI(
         title="Draftgate",
@@ -81,10 +90,13 @@ def create_app(
             raise RequestError(error.status, error.message)
 
     @app.get("/metrics", response_class=Response)
-    async def export() -> Response:
-        """Draftgate's series and vLLM's, for Prometheus."""
+    async def export(request: Request) -> Response:
+        """Draftgate's series and vLLM's, for Prometheus. Those of each key need a key."""
+        has_key = needs_key and await readers.include(request.scope)
+        if settings.close_metrics and not has_key:
+            raise RequestError(401, _METRICS_CLOSED, reason="key")
         text = generate_latest(metrics.registry) + generate_latest(backend.registry)
-        if ring.keys:
+        if has_key:
             text += metrics.keys.export(ring.names)
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
@@ -100,7 +112,7 @@ def create_app(
     app.add_middleware(ShapeErrors, explainer=backend)
     if admin_key is not None:
         attach_admin(app, backend.speculation)
-    _require_keys(app, settings, ring, admin_key)
+    _require_keys(app, settings, ring if needs_key else None, admins)
     backend.attach(app)
     app.add_middleware(LimitHeaders, max_headers=front_end.max_headers)
     app.add_middleware(
@@ -110,21 +122,20 @@ def create_app(
     return app
 
 
-def _require_keys(app: FastAPI, settings: Server, ring: KeyRing, admin_key: str | None) -> None:
-    admin_routes = set() if admin_key is None else {ADMIN}
+def _require_keys(app: FastAPI, settings: Server, ring: KeyRing | None, admins: KeyRing) -> None:
+    admin_routes = {ADMIN} if admins.keys else set()
     if settings.close_adapters:
         admin_routes |= ADAPTERS
-        if admin_key is None:
+        if not admins.keys:
             logger.warning(
                 "With --close-adapters and no admin key, nobody can load or unload an adapter. "
                 "Set DRAFTGATE_ADMIN_KEY."
             )
     if admin_routes:
-        admins = KeyRing([] if admin_key is None else [admin_key])
         app.add_middleware(
             RequireKey, ring=admins, requires_key=admin_routes.__contains__, admin=True
         )
-    if ring.keys:  # The ring never loses its last key, and so the routes never open.
-        keyless = admin_routes | (PROBES - {"/metrics"} if settings.close_metrics else PROBES)
+    if ring is not None:
+        keyless = admin_routes | PROBES  # /metrics checks keys itself, because it takes others too.
         app.add_middleware(LimitKeys)
         app.add_middleware(RequireKey, ring=ring, requires_key=lambda path: path not in keyless)

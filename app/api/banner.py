@@ -1,10 +1,10 @@
 """What the gateway prints once it is ready."""
 
-import ipaddress
 import json
 import shlex
 import socket
 
+from ..config.exposure import is_loopback
 from ..config.fallback import Fallback
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -15,19 +15,12 @@ def exposure_warning(listener: socket.socket, has_keys: bool, published: str = "
     if has_keys or listener.family == socket.AF_UNIX:
         return None
     host, port = listener.getsockname()[:2]
-    if _is_loopback(host) or _is_loopback(published):
+    if is_loopback(host) or is_loopback(published):
         return None
     return (
         f"WARNING: NO API KEY IS SET, AND THE GATEWAY LISTENS ON {host}. Anyone who can reach port "
         f"{port} can use the model. Set DRAFTGATE_API_KEY or --api-key-file, or --host 127.0.0.1."
     )
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address.strip("[] ")).is_loopback
-    except ValueError:
-        return False
 
 
 def banner(

@@ -18,6 +18,7 @@ import uvloop
 from ..config import Deployment
 from ..config.fallback import DefaultsFailed, Fallback
 from ..config.key_file import KeyFile
+from ..config.metrics_key import MetricsKeyFile
 from ..config.sources.environment import PUBLISHED_VARIABLE
 from ..engine.engine import Engine
 from ..engine.lifecycle.subprocesses import EngineProcesses
@@ -82,15 +83,16 @@ class _Gateway:
             ring.load(key_file)
             watcher = self._watcher = KeyFileWatcher(key_file, ring)
             self._metrics.keys.follow_file(lambda: watcher.error is None, lambda: len(ring.keys))
-        self._has_keys = bool(ring.keys)
+        self._has_keys = bool(ring.keys) or key_file is not None
         self._writer = recorder = None
         if settings.record is not None:
             folder = Path(settings.record).expanduser().absolute()
             self._writer = RecordWriter(folder, settings.record_max_bytes)
             self._metrics.registry.register(RecordingMetrics(self._metrics.labels, self._writer))
             recorder = Recorder(self._writer, settings.record_sample_rate, engine.model)
+        metrics_key = MetricsKeyFile.named_in(os.environ)
         self._app = create_app(
-            engine, self._queue, self._metrics, settings, ring, admin_key, recorder
+            engine, self._queue, self._metrics, settings, ring, admin_key, recorder, metrics_key
         )
         connection: Any = partial(Connection, timeout=settings.client_timeout)
         config = uvicorn.Config(

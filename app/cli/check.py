@@ -27,6 +27,7 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from ..config import load_deployment
+    from ..config.exposure import KEY_NEEDED, lacks_required_key
     from ..config.fit import plan_of
     from ..config.keys import read_admin_key
     from ..config.names import refuse_near_misses, refuse_unknown_names
@@ -43,6 +44,9 @@ def run(argv: Sequence[str]) -> int:
     report = check(plan_of(deployment, os.environ, args.platform, release))
     if warning:
         report.findings.append(Finding("warning", "version", warning))
+    # It is no error, because a key is often given only to the container that serves.
+    if lacks_required_key(deployment, os.environ):
+        report.findings.append(Finding("warning", "access", f"`serve` would refuse. {KEY_NEEDED}"))
     if not (report.errors or args.vllm_version) and _is_for_here(args.platform):
         from .dry_start import dry_start
 

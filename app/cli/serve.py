@@ -11,6 +11,7 @@ from drafters.fit.lookup import CPU_WIDTH, GPU_WIDTH
 
 from .. import defaults
 from ..engine.installation import require_vllm
+from ..errors import UsageError
 from ..utils import log_queue
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ default {CPU_WIDTH} on a CPU and {GPU_WIDTH} on a GPU
 access, limits and the log:
   --api-key KEY ...          close every route but /health, /ready and /metrics
   --api-key-file FILE        more keys, with names and limits; read again when it changes
-  --close-metrics            /metrics needs a key too
+  --no-auth                  serve with no key where one is required: a published container
+  --close-metrics            all of /metrics needs a key, not only the series of each key
   --close-adapters           only the admin key may load and unload LoRA adapters
   --share-cache              keys of different names share the prefix cache
   --max-body-bytes SIZE      default {defaults.MAX_BODY_BYTES >> 20}MiB
@@ -99,16 +101,23 @@ def run(argv: Sequence[str]) -> int:
 
     from ..api.signals import Signals
     from ..config import load_deployment
+    from ..config.exposure import KEY_NEEDED, lacks_required_key
     from ..config.fallback import NO_FALLBACK_VARIABLE, DefaultsFailed
     from ..config.key_file import read_key_file
     from ..config.keys import read_admin_key
+    from ..config.metrics_key import MetricsKeyFile
     from ..engine.lifecycle.subprocesses import EngineProcesses
     from .preflight import preflight
 
     with contextlib.closing(Signals()) as signals:
         deployment = load_deployment(argv, os.environ)
+        if lacks_required_key(deployment, os.environ):
+            raise UsageError(KEY_NEEDED)
         key_file = read_key_file(deployment.server.api_key_file)
         admin_key = read_admin_key(os.environ)
+        if metrics_key := MetricsKeyFile.named_in(os.environ):
+            metrics_key.create()
+            metrics_key.read()  # A mistake in it is reported now, and not at each scrape.
         require_vllm()
         deployment = preflight(deployment)
 

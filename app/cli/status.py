@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -26,12 +27,20 @@ def run(argv: Sequence[str]) -> int:
     from ..lab.client.endpoint import Endpoint
     from ..lab.status import assess
 
-    gateway = Endpoint(args.url, gateway_key(args.api_key), timeout=10)
+    gateway = Endpoint(args.url, gateway_key(args.api_key) or _metrics_key(), timeout=10)
     snapshot = asyncio.run(_scrape(gateway))
     _show(assess(snapshot), args.json)
     if args.watch is not None:
         _watch(gateway, snapshot, args)
     return 0
+
+
+def _metrics_key() -> str | None:
+    """In the gateway's own container, this serves where the key file holds only hashes."""
+    from ..config.metrics_key import MetricsKeyFile
+
+    file = MetricsKeyFile.named_in(os.environ)
+    return file.read() if file and file.path.exists() else None
 
 
 def _watch(gateway: "Endpoint", first: "Snapshot", args: argparse.Namespace) -> None:

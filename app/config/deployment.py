@@ -115,6 +115,7 @@ class Server(BaseModel):
     metrics_window: Whole = Field(default=defaults.METRICS_WINDOW, ge=1, le=3600)
     skip_check: bool = False
     api_key_file: Name | None = None
+    no_auth: bool = False
     close_metrics: bool = False
     close_adapters: bool = False
     share_cache: bool = False

@@ -37,29 +37,39 @@ def checked_key(given: object, where: str) -> str:
 
 def check_api_keys(deployment: Deployment, environ: Mapping[str, str]) -> None:
     """Refuse a bad key before vLLM loads. `engine` checks the parsed keys again."""
+    if given := _given_keys(deployment, environ):
+        where, keys = given
+        for key in keys or [""]:
+            checked_key(key, where)
+    elif deployment.server.api_key_file is None:
+        _refuse_lost_key(environ, deployment.server.no_auth)
+
+
+def has_api_key(deployment: Deployment, environ: Mapping[str, str]) -> bool:
+    return bool(deployment.server.api_key_file or _given_keys(deployment, environ))
+
+
+def _given_keys(
+    deployment: Deployment, environ: Mapping[str, str]
+) -> tuple[str, list[object]] | None:
+    """The strongest source of keys other than a key file, and its keys."""
     given = read_flags(deployment.engine_flags, installed_release())
-    flags = [flag for flag in given if flag.name == "api_key"]
-    stated = deployment.engine.get("api_key")
-    if flags:
-        where, keys = "--api-key", list(flags[-1].values)
-    elif stated is not None:
-        where = deployment.origin("engine", "api_key")
+    if flags := [flag for flag in given if flag.name == "api_key"]:
+        return "--api-key", list(flags[-1].values)
+    if (stated := deployment.engine.get("api_key")) is not None:
         keys = stated if isinstance(stated, list) else [stated]
-    elif key := environ.get("VLLM_API_KEY"):
-        where, keys = "VLLM_API_KEY", [key]
-    else:
-        if deployment.server.api_key_file is None:
-            _refuse_lost_key(environ)
-        return
-    for key in keys or [""]:
-        checked_key(key, where)
+        return deployment.origin("engine", "api_key"), keys
+    if key := environ.get("VLLM_API_KEY"):
+        return "VLLM_API_KEY", [key]
+    return None
 
 
-def _refuse_lost_key(environ: Mapping[str, str]) -> None:
+def _refuse_lost_key(environ: Mapping[str, str], no_auth: bool) -> None:
     """No key is set, so a variable that was meant to be one would leave the server open."""
     for variable, value in environ.items():
-        if variable in _VARIABLES and value:  # Compose passes an unset variable as empty.
-            checked_key(value, variable)
+        if variable in _VARIABLES:
+            if value or not no_auth:
+                checked_key(value, variable)
         elif value and not from_kubernetes(variable, value) and (meant := _meant(variable.upper())):
             raise UsageError(
                 f"{variable} has no effect, so no key is set. Rename it {meant}, or unset it."
@@ -67,7 +77,9 @@ def _refuse_lost_key(environ: Mapping[str, str]) -> None:
 
 
 def _meant(variable: str) -> str | None:
-    if variable.startswith("DRAFTGATE_") and "KEY" in variable and "ADMIN" not in variable:
+    if "ADMIN" in variable or "METRICS" in variable:
+        return None
+    if variable.startswith("DRAFTGATE_") and "KEY" in variable:
         return nearest(variable, _VARIABLES[:2], cutoff=0)
     return nearest(variable, _VARIABLES[:2], cutoff=0.9)
 

@@ -61,7 +61,7 @@ async def smoke(stack: Stack) -> AsyncIterator[SmokeCheck]:
         batch = await run_load(gateway, text, _CONCURRENCY, _CONCURRENCY)
         yield _answers("chat", chat)
         yield _answers("batch", batch)
-        yield _drafts(batch, await _metrics(anonymous, gateway))
+        yield _drafts(batch, await _metrics(gateway))
         wait = min(stack.wait, _MONITORING_SECONDS)
         if stack.prometheus:
             yield await _prometheus(anonymous, stack.prometheus.rstrip("/"), model, wait)
@@ -92,9 +92,10 @@ def _answers(name: str, run: LoadResult) -> SmokeCheck:
     return SmokeCheck(name, "ok", f"{run.tokens} tokens were streamed in {run.seconds:.1f} s.")
 
 
-async def _metrics(client: httpx.AsyncClient, gateway: Endpoint) -> str:
+async def _metrics(gateway: Endpoint) -> str:
     with contextlib.suppress(httpx.HTTPError):
-        return (await client.get(f"{gateway.root}/metrics")).text
+        async with gateway.client() as client:
+            return (await client.get(f"{gateway.root}/metrics")).text
     return ""
 
 

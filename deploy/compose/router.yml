@@ -45,15 +45,14 @@ services:
     logging:
       driver: local
 
-  # It carries each caller's key through the router: see its nginx.conf.
+  # It keeps callers from the router's own routes, and carries their keys: see its nginx.conf.
   proxy:
     image: docker.io/library/nginx:1.30.0
     user: "10001"
     volumes:
       - ./deploy/router/nginx.conf:/etc/nginx/nginx.conf:ro
-    # Never GATEWAY_BIND: the router's routes need no key, and /add_worker could divert prompts.
     ports:
-      - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
+      - ${GATEWAY_BIND:-127.0.0.1}:${GATEWAY_PORT:-8000}:8000
     # nginx looks the router's address up only as it starts.
     depends_on:
       router: {condition: service_started, restart: true}

@@ -51,7 +51,7 @@ class Clone:
             COMPOSE_PROJECT_NAME=f"draftgate-test-{ports['GATEWAY_PORT']}",
             BASE_IMAGE=stand_ins.BASE,
             DRAFTGATE_CONFIG="deploy/tiny.yaml",
-            VLLM_NO_USAGE_STATS=1,
+            DRAFTGATE_RECORD="traffic",
             OMP_NUM_THREADS=1,
         )
 
@@ -59,14 +59,14 @@ class Clone:
         with (self.folder / ".env").open("a") as file:
             file.writelines(f"{name}={value}\n" for name, value in variables.items())
 
-    def compose(self, *words):
+    def compose(self, *words, code=0):
         # Without the developer's variables, which Compose would read.
         environ = {k: v for k, v in os.environ.items() if k.startswith(("DOCKER_", "PATH", "HOME"))}
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         done = subprocess.run(
             [BIN / "docker-compose", *words], cwd=self.folder, env=environ, **output
         )
-        assert done.returncode == 0, done.stdout[-4000:]
+        assert done.returncode == code, done.stdout[-4000:]
         return done.stdout
 
     def query(self, expression):

@@ -29,7 +29,7 @@ def docker(*words, **options):
     return done.stdout.strip()
 
 
-def derive(debian, name, *changes, packages=None, program=None):
+def derive(debian, name, *changes, packages=None, program=None, top=None):
     container = docker("create", debian, "true")
     try:
         if packages:
@@ -38,6 +38,8 @@ def derive(debian, name, *changes, packages=None, program=None):
                 docker("cp", "-", f"{container}:{PACKAGES}", stdin=tar.stdout)
         if program:
             docker("cp", program, f"{container}:/usr/local/bin/")
+        if top:
+            docker("cp", top, f"{container}:/")
         docker("commit", *(f"--change={change}" for change in (PATH, *changes)), container, name)
     finally:
         docker("rm", container)
@@ -56,7 +58,10 @@ def images(folder):
         ours = sysconfig.get_path("purelib")
         derive(debian, BASE, offline, *starting("vllm", "serve"), packages=ours)
         flags = ["--config.file=/etc/prometheus/prometheus.yml", "--storage.tsdb.path=/prometheus"]
-        derive(debian, PROMETHEUS, *starting("prometheus", *flags))
+        # As in the real image, it is not root, and so must be let read the metrics key.
+        (storage := folder / "prometheus").mkdir()
+        storage.chmod(0o777)
+        derive(debian, PROMETHEUS, "USER nobody", *starting("prometheus", *flags), top=storage)
         derive(debian, NGINX, *starting("nginx", "-g", "daemon off;"))
         (script := folder / "vllm-router").write_text(ROUTER_SCRIPT)
         script.chmod(0o755)

@@ -47,3 +47,22 @@ def test_stop_lets_a_stream_finish_and_exits_with_0(clone):
     assert sum('"finish_reason":"length"' in line for line in rest.result()) == body["n"]
     state = json.loads(clone.compose("ps", "--all", "--format=json", "gateway"))
     assert (state["State"], state["ExitCode"]) == ("exited", 0)
+
+
+def test_a_recording_outlives_its_container(clone):
+    clone.compose("rm", "--force", "gateway")
+    assert "requests-" in clone.compose(
+        "run", "--rm", "--entrypoint=ls", "gateway", "/data/traffic"
+    )
+
+
+def test_published_it_needs_a_key_and_prometheus_still_sees_everything(clone):
+    # `run` publishes no port, whatever GATEWAY_BIND is.
+    clone.configure(GATEWAY_BIND="0.0.0.0")
+    assert "--no-auth" in clone.compose("run", "--rm", "gateway", code=2)
+    clone.configure(GATEWAY_BIND="127.0.0.1", DRAFTGATE_API_KEY="k", DRAFTGATE_CLOSE_METRICS="true")
+    clone.compose("up", "--detach", "--wait", "--wait-timeout=600")
+    assert clone.http.get("/metrics").status_code == 401
+    clone.compose("exec", "-T", "gateway", "draftgate", "smoke")
+    assert "tiny with ngram" in clone.compose("exec", "-T", "gateway", "draftgate", "status")
+    eventually(lambda: clone.query("draftgate_key_output_tokens_total > 0"))

@@ -7,7 +7,9 @@ import pytest
 import yaml
 
 from app.api.banner import exposure_warning
-from app.config.sources.environment import PUBLISHED_VARIABLE
+from app.config.exposure import lacks_required_key
+from app.config.sources.environment import METRICS_KEY_VARIABLE, PUBLISHED_VARIABLE
+from app.errors import UsageError
 from tests.deploy.tools import compose, tool
 from tests.support import ROOT
 
@@ -97,6 +99,58 @@ def test_only_a_published_gateway_warns_that_it_has_no_key(tmp_path, dotenv, war
         assert bool(exposure_warning(listener, False, published)) == warned
 
 
+@pytest.mark.parametrize("router", [(), ("router",), ("router", "router-8")], ids=len)
+@pytest.mark.parametrize(
+    ("dotenv", "refused"),
+    [
+        ("", False),
+        ("GATEWAY_BIND=0.0.0.0", True),
+        ("GATEWAY_BIND=0.0.0.0\nDRAFTGATE_PUBLISHED_ON=127.0.0.1", True),
+        ("GATEWAY_BIND=0.0.0.0\nDRAFTGATE_API_KEY=k", False),
+        ("GATEWAY_BIND=0.0.0.0\nDRAFTGATE_API_KEY_FILE=deploy/secrets/keys", False),
+        ("GATEWAY_BIND=0.0.0.0\nDRAFTGATE_NO_AUTH=true", False),
+    ],
+)
+def test_a_published_gateway_needs_a_key_or_no_auth(tmp_path, accepted, router, dotenv, refused):
+    for gateway in gateways(compose(tmp_path, *router, dotenv=dotenv)).values():
+        deployment, _ = started_by(accepted, gateway, tmp_path)
+        assert lacks_required_key(deployment, gateway["environment"]) == refused
+
+
+def test_a_key_comes_from_the_shell_too_and_an_empty_one_refuses_the_start(tmp_path, accepted):
+    def keys(**sources):
+        return started_by(accepted, compose(tmp_path, **sources)["gateway"], tmp_path)[1].api_key
+
+    assert (keys(), keys(DRAFTGATE_API_KEY="k")) == (None, ["k"])
+    for empty in ({"DRAFTGATE_API_KEY": ""}, {"dotenv": "DRAFTGATE_API_KEY=${UNSET:-}"}):
+        with pytest.raises(UsageError, match="DRAFTGATE_API_KEY: the key is empty"):
+            keys(**empty)
+
+
+def mounts(service):
+    return {Path(volume["target"]): volume["source"] for volume in service["volumes"]}
+
+
+def test_prometheus_reads_the_metrics_key_that_the_gateways_write(services):
+    (job,) = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())[
+        "scrape_configs"
+    ]
+    read = Path("/etc/prometheus", job["authorization"]["credentials_file"])
+    for gateway in gateways(services).values():
+        written = Path(gateway["environment"][METRICS_KEY_VARIABLE])
+        assert written.name == read.name
+        assert mounts(gateway)[written.parent] == mounts(services["prometheus"])[read.parent]
+
+
+def test_recordings_have_their_own_volume_and_the_older_one_is_still_there(services):
+    (example,) = re.findall(r"DRAFTGATE_RECORD=(.+)", EXAMPLE)
+    for gateway in gateways(services).values():
+        mounted, folder = mounts(gateway), Path(gateway["working_dir"])
+        assert mounted[Path(example).parent] == mounted[folder] == "data"
+        assert mounted[folder / "deploy"] == mounted[Path("/etc/draftgate/deploy")]
+        assert mounted[Path("/cache")] == "compile-cache"
+
+
 def test_each_gateway_gets_its_hardware_and_no_other(services, overrides):
     hardware = tuple(name for name in overrides if not name.startswith("router"))
     workflow = yaml.safe_load((ROOT / ".github/workflows/images.yml").read_text())
@@ -145,8 +199,8 @@ def test_services_are_pinned_restarted_and_on_loopback(services):
     assert sorted(published) == [("127.0.0.1", port) for port in ("3000", "8000", "9090")]
 
 
-@pytest.mark.parametrize(("router", "public"), [((), {"gateway"}), (("router",), set())])
-def test_only_a_service_that_checks_keys_can_be_published(tmp_path, router, public):
+@pytest.mark.parametrize(("router", "public"), [((), {"gateway"}), (("router",), {"proxy"})])
+def test_gateway_bind_publishes_only_the_clients_way_in(tmp_path, router, public):
     services = compose(tmp_path, *router, dotenv="GATEWAY_BIND=0.0.0.0")
     assert {name for name, one in services.items() if "0.0.0.0" in str(one.get("ports"))} == public
 

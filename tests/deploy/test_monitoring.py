@@ -1,6 +1,6 @@
 """A real Prometheus, with the shipped files, scrapes two real gateways.
 
-One has two engines, and the other splits its model over two workers.
+One has two engines, and the other splits its model over two workers and closes its metrics.
 """
 
 import contextlib
@@ -43,7 +43,15 @@ class Prometheus:
 
 
 @pytest.fixture(scope="module")
-def gateways(tmp_path_factory, tiny_model):
+def etc(tmp_path_factory):
+    """Prometheus' folder, with an empty one in the place of the volume for the metrics key."""
+    folder = shutil.copytree(ROOT / "deploy/prometheus", tmp_path_factory.mktemp("p") / "etc")
+    (folder / "metrics-key").mkdir()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def gateways(tmp_path_factory, tiny_model, etc):
     ngram = {"method": "ngram", "max_speculative_tokens": 3}
     ngram |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     files = {
@@ -51,9 +59,11 @@ def gateways(tmp_path_factory, tiny_model):
         "draft-model": {
             "drafter": {"model": str(tiny_model), "num_speculative_tokens": 2},
             "engine": {"tensor_parallel_size": 2},
+            "server": {"close_metrics": True},
         },
     }
     variables = {"DRAFTGATE_METRICS_WINDOW": "3600"}
+    variables["DRAFTGATE_METRICS_KEY_FILE"] = str(etc / "metrics-key/key")
     with contextlib.ExitStack() as stack:
         gateways = {}
         for method, file in files.items():
@@ -76,13 +86,12 @@ def load(gateway):
 
 
 @pytest.fixture(scope="module")
-def prometheus(tmp_path_factory, gateways):
-    folder = shutil.copytree(ROOT / "deploy/prometheus", tmp_path_factory.mktemp("p") / "etc")
+def prometheus(etc, gateways):
     targets = [gateway.url.removeprefix("http://") for gateway in gateways.values()]
-    (folder / "targets.yml").write_text(json.dumps([{"targets": targets}]))
+    (etc / "targets.yml").write_text(json.dumps([{"targets": targets}]))
     command = [BIN / "prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     command += ["--web.listen-address=127.0.0.1:{port}"]
-    with started(command, folder / "log", ENVIRON, folder) as server:
+    with started(command, etc / "log", ENVIRON, etc) as server:
         server.wait_for("/-/ready")
         prometheus = Prometheus(server.url)
 
@@ -142,6 +151,14 @@ def test_a_keys_drafts_are_those_of_the_engines_that_served_it(prometheus, gatew
             assert own == gateway.total(f"draftgate_{kind}_tokens_total") > 0
 
 
+def test_prometheus_sees_the_names_of_keys_and_a_stranger_does_not(prometheus, gateways):
+    assert len(prometheus.values('draftgate_key_output_tokens_total{key_name="search"} > 0')) == 2
+    opened, closed = (httpx.get(f"{gateway.url}/metrics") for gateway in gateways.values())
+    assert "draftgate_ready" in opened.text
+    assert "search" not in opened.text
+    assert closed.status_code == 401
+
+
 def test_the_gauges_of_two_engines_add_up(prometheus, gateways):
     seen = gateways["ngram"].scrape()
     drafted, accepted, steps = (
@@ -191,6 +208,7 @@ def test_smoke_passes_on_a_whole_stack_and_names_a_missing_part(prometheus, gate
     assert [line.split()[:2] for line in outcome.out.splitlines()] == [["ok", n] for n in names]
     outcome = draftgate(*smoke, "--grafana", prometheus.url)
     assert (outcome.code, outcome.out.splitlines()[-1].split()[:2]) == (1, ["failed", "grafana"])
+    assert "with draft-model" in draftgate("status", "--url", url, "--api-key", KEY).out
     outcome = draftgate("smoke", "--url", url)
     assert outcome.code == 1
     assert "--api-key" in outcome.err

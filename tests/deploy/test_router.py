@@ -1,6 +1,8 @@
 """Keys through the router, and the swap of a drafter, with processes in the place of containers."""
 
 import contextlib
+import hashlib
+import http.client
 import json
 import threading
 from collections import Counter
@@ -22,7 +24,8 @@ CLIENTS = 4
 PROMPT = "abcabcabc"
 # nginx cannot escape the signs of the second key, and the gateway must not read them as baggage's.
 ODD_KEY = "sk-%41,draftgate-record=on;b"
-KEYS = f"{KEY} name=search\n{ODD_KEY}\nsk-batch name=batch max_sequences=1\n"
+ODD_HASH = f"sha256:{hashlib.sha256(ODD_KEY.encode()).hexdigest()}"
+KEYS = f"{KEY} name=search\n{ODD_HASH}\nsk-batch name=batch max_sequences=1\n"
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch")
 ROUTES += ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize")
 
@@ -112,6 +115,40 @@ def test_the_callers_key_reaches_the_replica(stack, route):
     assert [completed(stack, name) - 1 for name in ("search", "unnamed")] == before
     logs = [one.gateway.log for one in stack.replicas] + [stack.router.log.read_text()]
     assert [log for log in (*logs, stack.proxy.log) if KEY in log or ODD_KEY in log] == []
+
+
+def test_the_proxy_passes_none_of_the_routers_own_routes(stack):
+    def send(method, path):
+        """httpx would normalize the path."""
+        connection = http.client.HTTPConnection(stack.proxy.url.removeprefix("http://"))
+        with contextlib.closing(connection):
+            connection.request(method, path, headers={"x-api-key": KEY})
+            response = connection.getresponse()
+            return response.status, "only the routes for clients" in response.read().decode()
+
+    def workers():
+        return sorted(httpx.get(f"{stack.router.url}/list_workers").json()["urls"])
+
+    before, replica = workers(), stack.replicas[0].gateway.url
+    routes = [("POST", f"{name}_worker?url={replica}") for name in ("add", "remove")]
+    routes += [("GET", name) for name in ("list_workers", "workers", "get_loads", "metrics")]
+    routes += [("POST", "flush_cache"), ("POST", "workers"), ("DELETE", "workers/a")]
+    for method, route in routes:
+        for prefix in ("/", "//", "/v1/../", "/v1/%2e%2e/", "/v1/..%2f", "/health/../"):
+            assert send(method, prefix + route) == (404, True), prefix + route
+    # To nginx this is a client's route, so the router must not get it as it was written.
+    assert send("GET", "/workers/..%2fv1%2fmodels") == (200, False)
+    assert workers() == before
+    assert len(before) == 2
+    for path in ("/health", "/ready", "/docs", "/openapi.json"):
+        assert send("GET", path) == (200, False), path
+
+
+@pytest.mark.parametrize("method", ["GET", "POST", "DELETE"])
+def test_under_v1_the_router_itself_serves_nothing(stack, method):
+    routes = ("models", "responses/a", "responses/a/cancel", "responses/a/input", "rerank", "other")
+    for route in routes:
+        assert httpx.request(method, f"{stack.proxy.url}/v1/{route}", json={}).is_error, route
 
 
 def test_a_client_can_do_without_the_proxy(stack):

@@ -9,9 +9,9 @@ from tests.support import ENVIRON, ROOT
 BIN = ROOT / "build/tools/bin"
 
 
-def tool(name, *arguments, cwd=ROOT, text=None):
+def tool(name, *arguments, cwd=ROOT, text=None, **variables):
     # Without the developer's variables, which Compose would read.
-    environ = {name: ENVIRON[name] for name in ENVIRON.keys() & {"PATH", "HOME"}}
+    environ = {name: ENVIRON[name] for name in ENVIRON.keys() & {"PATH", "HOME"}} | variables
     result = subprocess.run(
         [BIN / name, *arguments], cwd=cwd, env=environ, input=text, capture_output=True, text=True
     )
@@ -19,8 +19,8 @@ def tool(name, *arguments, cwd=ROOT, text=None):
     return result.stdout
 
 
-def compose(folder, *overrides, dotenv=""):
-    """The services, as Compose resolves them in a clone with this .env."""
+def compose(folder, *overrides, dotenv="", **shell):
+    """The services, as Compose resolves them in a clone with this .env and these variables."""
     shutil.copy(ROOT / "docker-compose.yml", folder)
     ignored = shutil.ignore_patterns("secrets")
     shutil.copytree(ROOT / "deploy", folder / "deploy", ignore=ignored, dirs_exist_ok=True)
@@ -29,5 +29,9 @@ def compose(folder, *overrides, dotenv=""):
         dotenv += f"\nCOMPOSE_FILE={':'.join(files)}\n"
     if dotenv:
         (folder / ".env").write_text(dotenv, newline="")
-    resolved = tool("docker-compose", "config", "--format=json", cwd=folder)
-    return json.loads(resolved.replace("$$", "$"))["services"]
+    resolved = tool("docker-compose", "config", "--format=json", cwd=folder, **shell)
+    services = json.loads(resolved.replace("$$", "$"))["services"]
+    for service in services.values():
+        if variables := service.get("environment"):  # A container does not get one that is null.
+            service["environment"] = {k: v for k, v in variables.items() if v is not None}
+    return services

@@ -23,6 +23,7 @@ from tests.support import Scrape
 
 class Backend:
     failed = False
+    speculation = None
     registry = CollectorRegistry()
 
     def __init__(self, **options):

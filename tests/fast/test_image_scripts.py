@@ -201,6 +201,31 @@ def test_grafana_needs_a_login_beyond_loopback(tmp_path, bind, role):
     assert ("GF_AUTH_ANONYMOUS_ENABLED" in variables) == bool(role)
 
 
+@pytest.mark.parametrize(
+    ("stored", "variable", "found"),
+    [
+        (["data/traffic", "cache/traffic"], "", "data/traffic"),
+        (["cache/traffic"], "", "cache/traffic"),
+        (["cache/traffic"], "data/traffic", "cache/traffic"),
+        (["data/traffic", "cache/my own"], "cache/my own", "cache/my own"),
+        ([], "", "data/traffic"),
+    ],
+)
+def test_train_in_compose_finds_a_recording_in_either_volume(tmp_path, stored, variable, found):
+    (data := tmp_path / "data").mkdir()
+    for folder in stored:
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "requests-1.jsonl").touch()
+    (tmp_path / "draftgate").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+    (tmp_path / "draftgate").chmod(0o755)
+    environ = {"PATH": f"{tmp_path}:{os.defpath}", "XDG_CACHE_HOME": f"{tmp_path}/cache"}
+    environ["DRAFTGATE_RECORD"] = variable and str(tmp_path / variable)
+    script = ["sh", ROOT / "deploy/image/train.sh", "--budget=1h"]
+    words = subprocess.check_output(script, cwd=data, env=environ, text=True).splitlines()
+    assert data / words.pop(2) == tmp_path / found
+    assert words == ["train", "--workload", "--out", f"{data}/trained", "--budget=1h"]
+
+
 def test_a_gpu_that_this_user_may_not_open_is_named_with_its_group(tmp_path, monkeypatch):
     assert hardware.closed_gpu_group(tmp_path) is None
     (tmp_path / "dev").mkdir()

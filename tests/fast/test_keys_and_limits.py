@@ -98,6 +98,6 @@ def test_a_key_may_hold_punctuation(key):
 
 
 def test_a_deployment_can_leave_the_key_unset_on_purpose(write):
-    unset = {"DRAFTGATE_API_KEY": "", "OPENAI_API_KEY": "a", "DRAFTGATE_ADMIN_KEY": "b"}
+    unset = {"OPENAI_API_KEY": "a", "DRAFTGATE_ADMIN_KEY": "b"}
     unset["DRAFTGATE_KEYS_SERVICE_HOST"] = "127.0.0.1"
     assert load_deployment(["--config", write("model: m\napi_key: null")], unset).engine == {}

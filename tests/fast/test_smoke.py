@@ -34,7 +34,9 @@ def smoke(serve, draftgate):
             return StreamingResponse([f"data: {json.dumps(CHUNK)}\n\n"], stack["answer"])
 
         @app.get("/metrics")
-        async def metrics():
+        async def metrics(request: Request):
+            if "authorization" not in request.headers:  # As with --close-metrics.
+                return Response(status_code=401)
             each = {"draft": stack["verified"], "accepted": stack["accepted"]}
             line = "vllm:spec_decode_num_{}_tokens_total {}\n"
             counts = "".join(line.format(k, n * len(answered)) for k, n in each.items())

@@ -86,7 +86,7 @@ def test_the_image_serves_as_process_1_without_root_and_drains(buildah, base, tm
 
     def inside(*command):
         enter = ["unshare", "--pid", "--mount", "--kill-child", "sh", "-ec", ENTER, "sh", root]
-        variables = [*config["Env"], "DRAFTGATE_HOST=127.0.0.1", "VLLM_NO_USAGE_STATS=1"]
+        variables = [*config["Env"], "DRAFTGATE_HOST=127.0.0.1"]
         return [*enter, config["User"], config["WorkingDir"], "-i", *variables, *command]
 
     flags = ["/models/tiny", "--spec-model=/models/tiny", "--spec-tokens=2"]
@@ -104,7 +104,7 @@ def test_the_image_serves_as_process_1_without_root_and_drains(buildah, base, tm
         assert run(*health, check=False).returncode == 1
         one.server.wait_for("/ready")
         run(*health)
-        run(*inside("touch", "/models/written", "/cache/written"))
+        run(*inside("touch", "/models/written", "/cache/written", "/data/written"))
         assert "ok     drafts" in run(*inside("draftgate", "smoke", "--url", one.url)).stdout
 
         (first,) = psutil.Process(one.process.pid).children()

@@ -1,12 +1,15 @@
 """Answer 401 to a request without a valid key, and note whose a valid one is."""
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...config.key_file import Key
-from ...errors import RequestError
+from ...config.metrics_key import MetricsKeyFile
+from ...errors import RequestError, UsageError
 from ..error_response import error_response
 from ..keys.ring import KeyRing
 from ..scope import API_KEY, CONTEXT_KEY, route_path
@@ -26,7 +29,7 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if scope["type"] != "lifespan" and self._requires_key(route_path(scope)):
-            if not (keys := self._valid_keys(scope)):
+            if not (keys := _valid_keys(scope, self._ring)):
                 app = error_response(scope, RequestError(401, self._message, reason="key"))
             elif not self._admin and (ctx := scope.get(CONTEXT_KEY)):
                 key = scope[API_KEY] = keys[0]
@@ -34,9 +37,31 @@ class RequireKey:
                 ctx.key_digest = b"".join(sorted({one.digest for one in keys}))
         await app(scope, receive, send)
 
-    def _valid_keys(self, scope: Scope) -> list[Key]:
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        found = (self._ring.find(key.strip(" ").encode("latin-1")) for key in offered)
-        return [key for key in found if key is not None]
+
+class MetricsReaders:
+    """Who may see all of `/metrics`: the holders of a key in `rings`, or of the metrics key."""
+
+    def __init__(self, rings: Sequence[KeyRing], metrics_key: MetricsKeyFile | None) -> None:
+        self._rings = rings
+        self._metrics_key = metrics_key
+
+    async def include(self, scope: Scope) -> bool:
+        if any(_valid_keys(scope, ring) for ring in self._rings):
+            return True
+        if self._metrics_key is not None and any(_offered_keys(scope)):
+            # Prometheus reads the file for each scrape too, so the two agree after any change.
+            with contextlib.suppress(UsageError):
+                key = await asyncio.to_thread(self._metrics_key.read)
+                return bool(_valid_keys(scope, KeyRing([key])))
+        return False
+
+
+def _offered_keys(scope: Scope) -> list[bytes]:
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [key.strip(" ").encode("latin-1") for key in offered]
+
+
+def _valid_keys(scope: Scope, ring: KeyRing) -> list[Key]:
+    return [key for key in map(ring.find, _offered_keys(scope)) if key is not None]

@@ -11,9 +11,10 @@ logger = logging.getLogger(__name__)
 PREFIX = "DRAFTGATE_"
 CONFIG_VARIABLE = "DRAFTGATE_CONFIG"
 ADMIN_KEY_VARIABLE = "DRAFTGATE_ADMIN_KEY"
-# Compose sets it. It is no setting, because a file that had it could be served anywhere.
+# These two describe the container, and so are no settings: a file could be served anywhere.
+METRICS_KEY_VARIABLE = "DRAFTGATE_METRICS_KEY_FILE"
 PUBLISHED_VARIABLE = "DRAFTGATE_PUBLISHED_ON"
-_READ_ELSEWHERE = (CONFIG_VARIABLE, ADMIN_KEY_VARIABLE, PUBLISHED_VARIABLE)
+_READ_ELSEWHERE = (CONFIG_VARIABLE, ADMIN_KEY_VARIABLE, METRICS_KEY_VARIABLE, PUBLISHED_VARIABLE)
 VARIABLES = {PREFIX + name.upper(): name for name in (*OWN_OPTIONS, "api_key")}
 # vLLM has its own variables for two of the limits. Ours beat them.
 VLLM_LIMITS = {"max_n": "VLLM_MAX_N_SEQUENCES", "max_prompts": "VLLM_MAX_COMPLETION_PROMPTS"}
@@ -24,7 +25,7 @@ def read_environment(environ: Mapping[str, str]) -> Layer:
     for variable, value in environ.items():
         if not variable.startswith(PREFIX) or variable in _READ_ELSEWHERE:
             continue
-        # Compose passes a variable that is not set as an empty one.
+        # Compose passes a variable that is not set as an empty one. `keys` refuses an empty key.
         if not value.strip() or from_kubernetes(variable, value):
             continue
         if variable in VARIABLES:
