@@ -31,16 +31,27 @@ resources:
   requests: {cpu: "4", memory: 32Gi}
 sharedMemory: 16Gi
 
-# Names of Secrets that you have made. Empty means none.
+# Names of Secrets that you have made. For each of the first two that is empty, the chart makes a
+# random key and keeps it over upgrades. `helm template` cannot keep one, so with that, name both.
 apiKeySecret: ""  # Its entry `keys` is the key file. A change needs no restart.
+metricsKeySecret: ""  # Its entry `key` opens /metrics for the ServiceMonitor, and nothing else.
 adminKeySecret: ""  # Its entry `key` turns on /admin/speculation.
 hubTokenSecret: ""  # Its entry `token`.
+noAuth: false  # With true the chart makes no API key, and anyone in reach may use the model.
+
 environment: {}  # Such as VLLM_ROCM_USE_AITER: "1".
 
 # A PersistentVolumeClaim that every replica can write. With none, each pod downloads for itself.
 modelsClaim: ""
 # The same for compiled kernels. With none, each pod compiles for itself.
 cacheClaim: ""
+# The same for recordings and trained drafters, at /data. With none, the chart makes a claim once
+# the deployment records or names a path under /data. `helm uninstall` leaves that claim.
+dataClaim: ""
+dataVolume:
+  size: 20Gi
+  storageClass: ""  # By default the cluster's own.
+  accessMode: ReadWriteMany  # ReadWriteOnce serves if all pods are on one node.
 
 startSeconds: 3600  # For a download, a load and the warm-up.
 # A stopping pod serves on until the proxies have dropped it, and then drains.

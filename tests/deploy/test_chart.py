@@ -1,6 +1,11 @@
+from base64 import b64decode
+
 import pytest
 import yaml
 
+from app.config.exposure import lacks_required_key
+from app.config.key_file import read_key_file
+from tests.deploy.cluster import cluster_with
 from tests.deploy.tools import tool
 from tests.support import ROOT
 
@@ -10,10 +15,12 @@ EVERYTHING = {
     "deployment": {"version": 1, "model": 'a: "b" #c', "drafter": {"method": "ngram"}},
     "gpus": {"resource": "nvidia.com/gpu", "count": 2},
     "apiKeySecret": "keys",
+    "metricsKeySecret": "scraper",
     "adminKeySecret": "admin",
     "hubTokenSecret": "hub",
     "modelsClaim": "models",
     "cacheClaim": "kernels",
+    "dataClaim": "recordings",
     "environment": {"DRAFTGATE_MAX_BODY_BYTES": 100_000_000, "DRAFTGATE_SPEC_TOKENS": 2},
     "drainSeconds": 600,
     "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "25%"},
@@ -25,12 +32,14 @@ VALUES = {
     "defaults": {},
     "everything": EVERYTHING,
     "cpu": {"gpus": {"count": 0}, "serviceMonitor": {"enabled": False}},
+    "open and recording": {"noAuth": True, "environment": {"DRAFTGATE_RECORD": "traffic"}},
 }
 
 
-def render(values, operator=True):
+def render(values, operator=True, flags=()):
     kinds = ["--api-versions=monitoring.coreos.com/v1/ServiceMonitor"] * operator
-    text = tool("helm", "template", "one", CHART, "--values=-", *kinds, text=yaml.safe_dump(values))
+    command = ["template", "one", CHART, "--values=-", *kinds, *flags]
+    text = tool("helm", *command, text=yaml.safe_dump(values))
     return {one["kind"]: one for one in yaml.safe_load_all(text)}
 
 
@@ -53,7 +62,8 @@ def objects(request):
 
 def test_the_chart_is_valid(objects, tmp_path):
     tool("helm", "lint", "--strict", CHART)
-    assert validate(objects, tmp_path).count("passed for resource") == 4
+    own = objects.keys() - {"ServiceMonitor", "PrometheusRule"}
+    assert validate(objects, tmp_path).count("passed for resource") == len(own) >= 4
     pod_of(objects)[1]["readinesProbe"] = {}
     with pytest.raises(AssertionError, match="readinesProbe"):
         validate(objects, tmp_path)
@@ -66,7 +76,8 @@ def test_the_pod_starts_the_gateway_and_outlasts_its_drain(objects, accepted, tm
     assert mounts.keys() == {volume["name"] for volume in pod["volumes"]}
     command = [word.replace(mounts["config"], str(tmp_path)) for word in container["args"]]
     environment = {one["name"]: one.get("value", "secret") for one in container["env"]}
-    _, args = accepted(command, environment, tmp_path)
+    deployment, args = accepted(command, environment, tmp_path)
+    assert not lacks_required_key(deployment, environment)
     assert args.model in ("Qwen/Qwen3-8B", EVERYTHING["deployment"]["model"])
     assert (args.host, args.port) == ("0.0.0.0", container["ports"][0]["containerPort"])
     unlist = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
@@ -135,3 +146,118 @@ def test_a_service_monitor_is_made_only_where_it_can_be_or_on_request(values, op
 )
 def test_the_images_tag_follows_the_hardware(name, hardware):
     assert pod_of(render(VALUES[name]))[1]["image"] == f"draftgate:0.1.0-{hardware}"
+
+
+def mounted_at(objects, path):
+    """The volume that holds a path of the container, and the folder in it that is mounted."""
+    pod, container = pod_of(objects)
+    over = [
+        one for one in container["volumeMounts"] if f"{path}/".startswith(one["mountPath"] + "/")
+    ]
+    mount = max(over, key=lambda one: len(one["mountPath"]))
+    (volume,) = [one for one in pod["volumes"] if one["name"] == mount["name"]]
+    return volume, mount.get("subPath")
+
+
+def secret_in(objects, variable):
+    """The name of the Secret, and its entry, that the variable's file comes from."""
+    (path,) = [one["value"] for one in pod_of(objects)[1]["env"] if one["name"] == variable]
+    return mounted_at(objects, path)[0]["secret"]["secretName"], path.rpartition("/")[2]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"deployment": "model: m\n# api_key: k\nserver: {no_auth: false, api_key_file: null}"},
+        {"environment": {"OPENAI_API_KEY": "k", "DRAFTGATE_API_KEY": ""}},
+    ],
+)
+def test_given_no_key_the_chart_makes_a_random_one(values, write):
+    def key():
+        objects = render(values)
+        name, entry = secret_in(objects, "DRAFTGATE_API_KEY_FILE")
+        assert name == objects["Secret"]["metadata"]["name"]
+        (made,) = read_key_file(write(b64decode(objects["Secret"]["data"][entry]))).keys.values()
+        return made.text
+
+    first, second = key(), key()
+    assert first != second
+    assert len(first) > 40
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"noAuth": True},
+        {"apiKeySecret": "mine"},
+        {"environment": {"DRAFTGATE_NO_AUTH": True}},
+        {"environment": {"DRAFTGATE_API_KEY": "k"}},
+        {"environment": {"VLLM_API_KEY": "k"}},
+        {"deployment": "model: m\nAPI-Key-File: /models/keys"},
+        {"deployment": {"model": "m", "engine": {"api_key": ["k"]}}},
+        {"deployment": "model: m\nserver:\n  no_auth: yes"},
+    ],
+)
+def test_the_chart_makes_no_key_against_the_users_choice(values):
+    objects = render(values)
+    assert "keys" not in objects["Secret"]["data"]
+    assert ("DRAFTGATE_API_KEY_FILE" in str(pod_of(objects))) == ("apiKeySecret" in values)
+
+
+def test_an_upgrade_keeps_the_keys_that_the_chart_made(tmp_path):
+    installed = render({})["Secret"]
+    for data in (installed["data"], installed["data"] | {"keys": ""}):
+        with cluster_with(installed | {"data": data}, tmp_path) as kubeconfig:
+            flags = ["--dry-run=server", "--disable-openapi-validation", "--take-ownership"]
+            upgraded = render({"replicas": 3}, False, [*flags, f"--kubeconfig={kubeconfig}"])
+        assert upgraded["Secret"]["data"] == data
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING])
+def test_the_service_monitor_sends_the_gateways_metrics_key(values):
+    objects = render(values)
+    name, entry = secret_in(objects, "DRAFTGATE_METRICS_KEY_FILE")
+    (endpoint,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+    assert endpoint["authorization"] == {"credentials": {"name": name, "key": entry}}
+    assert name == "scraper" if values else objects["Secret"]["data"][entry]
+
+
+def recording(folder, **values):
+    return {"environment": {"DRAFTGATE_RECORD": folder}, **values}
+
+
+@pytest.mark.parametrize(
+    ("values", "path", "claim", "folder"),
+    [
+        (recording("/data/traffic"), "/data/traffic", "one-draftgate-data", None),
+        (recording("/data/traffic", dataClaim="mine"), "/data/traffic", "mine", None),
+        (recording("/cache/traffic"), "/cache/traffic", "one-draftgate-data", "traffic"),
+        (recording("~/traffic"), "/cache/traffic", "one-draftgate-data", "traffic"),
+        (recording("/cache/traffic", cacheClaim="older"), "/cache/traffic", "older", None),
+        (
+            {"deployment": "server: {record: ./a}"},
+            "/etc/draftgate/a",
+            "one-draftgate-data",
+            "traffic",
+        ),
+        ({"deployment": "drafter: {model: /data/d}"}, "/data/d", "one-draftgate-data", None),
+    ],
+)
+def test_a_recording_or_a_trained_drafter_outlives_its_pod(values, path, claim, folder):
+    objects = render(values)
+    volume, mounted = mounted_at(objects, path)
+    assert (volume["persistentVolumeClaim"]["claimName"], mounted) == (claim, folder)
+    if claim == "one-draftgate-data":
+        metadata = objects["PersistentVolumeClaim"]["metadata"]
+        assert (metadata["name"], metadata["annotations"]) == (
+            claim,
+            {"helm.sh/resource-policy": "keep"},
+        )
+    else:
+        assert "PersistentVolumeClaim" not in objects
+
+
+@pytest.mark.parametrize("values", [{}, recording("off"), {"deployment": "record: off"}])
+def test_a_gateway_that_stores_nothing_waits_for_no_volume(values):
+    assert "persistentvolumeclaim" not in str(render(values)).lower()

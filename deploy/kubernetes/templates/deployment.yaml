@@ -1,3 +1,6 @@
+{{- $apiKeySecret := include "draftgate.apiKeySecret" . -}}
+{{- $dataClaim := include "draftgate.dataClaim" . -}}
+{{- $recordFolder := include "draftgate.recordFolder" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -39,11 +42,16 @@ spec:
             - --config=/etc/draftgate/config/deployment.yaml
             - --shutdown-timeout={{ int .Values.drainSeconds }}
             - --disable-access-log-for-endpoints=/health,/ready,/metrics
+            {{- if .Values.noAuth }}
+            - --no-auth
+            {{- end }}
           env:
             - {name: DRAFTGATE_HOST, value: 0.0.0.0}
             - {name: DRAFTGATE_PORT, value: "8000"}
+            - {name: DRAFTGATE_PUBLISHED_ON, value: 0.0.0.0}
+            - {name: DRAFTGATE_METRICS_KEY_FILE, value: /etc/draftgate/metrics-key/key}
             - {name: VLLM_ENGINE_READY_TIMEOUT_S, value: {{ int .Values.startSeconds | quote }}}
-            {{- if .Values.apiKeySecret }}
+            {{- if $apiKeySecret }}
             - {name: DRAFTGATE_API_KEY_FILE, value: /etc/draftgate/secret/keys}
             {{- end }}
             {{- with .Values.adminKeySecret }}
@@ -95,8 +103,16 @@ spec:
             - {name: models, mountPath: /models}
             - {name: cache, mountPath: /cache}
             - {name: shared-memory, mountPath: /dev/shm}
-            {{- if .Values.apiKeySecret }}
+            - {name: metrics-key, mountPath: /etc/draftgate/metrics-key, readOnly: true}
+            {{- if $apiKeySecret }}
             - {name: keys, mountPath: /etc/draftgate/secret, readOnly: true}
+            {{- end }}
+            {{- if $dataClaim }}
+            - {name: data, mountPath: /data}
+            {{- end }}
+            {{- if and $recordFolder (not (regexMatch "^/data(/|$)" $recordFolder)) }}
+            # This folder would end with the pod, so it is /data/traffic under another name.
+            - {name: data, mountPath: {{ quote $recordFolder }}, subPath: traffic}
             {{- end }}
       volumes:
         - name: config
@@ -115,7 +131,15 @@ spec:
           {{- end }}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.sharedMemory }}}
-        {{- with .Values.apiKeySecret }}
+        - name: metrics-key
+          secret:
+            secretName: {{ include "draftgate.metricsKeySecret" . | quote }}
+            items: [{key: key, path: key}]
+        {{- with $apiKeySecret }}
         - name: keys
           secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with $dataClaim }}
+        - name: data
+          persistentVolumeClaim: {claimName: {{ quote . }}}
         {{- end }}

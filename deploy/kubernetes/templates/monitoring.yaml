@@ -16,6 +16,8 @@ spec:
     - port: http
       path: /metrics
       interval: 15s
+      authorization:
+        credentials: {name: {{ include "draftgate.metricsKeySecret" . | quote }}, key: key}
       relabelings:
         - {action: replace, targetLabel: job, replacement: draftgate}
 {{- end }}
