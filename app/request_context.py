@@ -57,7 +57,7 @@ class RequestContext:
     priority: int | None = None
     # The name of its LoRA adapter.
     adapter: str | None = None
-    # With `lookup: shared`, a request drafts only from answers with the same key and salt.
+    # Caches are divided by the key's name, or else by its digest, and further by the body's salt.
     key_digest: bytes = field(default=b"", repr=False)
     cache_salt: str | None = field(default=None, repr=False)
     # The task of a background response, which outlives its HTTP request.

@@ -49,6 +49,9 @@ from .patches.frontend.background_responses import follow_background_responses
 from .patches.frontend.prediction import take_predictions
 from .patches.frontend.prompt_limit import limit_prompt_size
 from .patches.frontend.sampling_checks import allow_with_a_drafter
+from .patches.frontend.team_caches import divide_caches
+from .patches.frontend.team_responses import divide_responses
+from .patches.streams.token_by_token import parse_token_by_token
 
 logger = logging.getLogger(__name__)
 # Tracebacks go with vLLM's own, where a request's text is withheld.
@@ -137,6 +140,12 @@ class Engine:
             return RequestError(400, request_errors.UNSATISFIABLE, "response_format")
         return RequestError(500, request_errors.UNEXPECTED)
 
+    def _why_failed(self, ctx: RequestContext, raised: BaseException | None) -> RequestError:
+        if raised is None or (ctx.usage is not None and ctx.usage.failed):
+            return self.hidden_cause(ctx)
+        error = self.explain(raised)
+        return self.hidden_cause(ctx) if error.status == 500 else error
+
     async def start(self, app: FastAPI, metrics: Metrics, processes: EngineProcesses) -> None:
         """Load the weights, give the handlers their state, and warm up."""
         try:
@@ -214,6 +223,7 @@ class Engine:
                 _vllm_logger.error("The engine client failed to start.", exc_info=error)
             raise DraftgateError(f"The engine did not start. {_with_hint(cause)}") from error
         limit_prompt_size(self._client, self._settings.max_prompt_chars)
+        divide_caches(self._client, self._settings.share_cache)
         usage.count_usage(
             self._client.output_processor,
             hide_acceptance=hide_acceptance,
@@ -226,8 +236,10 @@ class Engine:
         await self._client.reset_mm_cache()
         with explained():
             await init_app_state(self._client, app.state, self._args, TASKS)
+        parse_token_by_token(app.state, self._client)
         take_predictions(app.state, self._client)
-        follow_background_responses(app.state.openai_serving_responses)
+        divide_responses(app.state.openai_serving_responses)
+        follow_background_responses(app.state.openai_serving_responses, self._why_failed)
         for handler in (app.state.openai_serving_chat, app.state.openai_serving_completion):
             usage.count_beam_search(handler)
         allow_with_a_drafter()

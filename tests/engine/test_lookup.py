@@ -26,7 +26,7 @@ SERVE += [f"--reasoning-config={json.dumps(REASONING)}"]
 DRAFTERS = {
     # Six blocks for requests, so that four which need two each are preempted.
     "draft-model": [f"--spec-model={TARGET}", "--num-gpu-blocks-override=7"],
-    "ngram": ["--spec-method=ngram", "--spec-tokens=2", "--spec-lookup=shared"],
+    "ngram": ["--spec-method=ngram", "--spec-tokens=2", "--spec-lookup=shared", "--share-cache"],
     "suffix": ["--spec-method=suffix", "--spec-tokens=auto", "--max-spec-tokens=3"],
 }
 CODE = (
@@ -211,6 +211,16 @@ def test_shared_answers_never_cross_a_salt_or_a_key(gateway):
     first = steps("a")
     assert steps("a") < 8 < first
     assert steps("b") == steps("a", OTHER_KEY) == first
+
+
+@on_ngram
+def test_with_share_cache_a_prompt_is_cached_for_every_key(gateway):
+    def cached(key):
+        client = gateway.openai.with_options(api_key=key)
+        response = client.responses.create(model=TARGET, input="rain " * 200, max_output_tokens=1)
+        return response.usage.input_tokens_details.cached_tokens
+
+    assert cached(KEY) == 0 < cached(OTHER_KEY)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,9 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from vllm import SamplingParams
 
 from app import request_context
 from app.engine.messages import wire
-from app.engine.patches.core.prediction_redaction import withhold_predictions
 from app.engine.patches.frontend.usage import count_usage
 
 MESSAGES = [{"role": "user", "content": "Count to ten."}]
@@ -111,11 +109,3 @@ def test_counts_are_summed_up_to_what_was_delivered_and_hidden_from_vllm():
     processor.process_outputs(list(map(step, headers)))
     assert seen == [None, None, traced]
     assert (usage.accepted_prediction_tokens, usage.rejected_prediction_tokens) == (7, 4)
-
-
-def test_a_dying_engine_does_not_log_a_prediction(monkeypatch):
-    monkeypatch.setattr(SamplingParams, "__repr__", SamplingParams.__repr__)
-    withhold_predictions()
-    parameters = SamplingParams(extra_args={wire.PREDICTION: [424242]})
-    assert "424242" not in f"{parameters}"
-    assert parameters.extra_args == {wire.PREDICTION: [424242]}

@@ -1,11 +1,14 @@
 """Whatever way vLLM logs a request's text, it is withheld."""
 
 import logging
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 from app import request_context
+from app.engine.patches.core import crash_redaction
 from app.engine.patches.frontend.log_redaction import _PrivateRecord
 
 TEXT = "".join(["s3", "cret"])
@@ -48,3 +51,31 @@ def test_fixed_words_and_numbers_stay_and_so_does_all_outside_a_request(log, cap
     in_a_request(WAYS["argument"], log)
     WAYS["f-string"](log)
     assert caplog.messages == ["Request id-1: It was <withheld>, in 3.", f"It was {TEXT}."]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop": [f"\n{TEXT}"]},
+        {"bad_words": [f"a {TEXT}ive word"]},
+        {"extra_args": {"name": {TEXT: 1}}},
+        {"structured_outputs": StructuredOutputsParams(json={"description": TEXT})},
+        {"structured_outputs": StructuredOutputsParams(regex=f"({TEXT})+")},
+    ],
+)
+def test_an_exception_in_the_engine_keeps_all_but_a_callers_words(log, caplog, fields):
+    log.filters = [crash_redaction._no_callers_words]
+    params = SamplingParams(**fields)
+    error = RuntimeError(f"Rank 0 failed near {TEXT[:5]}")
+    error.__context__ = FileNotFoundError(2, "Not there", TEXT)
+    error.__context__.__cause__ = KeyError(params)
+    error.add_note(f"It was {TEXT}.")
+    log.error("It failed.", exc_info=error)
+    assert "Rank 0 failed near <withheld>" in caplog.text
+    assert TEXT[:5] not in caplog.text + "".join(traceback.format_exception(error))
+
+
+def test_the_error_of_a_grammars_parser_is_withheld(log, caplog):
+    log.filters = [crash_redaction._no_parser_error]
+    log.warning("LLMatcher error: %s", TEXT)
+    assert caplog.messages == ["LLMatcher error: <withheld>"]

@@ -6,7 +6,7 @@ import pytest
 
 from app import request_context
 from app.engine.frontend.lookup_args import with_lookup_args
-from app.engine.messages.wire import PREDICTION, SCOPE, LookupSettings
+from app.engine.messages.wire import PREDICTION, SCOPE, SUFFIX_SCOPE, LookupSettings
 from app.request_context import RequestContext
 from tests.fast.test_app import Backend, connect
 
@@ -23,7 +23,7 @@ def scope(ctx, prompt=None, adapter=None):
 
 @pytest.mark.parametrize("lookup", [None, REQUEST])
 def test_a_client_cannot_set_our_keys_and_keeps_its_own(lookup):
-    given = parameters(**{PREDICTION: [10**9], SCOPE: 1, "theirs": 5})
+    given = parameters(**{PREDICTION: [10**9], SCOPE: 1, SUFFIX_SCOPE: 1, "theirs": 5})
     assert with_lookup_args(given, {}, None, RequestContext("a"), lookup).extra_args == {
         "theirs": 5
     }
@@ -34,6 +34,18 @@ def test_a_prediction_is_sent_only_where_the_lookup_runs():
     assert with_lookup_args(given, {}, None, ctx, REQUEST).extra_args == {PREDICTION: [1, 2]}
     assert with_lookup_args(given, {}, None, ctx, None) is given
     assert given.extra_args is None
+
+
+def test_suffix_has_a_scope_that_does_not_make_the_lookup_share():
+    ctx = RequestContext("a")
+    params = with_lookup_args(parameters(), {}, None, ctx, REQUEST, suffix=True)
+    assert params.extra_args == {SUFFIX_SCOPE: scope(ctx)}
+
+
+def test_keys_of_one_name_have_one_scope():
+    keys = [("a", b"1"), ("a", b"2"), ("b", b"3")]
+    old, new, other = (scope(RequestContext("id", key_name=n, key_digest=d)) for n, d in keys)
+    assert old == new != other
 
 
 def test_the_warm_up_has_no_scope():

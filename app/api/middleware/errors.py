@@ -88,7 +88,8 @@ class _ResponseFilter:
             return
         self._ended = True
         self._buffered.clear()
-        if error.status == 500:
+        # On /v1/responses, vLLM fails to write a failed sequence's event, and reports that instead.
+        if error.status == 500 or (self._ctx.usage is not None and self._ctx.usage.failed):
             error = self._explainer.hidden_cause(self._ctx)
         self._ctx.error = error
         if not self._started:

@@ -80,19 +80,23 @@ class ObserveRequests:
             if ctx.error.reason:
                 self._metrics.refused(ctx.error.reason)
         self._metrics.finished(route, status, seconds)
+        ctx.when_done(partial(self._report, scope, ctx, route, status, seconds))
+
+    def _report(
+        self, scope: Scope, ctx: RequestContext, route: str, status: int, seconds: float
+    ) -> None:
+        if ctx.background is not None and ctx.error is not None:  # It failed after its 200.
+            status = ctx.error.status
         if ctx.key_name is not None and route not in PROBES:
-            ctx.when_done(partial(self._count_for_key, ctx.key_name, ctx, status))
-        ctx.when_done(partial(self._log.write, scope, ctx, route, status, seconds))
+            self._count_for_key(ctx.key_name, ctx, status)
+        self._log.write(scope, ctx, route, status, seconds)
         if self._recorder is not None:
-            ctx.when_done(partial(self._recorder.finish, ctx, route, status))
+            self._recorder.finish(ctx, route, status)
 
     def _count_for_key(self, name: str, ctx: RequestContext, status: int) -> None:
         usage = ctx.usage or Usage()
-        if ctx.background is not None:  # Its status was sent before it ran.
-            if ctx.background.cancelling():
-                status = CLIENT_LEFT
-            elif ctx.error is not None or usage.failed:
-                status = ctx.error.status if ctx.error else 500
+        if ctx.background is not None and ctx.background.cancelling():
+            status = CLIENT_LEFT
         self._key_metrics.finished(name, _outcome(status), usage.prompt_tokens, usage.output_tokens)
 
     def _route(self, scope: Scope) -> str:

@@ -15,7 +15,6 @@ from ...control.lookup.planner import EngineTraits, LookupPlanner, StepReview
 from ...control.lookup.searches import DraftLimits, Searches
 from ..compat import drafts_late
 from ..messages import wire
-from ..patches.core.prediction_redaction import withhold_predictions
 from .step_stats import discount_padding, read_verified_drafts
 
 logger = logging.getLogger("vllm.draftgate")
@@ -42,7 +41,6 @@ class SchedulerLookup:
     def __init__(
         self, scheduler: Any, settings: wire.LookupSettings, planner: LookupPlanner
     ) -> None:
-        withhold_predictions()
         self._scheduler, self._settings, self._planner = scheduler, settings, planner
         self._guard = _Guard(planner)
         self._predicted: dict[str, tuple[int, int]] = {}

@@ -20,14 +20,19 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
     def _lookup(self) -> LookupSettings | None:
         return LookupSettings.of(self.vllm_config)
 
+    @cached_property
+    def _drafts_by_suffix(self) -> bool:
+        return getattr(self.vllm_config.speculative_config, "method", None) == "suffix"
+
     async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
         ctx = request_context.current.get()
         try:
             if self.refusal is not None:
                 raise self.refusal
             refuse_what_would_fail(params)
+            adapter = options.get("lora_request")
             params = with_lookup_args(
-                params, prompt, options.get("lora_request"), ctx, self._lookup
+                params, prompt, adapter, ctx, self._lookup, self._drafts_by_suffix
             )
             if ctx is not None:
                 self._apply_context(ctx, options)

@@ -7,10 +7,11 @@ from typing import Any
 
 from ...request_context import RequestContext
 from ..messages import wire
+from .teams import team_of
 
-# Scopes are keyed hashes, so that a client cannot search for a cache_salt with another key's scope.
+# Scopes are keyed hashes, so that no client can search for a cache_salt with another team's scope.
 _SECRET = secrets.token_bytes(32)
-_OURS = frozenset({wire.PREDICTION, wire.SCOPE})
+_OURS = frozenset({wire.PREDICTION, wire.SCOPE, wire.SUFFIX_SCOPE})
 _LEAD_IN = 7
 
 
@@ -20,6 +21,7 @@ def with_lookup_args(
     adapter: Any,
     ctx: RequestContext | None,
     lookup: wire.LookupSettings | None,
+    suffix: bool = False,
 ) -> Any:
     """Returns a copy if anything changes, because several prompts may share `params`."""
     ours: dict[str, Any] = {}
@@ -29,6 +31,8 @@ def with_lookup_args(
             ours[wire.PREDICTION] = _end_of(prompt) + ctx.prediction
         if lookup.shared:
             ours[wire.SCOPE] = _scope(ctx, prompt, adapter)
+    if suffix and ctx is not None:
+        ours[wire.SUFFIX_SCOPE] = _scope(ctx, prompt, adapter)
     given = wire.extra_args(params)
     if not ours and _OURS.isdisjoint(given):
         return params
@@ -47,5 +51,5 @@ def _scope(ctx: RequestContext, prompt: Any, adapter: Any) -> int:
     # vLLM does not carry the body's salt into every prompt that it makes from a request.
     salt = (prompt.get("cache_salt") if isinstance(prompt, dict) else None) or ctx.cache_salt
     lora = adapter and (adapter.lora_name, adapter.lora_int_id, adapter.lora_path)
-    parts = ascii((ctx.key_digest, salt or None, lora)).encode()
+    parts = ascii((team_of(ctx), salt or None, lora)).encode()
     return 1 + int.from_bytes(hashlib.blake2b(parts, key=_SECRET, digest_size=8).digest()) % 2**62

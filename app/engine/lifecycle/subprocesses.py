@@ -12,6 +12,7 @@ from typing import Any
 
 from ...errors import DraftgateError
 from ...utils import log_queue
+from ..patches.core.crash_redaction import withhold_callers_text
 from . import reaper
 from .startup_errors import cause_of, hint_for
 
@@ -93,6 +94,7 @@ def _init_child() -> None:
         os._exit(1)
     spawn.get_preparation_data = _with_child_init
     log_queue.install()  # Else a log that nobody reads would stall the engine.
+    withhold_callers_text()  # First, because the cause is logged too.
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_record_cause)
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 PREDICTION = "draftgate_prediction"
 # From 1 to 2**62. Requests share answers only within one scope. One with no scope shares nothing.
 SCOPE = "draftgate_scope"
+# The same number for vLLM's `suffix`, which shares answers whatever the lookup's mode is.
+SUFFIX_SCOPE = "draftgate_suffix_scope"
 MAX_PREDICTED = 32768
 
 # A key of `EngineCoreOutput.trace_headers`, the only field with room for our data. Its value is
@@ -58,3 +60,8 @@ class LookupCommand(NamedTuple):
 
 def extra_args(params: Any) -> dict[str, Any]:
     return (params and params.extra_args) or {}
+
+
+def suffix_scope(params: Any) -> int:
+    """0 for the requests of a warm-up, which no client's has."""
+    return int(extra_args(params).get(SUFFIX_SCOPE, 0))

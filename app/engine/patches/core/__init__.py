@@ -25,13 +25,27 @@ PATCHES = (
         module="lifecycle.subprocesses",
     ),
     Patch(
-        "prediction_redaction",
+        "crash_redaction",
         "core",
         "safety",
         [
             Target(
-                "vllm.sampling_params", ["SamplingParams.__repr__", "SamplingParams.extra_args"]
+                "vllm.logging_utils.dump_input",
+                ["_dump_engine_exception(*scheduler_output)"],
+                ['"Dumping scheduler output for model execution: %s"', "init_logger(__name__)"],
             ),
+            Target(
+                "vllm.v1.core.sched.output",
+                [
+                    "SchedulerOutput.num_scheduled_tokens",
+                    "SchedulerOutput.scheduled_spec_decode_tokens",
+                    "CachedRequestData.num_computed_tokens",
+                    "NewRequestData.num_computed_tokens",
+                ],
+            ),
+            Target("vllm.sampling_params", ["SamplingParams.structured_outputs"]),
+            Target("vllm.v1.structured_output", texts=["init_logger(__name__)"]),
+            Target("vllm.v1.structured_output.backend_guidance", texts=['"LLMatcher error: %s"']),
         ],
     ),
     Patch(

@@ -7,6 +7,7 @@ _ASYNC_LLM = "vllm.v1.engine.async_llm"
 _OUTPUT_PROCESSOR = "vllm.v1.engine.output_processor"
 _OPENAI = "vllm.entrypoints.openai"
 _SERVE = "vllm.entrypoints.serve"
+_RESPONSES = "OpenAIServingResponses"
 
 PATCHES = (
     Patch(
@@ -141,7 +142,52 @@ PATCHES = (
         "background_responses",
         "API",
         "safety",
-        [Target(f"{_OPENAI}.responses.serving", texts=["self.background_tasks[response"])],
+        [
+            Target(
+                f"{_OPENAI}.responses.serving",
+                [f"{_RESPONSES}.responses_background_stream_generator(response_id starting_after)"],
+                [
+                    "self.background_tasks[response",
+                    "self.event_store[request.request_id] = (event_deque, new_event_signal)",
+                ],
+            )
+        ],
+    ),
+    Patch(
+        "team_responses",
+        "API",
+        "safety",
+        [
+            Target(
+                f"{_OPENAI}.responses.serving",
+                [
+                    f"{_RESPONSES}.{name}"
+                    for name in (
+                        *("response_store", "msg_store", "event_store", "background_tasks"),
+                        "_initialize_tool_sessions(request)",
+                    )
+                ],
+            )
+        ],
+    ),
+    Patch(
+        "team_caches",
+        "API",
+        "safety",
+        [
+            Target(_ASYNC_LLM, texts=["self.input_processor.assign_request_id(request)"]),
+            Target("vllm.v1.engine", ["EngineCoreRequest.cache_salt"]),
+            Target(
+                "vllm.renderers.base",
+                ["BaseRenderer._mm_executor", "BaseRenderer._process_multimodal"],
+                ["await self._process_multimodal_async("],
+            ),
+            Target(
+                "vllm.multimodal.processing.inputs",
+                ["ProcessorInputs.get_mm_hashes", "ProcessorInputs.mm_uuid_items"],
+            ),
+            Target("vllm.multimodal.processing.processor", texts=["inputs.get_mm_hashes("]),
+        ],
     ),
     Patch(
         "prediction",

@@ -1,0 +1,1 @@
+"""The corpus of vLLM's `suffix` drafter, divided by scope, for each model runner."""
