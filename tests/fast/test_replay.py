@@ -3,7 +3,9 @@
 import asyncio
 import json
 import random
+import sqlite3
 import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -19,7 +21,8 @@ from app.lab.client.endpoint import Endpoint
 from app.lab.client.load import run_load
 from app.lab.client.refusals import with_hint
 from app.lab.client.spec import LoadSpec
-from app.lab.client.stream import Sample, timed_request
+from app.lab.client.stream import UNSTREAMED, Sample, timed_request
+from app.lab.train.requests import Requests
 from app.lab.workloads import Prompt, read_workload
 from tests.fast.test_workload_shapes import recorded
 from tests.fast.toy import CONTEXT, Toy, as_events, text_of
@@ -156,6 +159,34 @@ def test_recorded_embeddings_and_a_prompt_that_asks_to_be_cut_are_not_left_out(s
     first, second, third = LoadSpec("m", fitted.prompts).bodies(3)
     assert first == {"model": "m", "prompt_embeds": "AA", "max_tokens": 3}
     assert (second["prompt_embeds"], third["truncate_prompt_tokens"]) == ("BB", 9)
+
+
+ODD_RECORDING = b"".join(
+    [
+        recorded("/v1/chat/completions/batch", {"messages": [user("a"), user("b")]}, 3, 3),
+        recorded("/v1/completions", {"prompt": "c", "use_beam_search": True, "n": 2}, 3),
+        recorded("/v1/completions", {"prompt": "d", "prompt_logprobs": 1}, 3),
+        recorded("/v1/completions", {"prompt": "e", "prediction": {"content": "\ud83d"}}, 3),
+    ]
+)
+
+
+def test_verify_takes_every_kind_of_recorded_request(draftgate, serve, write, prompt_counters):
+    toy = Toy(1)
+    servers = [f"--url={serve(toy.app())}", f"--reference-url={serve(Toy(2, drafts=False).app())}"]
+    outcome = draftgate("verify", *servers, f"--workload={write(ODD_RECORDING, 'w')}")
+    assert outcome.code == 0
+    assert set(map(text_of, toy.bodies)) >= set("abcde")
+    assert not any(name in body for body in toy.bodies for name in UNSTREAMED)
+
+
+def test_train_can_stream_the_answer_to_every_kind_of_recorded_request(write):
+    options = SimpleNamespace(model="m", max_tokens=None, temperature=0, chat=True)
+    requests = Requests(SimpleNamespace(db=sqlite3.connect(":memory:")), options)
+    bodies = requests.load(read_workload(write(ODD_RECORDING, "w"))).bodies(5)
+    assert list(map(text_of, bodies)) == list("abcde")
+    assert not any(name in body for body in bodies for name in (*UNSTREAMED, "n"))
+    assert b'"?"' in httpx.Request("POST", "http://127.0.0.1/", json=bodies).content
 
 
 def test_a_raw_request_goes_to_the_completions_route(serve):

@@ -70,7 +70,7 @@ def test_a_day_and_a_time_in_two_columns_are_one_moment(write):
     ("spellings", "cause"),
     [
         (["02/03/2026 09:00", "2026-03-13T09:00"], "its day from its month"),
-        (["02/03/2026", "13/03/2026", "03/13/2026"], "its day from its month"),
+        (["02/03/2026", "04/03/2026", "13/03/2026", "03/13/2026"], "its day from its month"),
         (["26-03-13 09:00"], "its day from its month"),
         (["Mar 2 09:00:00"], "not a whole date"),
         (["09:00:00"], "not a whole date"),

@@ -391,6 +391,7 @@ STEPS = [CHAT[1], say("assistant", "Thought: look."), say("assistant", "Thought:
         ([ASKED], CHAT[1:2]),
         (OTEL[0], CHAT[1:2]),
         (json.dumps(ASKED), CHAT[1:2]),
+        ('{"a": 1} as YAML', [say("user", '{"a": 1} as YAML')]),
         (STEPS, STEPS),
         (
             [*CHAT[:2], say("tool", json.dumps([CALL])), say("tool", SAID)],
@@ -440,7 +441,8 @@ def test_a_generations_input_is_sent_whole(write, given, messages):
         (generation({"messages": CHAT, "memory": "She lives in Porto."}), '"memory"'),
         (generation({"messages": CHAT, "tools": [{"what": "Tells the weather."}]}), "tools.what"),
         (generation({"content": "role"}), "no known shape"),
-        (generation(json.dumps(CHAT)[:90]), 'cut this "input" short'),
+        (generation(json.dumps(CHAT)[:43]), "cut short"),
+        (generation({"call": {"messages": CHAT}, "memory": "She is in Porto."}), '"memory"'),
         (generation(None), "logged without its input"),
         (generation([say("user", "__REDACTED__")]), "redacted"),
         (generation([say("user", [{"type": "input_file", "file_id": "f"}])]), '"input_file" part'),

@@ -64,7 +64,7 @@ def sample_workload(
         method = f"consecutive arrivals, {method}"
     else:
         raise UsageError(f"A pipe such as {path} cannot be read twice for its times. Name a file.")
-    if contiguous and reading.clock.fault:
+    if contiguous and reading.clock.fault and reading.clock.faults >= reading.timed_requests:
         raise UsageError(printable(f"{path}, {reading.clock.fault}"))
     reading.warn()
     if contiguous and not reading.timed_requests:

@@ -169,10 +169,10 @@ class _Chat:
         if call:
             self._waiting.remove(call)
         message = {"role": "tool", "content": result.content}
-        if call_id := result.id or (call and call["id"]):
-            message["tool_call_id"] = call_id
         if name := blank.get("name") or (not call and result.name):
             message["name"] = name
+        if call_id := result.id or (call and call["id"]):
+            message["tool_call_id"] = call_id
         self.messages.append(message)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...recording.format import VERSION
-from .fields import Fields, integer_of, is_bookkeeping, number_of
+from .fields import Fields, is_bookkeeping, number_of
 from .prompt import CHAT_ONLY, Prompt
 from .records import BadFile, BadRecord, NoRequest
 from .settings import SETTINGS, chat_settings
@@ -19,7 +19,7 @@ from .settings import SETTINGS, chat_settings
 # JSON can hold these, and the gateway takes them, but no other file or client of ours does.
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 _FINITE = {"Infinity": 1e300, "-Infinity": -1e300, "NaN": 0}
-# A message in these would be refused again. Others, such as a timeout, depend on the load.
+# A request with one of these would be refused again. Others, such as a timeout, depend on the load.
 _REFUSED = (400, 422)
 
 
@@ -95,10 +95,9 @@ def _as_they_came(route: str, body: Fields, unsent: set[str]) -> list[Prompt]:
     if "max_completion_tokens" in given and "/chat/" in route:
         given["max_tokens"] = given.pop("max_completion_tokens")
     extra = {key: value for key, value in given.items() if key in SETTINGS}
-    # vLLM takes "2" for 2, and we count with these.
-    extra |= {
-        key: integer_of(extra[key]) for key in ("n", "max_tokens", "min_tokens") if key in extra
-    }
+    # vLLM takes "2" for 2, and we count with these numbers.
+    converted = chat_settings(extra, set(), name_unknown=False)
+    extra |= {key: value for key, value in converted.items() if type(value) in (int, float)}
     asked = ("messages", "prompt", "prompt_embeds")
     unsent.update(key for key in given.keys() - {*extra, *asked} if not is_bookkeeping(key))
     if "/chat/" not in route:

@@ -15,32 +15,24 @@ from .fields import (
     first_key,
     fold_keys,
     has_only_lengths,
-    object_of,
     parsed,
     text_of,
     words,
 )
-from .losses import is_prose, lost, require_kept, require_logged
-from .messages import chat_messages, is_conversation, require_calls
+from .losses import is_prose, require_kept
+from .messages import chat_messages, is_conversation
 from .parts import plain_content
 from .prompt import Conversation, Prompt
-from .questions import CONTEXTS, take_context, take_question
+from .questions import take_context, take_question
 from .recordings import raw_prompts
 from .records import LONGEST_RECORD, NO_TEXT, SHAPES, BadRecord, NoRequest, too_long
-from .settings import chat_settings, other_fields, with_groups
+from .settings import chat_settings, with_groups
 from .times import TIMES, Clock
 from .tools import is_definition, with_chat_tools
-from .traces import TRACED, traced_layers
+from .traces import traced_layers
 from .turns import Turns
+from .whole import HISTORIES, require_whole
 
-_HISTORIES = words("history chat_history message_history conversation_history")
-# Even in a data set, whose other columns may be anything, these are part of what is asked.
-_OF_THE_PROMPT = (
-    *(*_HISTORIES, *CONTEXTS),
-    *words("intermediate_steps agent_scratchpad previous_input_messages suffix preamble"),
-)
-# Each stands for text that only the first server has.
-_REFERENCES = words("previous_response_id cached_content")
 # A record with one of these is a line of a log, and not a whole conversation.
 _OF_A_REQUEST = words("model stream response usage call_type trace_id request_id")
 # A fine-tuning file has these too.
@@ -96,7 +88,9 @@ def prompts_of(
     for outer in layers[1:]:
         extra = chat_settings(outer, unsent, name_unknown=False) | extra
     extra = with_chat_tools(extra, unsent)
-    _check_whole(asked, [fields, *layers[1:]], route)
+    # The last request of a conversation has all the others in it.
+    whole = asked.requests[-1:] if asked.kind == "conversation" else asked.requests
+    require_whole(whole, [fields, *layers[1:]], route)
     if asked.kind == "single":
         extra |= _settle_last_answer(asked.requests[0], route, answered)
     _check_sendable(asked, extra, where)
@@ -120,31 +114,6 @@ def prompts_of(
         )
         for place, messages in enumerate(asked.requests)
     ]
-
-
-def _check_whole(asked: _Asked, layers: list[Fields], route: str | None) -> None:
-    """`layers[0]` has the fields of the request that were not read as its messages."""
-    whole = asked.requests[-1:] if asked.kind == "conversation" else asked.requests
-    require_logged(whole)
-    for layer in layers:
-        for group in with_groups(layer):
-            if key := first_key(group, _REFERENCES):
-                raise lost(f'the text that "{key}" stands for')
-    left = other_fields(layers[0])
-    if route == "responses" and (key := first_key(left, ("conversation", "prompt"))):
-        raise lost(f'the text that "{key}" stands for')
-    require_kept({key: left[key] for key in _OF_THE_PROMPT if key in left}, whole, "")
-    for outer in layers[1:] if route is None else ():
-        # Around a request, an object such as `context` is the logger's own.
-        given = (key for key in _OF_THE_PROMPT if key in outer and not object_of(outer[key]))
-        require_kept({key: outer[key] for key in given}, whole, "")
-    if any(TRACED in layer for layer in layers[1:]):
-        # A generation's input is what its framework gave the model, whatever the fields' names.
-        require_kept(left, whole, "", only_prose=True)
-    for messages in whole if route is None else ():
-        require_calls(messages)
-        if not any(message["content"] for message in messages):
-            raise BadRecord("every message is empty. Log the requests with their content.")
 
 
 def _take_system(fields: Fields, around: list[Fields]) -> Conversation:
@@ -269,7 +238,7 @@ def _from_first_question(messages: Conversation) -> Conversation:
 
 def _take_history(fields: Fields, unsent: set[str]) -> Conversation:
     """Earlier turns, as messages or as pairs of a question and its answer."""
-    key = first_key(fields, _HISTORIES)
+    key = first_key(fields, HISTORIES)
     history = parsed(fields[key]) if key else None
     if key and is_conversation(history):
         del fields[key]

@@ -1,5 +1,6 @@
 """The model's request in a trace: of Langfuse, of LangSmith, or a span of OpenTelemetry."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,7 @@ _OPERATIONS = words("gen_ai.operation.name openinference.span.kind llm.request.t
 _GENERATES = re.compile(r"chat.*|(text_)?completions?|generate_content|llm|responses?", re.I)
 # Vercel's SDK wraps the requests of all its steps in one span, which Langfuse calls a generation.
 _AROUND_STEPS = re.compile(r"(.*:)?ai\.(generate|stream)(Text|Object)")
+_START_OF_JSON = re.compile(r"""\"?[\[\s]*\{\s*\\?["']""")
 _OTLP = words("resourceSpans scopeSpans spans")
 _NO_INPUT = "this generation was logged without its input. Turn the capture of content on."
 
@@ -56,10 +58,11 @@ def traced_layers(fields: Fields) -> list[Fields] | None:
     kind = str(fields.get("type") or fields.get("run_type") or "").lower()
     if "project_id" in fields and not kind and parsed(fields.get("observations")):
         raise BadRecord("this trace has only the ids of its steps. Export the observations.")
-    untyped = not kind and "trace_id" in fields and bool(object_of(fields.get("input")))
-    if (kind in ("generation", "llm") or untyped) and not (
-        ASKING - {"input", "inputs"}
-    ) & fields.keys():
+    has_input = "trace_id" in fields and "input" in fields
+    generates = kind in ("generation", "llm") or (
+        not kind and has_input and bool(object_of(fields["input"]))
+    )
+    if generates and (has_input or ASKING.isdisjoint(fields.keys() - {"input", "inputs"})):
         given = fields.get("input", fields.get("inputs"))
     elif "run_type" in fields and kind != "llm":
         raise NoRequest(NOT_A_GENERATION)
@@ -86,8 +89,8 @@ def _read_input(given: Any) -> list[Fields]:
     """Empty if it is missing, or in no known shape."""
     value = parsed(given)
     if isinstance(value, str):
-        if re.match(r'"?(\[\s*)?\{\s*\\?["\']\w+\\?["\']\s*:.*[^\]}\s]\s*$', value, re.S):
-            raise BadRecord('the logger has cut this "input" short. Raise its limit on size.')
+        if _is_cut(value):
+            raise BadRecord('this "input" is cut short, or is not JSON. Log it whole, as JSON.')
         unquoted = parsed(f"[{value}]") if value.startswith('"') else None
         # Langfuse's CSV has even a plain text as JSON.
         value = unquoted[0] if isinstance(unquoted, list) and len(unquoted) == 1 else value
@@ -106,6 +109,17 @@ def _read_input(given: Any) -> list[Fields]:
             others = object_of(request.get("kwargs")) | ({"args": rest} if rest else {})
             return inner and [inner[0] | others, *inner[1:]]
     return request_layers(request)
+
+
+def _is_cut(text: str) -> bool:
+    """A prompt may begin with whole JSON and go on in words."""
+    if not _START_OF_JSON.match(text):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(text)
+    except ValueError:
+        return True
+    return False
 
 
 def _events(span: Fields) -> list[Fields]:
