@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..utils.files import read_text
+from .key_file import read_key
 from .keys import checked_key
 from .sources.environment import METRICS_KEY_VARIABLE
 
@@ -29,6 +30,7 @@ class MetricsKeyFile:
         key = checked_key(read_text(self.path, "metrics key file", _MAX_BYTES), str(self.path))
         if not (key.isascii() and key.isprintable()):
             raise UsageError(f"{self.path}: the metrics key is one line of ASCII. Keep only that.")
+        read_key(key, str(self.path))  # It refuses a hash that is cut short.
         return key
 
     def create(self) -> None:

@@ -154,8 +154,8 @@ def flood(server: ServerProcess, sender: Executor, pairs: int, *, rested: bool) 
     )
 
 
-async def _serve(url: str, names: Iterator[str], scraped: bool) -> int:
-    """One request for each name, beside one scrape. It returns their number."""
+async def _serve(url: str, names: Iterator[str], scraper: str | None) -> int:
+    """One request for each name, beside one scrape with `scraper`'s key. Returns their number."""
     chance, count = random.Random(0), itertools.count()
 
     async def work(client: aiohttp.ClientSession) -> None:
@@ -165,8 +165,9 @@ async def _serve(url: str, names: Iterator[str], scraped: bool) -> int:
             next(count)
 
     async def scrape(client: aiohttp.ClientSession) -> None:
-        if scraped:
-            async with client.get("/metrics", raise_for_status=True) as response:
+        if scraper:
+            headers = {"x-api-key": f"sk-{scraper}"}
+            async with client.get("/metrics", headers=headers, raise_for_status=True) as response:
                 await response.read()
 
     async with session(url) as client:
@@ -210,8 +211,9 @@ def many_keys(server: ServerProcess, path: Path, rounds: int) -> ManyKeys:
     callers = {side: itertools.cycle(keys) for side, (_, keys) in files.items()}
     text, keys = files["limited"]
     _load(server, path, text, keys[0])
-    asyncio.run(_serve(server.url, iter(keys), False))  # Each name gets its series.
-    scrape = httpx.get(f"{server.url}/metrics", trust_env=False).content
+    asyncio.run(_serve(server.url, iter(keys), None))  # Each name gets its series.
+    headers = {"x-api-key": f"sk-{keys[0]}"}  # With no key, a scrape has none of those series.
+    scrape = httpx.get(f"{server.url}/metrics", headers=headers, trust_env=False).content
     speeds: dict[str, list[float]] = {side: [] for side in files}
     costs: dict[str, list[float]] = {side: [] for side in files}
     for number in range(rounds):
@@ -220,7 +222,7 @@ def many_keys(server: ServerProcess, path: Path, rounds: int) -> ManyKeys:
             _load(server, path, text, keys[0])
             before, started = server.front_end_seconds(), time.perf_counter()
             turn = _until(started + _SCRAPE_SECONDS, callers[side])
-            count = asyncio.run(_serve(server.url, turn, scraped=side != "one"))
+            count = asyncio.run(_serve(server.url, turn, None if side == "one" else keys[0]))
             speeds[side].append(count / (time.perf_counter() - started))
             costs[side].append(1000 * (server.front_end_seconds() - before) / count)
     return ManyKeys(

@@ -14,7 +14,7 @@ from app.api.keys.ring import KeyRing
 from app.config import load_deployment
 from app.config.deployment import Server
 from app.config.exposure import lacks_required_key
-from app.config.key_file import read_key_file
+from app.config.key_file import digest_of, read_key_file
 from app.config.metrics_key import MetricsKeyFile
 from app.errors import UsageError
 from app.metrics import Metrics
@@ -155,7 +155,12 @@ def test_gateways_that_start_together_agree_on_one_random_metrics_key(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "text", "words"),
-    [("key", "", "is empty"), ("key", "s3cret\nb", "one line"), ("no/key", None, "Cannot make")],
+    [
+        ("key", "", "is empty"),
+        ("key", "s3cret\nb", "one line"),
+        ("key", "sha256:abc", "hash"),
+        ("no/key", None, "Cannot make"),
+    ],
 )
 def test_a_wrong_metrics_key_refuses_the_start(draftgate, monkeypatch, tmp_path, name, text, words):
     if text is not None:
@@ -170,6 +175,7 @@ def test_status_reads_closed_metrics_with_the_metrics_key(serve, draftgate, monk
     file.create()
     parts = AdmissionQueue(8), Metrics("m", "none", 0, 60), Server(close_metrics=True)
     url = serve(create_app(Backend(log_requests=False), *parts, KeyRing(["k"]), metrics_key=file))
+    monkeypatch.setenv("DRAFTGATE_API_KEY", f"sha256:{digest_of('k').hex()}")
     assert draftgate("status", f"--url={url}").code == 1
     monkeypatch.setenv("DRAFTGATE_METRICS_KEY_FILE", str(file.path))
     assert json.loads(draftgate("status", f"--url={url}", "--json").out)["model"] == "m"
