@@ -2,13 +2,18 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from secrets import token_hex
 from typing import Any
 
+from .credentials import remove_credentials
+
 VERSION = 1
 FILES = "requests-*.jsonl"
+# Exactly the names that `new_file_name` gives. FILES also matches a user's `requests-2025.jsonl`.
+OWN_FILE = re.compile(r"requests-[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-[0-9a-f]{8}\.jsonl")
 _OVERHEAD_BYTES = 500
 
 
@@ -74,13 +79,20 @@ def encode(transcript: Transcript, fields: dict[str, Any]) -> bytes:
 
 
 def _one_line(body: bytes) -> bytes:
-    # Parsing holds the GIL, so a plain body is copied. In JSON, a raw line end is only white space.
-    may_hold_secret = any(sign in body for sign in (b"api_key", b"cache_salt", b"\\u00"))
-    if not may_hold_secret and body.startswith(b"{") and b"\0" not in body:
-        return body.replace(b"\n", b" ").replace(b"\r", b" ")
-    fields = json.loads(body)
-    fields.pop("api_key", None)  # Some clients repeat their key here.
+    repeats_a_name = False
+
+    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal repeats_a_name
+        repeats_a_name |= len(fields := dict(pairs)) < len(pairs)
+        return fields
+
+    fields = json.loads(body, object_pairs_hook=as_dict)
+    # Of a repeated name only the last value is seen, so the others must not be copied.
+    changed = remove_credentials(fields) or repeats_a_name
     if isinstance(salt := fields.get("cache_salt"), str):
         # A salt is a secret. Its digest keeps the same requests apart in a replay.
         fields["cache_salt"] = hashlib.sha256(salt.encode(errors="replace")).hexdigest()
+    elif not changed and body.startswith(b"{") and b"\0" not in body:
+        # Copying is cheaper than encoding. In JSON, a raw line end is only white space.
+        return body.replace(b"\n", b" ").replace(b"\r", b" ")
     return json.dumps(fields, separators=(",", ":")).encode()

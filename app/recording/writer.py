@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from .format import FILES, Transcript, encode, new_file_name
+from .format import OWN_FILE, Transcript, encode, new_file_name
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +18,8 @@ DROP_REASONS = ("backlog", "size", "error")
 _MAX_BACKLOG_BYTES = 64 << 20
 # The oldest file is deleted whole, so at least 7/8 of the cap is kept.
 _FILES_IN_CAP = 8
+# Gateways that share a folder pass the cap a little. This many times the cap is a wrong setting.
+_FAR_OVER_CAP = 2
 _FLUSH_SECONDS = 5
 _BATCH_SECONDS, _BATCH_BYTES = 0.2, 1 << 20
 
@@ -42,11 +44,18 @@ class RecordWriter:
             probe = self.folder / f".{new_file_name()}"
             probe.touch(mode=0o600)
             probe.unlink()
+            held = sum(self._own_files().values())
         except OSError as error:
             raise UsageError(
                 f"Cannot record in {self.folder}: {error.strerror}. "
                 "Give --record a folder that this user may write in."
             ) from error
+        if held > _FAR_OVER_CAP * self._max_bytes:
+            raise UsageError(
+                f"{self.folder} holds {held:,} bytes of recordings, and --record-max-bytes is "
+                f"{self._max_bytes:,}, so most of them would be deleted. Raise it to {held} or "
+                "more, move the files away, or give --record another folder."
+            )
         self._thread.start()
 
     def put(self, transcript: Transcript, fields: dict[str, Any]) -> None:
@@ -130,11 +139,26 @@ class RecordWriter:
         return self._descriptor, 0
 
     def _delete_oldest(self, room: int) -> None:
-        for path in sorted(self.folder.glob(FILES), reverse=True):
-            with contextlib.suppress(FileNotFoundError):
-                room -= path.stat().st_size
-                if room < 0:
-                    path.unlink()
+        for name, size in sorted(self._own_files().items(), reverse=True):
+            room -= size
+            if room < 0:
+                with contextlib.suppress(FileNotFoundError):
+                    (self.folder / name).unlink()
+                    logger.info(
+                        "Deleted the recording %s (%d bytes), to keep within --record-max-bytes.",
+                        name,
+                        size,
+                    )
+
+    def _own_files(self) -> dict[str, int]:
+        """The size of each file that a gateway wrote. No other file is counted or deleted."""
+        sizes = {}
+        with os.scandir(self.folder) as entries:
+            for entry in entries:
+                if OWN_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    with contextlib.suppress(FileNotFoundError):  # Another gateway deleted it.
+                        sizes[entry.name] = entry.stat().st_size
+        return sizes
 
     def _close_file(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -81,6 +81,28 @@ def test_every_route_is_recorded_without_the_key(ngram, route, fields):
     assert KEY.encode() not in recorded(ngram)
 
 
+MCP = {"type": "mcp", "server_label": "wiki"}
+ACCESS = {"authorization": "s3cret", "headers": {"X-Wiki": "s3cret"}}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "name"),
+    [
+        ("/v1/responses", {"input": QUESTION, "max_output_tokens": 1}, "tools"),
+        ("/v1/messages", {"messages": QUESTION, "max_tokens": 1}, "mcp_servers"),
+        ("/v1/chat/completions", {"messages": QUESTION, "max_tokens": 1}, "mcp_servers"),
+        ("/v1/chat/completions/batch", {"messages": [QUESTION], "max_tokens": 1}, "mcp_servers"),
+        ("/v1/completions", {"prompt": "One, two,", "max_tokens": 1}, "mcp_servers"),
+    ],
+)
+def test_no_route_records_a_tools_credentials(ngram, route, fields, name):
+    body = {"model": TARGET, **fields, **({"tool_choice": "none"} if name == "tools" else {})}
+    tool = MCP | ACCESS | {"server_url": f"{ngram.url}/s3cret"}
+    _, record = send(ngram, route, body | {name: [tool]})
+    assert record["body"] == body | {name: [MCP]}
+    assert b"s3cret" not in recorded(ngram)
+
+
 def test_a_stream_whose_client_left_is_recorded_as_cut_off(ngram):
     body = COUNT | {"max_tokens": 900, "ignore_eos": True, "stream": True}
     with ngram.http.stream("POST", "/v1/completions", json=body) as response:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import random
 import shutil
@@ -18,9 +19,10 @@ from app.api.recorder import HEADER, Recorder
 from app.config import load_deployment
 from app.errors import UsageError
 from app.recording import writer as writing
-from app.recording.format import Transcript, encode
+from app.recording.format import OWN_FILE, Transcript, encode, new_file_name
 from app.recording.writer import RecordWriter
 from app.request_context import RequestContext
+from tests.support import ROOT
 
 
 def transcript(text="a"):
@@ -76,6 +78,100 @@ def test_a_secret_field_is_not_kept(name):
     assert b"s3cret" not in encode(Transcript(b'{"%s": "s3cret"}' % name.encode(), 0), {})
 
 
+def recorded(body):
+    return json.loads(encode(Transcript(json.dumps(body).encode(), 0), {}))["body"]
+
+
+MCP = {"type": "mcp", "server_label": "wiki", "allowed_tools": ["find"]}
+MCP_ACCESS = {
+    "server_url": "https://wiki.example/s3cret/mcp",
+    "authorization": "s3cret",
+    "headers": {"X-Wiki": "s3cret"},
+}
+DOMAIN_SECRETS = {"domain_secrets": [{"domain": "a.example", "name": "A", "value": "s3cret"}]}
+
+
+@pytest.mark.parametrize(
+    ("body_with", "credentials"),
+    [
+        (lambda more: {"input": "a", "tools": [MCP | more]}, MCP_ACCESS),
+        (lambda more: {"input": [{"type": "additional_tools", "tools": [MCP | more]}]}, MCP_ACCESS),
+        (lambda more: {"messages": [[{"role": "system", "tools": [MCP | more]}]]}, MCP_ACCESS),
+        (
+            lambda more: {"tool_choice": {"type": "allowed_tools", "tools": [MCP | more]}},
+            MCP_ACCESS,
+        ),
+        (lambda more: {"tools": [{"container": {"network_policy": more}}]}, DOMAIN_SECRETS),
+        (
+            lambda more: {"mcp_servers": [{"type": "url", "name": "wiki"} | more]},
+            {"url": "https://s3cret.example", "authorization_token": "s3cret"},
+        ),
+        (
+            lambda more: {"data_sources": [{"parameters": {"index_name": "a"} | more}]},
+            {"authentication": {"key": "s3cret"}, "connection_string": "s3cret"},
+        ),
+        (lambda more: {"metadata": {"team": "a"} | more}, {"user_api_key": "s3cret"}),
+        (lambda more: {"vllm_xargs": {"depth": 2} | more}, {"hf_token": "s3cret"}),
+        (
+            lambda more: {"prompt": "a"} | more,
+            dict.fromkeys(["apiKey", "X-API-Key", "aws_secret_access_key", "api_base"], "s3cret")
+            | {"extra_headers": {"a": "s3cret"}},
+        ),
+    ],
+)
+def test_a_credential_is_removed_wherever_it_is_and_the_rest_stays(body_with, credentials):
+    for name, value in credentials.items():
+        assert recorded(body_with({name: value})) == body_with({})
+
+
+@pytest.mark.parametrize(
+    ("url", "kept"),
+    [
+        ("https://me:s3cret@a.example/a@2x.png?w=2", "https://a.example/a@2x.png?w=2"),
+        ("https://a.example/a.png?X-Amz-Date=1&X-Amz-Signature=s3cret", "https://a.example/a.png"),
+        ("https://a.example/a.png?sv=1&sig=s3cret", "https://a.example/a.png"),
+        ("https://a.example/image?id=monkey", "https://a.example/image?id=monkey"),
+        ("data:image/png;base64,a2V5", "data:image/png;base64,a2V5"),
+    ],
+)
+def test_a_mediums_url_loses_only_its_password_and_its_signature(url, kept):
+    def bodies(url):
+        parts = [{"image_url": {"url": url}}, {"source": {"type": "url", "url": url}}]
+        return [{"messages": [{"content": parts}]}, {"input": [{"content": [{"file_url": url}]}]}]
+
+    assert list(map(recorded, bodies(url))) == bodies(kept)
+
+
+def test_what_the_model_is_shown_stays_whatever_its_names_are():
+    login = {"password": "a", "url": "https://me:a@a.example/?key=a", "headers": {"a": "b"}}
+    schema = {"type": "object", "properties": {name: {"type": "string"} for name in login}}
+    body = {
+        "messages": [
+            {"role": "user", "content": login["url"]},
+            {"content": [{"type": "tool_use", "name": "log_in", "input": login}]},
+            {"tool_calls": [{"function": {"name": "log_in", "arguments": login}}]},
+        ],
+        "tools": [
+            {"type": "function", "function": {"name": "log_in", "parameters": schema}},
+            {"type": "function", "name": "log_in", "parameters": schema},
+            {"name": "log_in", "input_schema": schema, "input_examples": [login]},
+        ],
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "text": {"format": {"type": "json_schema", "schema": schema}},
+        "structured_outputs": {"json": schema},
+        "chat_template_kwargs": login,
+        "documents": [login],
+        "prompt_cache_key": "a",
+        "include_stop_token": True,
+    }
+    assert recorded(body) == body
+
+
+def test_a_repeated_name_hides_no_credential():
+    body = b'{"tools": [{"authorization": "s3cret"}], "tools": []}'
+    assert encode(Transcript(body, 0), {}).endswith(b'"body":{"tools":[]}}\n')
+
+
 def test_the_files_are_private_and_the_newest_records_stay_within_the_cap(start):
     writer, texts = start(8000), [f"{number:0100}" for number in range(300)]
     for text in texts:
@@ -100,13 +196,51 @@ def test_records_that_are_written_together_keep_their_order_and_the_cap(start):
     assert 70_000 < sum(path.stat().st_size for path in writer.folder.iterdir()) <= 100_000
 
 
-def test_rotation_deletes_no_other_file(start):
+def test_rotation_neither_deletes_nor_counts_a_file_that_no_gateway_wrote(start, tmp_path):
+    (folder := tmp_path / "traffic").mkdir()
+    own = new_file_name()
+    names = ["notes.jsonl", "requests-2025.jsonl", "requests-zzz.jsonl", f"{own}.gz"]
+    names.append(own.replace(".jsonl", " (copy).jsonl"))
+    for name in names:
+        (folder / name).write_text("x" * 5000)
+    (link := folder / new_file_name()).symlink_to("notes.jsonl")
+    (subfolder := folder / new_file_name()).mkdir()
     writer = start(2000)
-    (notes := writer.folder / "notes.jsonl").write_text("x" * 5000)
     for _ in range(100):
         writer.put(transcript(), {})
     writer.close()
-    assert notes.exists()
+    others = {link, subfolder, *(folder / name for name in names)}
+    assert all(path.exists() for path in others)
+    assert 1500 < sum(path.stat().st_size for path in set(folder.iterdir()) - others) <= 2000
+
+
+def earlier_recording(folder, files):
+    folder.mkdir()
+    for _ in range(files):
+        (folder / new_file_name()).write_text("x" * 1000)
+    return sorted(folder.iterdir())
+
+
+def test_each_file_that_is_deleted_is_logged(start, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    files = earlier_recording(tmp_path / "traffic", 6)
+    writer = start(4000)
+    writer.put(transcript(), {})
+    writer.close()
+    assert [path.exists() for path in files] == [False] * 3 + [True] * 3
+    assert [path.name in caplog.text for path in files] == [True] * 3 + [False] * 3
+
+
+def test_a_folder_far_over_the_cap_refuses_the_start_and_loses_nothing(start, tmp_path):
+    files = earlier_recording(tmp_path / "traffic", 6)
+    with pytest.raises(UsageError, match=r"holds 6,000 bytes.*is 1,000.*Raise it to 6000"):
+        start(1000)
+    assert sorted((tmp_path / "traffic").iterdir()) == files
+
+
+def test_the_files_of_a_stored_recording_are_a_gateways_own():
+    (path,) = (ROOT / "tests/fast/stored/recording-1").iterdir()
+    assert OWN_FILE.fullmatch(path.name)
 
 
 def test_a_full_disk_costs_its_records_and_leaves_whole_lines(start, monkeypatch, caplog):
