@@ -3,6 +3,7 @@
 With the names of GPUs, compile its kernel for those instead, and print each binary's size.
 """
 
+import inspect
 import json
 import sys
 from types import SimpleNamespace
@@ -45,6 +46,8 @@ class Worker:
                 enable_adaptive_verification=False,
             ),
         )
+        # vLLM may pass the states only to a speculator that names them.
+        assert "req_states" in inspect.signature(suffix.SuffixSpeculator).parameters
         self.speculator = suffix.SuffixSpeculator(config, torch.device("cpu"), self.states)
 
     def add(self, slot, scope, tokens):

@@ -3,6 +3,7 @@
 With this, a request drafts only from the answers of its own scope. This is for the V2 runner.
 """
 
+import functools
 from typing import Any
 
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -16,6 +17,7 @@ def apply() -> None:
     build, add = suffix.SuffixSpeculator.__init__, GPUModelRunner.add_requests
     corpus: ScopedCorpus | None = None  # A worker's process has one speculator at most.
 
+    @functools.wraps(build)  # vLLM reads the signature to choose the arguments.
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         nonlocal corpus
         build(self, *args, **kwargs)
