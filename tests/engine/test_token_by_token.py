@@ -17,9 +17,12 @@ ONE_BY_ONE = [(1, True)]
 ALL_AT_ONCE = [(10_000, True)]
 SLOW_CLIENT = [(1, False)]
 QUESTION = [{"role": "user", "content": "The weather in Porto, and the time in São Paulo?"}]
+HERMES, DEEPSEEK = FORMATS[0], FORMATS[5]
 USAGE = {"include_usage": True, "continuous_usage_stats": True}
-# The first stop string never ends the answer, and only makes vLLM hold text back.
-STOPS = [["never written"], ["both to", "Paulo"], ["Paulo"], ["é j"]]
+# This one never ends the answer, and only makes vLLM hold text back.
+UNMET = ["never written"]
+STOPS = [UNMET, ["both to", "Paulo"], ["Paulo"], ["é j"]]
+STOP = {"chat": "stop", "messages": "stop_sequences", "responses": "stop"}
 
 
 @pytest.fixture(scope="module", params=FORMATS, ids=str)
@@ -39,8 +42,7 @@ def some_steps(rng):
 
 
 def some_options(rng, form, route, length):
-    stop = "stop_sequences" if route == "messages" else "stop"
-    options = [{LIMITS[route]: rng.randint(1, length)}, {stop: rng.choice(STOPS)}]
+    options = [{LIMITS[route]: rng.randint(1, length)}, {STOP[route]: rng.choice(STOPS)}]
     if route == "chat":
         options += [{"logprobs": True, "top_logprobs": 1}, {"stream_options": USAGE}, {"n": 2}]
         options += [{"return_token_ids": True}, {"include_stop_str_in_output": True}]
@@ -69,12 +71,37 @@ def test_no_grouping_changes_the_stream(front, form, route):
     length = len(front.core.tokens)
     for options in [{}, *(some_options(rng, form, route, length) for _ in range(8))]:
         body = request(route, QUESTION) | options
-        expected = comparable(front.stream(front.vllms, route, body, ONE_BY_ONE))
+        # With a stop string, vLLM is wrong even at one token a step. The next two tests hold that.
+        reference = front.ours if STOP[route] in options else front.vllms
+        expected = comparable(front.stream(reference, route, body, ONE_BY_ONE))
         for steps in (ALL_AT_ONCE, SLOW_CLIENT, some_steps(rng), some_steps(rng)):
             assert comparable(front.stream(front.ours, route, body, steps)) == expected, options
 
 
-HERMES = FORMATS[0]
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_stop_string_that_is_never_met_changes_nothing(front, route):
+    body = request(route, QUESTION)
+    expected = comparable(front.stream(front.vllms, route, body, ONE_BY_ONE))
+    for steps in (ONE_BY_ONE, some_steps(random.Random(route))):
+        events = front.stream(front.ours, route, body | {STOP[route]: UNMET}, steps)
+        assert comparable(events) == expected
+
+
+@pytest.mark.parametrize("form", [HERMES, DEEPSEEK], ids=str, indirect=True)
+def test_a_stop_string_ends_a_stream_where_it_ends_the_unstreamed_answer(front):
+    body = request("chat", QUESTION) | {"stop": "é j", "logprobs": True, "top_logprobs": 1}
+    *chunks, last = front.stream(front.ours, "chat", body, [(8, True)])
+    body |= {"stream": False, "stream_options": None}
+    answer = front.run(front.open(front.vllms, "chat", body, ONE_BY_ONE))
+    whole, choices = answer.choices[0], [chunk["choices"][0] for chunk in chunks]
+
+    text = "".join(choice["delta"].get("content") or "" for choice in choices)
+    assert text.strip() == whole.message.content.strip() == "Let me look that up, at"
+    assert reasoning_of(chunks).strip() == whole.message.reasoning.strip() == THOUGHT
+    logprobs = [one["logprob"] for choice in choices[1:] for one in choice["logprobs"]["content"]]
+    assert logprobs == [one.logprob for one in whole.logprobs.content]
+    assert last["usage"] == answer.usage.model_dump(exclude_none=True)
+    assert (choices[-1]["finish_reason"], choices[-1]["stop_reason"]) == ("stop", "é j")
 
 
 @pytest.mark.parametrize("form", [HERMES], ids=str, indirect=True)
@@ -110,6 +137,22 @@ class TestWithTheShippedParsers:
 
         front.run(leave())
 
+    def test_an_aborted_stream_gets_the_tokens_that_were_waiting(self, front):
+        async def abort():
+            body = request("chat", QUESTION) | {"stop": UNMET, "return_token_ids": True}
+            stream = await front.open(front.ours, "chat", body, [(4, True)])
+            events = [await anext(stream)]
+            ((request_id, (_, made)),) = front.core.running.items()
+            await front.client.abort(request_id, internal=True)
+            return made, events + [event async for event in stream]
+
+        made, events = front.run(abort())
+        choices = [json.loads(event[6:])["choices"][0] for event in events[1:-2]]
+        assert [choice["token_ids"] for choice in choices] == [
+            [n] for n in front.core.tokens[:made]
+        ]
+        assert choices[-1]["finish_reason"] == "abort"
+
     def test_a_long_backlog_lets_other_tasks_run(self, front):
         async def read():
             turns, seen = [], set()
@@ -126,10 +169,3 @@ def test_with_no_parser_a_step_stays_one_chunk(tmp_path):
     with front_end(tmp_path, Format(None, None, THOUGHT, "")) as front:
         events = front.stream(front.ours, "chat", {"messages": QUESTION}, ALL_AT_ONCE)
     assert [event["choices"][0]["delta"]["content"] for event in events] == ["", THOUGHT]
-
-
-@pytest.mark.parametrize("steps", [[(32, True)], SLOW_CLIENT], ids=["wide steps", "a slow client"])
-def test_vllm_alone_loses_a_call(tmp_path, steps):
-    with front_end(tmp_path, FORMATS[-1]) as front:
-        events = front.stream(front.vllms, "messages", request("messages", QUESTION), steps)
-    assert len(calls_of(events)) < len(CALLS)

@@ -22,12 +22,10 @@ PATCHES = (
             ),
             Target(
                 "vllm.v1.engine.detokenizer",
-                [
-                    "BaseIncrementalDetokenizer.decode_next(next_token_id)",
-                    "BaseIncrementalDetokenizer.stop_buffer_length",
-                ],
+                ["BaseIncrementalDetokenizer.decode_next(next_token_id)"],
                 ["self.output_text += self.decode_next("],
             ),
+            Target("vllm.outputs", ["CompletionOutput.finished", "RequestOutput.finished"]),
             Target(
                 f"{_OPENAI}.chat_completion.serving",
                 ["OpenAIServingChat.parser_cls"],

@@ -4,13 +4,16 @@ In vLLM 0.32 to 0.36, what a parser streams depends on how the tokens are groupe
 one output, a tool call can lose its name or vanish. A step with a draft gives several, and vLLM
 also merges the outputs that a slow client has not taken yet. So outputs are split as the handler
 takes them, after any merging, and the engine's statistics still count whole steps.
+
+With a stop string, vLLM also sends a token's id before its text. A parser finds a marker by its id,
+so it then cuts the text in the wrong place. Here each token waits for its text.
 """
 
 import asyncio
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,42 +44,52 @@ def parse_token_by_token(state: Any, client: Any) -> None:
 
 
 class _Sequence:
-    """Notes how much text vLLM would send with each token, if it came in a step of its own."""
+    """Splits one choice's outputs into single tokens, each with its own text."""
 
     def __init__(self, detokenizer: Any) -> None:
-        # vLLM holds the end of the text back, because a stop string may begin there.
-        self._to_hold: int = detokenizer.stop_buffer_length
-        self._lengths: deque[int] = deque()
+        # The tokens that the handler has not had yet, with their logprobs, and their text so far.
+        self._waiting: deque[tuple[list[int], Any]] = deque()
+        self._text = ""
+        # How long each one's text is. The detokenizer may be ahead, so later tokens follow.
+        self._lengths = lengths = deque[int]()
         # Weak, or a cycle would keep each request's text until the next full collection.
         owner, decode_next = weakref.ref(detokenizer), type(detokenizer).decode_next
 
-        def decode_and_note(token: int) -> str:
+        def decode_and_measure(token: int) -> str:
             text: str = decode_next(owner(), token)
-            held = min(self._to_hold, len(text))
-            self._to_hold -= held
-            self._lengths.append(len(text) - held)
+            lengths.append(len(text))
             return text
 
-        detokenizer.decode_next = decode_and_note
+        detokenizer.decode_next = decode_and_measure
 
-    def split(self, whole: CompletionOutput) -> Iterator[CompletionOutput]:
-        start, last = 0, max(len(whole.token_ids) - 1, 0)
-        for position in range(last):
-            end = start + self._lengths.popleft()
-            yield CompletionOutput(
-                index=whole.index,
-                text=whole.text[start:end],
-                token_ids=[whole.token_ids[position]],
-                cumulative_logprob=None,
-                logprobs=whole.logprobs and whole.logprobs[position : position + 1],
+    def split(self, output: CompletionOutput) -> list[CompletionOutput]:
+        waiting, logprobs, finished = self._waiting, output.logprobs, output.finished()
+        for position, token in enumerate(output.token_ids):
+            waiting.append(([token], logprobs and logprobs[position : position + 1]))
+        text, start, pieces = self._text + output.text, 0, []
+        while len(waiting) > (1 if finished else 0):
+            end = start + self._lengths[0]
+            if end > len(text) and not finished:
+                break  # vLLM holds the rest back, because a stop string may begin there.
+            self._lengths.popleft()
+            token_ids, its_logprobs = waiting.popleft()
+            pieces.append(
+                CompletionOutput(
+                    index=output.index,
+                    text=text[start:end],
+                    token_ids=token_ids,
+                    cumulative_logprob=None,
+                    logprobs=its_logprobs,
+                )
             )
             start = end
-        if whole.token_ids and not whole.finished():  # A stop token is never detokenized.
-            self._lengths.popleft()
-        # The last token has the rest of the text, and all that vLLM reports at the finish.
-        whole.text, whole.token_ids = whole.text[start:], whole.token_ids[last:]
-        whole.logprobs = whole.logprobs and whole.logprobs[last:]
-        yield whole
+        self._text = text[start:]
+        if finished:  # The last token has the rest of the text, and all that comes at the finish.
+            output.text = self._text
+            if waiting:
+                output.token_ids, output.logprobs = waiting.pop()
+            pieces.append(output)
+        return pieces
 
 
 # The sequences of the stream that this task is adding to the engine, by their index.
