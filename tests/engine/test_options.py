@@ -1,7 +1,9 @@
 """A drafter changes neither what a request may ask nor what it gets. V2: test_methods."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from tests.engine.gateway import TARGET
@@ -31,6 +33,57 @@ def test_a_seed_gives_the_answers_of_no_drafter(drafting, plain, extra):
     assert len(set(map(tuple, expected))) > 1
     with drafting.must_accept_and_reject():
         assert drafting.tokens(SHUFFLED, 12, extra, **SEEDED, n=4) == expected
+
+
+def mixed_options(draw, free):
+    """Up to three options, aimed at the tokens of the `free` answer so that each has an effect."""
+    end, some = draw.randrange(1, 12), draw.choice(free)
+    choices = [
+        {"min_tokens": end + draw.choice([-1, 0, 1]), "stop_token_ids": [free[end]]},
+        {"min_tokens": end, "stop": draw.sample(["pink", "k. r", "blue black", "e"], 2)},
+        {"bad_words": draw.sample(["black white", "pink. red", "red green blue", "white"], 2)},
+        {"allowed_token_ids": [*draw.sample(free, 8), 28, 29]},
+        {"logit_bias": {str(some): draw.choice([-100, -6, 6])}},
+        {"frequency_penalty": draw.uniform(-2, 2), "presence_penalty": draw.uniform(-2, 2)},
+        {"repetition_penalty": draw.uniform(0.5, 2)},
+        {"repetition_detection": {"max_pattern_size": 8, "min_count": 2}},
+        {"structured_outputs": {"regex": f"[a-z ]{{{4 * end}}}"}, "ignore_eos": False},
+        {"temperature": 1.5, "seed": end, "top_k": 20, "top_p": 0.95, "min_p": 0.01},
+    ]
+    return {k: v for one in draw.sample(choices, draw.randint(1, 3)) for k, v in one.items()}
+
+
+def test_any_mix_of_options_gives_the_answers_of_no_drafter(drafting, plain):
+    draw, (free,) = random.Random(0), plain.tokens(REPEATING, 16)
+    mixes = [mixed_options(draw, free) for _ in range(40)]
+
+    def answer(gateway, mix):
+        try:
+            return mix, gateway.tokens(REPEATING, 16, mix)
+        except openai.BadRequestError as error:  # A grammar, and an option that rules it out.
+            assert "structured_outputs" in mix
+            return mix, error.message
+
+    def answers(gateway):
+        with ThreadPoolExecutor(8) as clients:
+            return list(clients.map(lambda mix: answer(gateway, mix), mixes))
+
+    with drafting.must_accept_and_reject():
+        assert answers(drafting) == answers(plain)
+
+
+def test_an_answer_ends_as_soon_as_min_tokens_lets_it(drafting, plain):
+    (free,) = plain.tokens(REPEATING, 16)
+    for end in range(1, 7):
+        extra = {"min_tokens": end, "stop_token_ids": [free[end]]}
+        assert drafting.tokens(REPEATING, 16, extra) == [free[: end + 1]]
+
+
+def test_seeded_prompts_that_overfill_a_step_are_answered_with_no_drafter(plain):
+    """The second time they are in the prefix cache, and so no prefill is split."""
+    prompts = [f"{n}. {'One more line of the log. ' * 110}" for n in range(4)]
+    split = plain.tokens(prompts, 8, **SEEDED)
+    assert plain.tokens(prompts, 8, {"request_id": "again"}, **SEEDED) == split
 
 
 def test_logit_bias_holds_inside_a_draft_and_only_for_its_request(drafting, plain):

@@ -46,7 +46,17 @@ def _wanted(config: VllmConfig, steered: bool) -> Iterator[str]:
     if config.speculative_config is not None:
         if v1 and current_platform.is_cpu() and not HAS_TRITON:
             yield "cpu_sampler"
-        yield from ("options_v1", "thinking_v1", "seeds_v1") if v1 else ("seeds", "chosen_logprobs")
+        if v1:
+            yield from ("options_v1", "min_tokens_v1", "thinking_v1", "seeds_v1")
+        else:
+            yield from ("seeds", "chosen_logprobs")
+        if config.speculative_config.method == "suffix":
+            yield "suffix_scopes_v1" if v1 else "suffix_scopes"
+    if current_platform.is_cpu():
+        if v1:
+            yield "split_prefill_v1"
+        if config.lora_config is not None:
+            yield "cpu_lora"
     if cpu_gemm.is_needed(config):
         yield "cpu_gemm"
     if not steered:

@@ -64,6 +64,58 @@ PATCHES = (
         until=_LAST_WITH_V1,
     ),
     Patch(
+        "min_tokens_v1",
+        "worker",
+        "safety",
+        [
+            Target(_V1_SAMPLER, [_V1_FORWARD]),
+            Target(
+                "vllm.v1.sample.logits_processor.builtin",
+                [
+                    "MinTokensLogitsProcessor.apply(logits)",
+                    "MinTokensLogitsProcessor.apply_with_spec_decode(logits num_draft_tokens)",
+                    "MinTokensLogitsProcessor.min_toks",
+                ],
+                ["# index -> (min_toks, "],
+            ),
+        ],
+        until=_LAST_WITH_V1,
+    ),
+    Patch(
+        "split_prefill_v1",
+        "worker",
+        "safety",
+        [
+            Target(
+                _V1_RUNNER,
+                [
+                    "GPUModelRunner._sample",
+                    "GPUModelRunner._bookkeeping_sync",
+                    "GPUModelRunner.discard_request_mask",
+                ],
+                ["self.input_batch.generators.get("],
+            ),
+            Target("vllm.v1.worker.gpu_input_batch", texts=["generators=self.generators,"]),
+        ],
+        until=_LAST_WITH_V1,
+    ),
+    Patch(
+        "cpu_lora",
+        "worker",
+        "safety",
+        [
+            Target(
+                "vllm.lora.ops.torch_ops.lora_ops",
+                [
+                    f"{name}(inputs lora_b_weights output_tensor lora_indices_tensor)"
+                    for name in ("bgmv_expand", "bgmv_expand_slice")
+                ],
+            ),
+            Target("vllm.lora.punica_wrapper.punica_cpu", ["bgmv_expand", "bgmv_expand_slice"]),
+        ],
+        until=(0, 32),
+    ),
+    Patch(
         "thinking_v1",
         "worker",
         "safety",
@@ -135,6 +187,51 @@ PATCHES = (
             )
         ],
         until=(0, 33),
+    ),
+    Patch(
+        "suffix_scopes",
+        "worker",
+        "safety",
+        [
+            Target(
+                f"{_V2}.model_runner",
+                ["GPUModelRunner.add_requests(scheduler_output)"],
+                ["self.speculator.on_requests_finished("],
+            ),
+            Target(
+                f"{_V2}.spec_decode.suffix.speculator",
+                [
+                    "_corpus_draft(row seq_len table_ptr corpus_ptr corpus_len HASH_MUL "
+                    "NUM_BUCKETS SLOTS MAX_DEPTH DEPTH_PO2 K K_PO2)",
+                    *(
+                        f"SuffixSpeculator.{name}"
+                        for name in ("req_states", "has_corpus", "corpus", "table", "max_depth")
+                    ),
+                    "SuffixSpeculator.on_requests_finished(finished_req_ids)",
+                ],
+                [
+                    "= _corpus_draft(",
+                    "row = token_ids_ptr + req * token_ids_stride",
+                    "(2, self.num_buckets if self.has_corpus else 1, _BUCKET_SLOTS)",
+                    "token_ids = self.req_states.all_token_ids.gpu",
+                ],
+            ),
+        ],
+        since=(0, 34),
+    ),
+    Patch(
+        "suffix_scopes_v1",
+        "worker",
+        "safety",
+        [
+            Target(_V1_RUNNER, ["GPUModelRunner.requests", "GPUModelRunner.drafter"]),
+            Target(
+                "vllm.v1.spec_decode.suffix_decoding",
+                ["SuffixDecodingProposer.suffix_cache"],
+                ["self.suffix_cache.start_request(req_id, ", "self.suffix_cache.speculate("],
+            ),
+        ],
+        until=_LAST_WITH_V1,
     ),
     Patch("cpu_gemm", "worker", "speed", [_CPU_GEMM]),
     Patch(
