@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 import pytest
 
 from app.lab.verify import sampled
-from app.lab.verify.cases import PREDICTED, VerifyOptions, cases_for
+from app.lab.verify.cases import PREDICTED, WITH_OPTIONS, VerifyOptions, cases_for
 from app.lab.verify.collect import Completion, Token
 from app.lab.verify.greedy import difference
 from app.lab.verify.predictions import with_predictions
@@ -44,7 +44,7 @@ def test_an_honest_server_passes_and_the_long_prompt_is_named(verify):
     outcome = verify("--json", ends_with=" so 3")
     report = json.loads(outcome.out)
     assert (outcome.code, report["version"], report["verdict"]) == (0, 1, "passes")
-    assert list(verdicts(outcome).values()) == ["passes"] * 5
+    assert list(verdicts(outcome).values()) == ["passes"] * 6
     assert report["looked_up"] is None
     assert (report["false_alarm_rate"], report["too_long"]) == (0.001, ["line 2"])
     assert report["accuracy"]["questions"] == 5
@@ -57,6 +57,26 @@ def test_a_setting_that_is_lost_after_the_first_token_fails(verify, setting):
     assert outcome.code == 1
     assert f"sampled, {setting}" in failed(outcome)
     assert setting == "temperature" or len(failed(outcome)) == 1
+
+
+def test_a_mask_that_is_lost_inside_a_draft_fails_though_the_token_is_the_likelier(verify):
+    outcome = verify("--json", forgets_bad_words=True)
+    assert failed(outcome) == [WITH_OPTIONS]
+    (found,) = json.loads(outcome.out)["checks"][-1]["differences"]
+    assert (found["where"], found["position"]) == ("bad_words", 3)
+    assert found["margin"] == pytest.approx(1.7)
+
+
+def test_an_option_that_a_server_refuses_is_named_and_an_error_fails(verify):
+    outcome = verify(refuses=("min_p", 400))
+    assert (outcome.code, "does not take them: min_p." in outcome.out) == (0, True)
+    assert failed(verify("--json", refuses=("min_p", 500))) == [WITH_OPTIONS]
+
+
+def test_a_lost_min_p_fails_unless_the_reference_ignores_it_too(verify):
+    assert failed(verify("--json", lost=["min_p"])) == [WITH_OPTIONS]
+    outcome = verify(lost=["min_p"], reference={"lost": ["min_p"]})
+    assert (outcome.code, "does not take them: min_p." in outcome.out) == (0, True)
 
 
 def test_a_server_that_never_samples_fails_even_with_no_logprobs(verify):
@@ -76,7 +96,7 @@ def test_a_near_tie_is_shown_and_passes(verify, endpoint):
 def test_a_clear_margin_fails_and_the_prompt_is_shown_only_when_asked_for(verify):
     outcome = verify("--json", swap=(4, 2))
     first = json.loads(outcome.out)["checks"][0]["differences"][0]
-    assert failed(outcome) == ["greedy, alone", "greedy, batched"]
+    assert failed(outcome) == ["greedy, alone", "greedy, batched", WITH_OPTIONS]
     assert (first["position"], first["margin"]) == (5, pytest.approx(1.7))
     assert "private" not in outcome.out
     assert "for the prompt 'private question 0'" in verify("--show-prompts", swap=(4, 2)).out
@@ -155,6 +175,14 @@ def test_the_margin_in_awkward_places(candidate, reference, margin):
     assert (found.position, found.margin) == (2, margin)
 
 
+@pytest.mark.parametrize(("lead", "near_tie"), [(3.1, True), (1, False), (5, False)])
+def test_a_margin_allows_for_the_penalties(lead, near_tie):
+    candidate = answer(("a", 9), ("a", 9), ("a", lead))
+    reference = Completion("", [*candidate.tokens[:2], Token("b", -1 - lead, [("a", -1)])])
+    prompt = Prompt([], "line 1", extra={"frequency_penalty": 1, "presence_penalty": 1})
+    assert difference(candidate, reference, prompt, VerifyOptions()).near_tie == near_tie
+
+
 def test_a_tie_does_not_change_the_ranks():
     top = [("b", -1), ("a", -1), ("c", -2)]
     assert sorted(Token(text, logprob, top).rank for text, logprob in top) == [0, 1, 2]
@@ -184,7 +212,7 @@ BOTH = ("lookup", "prediction")
 
 def test_a_lookup_is_given_repeats_and_predictions_and_its_tokens_are_counted(verify):
     report = json.loads(verify("--json", sources=BOTH).out)
-    assert [check["verdict"] for check in report["checks"]] == ["passes"] * 9
+    assert [check["verdict"] for check in report["checks"]] == ["passes"] * 10
     # Three greedy and 16 sampled answers, of which the toy drafts seven tokens twice over.
     assert report["looked_up"]["prediction_verified"] == 19 * 7 * 2
     assert report["looked_up"]["lookup_accepted"] > 0

@@ -33,6 +33,7 @@ class Toy:
         self.sources = ()
         self.trusts_predictions = False  # With one, it no longer samples.
         self.miscopies = False  # It errs where the prompt repeats itself.
+        self.forgets_bad_words = False  # From the third token on.
         self.lookup_errors = 0
         self.drafted = {"model": 0, "lookup": 0, "prediction": 0}
         vars(self).update(faults)
@@ -43,7 +44,7 @@ class Toy:
         question = prompt, *(body.get(name) for name in ("temperature", "top_p", "top_k"))
         self.asked[question] += 1
         chance, rows = random.Random(f"{self.seed} {question} {self.asked[question]}"), []
-        repeats = prompt.count("The owl") > 1
+        repeats = prompt.count("with a mouse") > 1
         source = "prediction" if "prediction" in body else "lookup" if repeats else "model"
         greedy = self.always_greedy or (self.trusts_predictions and source == "prediction")
         for position in range(body["max_tokens"]):
@@ -54,6 +55,8 @@ class Toy:
             rank = 0 if position and greedy else self.choose(logits, options, chance)
             if self.swap and self.swap[0] == position and not body["temperature"]:
                 rank = self.swap[1]
+            if "bad_words" in body and not (self.forgets_bad_words and position > 1):
+                rank = 2  # As if the likelier words were the bad ones.
             if self.miscopies and repeats and position == 4 and not body["temperature"]:
                 rank = 2
             total = math.log(sum(map(math.exp, logits)))
@@ -64,7 +67,7 @@ class Toy:
         return rows
 
     def choose(self, logits, options, chance):
-        if not (temperature := options.get("temperature", 1)):
+        if not (temperature := options.get("temperature", 1)) or options.get("min_p") == 1:
             return 0
         weights = [math.exp(logit / temperature) for logit in logits[: options.get("top_k")]]
         mass = options.get("top_p", 1) * sum(weights)
@@ -82,7 +85,8 @@ class Toy:
 
         @app.post("/tokenize")
         async def tokenize(request: Request):
-            return {"count": len(text_of(await request.json())), "max_model_len": CONTEXT}
+            tokens = list(map(ord, text_of(await request.json())))
+            return {"count": len(tokens), "max_model_len": CONTEXT, "tokens": tokens}
 
         @app.get("/metrics")
         async def metrics():

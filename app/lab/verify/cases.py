@@ -7,11 +7,13 @@ from typing import Any
 
 from ..client.spec import LoadSpec
 from ..workloads import Prompt
+from .options import OPTION_PROMPTS, OPTION_TOKENS
 
 ALONE, BATCHED, ON_AUTO = "greedy, alone", "greedy, batched", "greedy, K on auto"
 REPEATING, SAMPLED_REPEATING = "greedy, repeating the prompt", "sampled, repeating the prompt"
 PREDICTED, SAMPLED_PREDICTED = "greedy, with predictions", "sampled, with predictions"
 PREDICTED_ON_AUTO = "greedy, with predictions, K on auto"
+WITH_OPTIONS = "greedy, with sampling options"
 OF_LOOKUP = (REPEATING, SAMPLED_REPEATING, PREDICTED, SAMPLED_PREDICTED)
 SETTINGS: dict[str, dict[str, float]] = {
     "temperature": {"temperature": 0.5},
@@ -46,7 +48,7 @@ REPEATS: Sequence[tuple[str, Mapping[str, Any]]] = (
 # penalty or a bias changes the likeliest token but not the logprobs, by which a near tie is told.
 _OVERRIDDEN = (
     "temperature", "top_p", "top_k", "min_p", "seed", "n", "best_of", "use_beam_search",
-    "logprobs", "top_logprobs", "prompt_logprobs", "echo", "min_tokens",
+    "logprobs", "top_logprobs", "prompt_logprobs", "echo",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias",
 )  # fmt: skip
 # The fields that hold the output to a grammar, or to a tool call's form.
@@ -140,6 +142,8 @@ def cases_for(prompts: Sequence[Prompt], options: VerifyOptions) -> dict[str, Ca
     named = {case.name: case for case in cases}
     if options.lookup:
         named |= {case.name: case for case in _for_lookup(named, options)}
+    few = min(concurrency, _MAX_LOOKUP_CONCURRENCY)
+    named[WITH_OPTIONS] = Case(WITH_OPTIONS, OPTION_PROMPTS, few, OPTION_TOKENS, False, {})
     return named
 
 
@@ -170,8 +174,9 @@ def rough_tokens(options: VerifyOptions) -> tuple[int, int]:
     """The tokens that one server generates, alone and batched, for an estimate of its time."""
     sampled = options.samples * (3 + _SAMPLED_TOKENS // 4) * len(SETTINGS)
     alone = min(options.requests, _MAX_ALONE) * options.max_tokens
+    batched = options.requests * options.max_tokens + len(OPTION_PROMPTS) * OPTION_TOKENS
     # Sampled tokens count twice, since answers that short are mostly prefill.
-    return alone, options.requests * options.max_tokens + 2 * sampled
+    return alone, batched + 2 * sampled
 
 
 def _constrained(prompt: Prompt) -> bool:

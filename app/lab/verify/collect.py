@@ -18,7 +18,8 @@ from ..client.spec import LoadSpec, route_of
 from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
 from ..workloads import Prompt
-from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, Case, comparable
+from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, WITH_OPTIONS, Case, comparable
+from .options import token_ids, with_token_ids
 from .predictions import with_predictions
 
 logger = logging.getLogger(__name__)
@@ -61,11 +62,17 @@ class Completion:
         return self.text or "".join(token.text for token in self.tokens or ())
 
 
+# In place of the answer to a sampling option that the server does not take.
+REFUSED = Completion("", None)
+
+
 class Unanswered(Exception):
-    def __init__(self, reason: str, *, busy: bool = False) -> None:
-        """`busy` is for a failure that says nothing about the drafter."""
+    def __init__(self, reason: str, *, busy: bool = False, refused: bool = False) -> None:
+        """`busy` is for a failure that says nothing about the drafter, and `refused` for a
+        request that the server does not take.
+        """
         super().__init__(reason)
-        self.busy = busy
+        self.busy, self.refused = busy, refused
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,8 @@ async def collect(
         before = await endpoint.counters()
         try:
             asked = with_predictions(case, greedy) if case.predicts else case
-            answers = await _answers(endpoint, model, asked, alternatives)
+            ask = _answers_with_options if name == WITH_OPTIONS else _answers
+            answers = await ask(endpoint, model, asked, alternatives)
         except Unanswered as failure:
             results[name] = CaseResult([], failure=failure)
             continue
@@ -147,6 +155,16 @@ async def with_history(
     return whole
 
 
+async def _answers_with_options(
+    endpoint: Endpoint, model: str, case: Case, alternatives: int
+) -> list[Completion]:
+    ids = await token_ids(endpoint, model)
+    prompts = [with_token_ids(prompt, ids) for prompt in case.prompts]
+    sent = dataclasses.replace(case, prompts=list(filter(None, prompts)))
+    answers = iter(await _answers(endpoint, model, sent, alternatives))
+    return [next(answers) if prompt else REFUSED for prompt in prompts]
+
+
 async def _max_alternatives(endpoint: Endpoint, model: str, case: Case) -> int:
     short = dataclasses.replace(case, prompts=case.prompts[:1], max_tokens=1)
     for count in _ALTERNATIVES:
@@ -175,7 +193,10 @@ async def _answers(
                 try:
                     answers[number] = await _ask(client, endpoint.url + route_of(body), body | more)
                 except Unanswered as failure:
-                    failures.append(failure)
+                    if failure.refused and case.name == WITH_OPTIONS:
+                        answers[number] = REFUSED
+                    else:
+                        failures.append(failure)
 
     await asyncio.gather(*(work() for _ in range(min(case.concurrency, len(case.prompts)))))
     if failures:
@@ -200,7 +221,8 @@ async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Com
         raise Unanswered(describe_error(error), busy=busy) from error
     if response.status_code != httpx.codes.OK:
         busy = response.status_code in _BUSY or "retry-after" in response.headers
-        raise Unanswered(with_hint(describe_refusal(response)), busy=busy)
+        refused = response.status_code == httpx.codes.BAD_REQUEST
+        raise Unanswered(with_hint(describe_refusal(response)), busy=busy, refused=refused)
     try:
         choice = response.json()["choices"][0]
         text = choice["message"].get("content") if "message" in choice else choice["text"]

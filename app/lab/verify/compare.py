@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..client.counters import Counters
+from ..workloads import Prompt
 from ..workloads.answers import is_right
 from . import sampled
 from .cases import (
@@ -16,12 +17,13 @@ from .cases import (
     SAMPLED_PREDICTED,
     SAMPLED_REPEATING,
     SETTINGS,
+    WITH_OPTIONS,
     Case,
     VerifyOptions,
     on_probes,
     on_workload,
 )
-from .collect import CaseResult, CaseResults, Completion
+from .collect import REFUSED, CaseResult, CaseResults, Completion
 from .findings import (
     LOOKUP_ERRORS,
     Accuracy,
@@ -59,6 +61,7 @@ class Comparator:
             self._greedy(BATCHED, BATCHED),
             *([self._greedy(ON_AUTO, BATCHED)] if ON_AUTO in self.candidate else []),
             *map(self._sampled, SETTINGS),
+            self._with_options(),
         ]
         return self._summed(checks + (self._of_lookup() if self.options.lookup else []))
 
@@ -138,9 +141,34 @@ class Comparator:
 
     def _greedy(self, name: str, case: str) -> Check:
         candidate, reference = self.candidate[name], self._reference(case)
+        return self._same_answers(name, candidate, reference, self.cases[case].prompts)
+
+    def _with_options(self) -> Check:
+        """An option that a server does not take says nothing of drafts, so it is only named."""
+        candidate, reference = self.candidate[WITH_OPTIONS], self.reference[WITH_OPTIONS]
+        if unanswered := _unanswered(WITH_OPTIONS, candidate, reference):
+            return unanswered
+        prompts = self.cases[WITH_OPTIONS].prompts
+        rows = list(zip(prompts, candidate.answers, reference.answers, strict=True))
+        left_out = {row[0].where for row in rows if not _both_take(*row)}
+        kept = [row for row in rows if row[0].where not in left_out]
+        check = self._same_answers(
+            WITH_OPTIONS,
+            replace(candidate, answers=[ours for _, ours, _ in kept]),
+            replace(reference, answers=[theirs for _, _, theirs in kept]),
+            [prompt for prompt, _, _ in kept],
+        )
+        if left_out:
+            names = ", ".join(sorted(left_out))
+            check.message += f" Not covered, because a server does not take them: {names}."
+        return check
+
+    def _same_answers(
+        self, name: str, candidate: CaseResult, reference: CaseResult, prompts: Sequence[Prompt]
+    ) -> Check:
         if unanswered := _unanswered(name, candidate, reference):
             return unanswered
-        pairs = zip(candidate.answers, reference.answers, self.cases[case].prompts, strict=True)
+        pairs = zip(candidate.answers, reference.answers, prompts, strict=True)
         differences = list(filter(None, (difference(*pair, self.options) for pair in pairs)))
         ties = sum(one.near_tie for one in differences)
         unknown = sum(one.margin is None for one in differences)
@@ -270,6 +298,16 @@ def _needing(source: str, check: Check, otherwise: Verdict = "inconclusive") -> 
         check.verdict = otherwise
         check.message += f" No {source} token was verified, so those drafts are not covered here."
     return check
+
+
+def _both_take(prompt: Prompt, candidate: Completion, reference: Completion) -> bool:
+    if candidate is REFUSED or reference is REFUSED:
+        return False
+    if "min_p" not in prompt.extra:
+        return True
+    # A server that ignores min_p samples freely, and then no two answers are alike.
+    tokens = reference.tokens or ()
+    return bool(tokens) and all(one.logprob >= one.top[0][1] for one in tokens)
 
 
 def _total(results: Sequence[CaseResult]) -> Counters:

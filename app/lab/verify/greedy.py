@@ -1,7 +1,8 @@
 """Where two greedy answers diverge, and whether rounding explains it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+from typing import Any
 
 from ..workloads import Prompt
 from .cases import VerifyOptions
@@ -23,7 +24,7 @@ def difference(
         return None
     place = next(place for place, (x, y) in enumerate(zip_longest(a, b)) if x != y)
     margin = (
-        _margin(candidate.tokens, reference.tokens, place)
+        _margin(candidate.tokens, reference.tokens, place, prompt.extra)
         if candidate.tokens and reference.tokens
         else None
     )
@@ -39,16 +40,22 @@ def difference(
     )
 
 
-def _margin(candidate: Sequence[Token], reference: Sequence[Token], place: int) -> float | None:
+def _margin(
+    candidate: Sequence[Token], reference: Sequence[Token], place: int, fields: Mapping[str, Any]
+) -> float | None:
     if place >= min(len(candidate), len(reference)):
         # One answer ended, with its EOS unlisted. EOS was at best the other answer's second choice.
         margin = _lead(max(candidate, reference, key=len)[place])
     elif top := reference[place].top:
+        ours, theirs = candidate[place], reference[place]
         # A token that is not listed is at most as likely as the last that is.
-        chosen = next(
-            (logprob for text, logprob in top if text == candidate[place].text), top[-1][1]
-        )
-        margin = max(0, reference[place].logprob - chosen)
+        unlisted = min(ours.logprob, top[-1][1])
+        gap = theirs.logprob - next((p for text, p in top if text == ours.text), unlisted)
+        # Logprobs are from before the penalties, unless the server was told otherwise. And they
+        # are from before any mask, so a likelier token than the reference's is as wrong.
+        earlier = [token.text for token in reference[:place]]
+        shift = _penalty(ours.text, earlier, fields) - _penalty(theirs.text, earlier, fields)
+        margin = min(abs(gap), abs(gap + shift))
     else:
         return None
     # Tokens that are part of a character all decode alike, so the divergence may be at one.
@@ -57,6 +64,12 @@ def _margin(candidate: Sequence[Token], reference: Sequence[Token], place: int) 
             break
         margin = min(margin, _lead(token))
     return margin
+
+
+def _penalty(token: str, earlier: Sequence[str], fields: Mapping[str, Any]) -> float:
+    count = earlier.count(token)
+    each, once = fields.get("frequency_penalty", 0), fields.get("presence_penalty", 0)
+    return float(each * count + once * bool(count))
 
 
 def _lead(token: Token) -> float:

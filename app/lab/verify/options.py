@@ -1,0 +1,81 @@
+"""Short requests for the sampling options, each of which must hold at every position of a draft.
+
+The prompts repeat themselves, so that any drafter's tokens are accepted until the option acts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import httpx
+
+from ..client.endpoint import Endpoint
+from ..workloads import Prompt
+
+OPTION_TOKENS = 12
+# Model-written.
+_START, _REST = "The owl", " left the barn at dusk, flew over nine wet fields, and came home.\n"
+_VERSES = f"{_START}{_REST}{_START}{_REST}{_START}"
+_LOOP = "tick tock " * 8 + "tick"
+_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
+
+# By option: the prompt, and the fields of each request. A token is named here by its position in
+# `_REST`, and `with_token_ids` puts its id there.
+_REQUESTS: Mapping[str, tuple[str, Sequence[Mapping[str, Any]]]] = {
+    "min_tokens": (
+        _VERSES,
+        # Whatever the draft's width, one of these must end just after a draft.
+        [{"min_tokens": n, "stop_token_ids": [n]} for n in range(2, OPTION_TOKENS)]
+        + [{"min_tokens": n + 1, "stop_token_ids": [n]} for n in (4, 5)],
+    ),
+    "stop": (_VERSES, [{"stop": ["barn", "flew"], "min_tokens": 5}]),
+    "bad_words": (_VERSES, [{"bad_words": ["barn at dusk"]}]),
+    "allowed_token_ids": (_VERSES, [{"allowed_token_ids": [0, 1, 2, 3, 6, 7]}]),
+    "logit_bias": (_VERSES, [{"logit_bias": {"4": -100}}]),
+    "structured_outputs": (_VERSES, [{"structured_outputs": {"regex": "[a-z ]{99}"}}]),
+    # At 1 it leaves only the likeliest token.
+    "min_p": (_VERSES, [{"min_p": 1, "temperature": 2}]),
+    "frequency_penalty": (_LOOP, [{"frequency_penalty": 1.5}]),
+    "presence_penalty": (_LOOP, [{"presence_penalty": 2}]),
+    # Logprobs do not show what a mild one does. One this high rules out every repeated token.
+    "repetition_penalty": (_LOOP, [{"repetition_penalty": 1000}]),
+    "repetition_detection": (
+        _LOOP,
+        [{"repetition_detection": {"max_pattern_size": 4, "min_count": 2}}],
+    ),
+}
+# Each has its option as its place.
+OPTION_PROMPTS = [
+    Prompt([{"role": "user", "content": text}], option, extra={"temperature": 0, **fields})
+    for option, (text, requests) in _REQUESTS.items()
+    for fields in requests
+]
+
+
+async def token_ids(endpoint: Endpoint, model: str) -> list[int] | None:
+    """The tokens that go on with the verse. None from a server that has no /tokenize."""
+
+    async def tokenized(text: str) -> list[int]:
+        answer = await client.post(
+            f"{endpoint.root}/tokenize", json={"model": model, "prompt": text}
+        )
+        return list(answer.json()["tokens"])
+
+    async with endpoint.client() as client:
+        try:
+            return (await tokenized(_START + _REST))[len(await tokenized(_START)) :]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            return None
+
+
+def with_token_ids(prompt: Prompt, ids: Sequence[int] | None) -> Prompt | None:
+    """None if it needs ids, and there are none."""
+    extra = dict(prompt.extra)
+    for name in extra.keys() & set(_ID_FIELDS):
+        if not ids:
+            return None
+        if name == "logit_bias":
+            extra[name] = {str(ids[int(place)]): bias for place, bias in extra[name].items()}
+        else:
+            extra[name] = [ids[place] for place in extra[name]]
+    return replace(prompt, extra=extra)
