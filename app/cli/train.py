@@ -19,6 +19,7 @@ from .tuning import add_tuning, exit_code, planner_of, sample_of, settings_of
 
 if TYPE_CHECKING:
     from ..config import Deployment
+    from ..config.own_file import OwnFile
     from ..lab.launch.launcher import Launcher
     from ..lab.train.folder import TrainingFolder
     from ..lab.train.record import Record
@@ -31,6 +32,7 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
     began = time.monotonic()
 
+    from ..config.own_file import read_own_file
     from ..lab.launch.fit import require_fit
     from ..lab.train import report
     from ..lab.train.checkpoints import choose_method, with_checkpoint
@@ -41,6 +43,7 @@ def run(argv: Sequence[str]) -> int:
 
     settings_of(args, Workload([], 0, 0, ""))  # A wrong option is refused now, not in an hour.
     base, launcher = read_deployment(rest, args)
+    own_file = read_own_file(rest, os.environ)
     method = choose_method(args.method, args.start_from, base, launcher.secrets)
     folder = TrainingFolder(args.out.expanduser())
     with folder.locked():
@@ -56,7 +59,7 @@ def run(argv: Sequence[str]) -> int:
             lines.append("Its speed is not measured. Run the command without --no-tune for that.")
         else:
             logger.info("%s Now it is compared, on the held-out requests.", lines[0])
-            results = _compare(args, record, folder, base, launcher)
+            results = _compare(args, record, folder, base, launcher, own_file)
             lines += [*report.describe_rivals(results, folder.checkpoint), ""]
             lines += write_outputs(results, folder, report.page(record, results, folder.checkpoint))
     document = {"training": record.model_dump(), "tuning": results and results.model_dump()}
@@ -78,6 +81,7 @@ def _compare(
     folder: "TrainingFolder",
     base: "Deployment",
     launcher: "Launcher",
+    own_file: "OwnFile",
 ) -> "Results":
     from ..lab.tune.candidates import CandidateSpec
     from ..lab.tune.plan import plan
@@ -92,7 +96,7 @@ def _compare(
     if start_from or method == "mtp":
         specs.append(CandidateSpec({"method": method, "model": start_from}))
     specs += [CandidateSpec(planner.own_drafter), CandidateSpec({"method": "ngram"})]
-    planned = plan(planner, specs, settings_of(args, workload))
+    planned = plan(planner, specs, settings_of(args, workload), own_file)
     return tune(planned, folder, launcher, workload, args.tune_budget)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
+    from ..config.own_file import read_own_file
     from ..lab.tune.folder import OutputFolder
     from ..lab.tune.plan import plan
     from ..lab.tune.run import tune, write_outputs
@@ -30,7 +32,8 @@ def run(argv: Sequence[str]) -> int:
     workload = sample_of(args)
     settings = settings_of(args, workload)
     base, launcher = read_deployment(rest, args)
-    planned = plan(planner_of(args, base, launcher), args.candidate, settings)
+    own_file = read_own_file(rest, os.environ)
+    planned = plan(planner_of(args, base, launcher), args.candidate, settings, own_file)
 
     with folder.locked():
         if args.overwrite and (place := folder.set_aside()):

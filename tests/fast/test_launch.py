@@ -8,8 +8,9 @@ from app.lab.launch.launcher import Launcher, _stop
 from tests.support import ENVIRON
 
 
-def test_a_child_does_not_record(tmp_path):
-    deployment = Deployment(model="m", server={"record": "traffic", "max_n": 3})
+def test_a_childs_file_neither_records_nor_opens_anything(tmp_path):
+    server = {"record": "traffic", "host": "0.0.0.0", "share_cache": True, "max_n": 3}
+    deployment = Deployment(model="m", server=server)
     process = Launcher({}, ENVIRON, 1, 1)._start(deployment, tmp_path / "log", 0, {})
     _stop(process, tmp_path / "log")
     assert yaml.safe_load((tmp_path / "log.yaml").read_text())["server"] == {"max_n": 3}

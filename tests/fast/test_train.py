@@ -284,6 +284,17 @@ def test_the_new_drafter_is_recommended_only_if_it_is_faster(
     assert "holds a finished run" in train(train.traffic).err
 
 
+def test_the_written_file_has_neither_the_images_host_nor_its_recording(train, world, monkeypatch):
+    world.drafters = {"eagle3": Drafting(0.7, {1: 0.1}), "ngram": Drafting(0.1, {1: 0.05})}
+    monkeypatch.setattr(
+        Launcher, "serving", lambda _self, *given, **more: world.serving(*given, **more)
+    )
+    for name, value in {"HOST": "0.0.0.0", "RECORD": "traffic", "API_KEY": "s3cret"}.items():
+        monkeypatch.setenv(f"DRAFTGATE_{name}", value)
+    assert train(train.traffic, *LOAD, tune=True).code == 0
+    assert "server" not in yaml.safe_load((train.out / "deployment.yaml").read_text())
+
+
 def test_the_report_has_the_learning_curve_and_each_rival(train, world, visit):  # noqa: F811
     world.drafters = {"ngram": Drafting(0.1, {1: 0.05}), "eagle3": Drafting(0.7, {1: 0.1})}
     train(train.traffic, *LOAD, tune=True)

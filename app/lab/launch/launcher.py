@@ -21,6 +21,7 @@ import httpx
 from ...config import Deployment
 from ...config.export import as_yaml, document_of
 from ...config.fallback import NO_FALLBACK_VARIABLE
+from ...config.own_file import LIMITS, NEUTRAL
 from ...errors import DraftgateError
 from ...utils.files import write_text
 from ...utils.text import printable
@@ -32,8 +33,9 @@ T = TypeVar("T")
 _STOP_SECONDS = 45
 # Prefixes of the options that a child does not get: it is reached on loopback, with our own key.
 _ACCESS_OPTIONS = ("uds", "ssl_", "enable_ssl_", "api_key")
-# A child's requests are ours, and must not enter the recording of real traffic.
-_NOT_INHERITED = (*_ACCESS_OPTIONS, "record")
+# The server settings that a child gets. It records nothing, and its file, which stays beside its
+# log, opens nothing to the network.
+_INHERITED = {*NEUTRAL, *LIMITS}
 # How `draftgate serve` begins its last message when it exits with an error.
 _ERROR_PREFIX = "draftgate serve: "
 
@@ -82,7 +84,9 @@ class Launcher:
     ) -> AsyncIterator[Gateway]:
         """With `admin`, even a fixed K runs on the scheduler that can move it."""
         key, admin_key, port = token_hex(16), token_hex(16), free_port()
-        variables = {"DRAFTGATE_API_KEY": key, "DRAFTGATE_ADMIN_KEY": admin_key if admin else ""}
+        variables = {"DRAFTGATE_API_KEY": key}
+        if admin:
+            variables["DRAFTGATE_ADMIN_KEY"] = admin_key
         process = self._start(deployment, log, port, variables | {NO_FALLBACK_VARIABLE: "1"})
         try:
             endpoint = await self._when_ready(process, log, port, key, "/ready")
@@ -115,13 +119,9 @@ class Launcher:
     ) -> subprocess.Popen[bytes]:
         document = document_of(deployment)
         config = log.with_suffix(".yaml")
-        reachable = {
-            section: {
-                k: v for k, v in document[section].items() if not k.startswith(_NOT_INHERITED)
-            }
-            for section in ("engine", "server")
-        }
-        write_text(config, as_yaml(document | reachable))
+        engine = {k: v for k, v in document["engine"].items() if not k.startswith(_ACCESS_OPTIONS)}
+        server = {k: v for k, v in document["server"].items() if k in _INHERITED}
+        write_text(config, as_yaml(document | {"engine": engine, "server": server}))
         return self._spawn(
             ["draftgate.cli.child", "serve", f"--config={config}"], log, port, variables
         )

@@ -73,6 +73,7 @@ class OutputFolder:
         if changed := [name for name in was if was[name] != now[name]]:
             others = " and ".join(changed)
             raise UsageError(f"{self.path} holds a run with other {others}. {self.hint}")
+        saved.own_file = planned.own_file  # It may have been edited, or not have been saved.
         return saved
 
     def began_unpaired(self) -> bool:

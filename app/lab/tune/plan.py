@@ -11,6 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 from drafters.releases import installed_version
 
 from ...config.export import without_drafter
+from ...config.own_file import OwnFile
 from ...errors import DraftgateError, UsageError
 from ...utils import hardware
 from ..launch.fit import require_fit
@@ -20,7 +21,10 @@ from .results import Results, TuneSettings
 
 
 def plan(
-    planner: CandidatePlanner, given: Sequence[str | CandidateSpec], settings: TuneSettings
+    planner: CandidatePlanner,
+    given: Sequence[str | CandidateSpec],
+    settings: TuneSettings,
+    own_file: OwnFile,
 ) -> Results:
     """`given` are the values of --candidate."""
     baseline = without_drafter(planner.base)
@@ -38,6 +42,7 @@ def plan(
         settings=settings,
         baseline=baseline,
         withheld=sorted(planner.secrets),
+        own_file=own_file,
         candidates=candidates,
         stated_lookup=planner.stated_lookup,
     )

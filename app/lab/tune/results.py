@@ -7,6 +7,7 @@ from pydantic import BaseModel, PlainSerializer
 
 from ...config import Deployment
 from ...config.export import document_of
+from ...config.own_file import OwnFile
 from ..verify.findings import Verification
 
 VERSION = 1
@@ -231,6 +232,8 @@ class Results(BaseModel):
     baseline: StoredDeployment
     # The names of the engine options that hold a secret, and so are in no file.
     withheld: list[str]
+    # The written deployment opens no more than this did.
+    own_file: OwnFile = OwnFile()
     candidates: list[Candidate]
     # What the operator's deployment says of the lookup.
     stated_lookup: dict[str, Any] = {}

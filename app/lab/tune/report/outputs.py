@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....config.export import as_yaml, document_of
+from ....config.sources.layer import flag_of
 from ....utils.text import printable
 from ...bench.render import describe_sample
 from ...bench.results import aligned
@@ -26,7 +27,8 @@ def deployment_file(results: Results) -> str | None:
     winner = deployments.get(chosen.candidate or "", results.baseline)
     notes = [f"Written by `draftgate tune`. {chosen.sentence}", *_withheld(results)]
     comments = [line for note in notes for line in textwrap.wrap(printable(note), 96)]
-    return as_yaml(document_of(with_tokens(winner, chosen.tokens)), comments)
+    deployment = results.own_file.confine(with_tokens(winner, chosen.tokens))
+    return as_yaml(document_of(deployment), comments)
 
 
 def table_file(results: Results) -> str:
@@ -121,8 +123,13 @@ def _rate_notes(results: Results) -> Iterator[str]:
 
 def _withheld(results: Results) -> Iterator[str]:
     if results.withheld:
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in results.withheld)
+        flags = ", ".join(map(flag_of, results.withheld))
         yield f"Secrets are in no file, so give these again when you serve: {flags}."
+    if left_out := results.own_file.left_out(results.baseline):
+        yield (
+            "A written file opens no more than your own did, so give these again when you serve, "
+            f"if you want them: {', '.join(map(flag_of, left_out))}."
+        )
 
 
 def _row(point: Point, results: Results) -> dict[str, Any]:

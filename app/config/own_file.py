@@ -1,0 +1,87 @@
+"""A deployment file that Draftgate writes never opens more than the user's own file did.
+
+Flags and variables are for one run, and for the place that it runs in: the image's host is safe
+only behind the container's ports, and its key is in no file. So a written file has the `server`
+section of the user's file, and takes another value only where a rule here shows that it opens
+nothing. A setting that has no rule is therefore safe from the day that it is added.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from .deployment import Deployment, Server
+from .sources.environment import CONFIG_VARIABLE
+from .sources.file import read_file
+from .sources.flags import split_flags
+
+# It stands where the user's file had its key. `serve` refuses it until a key is given over it.
+KEY_PLACEHOLDER = "${DRAFTGATE_API_KEY}"
+
+# These give nobody access to anything.
+NEUTRAL = ("port", "metrics_window", "skip_check", "stall_timeout", "log_format")
+LIMITS = (
+    *("max_body_bytes", "max_total_body_bytes", "max_json_depth", "max_json_items"),
+    *("max_json_numbers", "max_n", "max_prompts", "max_prompt_chars", "client_timeout"),
+)
+
+
+def _no_higher(given: Any, own: Any) -> bool:
+    return given is not None and own is not None and given <= own
+
+
+# Whether the value of a flag or a variable opens no more than the file's, or the default.
+_OPENS_NO_MORE: dict[str, Callable[[Any, Any], bool]] = {
+    **dict.fromkeys(NEUTRAL, lambda _given, _own: True),
+    **dict.fromkeys((*LIMITS, "record_sample_rate", "no_auth", "share_cache"), _no_higher),
+    **dict.fromkeys(("close_metrics", "close_adapters"), lambda given, _own: given is True),
+    "host": lambda given, _own: given in ("127.0.0.1", "::1", "localhost"),
+    "record": lambda given, _own: given is None,
+    "api_key_file": lambda _given, own: own is None,
+}
+
+
+class OwnFile(BaseModel):
+    """What the user's own file says of access. With no file, it says nothing."""
+
+    server: dict[str, Any] = {}
+    has_api_key: bool = False
+
+    def confine(self, deployment: Deployment) -> Deployment:
+        """`deployment` has no secrets in it. The result is fit to be written."""
+        left_out = set(self.left_out(deployment))
+        taken = deployment.server.model_dump(exclude_unset=True, exclude=left_out)
+        server, engine = Server.model_validate(self.server | taken), deployment.engine
+        if self.has_api_key and server.api_key_file is None:
+            engine = engine | {"api_key": KEY_PLACEHOLDER}
+        return deployment.model_copy(update={"server": server, "engine": engine})
+
+    def left_out(self, deployment: Deployment) -> list[str]:
+        """The server settings whose values `confine` does not take from `deployment`."""
+        own = Server.model_validate(self.server).model_dump()
+        return [
+            name
+            for name, value in deployment.server.model_dump(exclude_unset=True).items()
+            if value != own[name]
+            and not (name in _OPENS_NO_MORE and _OPENS_NO_MORE[name](value, own[name]))
+        ]
+
+
+def read_own_file(argv: Sequence[str], environ: Mapping[str, str]) -> OwnFile:
+    """The file that `load_deployment` has read for these arguments, with nothing laid over it."""
+    name = split_flags(argv).config or environ.get(CONFIG_VARIABLE, "").strip()
+    if not name:
+        return OwnFile()
+    if not os.path.isfile(path := Path(name).expanduser()):
+        return OwnFile(has_api_key=True)  # A pipe cannot be read twice, and may have held a key.
+    settings, server = read_file(path).settings, {}
+    for key, setting in settings.items():
+        if key[0] == "server":
+            with contextlib.suppress(ValidationError):  # A flag or a variable has replaced it.
+                valid = Server.model_validate({key[1]: setting.value})
+                server |= valid.model_dump(mode="json", exclude_unset=True)
+    return OwnFile(server=server, has_api_key=("engine", "api_key") in settings)
