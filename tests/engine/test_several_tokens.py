@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.engine.gateway import TARGET
+from tests.engine.streams import ROUTES, calls_of, comparable, request
 
 # It goes on ", dog, fish, cat, dog," and all of that is drafted.
 COUNT = {"model": TARGET, "prompt": "cat, dog, fish, " * 4 + "cat", "temperature": 0, "logprobs": 1}
@@ -71,3 +72,23 @@ def test_json_mode(drafting):
     )
     assert json.loads(answer.choices[0].message.content) == {"name": "Tom", "age": 3}
     assert drafting.total("draftgate_accepted_tokens_total") > before
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_two_streamed_tool_calls(ngram, plain, route):
+    calls = [(name, {"city": "Porto"}) for name in ("get_weather", "get_time")]
+    written = (json.dumps({"name": name, "arguments": given}) for name, given in calls)
+    text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
+    turn = [{"role": "user", "content": "Porto?"}, {"role": "assistant", "content": text}]
+    body = request(route, turn * 3 + turn[:1], max_tokens=80)
+    body |= {"model": TARGET, "temperature": 0, "stream": True}
+
+    def events(gateway):
+        lines = gateway.http.post(ROUTES[route], json=body).raise_for_status().text.split("\n")
+        return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+    before = ngram.total("draftgate_accepted_tokens_total")
+    ours = events(ngram)
+    assert ngram.total("draftgate_accepted_tokens_total") - before > 20
+    assert calls_of(ours) == calls
+    assert comparable(ours) == comparable(events(plain))
