@@ -78,7 +78,8 @@ def read_own_file(argv: Sequence[str], environ: Mapping[str, str]) -> OwnFile:
         return OwnFile()
     if not os.path.isfile(path := Path(name).expanduser()):
         return OwnFile(has_api_key=True)  # A pipe cannot be read twice, and may have held a key.
-    settings, server = read_file(path).settings, {}
+    settings = read_file(path).settings
+    server: dict[str, Any] = {}
     for key, setting in settings.items():
         if key[0] == "server":
             with contextlib.suppress(ValidationError):  # A flag or a variable has replaced it.
