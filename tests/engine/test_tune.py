@@ -33,7 +33,8 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
     command += [f"--candidate=draft-model:{tiny_model}", "--candidate=ngram,no_such_option=1"]
     command += [f"--workload={workload}", "--k=1,2,4", "--concurrency=1,2", "--requests=2"]
     command += ["--max-tokens=12", "--repeats=2", "--spec-lookup=off", "--in-order", "--json"]
-    options = {"cwd": tmp_path, "env": ENVIRON | {"PYTHONPATH": PLUGINS}, "text": True}
+    image = {"DRAFTGATE_HOST": "0.0.0.0", "DRAFTGATE_RECORD": "traffic"}
+    options = {"cwd": tmp_path, "env": ENVIRON | image | {"PYTHONPATH": PLUGINS}, "text": True}
 
     with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as first:
         assert any("Run 8," in line for line in first.stderr)
@@ -65,6 +66,7 @@ def test_a_run_survives_a_kill_and_a_crash_and_writes_the_file_that_it_confirmed
     out = tmp_path / "out"
     written = yaml.safe_load((out / "deployment.yaml").read_text())
     assert written["engine"].pop("uds") == "unused"
+    assert ("server" in written, (tmp_path / "traffic").exists()) == (False, False)
     assert written == yaml.safe_load(sorted(out.glob("logs/*draft-model*.yaml"))[-1].read_text())
     assert (written["model"], written["engine"]["tensor_parallel_size"]) == (str(tiny_model), 1)
     assert not any("s3cret" in path.read_text() for path in out.rglob("*.*"))
