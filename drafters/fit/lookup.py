@@ -133,10 +133,8 @@ def findings(pair: Pair, method: Method, lengths: Lengths) -> Findings:
     if reason:
         yield "ok", f"The lookup will draft at most {width} tokens, because {reason}."
     if chosen == "shared":
-        cause = (
-            "With `shared`, clients that use one key can learn of each other's answers by timing."
-        )
-        yield "warning", f"{cause} Give those who must not a key or a cache_salt of their own."
+        cause = "With `shared`, clients whose keys have one name can learn of each other's answers."
+        yield "warning", f"{cause} Give those who must not a name or a cache_salt of their own."
 
 
 def _setup(pair: Pair, method: Method, lengths: Lengths) -> LookupSetup:

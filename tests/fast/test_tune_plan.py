@@ -122,9 +122,9 @@ def test_adaptive_verification_is_tried_on_a_gpu(checkpoints, monkeypatch, gpu, 
     assert all("adaptive verification" in one.name and not one.lookup_to_try for one in adaptive)
 
 
-def test_suffix_may_not_remember_earlier_runs(checkpoints):
+def test_suffix_is_measured_and_written_with_its_corpus(checkpoints):
     (suffix,) = plan(checkpoints / "qwen3", given=["suffix"])
-    assert suffix.deployment.drafter.options["suffix_decoding_max_cached_requests"] == 0
+    assert "suffix_decoding_max_cached_requests" not in suffix.deployment.drafter.options
 
 
 def figures(speed, waiting=0.0):

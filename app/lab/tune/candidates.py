@@ -145,8 +145,6 @@ class CandidatePlanner:
             drafter = _without_lookup(drafter)
         stated, ceiling = drafter.pop(_K, None), drafter.pop(_CEILING, own.get(_CEILING))
         method = drafters.find(drafter.get("method") or "unknown")
-        if method.name == "suffix":  # Or its cache would draft each repeat from the last one.
-            drafter.setdefault("suffix_decoding_max_cached_requests", 0)
         try:
             validated = Drafter.model_validate({k: v for k, v in drafter.items() if v is not None})
             validated.speculative_config()
