@@ -18,7 +18,9 @@ from filelock import FileLock
 from tests.support import ENVIRON, ROOT
 
 # Those that use tiny models: Triton's interpreter is too slow for a real one.
-TESTS = ["test_methods.py", "test_drop_in.py", "test_arguments.py", "test_check.py"]
+TESTS = [
+    f"test_{name}.py" for name in ("methods", "drop_in", "arguments", "check", "token_by_token")
+]
 AS_ON_GPU = Path(__file__).with_name("as_on_gpu")
 
 
