@@ -55,6 +55,7 @@ MODULES_THAT_WE_RUN = [
     "serve/instrumentator/offline_docs.py",
     "serve/middleware/register.py",
     "serve/tokenize/api_router.py",
+    "../plugins/endpoint_plugins/interface.py",
 ]
 OUR_READERS_OF_FLAGS = ("engine", "config/resolve", "config/http", "lifecycle/socket_bind")
 
@@ -279,7 +280,9 @@ def test_a_start_that_cannot_work_ends_in_one_line(draftgate, tiny_model, flags,
 
 
 @pytest.mark.parametrize("name", presets())
-def test_every_preset_parses(parse, name):
+def test_every_preset_parses(parse, name, monkeypatch):
+    # Offline, vLLM would look for the model's files in the cache.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     args, preset = parse(f"--preset {name}"), presets()[name]
     compat.cli_args.validate_parsed_serve_args(args)
     launcher.validate_api_server_args(args)

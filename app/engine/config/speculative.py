@@ -44,7 +44,9 @@ def speculative_config(deployment: Deployment) -> dict[str, Any] | None:
     refuse_unknown_drafter(deployment, keys, get_args(SpeculativeMethod), vllm.__version__)
     method = drafters.find(deployment.drafter.method or "none")
     if not drafters.is_known(method):
-        logger.warning("Draftgate does not know the method %r, and passes it to vLLM.", method.name)
+        logger.warning(
+            "Draftgate does not know the method %r, and passes it to vLLM.", method.vllm_name
+        )
     start = deployment.lengths.start if deployment.lengths else None
     if start and (ceiling := deployment.drafter.max_speculative_tokens):
         start = min(start, ceiling)
