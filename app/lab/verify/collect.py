@@ -19,7 +19,7 @@ from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
 from ..workloads import Prompt
 from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, WITH_OPTIONS, Case, comparable
-from .options import token_ids, with_token_ids
+from .options import VERSE_REST, VERSE_START, with_token_ids
 from .predictions import with_predictions
 
 logger = logging.getLogger(__name__)
@@ -158,11 +158,25 @@ async def with_history(
 async def _answers_with_options(
     endpoint: Endpoint, model: str, case: Case, alternatives: int
 ) -> list[Completion]:
-    ids = await token_ids(endpoint, model)
+    ids = await _verse_ids(endpoint, model)
     prompts = [with_token_ids(prompt, ids) for prompt in case.prompts]
     sent = dataclasses.replace(case, prompts=list(filter(None, prompts)))
     answers = iter(await _answers(endpoint, model, sent, alternatives))
     return [next(answers) if prompt else REFUSED for prompt in prompts]
+
+
+async def _verse_ids(endpoint: Endpoint, model: str) -> list[int] | None:
+    """The tokens of `VERSE_REST`. None from a server that has no /tokenize."""
+
+    async def tokenized(text: str) -> list[int]:
+        body = {"model": model, "prompt": text}
+        return list((await client.post(f"{endpoint.root}/tokenize", json=body)).json()["tokens"])
+
+    async with endpoint.client() as client:
+        try:
+            return (await tokenized(VERSE_START + VERSE_REST))[len(await tokenized(VERSE_START)) :]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            return None
 
 
 async def _max_alternatives(endpoint: Endpoint, model: str, case: Case) -> int:

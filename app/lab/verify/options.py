@@ -7,20 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import httpx
-
-from ..client.endpoint import Endpoint
 from ..workloads import Prompt
 
 OPTION_TOKENS = 12
 # Model-written.
-_START, _REST = "The owl", " left the barn at dusk, flew over nine wet fields, and came home.\n"
-_VERSES = f"{_START}{_REST}{_START}{_REST}{_START}"
+VERSE_START = "The owl"
+VERSE_REST = " left the barn at dusk, flew over nine wet fields, and came home.\n"
+_VERSES = (VERSE_START + VERSE_REST) * 2 + VERSE_START
 _LOOP = "tick tock " * 8 + "tick"
 _ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 
 # By option: the prompt, and the fields of each request. A token is named here by its position in
-# `_REST`, and `with_token_ids` puts its id there.
+# `VERSE_REST`, and `with_token_ids` puts its id there.
 _REQUESTS: Mapping[str, tuple[str, Sequence[Mapping[str, Any]]]] = {
     "min_tokens": (
         _VERSES,
@@ -50,22 +48,6 @@ OPTION_PROMPTS = [
     for option, (text, requests) in _REQUESTS.items()
     for fields in requests
 ]
-
-
-async def token_ids(endpoint: Endpoint, model: str) -> list[int] | None:
-    """The tokens that go on with the verse. None from a server that has no /tokenize."""
-
-    async def tokenized(text: str) -> list[int]:
-        answer = await client.post(
-            f"{endpoint.root}/tokenize", json={"model": model, "prompt": text}
-        )
-        return list(answer.json()["tokens"])
-
-    async with endpoint.client() as client:
-        try:
-            return (await tokenized(_START + _REST))[len(await tokenized(_START)) :]
-        except (httpx.HTTPError, ValueError, LookupError, TypeError):
-            return None
 
 
 def with_token_ids(prompt: Prompt, ids: Sequence[int] | None) -> Prompt | None:
