@@ -133,7 +133,9 @@ def findings(pair: Pair, method: Method, lengths: Lengths) -> Findings:
     if reason:
         yield "ok", f"The lookup will draft at most {width} tokens, because {reason}."
     if chosen == "shared":
-        cause = "With `shared`, clients whose keys have one name can learn of each other's answers."
+        cause = (
+            "With `shared`, clients of one key name can learn of each other's answers by timing."
+        )
         yield "warning", f"{cause} Give those who must not a name or a cache_salt of their own."
 
 

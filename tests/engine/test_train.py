@@ -5,13 +5,13 @@ import os
 import random
 import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import yaml
 
+from app.lab.train.environment import trainer_python
 from app.lab.train.folder import TrainingFolder
 from testkit.h100.install import IMAGE_VERSION
 from testkit.process import leftovers
@@ -169,5 +169,5 @@ def test_the_trainer_keeps_off_the_attention_of_cudnn(tmp_path):
         trainer.main("train", types.SimpleNamespace(work=pathlib.Path()))
     """
     options = {"cwd": tmp_path, "env": ENVIRON, "stdin": subprocess.DEVNULL, "text": True}
-    said = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, **options).stdout
+    said = subprocess.check_output([trainer_python(), "-c", script], **options)
     assert said.split()[:2] == ["True", "False"]
