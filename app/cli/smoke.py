@@ -44,10 +44,10 @@ async def _report(args: argparse.Namespace) -> int:
 
 def gateway_key(given: str | None) -> str | None:
     """In the gateway's own container, its variables hold one. A key with no limits is preferred."""
-    from ..config.key_file import HASH_PREFIX, read_key_file
+    from ..config.key_file import is_hash, read_key_file
 
     variables = (os.environ.get(name, "").strip() for name in ("DRAFTGATE_API_KEY", "VLLM_API_KEY"))
-    sendable = (key for key in variables if not key.lower().startswith(HASH_PREFIX))
+    sendable = (key for key in variables if not is_hash(key))
     if key := next(filter(None, [(given or "").strip(), *sendable]), None):
         return key
     file = read_key_file(os.environ.get("DRAFTGATE_API_KEY_FILE", "").strip() or None)

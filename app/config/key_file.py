@@ -100,9 +100,13 @@ def digest_of(key: str | bytes) -> bytes:
 _HASHES_OF_NOTHING = (digest_of(""), digest_of("\n"))
 
 
+def is_hash(text: str) -> bool:
+    return text.lower().startswith(HASH_PREFIX)
+
+
 def read_key(text: str, where: str, terms: Terms = BARE, line: int = 0) -> Key:
     """Wherever a hash is given, it admits the key that it is the hash of, and never itself."""
-    if text.lower().startswith(HASH_PREFIX):
+    if is_hash(text):
         return Key(_read_hash(text, where), terms, line)
     return Key(digest_of(text), terms, line, text)
 
@@ -208,7 +212,7 @@ class _Reader:
                 "before a comment."
             )
         checked_key(text, where)
-        if not text.lower().startswith(HASH_PREFIX):
+        if not is_hash(text):
             _refuse_other_forms(text, where)
         terms = read_terms(_EQUALS.sub("=", " ".join(rest)).split(), where) if rest else BARE
         return read_key(text, where, terms, number)
