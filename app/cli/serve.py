@@ -48,7 +48,7 @@ default {CPU_WIDTH} on a CPU and {GPU_WIDTH} on a GPU
 access, limits and the log:
   --api-key KEY ...          close every route but /health, /ready and /metrics
   --api-key-file FILE        more keys, with names and limits; read again when it changes
-  --no-auth                  serve with no key where one is required: a published container
+  --no-auth                  let a container that is open to the network start with no key
   --close-metrics            all of /metrics needs a key, not only the series of each key
   --close-adapters           only the admin key may load and unload LoRA adapters
   --share-cache              keys of different names share the prefix cache

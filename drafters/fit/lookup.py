@@ -136,7 +136,7 @@ def findings(pair: Pair, method: Method, lengths: Lengths) -> Findings:
         cause = (
             "With `shared`, clients of one key name can learn of each other's answers by timing."
         )
-        yield "warning", f"{cause} Give those who must not a name or a cache_salt of their own."
+        yield "warning", f"{cause} To keep two apart, give each its own key name or cache_salt."
 
 
 def _setup(pair: Pair, method: Method, lengths: Lengths) -> LookupSetup:

@@ -158,6 +158,7 @@ async def with_history(
 async def _answers_with_options(
     endpoint: Endpoint, model: str, case: Case, alternatives: int
 ) -> list[Completion]:
+    """One for each prompt. `REFUSED` stands for any that the server does not take."""
     ids = await _verse_ids(endpoint, model)
     prompts = [with_token_ids(prompt, ids) for prompt in case.prompts]
     sent = dataclasses.replace(case, prompts=list(filter(None, prompts)))

@@ -51,8 +51,8 @@ def _margin(
         # A token that is not listed is at most as likely as the last that is.
         unlisted = min(ours.logprob, top[-1][1])
         gap = theirs.logprob - next((p for text, p in top if text == ours.text), unlisted)
-        # Logprobs are from before the penalties, unless the server was told otherwise. And they
-        # are from before any mask, so a likelier token than the reference's is as wrong.
+        # By default a server reports logprobs from before its penalties, so the gap is tried with
+        # and without them. They are also from before its masks, so either sign of the gap counts.
         earlier = [token.text for token in reference[:place]]
         shift = _penalty(ours.text, earlier, fields) - _penalty(theirs.text, earlier, fields)
         margin = min(abs(gap), abs(gap + shift))

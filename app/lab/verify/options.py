@@ -22,7 +22,8 @@ _ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 _REQUESTS: Mapping[str, tuple[str, Sequence[Mapping[str, Any]]]] = {
     "min_tokens": (
         _VERSES,
-        # Whatever the draft's width, one of these must end just after a draft.
+        # The answer may end at each position in turn, so that one ends just after a draft. In the
+        # last two, the stop token comes one position too early, and must be masked.
         [{"min_tokens": n, "stop_token_ids": [n]} for n in range(2, OPTION_TOKENS)]
         + [{"min_tokens": n + 1, "stop_token_ids": [n]} for n in (4, 5)],
     ),
@@ -31,18 +32,18 @@ _REQUESTS: Mapping[str, tuple[str, Sequence[Mapping[str, Any]]]] = {
     "allowed_token_ids": (_VERSES, [{"allowed_token_ids": [0, 1, 2, 3, 6, 7]}]),
     "logit_bias": (_VERSES, [{"logit_bias": {"4": -100}}]),
     "structured_outputs": (_VERSES, [{"structured_outputs": {"regex": "[a-z ]{99}"}}]),
-    # At 1 it leaves only the likeliest token.
+    # A min_p of 1 leaves only the likeliest token, so the answer is the greedy one.
     "min_p": (_VERSES, [{"min_p": 1, "temperature": 2}]),
     "frequency_penalty": (_LOOP, [{"frequency_penalty": 1.5}]),
     "presence_penalty": (_LOOP, [{"presence_penalty": 2}]),
-    # Logprobs do not show what a mild one does. One this high rules out every repeated token.
+    # Logprobs cannot show a mild penalty's near ties. This one rules out every repeated token.
     "repetition_penalty": (_LOOP, [{"repetition_penalty": 1000}]),
     "repetition_detection": (
         _LOOP,
         [{"repetition_detection": {"max_pattern_size": 4, "min_count": 2}}],
     ),
 }
-# Each has its option as its place.
+# A prompt's `where` is the name of its option, by which the report refers to it.
 OPTION_PROMPTS = [
     Prompt([{"role": "user", "content": text}], option, extra={"temperature": 0, **fields})
     for option, (text, requests) in _REQUESTS.items()
