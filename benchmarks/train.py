@@ -16,15 +16,15 @@ from pathlib import Path
 from app.config import Deployment, load_deployment
 from app.config.export import with_drafter, without_drafter
 from app.errors import DraftgateError
-from app.lab.bench.results import LoadResult
-from app.lab.client.counters import Counters
-from app.lab.client.load import run_load
-from app.lab.client.spec import LoadSpec
-from app.lab.intervals import mean_ratio
-from app.lab.launch.launcher import Launcher
-from app.lab.train.report import describe_data, describe_learning
-from app.lab.workloads import Prompt, read_workload
+from app.measure.bench.results import LoadResult
+from app.measure.client.counters import Counters
+from app.measure.client.load import run_load
+from app.measure.client.spec import LoadSpec
+from app.measure.intervals import mean_ratio
+from app.measure.launch.launcher import Launcher
+from app.training.report import describe_data, describe_learning
 from app.utils.hardware import GIB
+from app.workloads import Prompt, read_workload
 from benchmarks.paired.run import speed
 from benchmarks.serving.measure import in_turn
 from scripts.trial import PAIR

@@ -22,13 +22,13 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from app.errors import DraftgateError
-from app.lab.client.endpoint import Endpoint
-from app.lab.intervals import Ratio, mean_ratio
-from app.lab.launch.launcher import Gateway, Launcher
-from app.lab.tune.folder import RESULTS, read_results
-from app.lab.tune.measure import Meter
-from app.lab.tune.results import Candidate, Results, Tokens
-from app.lab.workloads import sample_workload
+from app.measure.client.endpoint import Endpoint
+from app.measure.intervals import Ratio, mean_ratio
+from app.measure.launch.launcher import Gateway, Launcher
+from app.measure.tune.folder import RESULTS, read_results
+from app.measure.tune.measure import Meter
+from app.measure.tune.results import Candidate, Results, Tokens
+from app.workloads import sample_workload
 from benchmarks.serving.measure import pair_setup
 from scripts import models
 from testkit.servers import PEER, ServerSetup, describe_hardware, same_gemm_flags

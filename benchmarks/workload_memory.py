@@ -19,8 +19,8 @@ SAMPLE = 256
 
 # The child gives its own VmHWM, since its ru_maxrss starts at the parent's.
 _CHILD = f"""
-import pathlib, sys, app.lab.workloads
-print(app.lab.workloads.sample_workload(sys.argv[1], {SAMPLE}).total)
+import pathlib, sys, app.workloads
+print(app.workloads.sample_workload(sys.argv[1], {SAMPLE}).total)
 print(pathlib.Path("/proc/self/status").read_text())
 """
 

@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 from app.errors import DraftgateError
-from app.lab.launch.launcher import free_port
+from app.measure.launch.launcher import free_port
 
 START_SECONDS = 600
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from app.engine.config.cpu_environment import cpu_environment
+from app.cpu.environment import cpu_environment
 from app.utils import hardware
 from drafters.releases import installed_version
 from testkit.process import ServerProcess, started
@@ -82,7 +82,7 @@ def same_gemm_flags() -> list[str]:
     return (
         []
         if has_avx512()
-        else ["--worker-extension-cls=draftgate.engine.patches.selection.cpu_gemm@"]
+        else ["--worker-extension-cls=draftgate.speculation.worker.selection.cpu_gemm@"]
     )
 
 

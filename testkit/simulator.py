@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from app.control import Steering, Step
-from app.control.cpu.skipping import SkippingPolicy, SkippingStep
-from app.control.policy import Policy
-from app.control.steering import PolicyFactory
+from app.cpu.policy.skipping import SkippingPolicy, SkippingStep
+from app.speculation.policy import Steering, Step
+from app.speculation.policy.policy import Policy
+from app.speculation.policy.steering import PolicyFactory
 
 
 @dataclass

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from app.lab.gpu_test.offline.tiny_models import SPECIAL, VOCABULARY, write_tokenizer
+from app.measure.gpu_test.offline.tiny_models import SPECIAL, VOCABULARY, write_tokenizer
 
 WIDTH = 64
 

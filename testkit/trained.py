@@ -7,13 +7,13 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.config import Deployment
-from app.engine.config.cpu_environment import cpu_environment
+from app.cpu.environment import cpu_environment
 from app.errors import DraftgateError
-from app.lab.client.load import run_load
-from app.lab.client.spec import LoadSpec
-from app.lab.launch.launcher import Launcher
-from app.lab.train.record import Record
-from app.lab.workloads import Prompt, read_workload
+from app.measure.client.load import run_load
+from app.measure.client.spec import LoadSpec
+from app.measure.launch.launcher import Launcher
+from app.training.record import Record
+from app.workloads import Prompt, read_workload
 
 _IN_FLIGHT = 16
 

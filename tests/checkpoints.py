@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from app.lab.gpu_test.offline import tiny_models
-from app.lab.gpu_test.offline.tiny_models import (
+from app.measure.gpu_test.offline import tiny_models
+from app.measure.gpu_test.offline.tiny_models import (
     HEAD,
     QWEN3,
     RANK,

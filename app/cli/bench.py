@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..lab.client.arrivals import Arrivals
-from ..lab.client.spec import DEFAULT_MAX_TOKENS, LoadSpec
+from ..measure.client.arrivals import Arrivals
+from ..measure.client.spec import DEFAULT_MAX_TOKENS, LoadSpec
 from ..utils.text import printable
 from .load_options import (
     add_limits,
@@ -22,7 +22,7 @@ from .load_options import (
 )
 
 if TYPE_CHECKING:
-    from ..lab.bench.run import Level
+    from ..measure.bench.run import Level
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def run(argv: Sequence[str]) -> int:
 
     import asyncio
 
-    from ..lab.bench.render import lines
+    from ..measure.bench.render import lines
 
     report = asyncio.run(_measure(args))
     print(json.dumps(report, indent=2) if args.json else "\n".join(map(printable, lines(report))))
@@ -40,10 +40,10 @@ def run(argv: Sequence[str]) -> int:
 
 
 async def _measure(args: argparse.Namespace) -> dict[str, Any]:
-    from ..lab.bench.holding import Limits, highest_held
-    from ..lab.bench.run import bench
-    from ..lab.client.context_filter import fitting
-    from ..lab.client.endpoint import Endpoint
+    from ..measure.bench.holding import Limits, highest_held
+    from ..measure.bench.run import bench
+    from ..measure.client.context_filter import fitting
+    from ..measure.client.endpoint import Endpoint
 
     paced = open_requests_of(args)
     requests = {} if paced else requests_of(args)
@@ -94,7 +94,7 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _closed_levels(load: LoadSpec, requests: Mapping[int, int]) -> list["Level"]:
-    from ..lab.bench.run import Level
+    from ..measure.bench.run import Level
 
     for concurrency, count in requests.items():
         if (width := len(load.conversations(count))) < concurrency:
@@ -109,7 +109,7 @@ def _closed_levels(load: LoadSpec, requests: Mapping[int, int]) -> list["Level"]
 def _open_levels(
     args: argparse.Namespace, load: LoadSpec, requests: Mapping[float, int]
 ) -> list["Level"]:
-    from ..lab.bench.run import Level
+    from ..measure.bench.run import Level
 
     schedules = [
         Arrivals.at_rate(load, count, pace, args.seed or 0)

@@ -2,7 +2,7 @@
 
 import os
 
-from ..lab.launch.child import attach_to_launcher
+from ..measure.launch.child import attach_to_launcher
 from .main import entry_point
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ from drafters.fit.check import Finding, Report
 from drafters.releases import installed_platform, installed_release
 
 from ..config import Deployment
-from ..config.key_file import read_key_file
 from ..config.keys import read_admin_key
 from ..config.vllm_flags import engine_options
-from ..engine.installation import has_device
 from ..errors import DraftgateError, MisfitError
+from ..keys.file import read_key_file
+from ..patching.installation import has_device
 from ..utils.text import printable
 from .preflight import preflight
 
@@ -39,8 +39,8 @@ def dry_start(deployment: Deployment, report: Report, platform: str | None) -> F
         with _quiet():
             if not has_device():
                 return Finding("not checked", _NAME, "The vLLM here finds no device to run on.")
-            from ..api.server import prepare
             from ..engine.config.arguments import make_parser, parse_arguments
+            from ..server.server import prepare
 
             key_file = read_key_file(deployment.server.api_key_file)
             admin_key = read_admin_key(os.environ)

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import DraftgateError, UsageError
-from ..lab.workloads import Prompt, read_workload
+from ..workloads import Prompt, read_workload
 from .numbers import at_least, duration
 
 if TYPE_CHECKING:
-    from ..lab.gpu_test.report import GpuTestReport
-    from ..lab.gpu_test.servers import DeploymentUnderTest
+    from ..measure.gpu_test.report import GpuTestReport
+    from ..measure.gpu_test.servers import DeploymentUnderTest
 
 _OF_SERVERS = ("auto", "lookup", "fixed-k", "race")
 _OF_KERNELS = ("kernels", "graph", "timing")
@@ -33,8 +33,8 @@ def run(argv: Sequence[str]) -> int:
     names = _stages(args, rest)
     prompts = [] if args.offline else read_workload(args.workload or "code")
 
-    from ..lab.gpu_test.redaction import Redactor
-    from ..lab.gpu_test.report import GpuTestReport
+    from ..measure.gpu_test.redaction import Redactor
+    from ..measure.gpu_test.report import GpuTestReport
 
     stages = ["device", *names]
     report = GpuTestReport(args.out.absolute(), stages, os.environ, Redactor(os.environ))
@@ -84,9 +84,9 @@ def _test(
     rest: list[str],
     prompts: list[Prompt],
 ) -> None:
-    from ..lab.gpu_test import stages
-    from ..lab.gpu_test.report import StageResult
-    from ..lab.launch.launcher import run_to_end
+    from ..measure.gpu_test import stages
+    from ..measure.gpu_test.report import StageResult
+    from ..measure.launch.launcher import run_to_end
 
     environ, under_test = dict(os.environ), None
     limit = stages.TimeLimit(args.time_limit or math.inf)
@@ -108,10 +108,10 @@ def _test(
 
 
 def _test_offline(report: "GpuTestReport", logs: Path, args: argparse.Namespace) -> None:
-    from ..engine.installation import require_vllm
-    from ..lab.gpu_test import stages
-    from ..lab.gpu_test.report import StageResult
-    from ..lab.launch.launcher import run_to_end
+    from ..measure.gpu_test import stages
+    from ..measure.gpu_test.report import StageResult
+    from ..measure.launch.launcher import run_to_end
+    from ..patching.installation import require_vllm
 
     environ, limit = dict(os.environ), stages.TimeLimit(args.time_limit or _OFFLINE_SECONDS)
     run_to_end(stages.find_device(report, logs, environ, limit))
@@ -123,8 +123,8 @@ def _test_offline(report: "GpuTestReport", logs: Path, args: argparse.Namespace)
     except DraftgateError as error:
         report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
         return
-    from ..lab.gpu_test.offline.race import TURNS
-    from ..lab.gpu_test.offline.stages import try_servers
+    from ..measure.gpu_test.offline.race import TURNS
+    from ..measure.gpu_test.offline.stages import try_servers
 
     run_to_end(try_servers(report, logs, environ, limit, args.turns or TURNS))
 
@@ -132,9 +132,9 @@ def _test_offline(report: "GpuTestReport", logs: Path, args: argparse.Namespace)
 def _under_test(rest: list[str], args: argparse.Namespace, gpu: bool) -> "DeploymentUnderTest":
     from ..config import load_deployment
     from ..config.export import with_engine
-    from ..engine.config.cpu_environment import cpu_environment
-    from ..lab.gpu_test.servers import DeploymentUnderTest
-    from ..lab.launch.fit import require_fit
+    from ..cpu.environment import cpu_environment
+    from ..measure.gpu_test.servers import DeploymentUnderTest
+    from ..measure.launch.fit import require_fit
     from .under_test import read_deployment
 
     given = load_deployment(rest, {})

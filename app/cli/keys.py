@@ -27,7 +27,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _new(args: argparse.Namespace) -> None:
-    from ..config.new_key import new_key
+    from ..keys.new import new_key
 
     path = None if args.file is None else Path(args.file).expanduser()
     key, line = new_key(args.name, args.words, path)
@@ -42,7 +42,7 @@ def _new(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from ..config.key_file import read_key_file
+    from ..keys.file import read_key_file
 
     file = read_key_file(args.file)
     assert file is not None

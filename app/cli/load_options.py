@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import UsageError
-from ..lab.client.arrivals import recorded_times
-from ..lab.client.spec import DEFAULT_MAX_TOKENS, require_plain_text
-from ..lab.verify.cases import VerifyOptions
-from ..lab.workloads import Workload, names, sample_workload
+from ..measure.client.arrivals import recorded_times
+from ..measure.client.spec import DEFAULT_MAX_TOKENS, require_plain_text
+from ..measure.verify.cases import VerifyOptions
+from ..workloads import Workload, names, sample_workload
 from .numbers import at_least, duration, factor, several
 
 COUNT = at_least(1, int)

@@ -10,8 +10,8 @@ import drafters
 from drafters.fit.lookup import CPU_WIDTH, GPU_WIDTH
 
 from .. import defaults
-from ..engine.installation import require_vllm
 from ..errors import UsageError
+from ..patching.installation import require_vllm
 from ..utils import log_queue
 
 if TYPE_CHECKING:
@@ -99,14 +99,14 @@ def run(argv: Sequence[str]) -> int:
 
     log_queue.install()
 
-    from ..api.signals import Signals
     from ..config import load_deployment
     from ..config.exposure import KEY_NEEDED, lacks_required_key
     from ..config.fallback import NO_FALLBACK_VARIABLE, DefaultsFailed
-    from ..config.key_file import read_key_file
     from ..config.keys import read_admin_key
-    from ..config.metrics_key import MetricsKeyFile
     from ..engine.lifecycle.subprocesses import EngineProcesses
+    from ..keys.file import read_key_file
+    from ..keys.metrics_key import MetricsKeyFile
+    from ..server.signals import Signals
     from .preflight import preflight
 
     with contextlib.closing(Signals()) as signals:
@@ -126,7 +126,7 @@ def run(argv: Sequence[str]) -> int:
             with contextlib.closing(EngineProcesses()) as processes:
                 signals.before_exit = processes.close
                 logger.info("Loading vLLM.")
-                from ..api.server import serve
+                from ..server.server import serve
 
                 serve(deployment, key_file, admin_key, processes, signals, fallback)
 

@@ -23,9 +23,9 @@ def run(argv: Sequence[str]) -> int:
 async def _report(args: argparse.Namespace) -> int:
     import httpx
 
-    from ..lab.client.endpoint import Endpoint
-    from ..lab.client.stream import describe_error
-    from ..lab.smoke import Stack, smoke
+    from ..measure.client.endpoint import Endpoint
+    from ..measure.client.stream import describe_error
+    from ..measure.smoke import Stack, smoke
 
     stack = Stack(
         Endpoint(args.url, gateway_key(args.api_key)), args.prometheus, args.grafana, args.wait
@@ -44,7 +44,7 @@ async def _report(args: argparse.Namespace) -> int:
 
 def gateway_key(given: str | None) -> str | None:
     """In the gateway's own container, its variables hold one. A key with no limits is preferred."""
-    from ..config.key_file import is_hash, read_key_file
+    from ..keys.file import is_hash, read_key_file
 
     variables = (os.environ.get(name, "").strip() for name in ("DRAFTGATE_API_KEY", "VLLM_API_KEY"))
     sendable = (key for key in variables if not is_hash(key))

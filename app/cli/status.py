@@ -15,8 +15,8 @@ from .numbers import at_least
 from .smoke import gateway_key
 
 if TYPE_CHECKING:
-    from ..lab.client.endpoint import Endpoint
-    from ..lab.status import Snapshot, Status
+    from ..measure.client.endpoint import Endpoint
+    from ..measure.status import Snapshot, Status
 
 _WINDOW_SECONDS = 60
 
@@ -24,8 +24,8 @@ _WINDOW_SECONDS = 60
 def run(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
 
-    from ..lab.client.endpoint import Endpoint
-    from ..lab.status import assess
+    from ..measure.client.endpoint import Endpoint
+    from ..measure.status import assess
 
     gateway = Endpoint(args.url, gateway_key(args.api_key) or _metrics_key(), timeout=10)
     snapshot = asyncio.run(_scrape(gateway))
@@ -37,14 +37,14 @@ def run(argv: Sequence[str]) -> int:
 
 def _metrics_key() -> str | None:
     """In the gateway's own container, this serves where the key file holds only hashes."""
-    from ..config.metrics_key import MetricsKeyFile
+    from ..keys.metrics_key import MetricsKeyFile
 
     file = MetricsKeyFile.named_in(os.environ)
     return file.read() if file and file.path.exists() else None
 
 
 def _watch(gateway: "Endpoint", first: "Snapshot", args: argparse.Namespace) -> None:
-    from ..lab.status import assess
+    from ..measure.status import assess
 
     earlier = deque([first], maxlen=max(1, round(_WINDOW_SECONDS / args.watch)))
     while True:
@@ -71,8 +71,8 @@ def _show(status: "Status", as_json: bool) -> None:
 async def _scrape(gateway: "Endpoint") -> "Snapshot":
     import httpx
 
-    from ..lab.client.stream import describe_error
-    from ..lab.status import Snapshot
+    from ..measure.client.stream import describe_error
+    from ..measure.status import Snapshot
 
     url = f"{gateway.root}/metrics"
     try:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..lab.workloads import Workload
 from ..utils.hardware import GIB
 from ..utils.text import printable
+from ..workloads import Workload
 from .load_options import COUNT, add_workload
 from .numbers import at_least, duration
 from .tuning import add_tuning, exit_code, planner_of, sample_of, settings_of
@@ -20,10 +20,10 @@ from .tuning import add_tuning, exit_code, planner_of, sample_of, settings_of
 if TYPE_CHECKING:
     from ..config import Deployment
     from ..config.own_file import OwnFile
-    from ..lab.launch.launcher import Launcher
-    from ..lab.train.folder import TrainingFolder
-    from ..lab.train.record import Record
-    from ..lab.tune.results import Results
+    from ..measure.launch.launcher import Launcher
+    from ..measure.tune.results import Results
+    from ..training.folder import TrainingFolder
+    from ..training.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +33,12 @@ def run(argv: Sequence[str]) -> int:
     began = time.monotonic()
 
     from ..config.own_file import read_own_file
-    from ..lab.launch.fit import require_fit
-    from ..lab.train import report
-    from ..lab.train.checkpoints import choose_method, with_checkpoint
-    from ..lab.train.folder import TrainingFolder
-    from ..lab.train.run import Limits, TrainingRun
-    from ..lab.tune.run import write_outputs
+    from ..measure.launch.fit import require_fit
+    from ..measure.tune.run import write_outputs
+    from ..training import report
+    from ..training.checkpoints import choose_method, with_checkpoint
+    from ..training.folder import TrainingFolder
+    from ..training.run import Limits, TrainingRun
     from .under_test import read_deployment
 
     settings_of(args, Workload([], 0, 0, ""))  # A wrong option is refused now, not in an hour.
@@ -68,7 +68,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _planned(args: argparse.Namespace, model: str, method: str) -> "Record":
-    from ..lab.train.record import Record
+    from ..training.record import Record
 
     derived = {"model": model, "method": method, "seed": args.seed or 0}
     given = vars(args) | derived | {"chat": args.endpoint == "chat"}
@@ -83,9 +83,9 @@ def _compare(
     launcher: "Launcher",
     own_file: "OwnFile",
 ) -> "Results":
-    from ..lab.tune.candidates import CandidateSpec
-    from ..lab.tune.plan import plan
-    from ..lab.tune.run import tune
+    from ..measure.tune.candidates import CandidateSpec
+    from ..measure.tune.plan import plan
+    from ..measure.tune.run import tune
 
     args = copy.copy(args)
     args.workload, args.max_tokens = str(folder.held_out), None  # Each has its answer's length.

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..lab.client.spec import DEFAULT_MAX_TOKENS
+from ..measure.client.spec import DEFAULT_MAX_TOKENS
 from ..utils.text import printable
 from .load_options import add_workload
 from .numbers import duration
@@ -20,9 +20,9 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from ..config.own_file import read_own_file
-    from ..lab.tune.folder import OutputFolder
-    from ..lab.tune.plan import plan
-    from ..lab.tune.run import tune, write_outputs
+    from ..measure.tune.folder import OutputFolder
+    from ..measure.tune.plan import plan
+    from ..measure.tune.run import tune, write_outputs
     from .under_test import read_deployment
 
     folder = OutputFolder(args.out.expanduser())

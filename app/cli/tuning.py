@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from drafters import releases
 
 from ..errors import UsageError
-from ..lab.workloads import Workload
 from ..utils.text import printable
+from ..workloads import Workload
 from .load_options import (
     COUNT,
     add_limits,
@@ -22,9 +22,9 @@ from .numbers import several
 
 if TYPE_CHECKING:
     from ..config import Deployment
-    from ..lab.launch.launcher import Launcher
-    from ..lab.tune.candidates import CandidatePlanner
-    from ..lab.tune.results import Results, TuneSettings
+    from ..measure.launch.launcher import Launcher
+    from ..measure.tune.candidates import CandidatePlanner
+    from ..measure.tune.results import Results, TuneSettings
 
 
 def add_tuning(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +49,8 @@ def sample_of(args: argparse.Namespace) -> Workload:
 def planner_of(
     args: argparse.Namespace, base: "Deployment", launcher: "Launcher"
 ) -> "CandidatePlanner":
-    from ..control import choices_up_to
-    from ..lab.tune.candidates import CandidatePlanner
+    from ..measure.tune.candidates import CandidatePlanner
+    from ..speculation.policy import choices_up_to
 
     gpu = releases.installed_platform() in ("rocm", "cuda")
     return CandidatePlanner(base, launcher.secrets, args.k, partial(choices_up_to, graphs=gpu), gpu)
@@ -64,9 +64,9 @@ def exit_code(results: "Results") -> int:
 
 def settings_of(args: argparse.Namespace, workload: Workload) -> "TuneSettings":
     from ..config.deployment import MAX_STEERED_TOKENS
-    from ..lab.bench.holding import MIN_REQUESTS
-    from ..lab.tune.plan import workload_sha256
-    from ..lab.tune.results import TuneSettings
+    from ..measure.bench.holding import MIN_REQUESTS
+    from ..measure.tune.plan import workload_sha256
+    from ..measure.tune.results import TuneSettings
 
     if args.objective == "latency" and (args.latency_limit or args.first_token_limit):
         raise UsageError("A limit goes with the objective throughput. Drop --objective latency.")

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from ..config import Deployment, load_deployment
 from ..config.export import drafter_settings, secrets_among, standalone
 from ..config.fit import refuse_near_misses
-from ..engine.installation import require_vllm
 from ..errors import UsageError
-from ..lab.launch.fit import with_method
-from ..lab.launch.launcher import Launcher
+from ..measure.launch.fit import with_method
+from ..measure.launch.launcher import Launcher
+from ..patching.installation import require_vllm
 
 
 def read_deployment(argv: Sequence[str], args: argparse.Namespace) -> tuple[Deployment, Launcher]:

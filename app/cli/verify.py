@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
-from ..lab.verify.cases import VerifyOptions, fields_used
-from ..lab.workloads import Prompt
+from ..measure.verify.cases import VerifyOptions, fields_used
 from ..utils.text import printable
+from ..workloads import Prompt
 from .load_options import COUNT, add_verification, add_workload, read_prompts, sample_json
 
 if TYPE_CHECKING:
-    from ..lab.verify.run import VerifyOutcome
+    from ..measure.verify.run import VerifyOutcome
 
 _TOKENS_FOR_AN_ANSWER = 256
 
@@ -40,9 +40,9 @@ def run(argv: Sequence[str]) -> int:
     compare = _servers if args.url or args.reference_url else _deployment
     verification, too_long = compare(args, rest, prompts, options)
 
-    from ..lab.bench.render import describe_sample
-    from ..lab.client.context_filter import describe_too_long
-    from ..lab.verify.render import lines
+    from ..measure.bench.render import describe_sample
+    from ..measure.client.context_filter import describe_too_long
+    from ..measure.verify.render import lines
 
     used = [prompt for prompt in prompts if prompt.where not in too_long][: args.requests]
     from_records, overridden = fields_used(used, options)
@@ -65,9 +65,9 @@ def run(argv: Sequence[str]) -> int:
 def _deployment(
     args: argparse.Namespace, rest: Sequence[str], prompts: list[Prompt], options: VerifyOptions
 ) -> "VerifyOutcome":
-    from ..lab.launch.fit import require_fit
-    from ..lab.launch.launcher import run_to_end
-    from ..lab.verify.run import verify_deployment
+    from ..measure.launch.fit import require_fit
+    from ..measure.launch.launcher import run_to_end
+    from ..measure.verify.run import verify_deployment
     from .under_test import read_deployment
 
     deployment, launcher = read_deployment(rest, args)
@@ -89,8 +89,8 @@ def _servers(
 ) -> "VerifyOutcome":
     import asyncio
 
-    from ..lab.client.endpoint import Endpoint
-    from ..lab.verify.run import verify_servers
+    from ..measure.client.endpoint import Endpoint
+    from ..measure.verify.run import verify_servers
 
     # With a deployment, these two are flags of `serve`.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

@@ -27,31 +27,32 @@ from drafters.releases import untested
 
 from ..config import Deployment
 from ..config.fallback import DefaultsFailed, Fallback
+from ..cpu.messages import skips_drafter
 from ..errors import DraftgateError, RequestError, UsageError
 from ..metrics import Metrics, SpeculationMetrics
+from ..patching import registry
 from ..request_context import RequestContext
+from ..speculation.aborted_drafts import report_aborted_drafts
+from ..speculation.config.steering import Steered
+from ..speculation.lookup.prediction import take_predictions
+from ..speculation.scheduler_rpc import SchedulerRPC
+from ..speculation.worker import selection
 from .config.resolve import resolve_config
-from .config.steering import Steered
 from .frontend import request_errors
 from .frontend.client import Client
 from .frontend.routes import TASKS, attach_routes, endpoint_plugins_running
-from .frontend.scheduler_rpc import SchedulerRPC
 from .frontend.stats import StepLogger
 from .lifecycle import watchdog
 from .lifecycle.startup_errors import cause_of, explained, hint_for, is_of_the_machine
 from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
-from .messages.skip_drafter import skips_drafter
-from .patches import registry, selection
-from .patches.core.aborted_drafts import report_aborted_drafts
-from .patches.frontend import log_redaction, usage
-from .patches.frontend.background_responses import follow_background_responses
-from .patches.frontend.prediction import take_predictions
-from .patches.frontend.prompt_limit import limit_prompt_size
-from .patches.frontend.sampling_checks import allow_with_a_drafter
-from .patches.frontend.team_caches import divide_caches
-from .patches.frontend.team_responses import divide_responses
-from .patches.streams.token_by_token import parse_token_by_token
+from .patches import log_redaction, usage
+from .patches.background_responses import follow_background_responses
+from .patches.prompt_limit import limit_prompt_size
+from .patches.sampling_checks import allow_with_a_drafter
+from .patches.team_caches import divide_caches
+from .patches.team_responses import divide_responses
+from .patches.token_by_token import parse_token_by_token
 
 logger = logging.getLogger(__name__)
 # Tracebacks go with vLLM's own, where a request's text is withheld.

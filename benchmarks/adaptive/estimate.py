@@ -10,9 +10,9 @@ from statistics import mean
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.lab.client.spec import LoadSpec
-from app.lab.client.stream import Sample
-from app.lab.workloads import load_workload
+from app.measure.client.spec import LoadSpec
+from app.measure.client.stream import Sample
+from app.workloads import load_workload
 from benchmarks.paired.run import gateway_setup, run
 from benchmarks.serving.measure import in_turn
 from benchmarks.serving.report import table

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 
-from app.control import Step
+from app.speculation.policy import Step
 
 _TIME_GAIN, _ACCEPTANCE_GAIN = 0.1, 0.02
 # A neighbour of the best K is tried for the first few steps of each period.

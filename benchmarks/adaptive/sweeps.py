@@ -9,8 +9,8 @@ from itertools import product
 from pathlib import Path
 from statistics import mean
 
-from app.control import choices_up_to
 from app.errors import UsageError
+from app.speculation.policy import choices_up_to
 from app.utils.files import read_text
 from benchmarks.adaptive.moving_average import MovingAveragePolicy
 from testkit.simulator import EngineSimulator, World

@@ -13,8 +13,8 @@ from statistics import median
 
 import httpx
 
-from app.lab.gpu_test.offline import eight_b
-from app.lab.intervals import mean_ratio
+from app.measure.gpu_test.offline import eight_b
+from app.measure.intervals import mean_ratio
 from benchmarks.serving.report import table
 from testkit.h100.install import install
 from testkit.process import started

@@ -16,13 +16,13 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from app.control import choices_up_to
-from app.control.lookup.draft import Draft, common_prefix_length
-from app.control.lookup.records import rows_of
-from app.control.lookup.searches import DraftLimits, Searches
-from app.engine.messages import wire
-from app.engine.messages.lookup_report import LookupReport
+from app.cpu.policy.searches import DraftLimits, Searches
 from app.errors import DraftgateError
+from app.speculation import messages as wire
+from app.speculation.lookup.draft import Draft, common_prefix_length
+from app.speculation.lookup.records import rows_of
+from app.speculation.lookup.report import LookupReport
+from app.speculation.policy import choices_up_to
 from benchmarks.serving.report import table
 from testkit.servers import describe_hardware
 
@@ -75,7 +75,8 @@ class _Engine:
 
     def run(self) -> list[float]:
         """The milliseconds of each step."""
-        from app.engine.core import controller, lookup  # They import vLLM.
+        from app.speculation import controller
+        from app.speculation.lookup import scheduling as lookup  # They import vLLM.
 
         with (
             mock.patch.object(controller, "time", SimpleNamespace(perf_counter=lambda: self._now)),

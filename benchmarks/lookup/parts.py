@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import chain, cycle, islice
 from pathlib import Path
 
-from app.control.lookup.draft import TEXTS, common_prefix_length
-from app.control.lookup.match_acceptance import NEVER
-from app.control.lookup.search import Search
-from app.control.lookup.texts import AnswerRing, IndexedText, SharedText
+from app.speculation.lookup.draft import TEXTS, common_prefix_length
+from app.speculation.lookup.planning.match_acceptance import NEVER
+from app.speculation.lookup.search import Search
+from app.speculation.lookup.texts import AnswerRing, IndexedText, SharedText
 from benchmarks.lookup.recorded import recorded
 from benchmarks.lookup.simulator import (
     V1,

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from app.control import Steering, Step, choices_up_to
-from app.control.lookup.device_planner import DevicePlanner
-from app.control.lookup.draft import Draft, common_prefix_length
-from app.control.lookup.host_planner import HostPlanner
-from app.control.lookup.planner import EngineTraits, VerifiedDrafts
-from app.control.lookup.records import rows_of
-from app.control.lookup.searches import DraftLimits, Searches
-from app.control.step import by_position
+from app.cpu.policy.host_planner import HostPlanner
+from app.cpu.policy.searches import DraftLimits, Searches
+from app.speculation.lookup.draft import Draft, common_prefix_length
+from app.speculation.lookup.planning.device_planner import DevicePlanner
+from app.speculation.lookup.planning.planner import EngineTraits, VerifiedDrafts
+from app.speculation.lookup.records import rows_of
+from app.speculation.policy import Steering, Step, choices_up_to
+from app.speculation.policy.step import by_position
 
 # A step's time, from the draft tokens that it verifies and the drafter's passes.
 StepCost = Callable[[int, int], float]

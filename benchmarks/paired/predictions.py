@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from app.lab.client.spec import LoadSpec
+from app.measure.client.spec import LoadSpec
 from benchmarks.paired.run import PairedSpeeds, gateway_setup, run, speed
 from benchmarks.paired.workloads import CHAT, prompts_of
 from benchmarks.serving.measure import in_turn

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from app.lab.intervals import Ratio, mean_ratio
+from app.measure.intervals import Ratio, mean_ratio
 from benchmarks.paired.run import PairedSpeeds
 from benchmarks.paired.workloads import CHAT, EDITS
 from benchmarks.serving.report import table

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app.errors import DraftgateError
-from app.lab.bench.results import LoadResult
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import run_load
-from app.lab.client.spec import LoadSpec
+from app.measure.bench.results import LoadResult
+from app.measure.client.endpoint import Endpoint
+from app.measure.client.load import run_load
+from app.measure.client.spec import LoadSpec
 from app.utils import hardware
 from benchmarks.paired.workloads import PairedWorkload
 from benchmarks.serving.measure import in_turn, pair_setup

@@ -7,7 +7,7 @@ from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
 
 from app.errors import UsageError
-from app.lab.workloads import Conversation, load_workload
+from app.workloads import Conversation, load_workload
 
 EDITS, CHAT, DOCUMENTS = "edits", "chat", "documents"
 # Spec-Bench's categories whose questions come with a document.

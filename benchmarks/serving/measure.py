@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from app.config import load_deployment
 from app.errors import DraftgateError
-from app.lab.bench.results import summarise
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import run_load
-from app.lab.client.spec import LoadSpec
-from app.lab.workloads import load_workload
+from app.measure.bench.results import summarise
+from app.measure.client.endpoint import Endpoint
+from app.measure.client.load import run_load
+from app.measure.client.spec import LoadSpec
 from app.utils import hardware
+from app.workloads import load_workload
 from scripts import models
 from scripts.trial import PAIR
 from testkit.process import ServerProcess

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from app.errors import DraftgateError
-from app.lab.intervals import mean_ratio
+from app.measure.intervals import mean_ratio
 from benchmarks.serving.measure import STREAMS, WARM_UP, in_turn, light_engine, measure_run
 from testkit.servers import GATEWAY_DRAFTING, describe_hardware
 

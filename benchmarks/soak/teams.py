@@ -18,9 +18,9 @@ import aiohttp
 import httpx
 import uvloop
 
-from app.config.key_file import HASH_PREFIX, digest_of
 from app.errors import DraftgateError
-from app.lab.intervals import Ratio, mean_ratio
+from app.keys.file import HASH_PREFIX, digest_of
+from app.measure.intervals import Ratio, mean_ratio
 from app.utils.files import write_text
 from benchmarks.serving.measure import in_turn
 from benchmarks.soak.servers import MODEL

@@ -4,7 +4,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from app.lab.gpu_test.offline.tiny_models import VOCABULARY
+from app.measure.gpu_test.offline.tiny_models import VOCABULARY
 from testkit.fuzz.answers import SECRET
 
 Values = st.SearchStrategy[Any]

@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from app.lab.launch.launcher import free_port
+from app.measure.launch.launcher import free_port
 from testkit.tiny_model import write_tiny_model
 from tests.compose import stand_ins
 from tests.deploy.tools import BIN

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from app.config.exposure import lacks_required_key
-from app.config.key_file import read_key_file
+from app.keys.file import read_key_file
 from tests.deploy.cluster import cluster_with
 from tests.deploy.tools import tool
 from tests.support import ROOT

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from app.api.banner import exposure_warning
 from app.config.exposure import lacks_required_key
 from app.config.sources.environment import METRICS_KEY_VARIABLE, PUBLISHED_VARIABLE
 from app.errors import UsageError
+from app.server.banner import exposure_warning
 from tests.deploy.tools import compose, tool
 from tests.support import ROOT
 

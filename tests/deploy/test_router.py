@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from app.lab.launch.launcher import free_port
+from app.measure.launch.launcher import free_port
 from testkit.fuzz.answers import Answer, plain_request
 from testkit.process import started
 from tests.deploy.tools import BIN, compose

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from app.lab.gpu_test.offline.tiny_models import VOCABULARY
+from app.measure.gpu_test.offline.tiny_models import VOCABULARY
 
 DRAFTED, ACCEPTED = "draftgate_source_draft_tokens_total", "draftgate_source_accepted_tokens_total"
 SOURCES = ("model", "lookup", "prediction")

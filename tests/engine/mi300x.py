@@ -70,8 +70,8 @@ def captured(config):
     from vllm.v1.worker.gpu import cudagraph_utils as utils
     from vllm.v1.worker.gpu.lora_utils import get_lora_capture_cases
 
-    from app.engine.config.graphs import SIZED_BY_REQUESTS
-    from app.engine.patches.worker import graph_widths
+    from app.speculation.config.graphs import SIZED_BY_REQUESTS
+    from app.speculation.worker import graph_widths
 
     settings, speculative = config.compilation_config, config.speculative_config
     readers = [import_module(f"vllm.v1.worker.gpu.{name}") for name in graph_widths._READERS]
@@ -115,9 +115,9 @@ def resolve(words, admin):
 
     from app.cli.preflight import preflight
     from app.config import load_deployment
-    from app.engine.compat import uses_v1_runner
-    from app.engine.config import graphs
     from app.engine.engine import Engine
+    from app.patching.compat import uses_v1_runner
+    from app.speculation.config import graphs
 
     deployment = preflight(load_deployment(words, {}))
     with contextlib.closing(Engine(deployment, admin, listens=False)) as engine:

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from app.lab.gpu_test.offline.tiny_models import VOCABULARY
+from app.measure.gpu_test.offline.tiny_models import VOCABULARY
 
 REASONING = {"reasoning_start_str": "<", "reasoning_end_str": "!>"}
 _OPENING = str(VOCABULARY.index("<"))

@@ -23,8 +23,8 @@ from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.outputs import LogprobsLists
 
 from app.engine.config.arguments import make_parser
-from app.engine.patches.streams.token_by_token import parse_token_by_token
-from app.lab.gpu_test.offline.tiny_models import save_tokenizer
+from app.engine.patches.token_by_token import parse_token_by_token
+from app.measure.gpu_test.offline.tiny_models import save_tokenizer
 from testkit.tiny_model import write_tiny_model
 
 MODEL = "scripted"

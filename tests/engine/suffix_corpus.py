@@ -15,8 +15,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.suffix import speculator as suffix
 
-from app.engine.messages import wire
-from app.engine.patches.worker import suffix_scopes
+from app.speculation import messages as wire
+from app.speculation.worker import suffix_scopes
 from tests.engine.kernel_compilation import TARGETS, Compiling
 
 SLOTS, LENGTH, K = 3, 64, 3

@@ -32,14 +32,15 @@ from app.config.refused import REFUSED, REFUSED_VARIABLES
 from app.config.sources.flags import split_flags
 from app.config.sources.layer import OWN_OPTIONS, option_name
 from app.config.vllm_flags import engine_options, read_flags
-from app.engine import compat
-from app.engine.config import arguments, cpu
+from app.cpu import settings as cpu
+from app.engine.config import arguments
 from app.engine.config.process import configure_process
-from app.engine.config.speculative import speculative_config
 from app.engine.config.to_file import flags_as_options
 from app.engine.engine import Engine
 from app.errors import DraftgateError, UsageError
-from app.lab.launch.launcher import free_port
+from app.measure.launch.launcher import free_port
+from app.patching import compat
+from app.speculation.config.drafter import speculative_config
 from drafters.presets import presets
 from tests.checkpoints import write_checkpoints
 from tests.support import ROOT

@@ -9,13 +9,13 @@ from unittest import mock
 
 import pytest
 
-from app.api import server
 from app.config.names import read_flags
 from app.config.refused import _GONE, _REPLACED
 from app.config.sources.layer import option_name
-from app.engine import compat
 from app.engine.config import arguments
 from app.errors import UsageError
+from app.patching import compat
+from app.server import server
 from drafters import vllm_names
 from tests.engine import names
 

@@ -14,7 +14,7 @@ from tests.support import ENVIRON, ROOT
 
 # pydantic pins the last, and the others are vLLM or come with it.
 UNDECLARED = {"drafters", "vllm", "torch", "triton", "numba", "tokenizers", "pydantic_core"}
-# The trainer has an environment of its own, which `app.lab.train.environment` declares.
+# The trainer has an environment of its own, which `app.training.environment` declares.
 UNDECLARED |= {"speculators", "transformers", "safetensors"}
 # Between them, they use each dependency.
 WITHOUT_VLLM = ["app", "bench", "check_sources", "deployment_file", "report", "workloads"]

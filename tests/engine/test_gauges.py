@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from app.lab.client.counters import parse_counters
+from app.measure.client.counters import parse_counters
 from tests.engine.gateway import TARGET, assert_gauges_agree_with_vllm
 
 PROMPTS = ["The cat sat on the mat. The dog sat on the", "Once upon a time", "a b c a b d a"]

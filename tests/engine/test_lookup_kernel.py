@@ -22,7 +22,7 @@ def run(module, *arguments, **variables):
 
 
 def test_the_kernel_drafts_what_the_host_does():
-    covered = run("app.engine.worker.lookup.selftest", "parity", "80", TRITON_INTERPRET="1")
+    covered = run("app.speculation.lookup.kernels.selftest", "parity", "80", TRITON_INTERPRET="1")
     ways = [f"text {text} {way}" for text in range(3) for way in ("continues", "overrules")]
     events = ["skipped step", "prefill", "place reused", "ring wrapped", "placeholder"]
     assert {name for name, count in covered.items() if count} == {*ways, *events}

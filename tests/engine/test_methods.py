@@ -12,7 +12,7 @@ from functools import cache, partial
 import pytest
 import yaml
 
-from app.lab.gpu_test.offline.tiny_models import PAIRS
+from app.measure.gpu_test.offline.tiny_models import PAIRS
 from drafters.releases import RELEASES, installed_version, nearest_release
 from testkit.h100.install import IMAGE_VERSION
 from tests.checkpoints import write_checkpoints

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from app import request_context
-from app.engine.messages import wire
-from app.engine.patches.frontend.usage import count_usage
+from app.engine.patches.usage import count_usage
+from app.speculation import messages as wire
 
 MESSAGES = [{"role": "user", "content": "Count to ten."}]
 BODIES = {"/v1/chat/completions": {"messages": MESSAGES}, "/v1/completions": {"prompt": "one, two"}}

@@ -8,8 +8,8 @@ import pytest
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 from app import request_context
-from app.engine.patches.core import crash_redaction
-from app.engine.patches.frontend.log_redaction import _PrivateRecord
+from app.engine.lifecycle import crash_redaction
+from app.engine.patches.log_redaction import _PrivateRecord
 
 TEXT = "".join(["s3", "cret"])
 WAYS = {

@@ -23,10 +23,10 @@ from vllm.v1.structured_output import StructuredOutputManager
 from app.cli.preflight import preflight
 from app.config import load_deployment
 from app.engine import engine as engine_module
-from app.engine.core import controller as controller_module
 from app.engine.engine import Engine
-from app.engine.messages.wire import LookupSettings
 from app.errors import UsageError
+from app.speculation import controller as controller_module
+from app.speculation.messages import LookupSettings
 from tests.checkpoints import write_checkpoints
 
 

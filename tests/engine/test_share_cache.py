@@ -10,7 +10,7 @@ from vllm.multimodal.processing.inputs import ProcessorInputs
 
 from app import request_context
 from app.engine.frontend.teams import within
-from app.engine.patches.frontend.team_caches import divide_caches
+from app.engine.patches.team_caches import divide_caches
 
 
 def hash_image(uuid):

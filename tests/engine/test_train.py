@@ -11,8 +11,8 @@ import psutil
 import pytest
 import yaml
 
-from app.lab.train.environment import trainer_python
-from app.lab.train.folder import TrainingFolder
+from app.training.environment import trainer_python
+from app.training.folder import TrainingFolder
 from testkit.h100.install import IMAGE_VERSION
 from testkit.process import leftovers
 from testkit.trained import deployment_of, evaluated_prompts, read_record, stock_acceptance
@@ -162,7 +162,7 @@ def test_the_trainer_keeps_off_the_attention_of_cudnn(tmp_path):
     """On an H100 torch would choose it, and with a mask it can give NaN."""
     script = """if True:
         import pathlib, types, torch
-        from draftgate.train import __main__ as trainer
+        from draftgate.training.trainer import __main__ as trainer
         say = lambda: print(torch.backends.cuda.cudnn_sdp_enabled(), flush=True)
         trainer.Training = lambda *_: types.SimpleNamespace(run=say)
         say()

@@ -12,12 +12,13 @@ from vllm.v1.sample import rejection_sampler
 
 from app.cli.preflight import preflight
 from app.config import load_deployment
-from app.engine.core import cpu
+from app.cpu import controllers as cpu
+from app.cpu.patches import cpu_gemm, cpu_sampler
 from app.engine.engine import Engine
 from app.engine.frontend import stats
-from app.engine.patches import registry, selection
-from app.engine.patches.worker import cpu_gemm, cpu_sampler, graph_widths
 from app.errors import DraftgateError, UsageError
+from app.patching import registry
+from app.speculation.worker import graph_widths, selection
 from testkit.tiny_model import write_tiny_model
 
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
-from app.lab.gpu_test.offline.tiny_models import VOCABULARY, write_tokenizer
+from app.measure.gpu_test.offline.tiny_models import VOCABULARY, write_tokenizer
 
 SIDE = 8
 # vLLM imports Pixtral's image code for any vision model. It needs torchvision, which we leave out.

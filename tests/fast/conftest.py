@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import uvicorn
 
-from app.lab.launch.launcher import Launcher
+from app.measure.launch.launcher import Launcher
 from tests.checkpoints import write_checkpoints
 from tests.fast.world import World
 
@@ -71,17 +71,17 @@ def edited(checkpoints, tmp_path_factory):
 @pytest.fixture
 def prompt_counters(monkeypatch):
     """A toy's counters are never behind."""
-    monkeypatch.setattr("app.lab.verify.collect._SOURCES_LAG_SECONDS", 0)
+    monkeypatch.setattr("app.measure.verify.collect._SOURCES_LAG_SECONDS", 0)
 
 
 @pytest.fixture
 def world(serve, monkeypatch, prompt_counters):
     world = World(serve)
     monkeypatch.setattr(Launcher, "serving", world.serving)
-    monkeypatch.setattr("app.lab.tune.measure.run_load", world.run_load)
+    monkeypatch.setattr("app.measure.tune.measure.run_load", world.run_load)
     clock = SimpleNamespace(monotonic=lambda: world.now)
     for module in ("tuner", "runner", "schedule"):
-        monkeypatch.setattr(f"app.lab.tune.{module}.time", clock)
+        monkeypatch.setattr(f"app.measure.tune.{module}.time", clock)
     return world
 
 

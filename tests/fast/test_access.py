@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from starlette.testclient import TestClient
 
-from app.api.admission_queue import AdmissionQueue
-from app.api.app import create_app
-from app.api.keys.ring import KeyRing
 from app.config import load_deployment
 from app.config.deployment import Server
 from app.config.exposure import lacks_required_key
-from app.config.key_file import digest_of, read_key_file
-from app.config.metrics_key import MetricsKeyFile
 from app.errors import UsageError
+from app.keys.file import digest_of, read_key_file
+from app.keys.metrics_key import MetricsKeyFile
+from app.keys.ring import KeyRing
 from app.metrics import Metrics
+from app.server.admission_queue import AdmissionQueue
+from app.server.app import create_app
 from tests.fast.test_app import Backend
 from tests.support import ROOT, Scrape, as_saved
 

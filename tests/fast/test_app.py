@@ -9,15 +9,15 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CollectorRegistry
 from starlette.testclient import TestClient
 
-from app.api.admission_queue import AdmissionQueue
-from app.api.app import create_app
-from app.api.banner import banner, exposure_warning
-from app.api.error_response import error_body
-from app.api.keys.ring import KeyRing
 from app.config.deployment import Server
 from app.engine.config.http import FrontEnd
 from app.errors import RequestError
+from app.keys.ring import KeyRing
 from app.metrics import Metrics
+from app.server.admission_queue import AdmissionQueue
+from app.server.app import create_app
+from app.server.banner import banner, exposure_warning
+from app.server.error_response import error_body
 from tests.support import Scrape
 
 

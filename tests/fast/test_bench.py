@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.lab.bench.results import LoadResult, percentile, summarise
-from app.lab.client.counters import Counters
-from app.lab.client.stream import Sample, timed_request
+from app.measure.bench.results import LoadResult, percentile, summarise
+from app.measure.client.counters import Counters
+from app.measure.client.stream import Sample, timed_request
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 TEXT = {"choices": [{"delta": {"content": "three tokens here\u2028"}}]}

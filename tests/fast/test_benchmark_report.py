@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from app.lab.client.stream import Sample
+from app.measure.client.stream import Sample
 from benchmarks.adaptive import estimate as adaptive
 from benchmarks.adaptive.estimate import Estimate, decode_time
 from benchmarks.paired import ratios as paired

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from app.lab.gpu_test.offline.tiny_models import QWEN3
+from app.measure.gpu_test.offline.tiny_models import QWEN3
 from tests.fast.test_check_rules import assert_only
 
 

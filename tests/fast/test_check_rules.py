@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from app.lab.gpu_test.offline.tiny_models import PAIRS, QWEN3
+from app.measure.gpu_test.offline.tiny_models import PAIRS, QWEN3
 
 ROCM_ATTN = "--attention-backend=ROCM_ATTN"
 UNIFIED = "ROCM_AITER_UNIFIED_ATTN"

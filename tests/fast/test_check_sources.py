@@ -194,7 +194,7 @@ def test_a_download_takes_the_commit_of_the_files_and_not_that_of_the_index(hub)
 FETCH = """
 import sys, time
 from app.errors import DraftgateError
-from app.lab.workloads import hub
+from app.workloads import hub
 from scripts import models
 
 time.sleep = lambda _: None

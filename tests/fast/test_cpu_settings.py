@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from app.engine.config.cpu_environment import cpu_environment
+from app.cpu.environment import cpu_environment
 from app.utils import hardware
 
 TOPOLOGY = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from app.control import Steering, Step
-from app.control.lookup import device_planner
-from app.control.lookup.device_planner import DevicePlanner
-from app.control.lookup.draft import NO_MATCH, Draft
-from app.control.lookup.planner import VerifiedDrafts
-from app.control.lookup.records import PendingRecords, draft_of, rows_of
-from app.control.lookup.search import Search
-from app.control.step import by_position
+from app.speculation.lookup.draft import NO_MATCH, Draft
+from app.speculation.lookup.planning import device_planner
+from app.speculation.lookup.planning.device_planner import DevicePlanner
+from app.speculation.lookup.planning.planner import VerifiedDrafts
+from app.speculation.lookup.records import PendingRecords, draft_of, rows_of
+from app.speculation.lookup.search import Search
+from app.speculation.policy import Steering, Step
+from app.speculation.policy.step import by_position
 from benchmarks.lookup.simulator import V2_ASYNC, LookupSimulator
 from tests.fast.test_lookup import requests
 
@@ -129,7 +129,7 @@ def test_no_width_is_chosen_that_would_leave_a_request_out_of_the_step():
 
 @pytest.mark.parametrize("worker_counts", [False, True], ids=["to 0.34", "from 0.35"])
 def test_padding_is_left_out_of_the_counts_of_vllm(worker_counts):
-    from app.engine.core.step_stats import discount_padding
+    from app.speculation.step_stats import discount_padding
 
     scheduled = SimpleNamespace(
         scheduled_spec_decode_tokens={"a": [0] * 8, "b": [0] * 8}, num_invalid_spec_tokens={"b": 2}

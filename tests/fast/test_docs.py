@@ -63,7 +63,7 @@ def test_a_broken_link_or_path_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text(
         "# What runs at `K=0`\n[a](#what-runs-at-k0) [b](page.md#comment) [`c`](gone.md)\n"
-        "[d](https://example.com/#x) `app/api/` `app/gone.py` `Qwen/Qwen3-8B`\n"
+        "[d](https://example.com/#x) `app/server/` `app/gone.py` `Qwen/Qwen3-8B`\n"
         "```sh\n# comment\n```\n"
     )
     assert broken_links(page) == ["page.md#comment", "gone.md"]

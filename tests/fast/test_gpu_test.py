@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from app.lab.client.endpoint import Endpoint
-from app.lab.gpu_test import stages
-from app.lab.gpu_test.kernels import Kernels
-from app.lab.gpu_test.race import SpeedRatio, race_result
-from app.lab.gpu_test.redaction import HIDDEN, Redactor
-from app.lab.launch.launcher import EngineFailed, Gateway, Launcher
+from app.measure.client.endpoint import Endpoint
+from app.measure.gpu_test import stages
+from app.measure.gpu_test.kernels import Kernels
+from app.measure.gpu_test.race import SpeedRatio, race_result
+from app.measure.gpu_test.redaction import HIDDEN, Redactor
+from app.measure.launch.launcher import EngineFailed, Gateway, Launcher
 from app.utils import hardware
 from tests.fast.toy import Toy
 from tests.support import ENVIRON
@@ -79,7 +79,7 @@ def here(serve, monkeypatch, prompt_counters):
     monkeypatch.setattr(Gateway, "speculation", with_engines)
     monkeypatch.setattr(Gateway, "is_ready", is_ready)
     monkeypatch.setattr(Kernels, "_run", here.part)
-    monkeypatch.setattr("app.lab.gpu_test.race.run_load", here.run_load)
+    monkeypatch.setattr("app.measure.gpu_test.race.run_load", here.run_load)
     monkeypatch.setattr(stages, "ON_GPU", stages.ON_CPU)
     return here
 
@@ -271,9 +271,8 @@ def test_bad_input_is_one_line(draftgate, here, checkpoints, tmp_path, monkeypat
 
 
 def test_the_kernel_stages_import_no_vllm():
-    script = (
-        "import sys; from app.engine.worker.lookup import replay, selftest; print(*sys.modules)"
-    )
+    script = "import sys; from app.speculation.lookup.kernels import replay, selftest\n"
+    script += "print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], env=ENVIRON).split()
     assert (b"triton" in imported, b"vllm" in imported) == (True, False)
 

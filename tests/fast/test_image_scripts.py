@@ -15,7 +15,7 @@ import pytest
 from app.cli import preflight
 from app.config import load_deployment
 from app.errors import DraftgateError
-from app.lab.launch.launcher import free_port
+from app.measure.launch.launcher import free_port
 from app.utils import hardware
 from tests.support import ENVIRON, ROOT
 

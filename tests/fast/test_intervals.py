@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from app.lab.intervals import mean_ratio, t_quantile
+from app.measure.intervals import mean_ratio, t_quantile
 
 # scipy.special.stdtrit(degrees, 0.975)
 SCIPY = {

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.api.keys.ring import KeyRing
-from app.api.keys.watcher import KeyFileWatcher
 from app.cli.smoke import gateway_key
-from app.config.key_file import BARE, Terms, parse_key_file, read_key_file
 from app.errors import UsageError
+from app.keys.file import BARE, Terms, parse_key_file, read_key_file
+from app.keys.ring import KeyRing
+from app.keys.watcher import KeyFileWatcher
 from tests.support import ROOT, as_saved
 
 BATCH = Terms("batch", max_sequences=2, tokens_per_minute=60000, priority=10)

@@ -4,7 +4,7 @@ import psutil
 import yaml
 
 from app.config import Deployment
-from app.lab.launch.launcher import Launcher, _stop
+from app.measure.launch.launcher import Launcher, _stop
 from tests.support import ENVIRON
 
 

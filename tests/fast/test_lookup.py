@@ -5,12 +5,12 @@ import random
 import numpy as np
 import pytest
 
-from app.control.lookup.cost_model import StepCostModel, StepShape
-from app.control.lookup.draft import CONTEXT, PREDICTION, SHARED, Draft, Match
-from app.control.lookup.match_acceptance import NEVER, MatchAcceptance
-from app.control.lookup.search import Search
-from app.control.lookup.searches import DraftLimits, Searches
-from app.control.lookup.texts import AnswerRing, SharedText
+from app.cpu.policy.searches import DraftLimits, Searches
+from app.speculation.lookup.draft import CONTEXT, PREDICTION, SHARED, Draft, Match
+from app.speculation.lookup.planning.cost_model import StepCostModel, StepShape
+from app.speculation.lookup.planning.match_acceptance import NEVER, MatchAcceptance
+from app.speculation.lookup.search import Search
+from app.speculation.lookup.texts import AnswerRing, SharedText
 from benchmarks.lookup.simulator import V1, V2_ASYNC, KnownAnswer, LookupSimulator, gpu_like
 
 ALWAYS, NOWHERE = [1] * 3, [NEVER] * 3

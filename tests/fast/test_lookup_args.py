@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from app import request_context
-from app.engine.frontend.lookup_args import with_lookup_args
-from app.engine.messages.wire import PREDICTION, SCOPE, SUFFIX_SCOPE, LookupSettings
 from app.request_context import RequestContext
+from app.speculation.lookup.request_args import with_lookup_args
+from app.speculation.messages import PREDICTION, SCOPE, SUFFIX_SCOPE, LookupSettings
 from tests.fast.test_app import Backend, connect
 
 REQUEST, SHARED = (LookupSettings(shared, 2, [0, 1, 2, 15], False) for shared in (False, True))

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from app.engine.patches import registry
-from app.engine.patches.registry import PATCHES
-from app.engine.patches.targets import Target
 from app.errors import DraftgateError
+from app.patching import registry
+from app.patching.registry import PATCHES
+from app.patching.targets import Target
 from drafters.releases import RELEASES, installed_version, nearest_release
 from tests.engine.releases import sources
 from tests.support import ROOT

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.control import choices_up_to
-from app.control.cpu.low_acceptance import LowAcceptanceFilter
-from app.control.cpu.skipping import SkippingStep
+from app.cpu.policy.low_acceptance import LowAcceptanceFilter
+from app.cpu.policy.skipping import SkippingStep
 from app.errors import UsageError
+from app.speculation.policy import choices_up_to
 from benchmarks.adaptive import sweeps
 from testkit.simulator import EngineSimulator, World
 from tests.support import as_saved, shared_data

@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import generate_latest
 
-from app.api.estimate import estimate_tokens
-from app.api.keys import bucket
-from app.api.keys.quota import Quota, Share
-from app.api.keys.ring import KeyRing
-from app.api.request_log import RequestLog
-from app.config.key_file import Terms, parse_key_file
 from app.errors import RequestError
+from app.keys import bucket
+from app.keys.file import Terms, parse_key_file
+from app.keys.quota import Quota, Share
+from app.keys.ring import KeyRing
 from app.metrics import Metrics
 from app.request_context import RequestContext, Usage
+from app.server.estimate import estimate_tokens
+from app.server.request_log import RequestLog
 from tests.fast.test_admin import ADMIN, Speculation
 from tests.fast.test_app import Backend, connect
 from tests.support import ROOT, Scrape

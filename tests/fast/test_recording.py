@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
-from app.api.recorder import HEADER, Recorder
 from app.config import load_deployment
 from app.errors import UsageError
 from app.recording import writer as writing
 from app.recording.format import OWN_FILE, Transcript, encode, new_file_name
+from app.recording.recorder import HEADER, Recorder
 from app.recording.writer import RecordWriter
 from app.request_context import RequestContext
 from tests.support import ROOT

@@ -12,18 +12,18 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 
-from app.lab.bench.holding import Limits, highest_held, why_not_held
-from app.lab.bench.results import LoadResult
-from app.lab.client.arrivals import Arrivals
-from app.lab.client.context_filter import fitting
-from app.lab.client.counters import Counters
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.load import run_load
-from app.lab.client.refusals import with_hint
-from app.lab.client.spec import LoadSpec
-from app.lab.client.stream import UNSTREAMED, Sample, timed_request
-from app.lab.train.requests import Requests
-from app.lab.workloads import Prompt, read_workload
+from app.measure.bench.holding import Limits, highest_held, why_not_held
+from app.measure.bench.results import LoadResult
+from app.measure.client.arrivals import Arrivals
+from app.measure.client.context_filter import fitting
+from app.measure.client.counters import Counters
+from app.measure.client.endpoint import Endpoint
+from app.measure.client.load import run_load
+from app.measure.client.refusals import with_hint
+from app.measure.client.spec import LoadSpec
+from app.measure.client.stream import UNSTREAMED, Sample, timed_request
+from app.training.requests import Requests
+from app.workloads import Prompt, read_workload
 from tests.fast.test_workload_shapes import recorded
 from tests.fast.toy import CONTEXT, Toy, as_events, text_of
 

@@ -6,7 +6,7 @@ import pytest
 from fastapi import FastAPI, Response
 from prometheus_client import generate_latest
 
-from app.lab.status import Snapshot, assess
+from app.measure.status import Snapshot, assess
 from app.metrics import Counts, Metrics
 
 

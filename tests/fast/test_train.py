@@ -13,14 +13,14 @@ import yaml
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from app.lab.client.endpoint import Endpoint
-from app.lab.launch.launcher import Gateway, Launcher
-from app.lab.train.folder import RECORD, TrainingFolder
-from app.lab.train.record import Record
-from app.lab.train.trainer import Trainer
-from app.lab.workloads import read_workload
-from app.train.examples import Examples
-from app.train.job import EXAMPLES, PROGRESS, Estimate, Evaluation, Progress
+from app.measure.client.endpoint import Endpoint
+from app.measure.launch.launcher import Gateway, Launcher
+from app.training.folder import RECORD, TrainingFolder
+from app.training.record import Record
+from app.training.trainer.examples import Examples
+from app.training.trainer.job import EXAMPLES, PROGRESS, Estimate, Evaluation, Progress
+from app.training.trainer_process import Trainer
+from app.workloads import read_workload
 from tests.fast.test_report import visit  # noqa: F401
 from tests.fast.world import Drafting
 
@@ -58,7 +58,7 @@ def train(draftgate, checkpoints, write, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         shutil.copytree(checkpoints / "eagle3", job.checkpoint)
 
-    monkeypatch.setattr("app.lab.train.run.trainer_python", lambda: Path(sys.executable))
+    monkeypatch.setattr("app.training.run.trainer_python", lambda: Path(sys.executable))
     monkeypatch.setattr(Trainer, "estimate", estimate)
     monkeypatch.setattr(Trainer, "train", run_trainer)
 
@@ -193,14 +193,14 @@ def test_a_request_that_fails_is_left_out_only_if_the_target_lives_on(train, tar
 
 def test_reading_ends_at_its_share_of_the_budget_and_says_so(train, monkeypatch):
     clock = iter(range(0, 10**6, 3600))
-    monkeypatch.setattr("app.lab.train.collect.time", SimpleNamespace(monotonic=clock.__next__))
+    monkeypatch.setattr("app.training.collect.time", SimpleNamespace(monotonic=clock.__next__))
     assert "Only the first 30 requests were read" in train(train.traffic, "--budget=122h").err
 
 
 def test_generation_ends_at_its_share_of_the_budget_and_keeps_the_answers_in_flight(
     train, target, monkeypatch
 ):
-    monkeypatch.setattr("app.lab.train.generate.Generation._seconds_left", lambda _: 3)
+    monkeypatch.setattr("app.training.generate.Generation._seconds_left", lambda _: 3)
     said = train(lines(*({"prompt": f"endless {n}"} for n in range(9))), "--max-num-seqs=4").err
     assert "4 generated" in said
     assert "the budget had no room for (5)" in said

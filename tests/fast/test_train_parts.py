@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.errors import MisfitError, UsageError
-from app.lab.train.resources import allot
-from app.train.acceptance import Acceptance
-from app.train.examples import Example
-from app.train.job import Estimate
-from app.train.schedule import Schedule
+from app.training.resources import allot
+from app.training.trainer.acceptance import Acceptance
+from app.training.trainer.examples import Example
+from app.training.trainer.job import Estimate
+from app.training.trainer.schedule import Schedule
 from app.utils.hardware import GIB
 
 

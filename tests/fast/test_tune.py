@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from app.config import load_deployment
-from app.lab.tune.folder import OutputFolder, read_results
-from app.lab.tune.report.outputs import deployment_file, summary, table_file
-from app.lab.tune.report.page import report_file
+from app.measure.tune.folder import OutputFolder, read_results
+from app.measure.tune.report.outputs import deployment_file, summary, table_file
+from app.measure.tune.report.page import report_file
 from tests.fast.world import Drafting
 from tests.support import ROOT
 

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from app.config import load_deployment
-from app.control import choices_up_to
-from app.lab.tune.candidates import CandidatePlanner
-from app.lab.tune.folder import OutputFolder, read_results
+from app.measure.tune.candidates import CandidatePlanner
+from app.measure.tune.folder import OutputFolder, read_results
+from app.speculation.policy import choices_up_to
 from drafters.fit.check import Report
 from tests.fast.world import Drafting
 from tests.support import ROOT
@@ -134,7 +134,7 @@ def test_the_stored_run_is_still_the_one_that_its_command_plans(tmp_path, monkey
         return Report(deployment.model, None, deployment.drafter.method)
 
     for module in ("tune.candidates", "launch.fit"):
-        monkeypatch.setattr(f"app.lab.{module}.check_fit", check)
+        monkeypatch.setattr(f"app.measure.{module}.check_fit", check)
     stored = ROOT / "tests/fast/stored/results-1.json"
     (tmp_path / "results.json").write_bytes(stored.read_bytes())
     saved = read_results(stored)

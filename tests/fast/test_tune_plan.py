@@ -7,11 +7,11 @@ import pytest
 
 from app.config import load_deployment
 from app.config.export import standalone, with_drafter, with_engine
-from app.control import choices_up_to
-from app.lab.tune import sweep as sweeping
-from app.lab.tune.candidates import CandidatePlanner
-from app.lab.tune.predict import StepCostLine
-from app.lab.tune.results import Figures
+from app.measure.tune import sweep as sweeping
+from app.measure.tune.candidates import CandidatePlanner
+from app.measure.tune.predict import StepCostLine
+from app.measure.tune.results import Figures
+from app.speculation.policy import choices_up_to
 from app.utils import hardware
 from benchmarks.adaptive.sweeps import read_sweeps
 from drafters.fit.check import Report
@@ -33,7 +33,7 @@ def unchecked(monkeypatch):
         return Report(deployment.model, None, deployment.drafter.method)
 
     for module in ("tune.candidates", "launch.fit"):
-        monkeypatch.setattr(f"app.lab.{module}.check_fit", check)
+        monkeypatch.setattr(f"app.measure.{module}.check_fit", check)
 
 
 @pytest.mark.usefixtures("unchecked")

@@ -6,12 +6,12 @@ from difflib import SequenceMatcher
 
 import pytest
 
-from app.lab.verify import sampled
-from app.lab.verify.cases import PREDICTED, WITH_OPTIONS, VerifyOptions, cases_for
-from app.lab.verify.collect import Completion, Token
-from app.lab.verify.greedy import difference
-from app.lab.verify.predictions import with_predictions
-from app.lab.workloads import Prompt
+from app.measure.verify import sampled
+from app.measure.verify.cases import PREDICTED, WITH_OPTIONS, VerifyOptions, cases_for
+from app.measure.verify.collect import Completion, Token
+from app.measure.verify.greedy import difference
+from app.measure.verify.predictions import with_predictions
+from app.workloads import Prompt
 from tests.fast.toy import CONTEXT, Toy
 from tests.fast.world import Drafting
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from app.errors import UsageError
-from app.lab.workloads import sample_workload
+from app.workloads import sample_workload
 from tests.support import ROOT
 
 

@@ -9,8 +9,8 @@ import random
 import pytest
 
 from app.errors import UsageError
-from app.lab.workloads import read_workload, sample_workload
 from app.recording.format import Transcript, encode, new_file_name
+from app.workloads import read_workload, sample_workload
 from tests.support import shared_data
 
 

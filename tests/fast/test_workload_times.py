@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from app.errors import UsageError
-from app.lab.workloads import read_workload, sample_workload
+from app.workloads import read_workload, sample_workload
 from tests.fast.test_workload_shapes import lines
 
 

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from app.errors import UsageError
-from app.lab.workloads import read_workload, sample_workload
+from app.workloads import read_workload, sample_workload
 from tests.fast.test_workload_shapes import lines, say, table
 
 RULE, ASKED, WAIT, SAID = "Be brief.", "Is it wet in Porto?", "Let me look.", "Light rain, 14 C"

@@ -13,9 +13,9 @@ import pytest
 from fastapi import FastAPI, Response
 
 from app.errors import UsageError
-from app.lab.client.spec import LoadSpec
-from app.lab.workloads import built_in, load_workload, read_workload, sample_workload
-from app.lab.workloads.answers import is_right
+from app.measure.client.spec import LoadSpec
+from app.workloads import built_in, load_workload, read_workload, sample_workload
+from app.workloads.answers import is_right
 from tests.support import ENVIRON, as_saved, shared_data
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Caf\xe9?", "a\u2028b")]
@@ -304,7 +304,7 @@ def test_a_data_set_comes_from_the_hub_by_name(serve, tmp_path):
     environ = {name: value for name, value in ENVIRON.items() if not name.startswith("HF_")}
     environ |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": serve(hub), "no_proxy": "*"}
     environ |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    code = "from app.lab.workloads import *; print(read_workload('GSM8K')[0].answer, flush=True); "
+    code = "from app.workloads import *; print(read_workload('GSM8K')[0].answer, flush=True); "
     command = [sys.executable, "-c", f"{code}read_workload('MATH-500')"]
     result = subprocess.run(command, env=environ, capture_output=True, text=True)
     assert result.stdout == "1,004\n"

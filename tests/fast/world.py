@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from fastapi import FastAPI, Request
 
 from app.config.export import document_of
-from app.lab.bench.results import LoadResult
-from app.lab.client.arrivals import Arrivals
-from app.lab.client.counters import Counters
-from app.lab.client.endpoint import Endpoint
-from app.lab.client.stream import Sample
-from app.lab.launch.launcher import EngineFailed, Gateway
+from app.measure.bench.results import LoadResult
+from app.measure.client.arrivals import Arrivals
+from app.measure.client.counters import Counters
+from app.measure.client.endpoint import Endpoint
+from app.measure.client.stream import Sample
+from app.measure.launch.launcher import EngineFailed, Gateway
 from tests.fast.toy import Toy, text_of
 
 

@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from app.lab.gpu_test.offline import eight_b
+from app.measure.gpu_test.offline import eight_b
 from testkit.h100.install import install
 from tests.checkpoints import write_checkpoints
 from tests.engine.gateway import ADMIN_KEY, serving

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from app.lab.workloads import read_workload
+from app.workloads import read_workload
 from scripts import models
 from testkit.h100.install import IMAGE_VERSION
 from tests.engine.gateway import ADMIN_KEY, TARGET, serving

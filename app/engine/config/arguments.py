@@ -14,8 +14,8 @@ from ...config.names import LIST_OPTIONS, refuse_unknown_options, unknown_flag
 from ...config.refused import REFUSED, refuse_option, refuse_variables
 from ...config.sources.layer import flag_of
 from ...errors import UsageError
-from ..compat import RELEASE, cli_args
-from .speculative import speculative_config
+from ...patching.compat import RELEASE, cli_args
+from ...speculation.config.drafter import speculative_config
 
 
 class Parser(FlexibleArgumentParser):  # type: ignore[misc]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from ...config import Deployment
 from ...config.sources.environment import VLLM_LIMITS
-from ..compat import cli_env_setup
-from ..patches.frontend.media import restrict_media
+from ...patching.compat import cli_env_setup
+from ..patches.media import restrict_media
 
 
 def configure_process(

@@ -12,20 +12,21 @@ from vllm.logger import configure_logging_from_args
 from ...config import Deployment
 from ...config.fallback import Default, DefaultsFailed
 from ...config.vllm_flags import engine_options
+from ...cpu import settings as cpu
 from ...errors import DraftgateError, UsageError
-from ..compat import RELEASE, cli_args
+from ...patching.compat import RELEASE, cli_args
+from ...speculation.config import rocm
+from ...speculation.config.drafter import RunningDrafter, running_drafter
+from ...speculation.config.graphs import Graphs, announce, count_graphs
+from ...speculation.config.lookup import NoLookup, plan_lookup
+from ...speculation.config.steering import Steered, Unsteered, plan_steering
+from ...speculation.config.vllm_config import steered_config
+from ...speculation.messages import LookupSettings
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
-from ..messages.wire import LookupSettings
-from . import cpu, rocm
 from .arguments import make_parser, parse_arguments
-from .graphs import Graphs, announce, count_graphs
 from .http import FrontEnd, read_front_end
-from .lookup import NoLookup, plan_lookup
 from .process import configure_process
-from .speculative import RunningDrafter, running_drafter
-from .steered import steered_config
-from .steering import Steered, Unsteered, plan_steering
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...config import Deployment
 from ...config.vllm_flags import options_of, read_flags
-from ..compat import RELEASE
+from ...patching.compat import RELEASE
 from .arguments import make_parser
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from vllm import AsyncLLMEngine
 
 from ... import request_context
+from ...speculation.lookup.request_args import with_lookup_args
+from ...speculation.messages import LookupSettings
 from ...utils.text import printable
-from ..messages.wire import LookupSettings
-from ..patches.frontend.sampling_checks import refuse_what_would_fail
-from .lookup_args import with_lookup_args
+from ..patches.sampling_checks import refuse_what_would_fail
 from .request_errors import explain, rejected
 
 

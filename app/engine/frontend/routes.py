@@ -21,9 +21,9 @@ from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.plugins.endpoint_plugins import interface as plugins
 
 from ...errors import DraftgateError, RequestError, UsageError
+from ...speculation.lookup.prediction import document_prediction
 from ..lifecycle.startup_errors import cause_of
-from ..patches.frontend.prediction import document_prediction
-from ..patches.frontend.request_validation import shorten_validation
+from ..patches.request_validation import shorten_validation
 
 TASKS = ("generate",)
 

@@ -5,9 +5,9 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from ... import speculation as core
 from ...metrics import Counts, SpeculationMetrics
-from .. import core
-from ..compat import verified_counts
+from ...patching.compat import verified_counts
 
 
 class StepLogger(StatLoggerBase):  # type: ignore[misc]

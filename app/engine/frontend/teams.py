@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from ... import request_context
-from ...config.key_file import UNNAMED
+from ...keys.file import UNNAMED
 from ...request_context import RequestContext
 
 Team = str | bytes | None

@@ -12,8 +12,8 @@ from typing import Any
 
 from ...errors import DraftgateError
 from ...utils import log_queue
-from ..patches.core.crash_redaction import withhold_callers_text
 from . import reaper
+from .crash_redaction import withhold_callers_text
 from .startup_errors import cause_of, hint_for
 
 _preparation_data = spawn.get_preparation_data

@@ -63,9 +63,9 @@ def _fill_logprobs(logprobs: Any, tokens: np.ndarray) -> None:
 
 def _report_drafts() -> None:
     """Write the lookup's records, so that the scheduler has drafts to grade as it does on a GPU."""
-    from draftgate.control.lookup import records
-    from draftgate.control.lookup.draft import CONTEXT, PREDICTION
-    from draftgate.engine.worker.lookup.tables import Tables
+    from draftgate.speculation.lookup import records
+    from draftgate.speculation.lookup.draft import CONTEXT, PREDICTION
+    from draftgate.speculation.lookup.kernels.tables import Tables
 
     real_merge, texts = Tables.merge, itertools.cycle([CONTEXT, PREDICTION, PREDICTION])
 

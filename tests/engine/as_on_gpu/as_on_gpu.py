@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 import triton.language as tl
-from draftgate.engine.worker.lookup.merger import DraftMerger
-from draftgate.engine.worker.lookup.tables import Tables
+from draftgate.speculation.lookup.kernels.tables import Tables
+from draftgate.speculation.lookup.merger import DraftMerger
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 from vllm.distributed import get_tensor_model_parallel_rank

@@ -8,11 +8,11 @@ import itertools
 from functools import cache
 from pathlib import Path
 
-from draftgate.control import Steering
-from draftgate.control.cpu.low_acceptance import LowAcceptanceFilter
-from draftgate.control.lookup.cost_model import StepCostModel
-from draftgate.control.lookup.search import Search
-from draftgate.control.policy import Policy
+from draftgate.cpu.policy.low_acceptance import LowAcceptanceFilter
+from draftgate.speculation.lookup.planning.cost_model import StepCostModel
+from draftgate.speculation.lookup.search import Search
+from draftgate.speculation.policy import Steering
+from draftgate.speculation.policy.policy import Policy
 
 # K as a share of the ceiling: one and two steps at K=0, and changes both up and down.
 SHARES = itertools.cycle([1, 0, 0.3, 1, 0.6, 0, 0, 0.6, 0.3])

@@ -1,0 +1,1 @@
+"""All that serves only a CPU, or vLLM's V1 model runner."""

@@ -1,0 +1,86 @@
+"""vLLM's `LlamaForCausalLM`, with its short passes in our kernels."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .kernels import ROWS, QuantizedWeight, add_and_norm, gemm, rotate, silu_and_multiply
+
+# With more tokens, the overhead of calling operators is small, and vLLM's GEMM is faster.
+_MAX_TOKENS = 24
+
+
+class _LlamaLayer(NamedTuple):
+    input_norm: np.ndarray
+    qkv: QuantizedWeight
+    attention: Any
+    output: QuantizedWeight
+    mlp_norm: np.ndarray
+    gate_up: QuantizedWeight
+    down: QuantizedWeight
+
+
+class QuickLlama:
+    def __init__(self, model: Any, weights: Mapping[Any, torch.Tensor]) -> None:
+        """`weights` are those of each linear layer, as they were before vLLM packed them."""
+        self._model = body = model.model
+        self._forward, self._compute_logits = model.forward, model.compute_logits
+        self._layers = [
+            _LlamaLayer(
+                _floats(layer.input_layernorm.weight),
+                _quantized(weights[layer.self_attn.qkv_proj]),
+                layer.self_attn.attn,
+                _quantized(weights[layer.self_attn.o_proj]),
+                _floats(layer.post_attention_layernorm.weight),
+                _quantized(weights[layer.mlp.gate_up_proj]),
+                _quantized(weights[layer.mlp.down_proj]),
+            )
+            for layer in body.layers
+        ]
+        self._norm, self._epsilon = _floats(body.norm.weight), float(body.norm.variance_epsilon)
+        self._head, self._vocabulary = _quantized(weights[model.lm_head]), model.config.vocab_size
+        first = body.layers[0].self_attn
+        self._rotary, self._sizes = first.rotary_emb, (first.q_size, first.kv_size, first.kv_size)
+        plain = self._rotary.cos_sin_cache.shape[1] == first.head_dim and self._rotary.is_neox_style
+        if not plain or hasattr(model.config, "logit_scale"):
+            raise ValueError("This Llama has a rotary embedding or a logit scale of its own.")
+
+    def forward(self, input_ids: Any, positions: torch.Tensor, **others: Any) -> Any:
+        if len(positions) > _MAX_TOKENS or any(one is not None for one in others.values()):
+            return self._forward(input_ids, positions, **others)
+        embedded = self._model.embed_input_ids(input_ids)
+        added, cos_sin = _floats(embedded), _floats(self._rotary.cos_sin_cache[positions])
+        residual, epsilon = np.zeros_like(added), self._epsilon
+        qkv = embedded.new_empty(len(positions), sum(self._sizes))
+        query, key, value = qkv.split(self._sizes, dim=-1)
+        for layer in self._layers:
+            x = gemm(add_and_norm(residual, added, layer.input_norm, epsilon), *layer.qkv)
+            rotate(x, cos_sin, sum(self._sizes[:2]))
+            qkv.copy_(torch.from_numpy(x))
+            added = gemm(layer.attention(query, key, value).float().numpy(), *layer.output)
+            x = gemm(add_and_norm(residual, added, layer.mlp_norm, epsilon), *layer.gate_up)
+            added = gemm(silu_and_multiply(x), *layer.down)
+        hidden = add_and_norm(residual, added, self._norm, epsilon)
+        return torch.from_numpy(hidden).to(embedded.dtype)
+
+    def compute_logits(self, hidden: torch.Tensor) -> Any:
+        if len(hidden) > _MAX_TOKENS:
+            return self._compute_logits(hidden)
+        return torch.from_numpy(gemm(_floats(hidden), *self._head))[:, : self._vocabulary]
+
+
+def _floats(tensor: torch.Tensor) -> np.ndarray:
+    array: np.ndarray = tensor.detach().float().contiguous().numpy()
+    return array
+
+
+def _quantized(weight: torch.Tensor) -> QuantizedWeight:
+    if len(weight) % ROWS:
+        raise ValueError(f"A matrix has {len(weight)} rows, which is no multiple of {ROWS}.")
+    weight = weight.float()
+    scales = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
+    return QuantizedWeight(
+        (weight / scales[:, None]).round().to(torch.int8).numpy(), scales.numpy()
+    )

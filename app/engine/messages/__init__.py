@@ -1,1 +1,0 @@
-"""What the API process, the engine core and the workers send each other."""

@@ -1,0 +1,1 @@
+"""What all our patches and subclasses of vLLM share: a declaration, and its check."""

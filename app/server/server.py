@@ -1,0 +1,220 @@
+"""Run the gateway on uvicorn, from loading the model to the last request."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from ..config import Deployment
+from ..config.fallback import DefaultsFailed, Fallback
+from ..config.sources.environment import PUBLISHED_VARIABLE
+from ..engine.engine import Engine
+from ..engine.lifecycle.subprocesses import EngineProcesses
+from ..errors import DraftgateError, UsageError
+from ..keys.file import KeyFile
+from ..keys.metrics_key import MetricsKeyFile
+from ..keys.ring import KeyRing
+from ..keys.watcher import KeyFileWatcher
+from ..metrics import Metrics
+from ..metrics.fallback import export_fallback
+from ..metrics.recording import RecordingMetrics
+from ..recording.recorder import Recorder
+from ..recording.writer import RecordWriter
+from ..utils.text import printable
+from .admission_queue import AdmissionQueue
+from .app import create_app
+from .banner import banner, exposure_warning
+from .protocol import Connection
+from .signals import Signals
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_TIMEOUT = 3  # Seconds for the clients of aborted requests to receive their error.
+# The lowest limit that Python accepts. Parsing an integer takes time quadratic in its digits.
+_MAX_DIGITS = 640
+_ABORTED = "The server shut down before this answer was finished. Send the request again."
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # `Signals` replaces uvicorn's handlers. They close the socket on SIGTERM, which a
+        # probe cannot tell from a crash.
+        yield
+
+
+class _Gateway:
+    def __init__(
+        self,
+        deployment: Deployment,
+        engine: Engine,
+        key_file: KeyFile | None,
+        admin_key: str | None,
+    ) -> None:
+        settings, drafter = deployment.server, engine.drafter
+        self._engine = engine
+        self._queue = AdmissionQueue(engine.front_end.max_queue)
+        self._metrics = Metrics(
+            engine.model,
+            drafter.method,
+            drafter.tokens,
+            settings.metrics_window,
+            drafter.ceiling,
+            engine.baseline,
+            drafter.widest,
+        )
+        fallback = engine.fallback or Fallback((), "")
+        export_fallback(
+            self._metrics.labels, self._metrics.registry, fallback.dropped, fallback.cause
+        )
+        ring = KeyRing(engine.front_end.api_keys, admin_key, engine.front_end.has_priorities)
+        self._watcher = None
+        if key_file is not None:
+            ring.load(key_file)
+            watcher = self._watcher = KeyFileWatcher(key_file, ring)
+            self._metrics.keys.follow_file(lambda: watcher.error is None, lambda: len(ring.keys))
+        self._has_keys = bool(ring.keys) or key_file is not None
+        self._writer = recorder = None
+        if settings.record is not None:
+            folder = Path(settings.record).expanduser().absolute()
+            self._writer = RecordWriter(folder, settings.record_max_bytes)
+            self._metrics.registry.register(RecordingMetrics(self._metrics.labels, self._writer))
+            recorder = Recorder(self._writer, settings.record_sample_rate, engine.model)
+        metrics_key = MetricsKeyFile.named_in(os.environ)
+        self._app = create_app(
+            engine, self._queue, self._metrics, settings, ring, admin_key, recorder, metrics_key
+        )
+        connection: Any = partial(Connection, timeout=settings.client_timeout)
+        config = uvicorn.Config(
+            self._app,
+            http=connection,
+            ws="none",  # No route is a WebSocket, and an upgraded connection has no limits.
+            access_log=False,  # `api.request_log` replaces it.
+            timeout_graceful_shutdown=_FLUSH_TIMEOUT,
+            **engine.front_end.server_options,
+        )
+        try:
+            config.load()
+        except (OSError, AssertionError) as error:
+            raise UsageError(
+                f"The TLS files cannot be loaded: {error or 'no certificate'}. "
+                "Check --ssl-certfile, --ssl-keyfile and --ssl-ca-certs."
+            ) from error
+        self._http = _HttpServer(config)
+
+    async def run(self, processes: EngineProcesses, signals: Signals) -> None:
+        self._warn_if_exposed()
+        if self._writer is not None:
+            self._writer.start()
+            logger.info("Recording requests in %s.", printable(str(self._writer.folder)))
+        if self._watcher is not None:
+            self._watcher.start()
+        listening = asyncio.create_task(self._http.serve([self._engine.socket]))
+        try:
+            await self._engine.start(self._app, self._metrics, processes)
+            async with self._engine.housekeeping(self._app, self._http.config.ssl):
+                await self._serve(processes, signals)
+        finally:
+            self._http.should_exit = True
+            await listening
+            if self._watcher is not None:
+                self._watcher.close()
+            if self._writer is not None:
+                self._writer.close()
+
+    async def _serve(self, processes: EngineProcesses, signals: Signals) -> None:
+        engine, queue = self._engine, self._queue
+        queue.phase = "ready"
+        signals.on_stop = partial(setattr, queue, "phase", "stopping")
+        self._announce()
+        failure = asyncio.create_task(engine.failure(processes))
+        await _until(lambda: signals.stopped or failure.done())
+        if not failure.done():
+            await self._drain(lambda: signals.force_quit or failure.done())
+        elif engine.stays_after_failure:
+            logger.error("%s", failure.result())
+            await _until(lambda: signals.stopped)
+        else:
+            await asyncio.sleep(1)  # So that a probe can see /health fail before the exit.
+        if failure.done() and (not signals.stopped or engine.stays_after_failure):
+            raise DraftgateError(failure.result())
+        failure.cancel()
+
+    async def _drain(self, give_up: Callable[[], bool]) -> None:
+        engine, queue, grace = self._engine, self._queue, self._engine.front_end.grace
+
+        def drained() -> bool:
+            # A finished response may still be on its way to a slow client.
+            connections: Any = self._http.server_state.connections
+            unsent = any(conn.transport.get_write_buffer_size() for conn in connections)
+            return not (queue.length or engine.busy or unsent)
+
+        logger.info("Stopping. %d running sequences have %d s to finish.", queue.length, grace)
+        await _until(lambda: drained() or give_up(), grace)
+        if not drained():
+            logger.warning("%d sequences had not finished, and end in an error.", queue.length)
+            engine.abort_all(_ABORTED)
+
+    def _announce(self) -> None:
+        text = banner(
+            self._engine.socket,
+            tls=self._http.config.is_ssl,
+            has_keys=self._has_keys,
+            model=self._engine.model,
+            drafter=str(self._engine.drafter),
+            graphs=str(self._engine.graphs),
+            fallback=self._engine.fallback,
+        )
+        print(text, flush=True)
+        self._warn_if_exposed()  # Repeated, because the first warning has scrolled away by now.
+
+    def _warn_if_exposed(self) -> None:
+        published = os.environ.get(PUBLISHED_VARIABLE, "")
+        if warning := exposure_warning(self._engine.socket, self._has_keys, published):
+            logger.warning("%s", warning)
+
+
+async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+
+
+def prepare(
+    deployment: Deployment, key_file: KeyFile | None, admin_key: str | None
+) -> Fallback | None:
+    """Raise the errors that `serve` would raise before it loads weights, or say how it falls back.
+
+    The port is not bound, because a gateway may be running on it.
+    """
+    build = partial(Engine, deployment, admin_key is not None, listens=False)
+    try:
+        engine = build()
+    except DefaultsFailed as failure:
+        engine = build(fallback=failure.fallback)
+    with contextlib.closing(engine):
+        _Gateway(deployment, engine, key_file, admin_key)
+    return engine.fallback
+
+
+def serve(
+    deployment: Deployment,
+    key_file: KeyFile | None,
+    admin_key: str | None,
+    processes: EngineProcesses,
+    signals: Signals,
+    fallback: Fallback | None,
+) -> None:
+    with contextlib.closing(Engine(deployment, admin_key is not None, fallback=fallback)) as engine:
+        sys.set_int_max_str_digits(_MAX_DIGITS)
+        uvloop.run(_Gateway(deployment, engine, key_file, admin_key).run(processes, signals))

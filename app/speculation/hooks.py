@@ -1,0 +1,300 @@
+"""What speculation relies on in vLLM."""
+
+from ..patching.patch import Patch
+from ..patching.targets import Target
+
+_CONFIG = "vllm.config.vllm"
+_V2 = "vllm.v1.worker.gpu"
+_V2_SAMPLER = f"{_V2}.spec_decode.rejection_sampler"
+_V2_VERIFY = (
+    "RejectionSampler._verify(logits draft_logits draft_sampled pos cu_num_logits idx_mapping "
+    "idx_mapping_np expanded_idx_mapping)"
+)
+_V2_PROPOSES_K = Target(f"{_V2}.model_runner", texts=["num_speculative_tokens=num_spec_tokens"])
+_PROPOSE = "propose(input_batch *num_speculative_tokens *dummy_run)"
+_READS_TABLE = ["build_dynamic_sd_schedule_lookup"]
+
+PATCHES = (
+    Patch(
+        "aborted_drafts",
+        "core",
+        "safety",
+        [
+            Target("vllm.config.scheduler", ["SchedulerConfig.get_scheduler_cls"]),
+            Target("vllm.v1.engine.core", texts=[".get_scheduler_cls()"]),
+            Target(
+                "vllm.v1.core.sched.scheduler",
+                ["Scheduler._free_request(request)", "Scheduler.update_from_output"],
+            ),
+            Target(
+                "vllm.v1.request",
+                [
+                    "Request.spec_decode_metrics",
+                    "Request.client_index",
+                    "RequestStatus.FINISHED_ABORTED",
+                ],
+            ),
+            Target(
+                "vllm.v1.engine",
+                ["EngineCoreOutput.spec_decode_metrics", "EngineCoreOutputs.outputs"],
+            ),
+        ],
+    ),
+    Patch(
+        "steering",
+        "core",
+        "speed",
+        [
+            Target(
+                "vllm.v1.core.sched.scheduler",
+                [
+                    "Scheduler.schedule",
+                    "Scheduler._update_after_schedule(scheduler_output)",
+                    "Scheduler.update_from_output(scheduler_output model_runner_output)",
+                    "Scheduler.update_draft_token_ids(draft_token_ids)",
+                    "Scheduler._free_request(request)",
+                    "Scheduler.num_spec_tokens",
+                ],
+                ["self._update_after_schedule(", "self._free_request("],
+            ),
+            Target(
+                "vllm.v1.core.sched.async_scheduler",
+                ["AsyncScheduler._update_after_schedule(scheduler_output)"],
+                ["scheduler_output.num_spec_tokens_to_schedule"],
+            ),
+            Target("vllm.v1.core.sched.output", ["SchedulerOutput.num_spec_tokens_to_schedule"]),
+            Target("vllm.v1.worker.gpu.model_runner", texts=[".num_spec_tokens_to_schedule"]),
+            Target("vllm.v1.engine.core", ["EngineCore.scheduler"], ["getattr(self, method_name)"]),
+            Target("vllm.v1.engine.core_client", texts=["async def call_utility_all_async("]),
+        ],
+        module="core.scheduler",
+    ),
+    Patch(
+        "steered_config",
+        "core",
+        "speed",
+        [
+            Target(
+                _CONFIG,
+                [
+                    "VllmConfig._set_cudagraph_sizes",
+                    "VllmConfig._set_max_num_scheduled_tokens",
+                    "VllmConfig.num_lookahead_tokens",
+                ],
+            ),
+            Target(
+                _CONFIG, ["VllmConfig._maybe_override_dynamic_sd_cudagraph_mode"], until=(0, 33)
+            ),
+            Target(
+                _CONFIG,
+                [
+                    "VllmConfig.get_decode_cudagraph_query_lens(decode_query_len)",
+                    "VllmConfig.get_draft_decode_cudagraph_request_sizes",
+                ],
+                since=(0, 34),
+            ),
+            Target(
+                "vllm.v1.worker.gpu.model_runner",
+                texts=[".get_decode_cudagraph_query_lens("],
+                since=(0, 34),
+            ),
+            Target(
+                "vllm.config.speculative",
+                ["SpeculativeConfig.num_speculative_tokens_per_batch_size"],
+            ),
+        ],
+        module="config.steered",
+    ),
+    Patch(
+        "seeds",
+        "worker",
+        "safety",
+        [
+            Target(_V2_SAMPLER, [_V2_VERIFY, "RejectionSampler.watermark_key"], ["self._verify("]),
+            Target(
+                f"{_V2}.sample.gumbel",
+                [
+                    "gumbel_sample(logits expanded_idx_mapping temperature seed pos "
+                    "apply_temperature *is_drafting *use_fp64)"
+                ],
+            ),
+            Target(f"{_V2}.sample.states", ["SamplingStates.seeds_set"]),
+        ],
+    ),
+    Patch(
+        "chosen_logprobs",
+        "worker",
+        "safety",
+        [
+            Target(
+                _V2_SAMPLER,
+                [
+                    _V2_VERIFY,
+                    "RejectionSampler._verify_in_chunks(logits input_batch draft_logits "
+                    "draft_sampled pos max_chunk_logits *max_num_logprobs)",
+                    "RejectionSampler._get_logprobs_tensors(sampled num_sampled logits)",
+                    "compute_topk_scores",
+                ],
+            )
+        ],
+        until=(0, 33),
+    ),
+    Patch(
+        "suffix_scopes",
+        "worker",
+        "safety",
+        [
+            Target(
+                f"{_V2}.model_runner",
+                ["GPUModelRunner.add_requests(scheduler_output)"],
+                ["self.speculator.on_requests_finished("],
+            ),
+            Target(
+                f"{_V2}.spec_decode.suffix.speculator",
+                [
+                    "_corpus_draft(row seq_len table_ptr corpus_ptr corpus_len HASH_MUL "
+                    "NUM_BUCKETS SLOTS MAX_DEPTH DEPTH_PO2 K K_PO2)",
+                    *(
+                        f"SuffixSpeculator.{name}"
+                        for name in ("req_states", "has_corpus", "corpus", "table", "max_depth")
+                    ),
+                    "SuffixSpeculator.on_requests_finished(finished_req_ids)",
+                ],
+                [
+                    "= _corpus_draft(",
+                    "row = token_ids_ptr + req * token_ids_stride",
+                    "(2, self.num_buckets if self.has_corpus else 1, _BUCKET_SLOTS)",
+                    "token_ids = self.req_states.all_token_ids.gpu",
+                ],
+            ),
+        ],
+        since=(0, 34),
+    ),
+    Patch(
+        "skip_drafter_gemma4",
+        "worker",
+        "speed",
+        [
+            _V2_PROPOSES_K,
+            Target(f"{_V2}.spec_decode.gemma4.speculator", ["Gemma4Speculator"]),
+            Target(
+                f"{_V2}.spec_decode.target_dependent_ar.speculator",
+                [f"TargetDependentARSpeculator.{_PROPOSE}"],
+            ),
+        ],
+    ),
+    Patch(
+        "draft_model_k",
+        "worker",
+        "speed",
+        [
+            _V2_PROPOSES_K,
+            Target(
+                f"{_V2}.spec_decode.standalone_ar.speculator",
+                [f"StandaloneARSpeculator.{_PROPOSE}"],
+                ["self.num_speculative_steps"],
+            ),
+        ],
+        until=(0, 33),
+    ),
+    Patch(
+        "graph_widths",
+        "worker",
+        "speed",
+        [
+            Target(
+                "vllm.v1.spec_decode.dynamic.utils",
+                [
+                    "build_dynamic_sd_schedule_lookup(num_speculative_tokens_per_batch_size "
+                    "vllm_max_batch_size vllm_num_speculative_tokens)"
+                ],
+            ),
+            Target(f"{_V2}.cudagraph_utils", _READS_TABLE, until=(0, 33)),
+            Target(
+                f"{_V2}.spec_decode.target_dependent_ar.cudagraph_utils",
+                _READS_TABLE,
+                until=(0, 33),
+            ),
+            Target(
+                f"{_V2}.spec_decode.autoregressive.cudagraph_utils", _READS_TABLE, since=(0, 34)
+            ),
+        ],
+    ),
+    Patch(
+        "mamba_widths",
+        "worker",
+        "speed",
+        [
+            Target(
+                "vllm.v1.attention.backends.mamba_attn",
+                [
+                    f"BaseMambaAttentionMetadataBuilder.{member}"
+                    for member in (
+                        "build_for_cudagraph_capture(common_attn_metadata)",
+                        "build(common_prefix_len common_attn_metadata *num_accepted_tokens)",
+                        "num_spec_tokens",
+                    )
+                ],
+                ["self.build(0, m, num_accepted_tokens=num_accepted_tokens)"],
+            )
+        ],
+    ),
+    Patch(
+        "lookup_v2",
+        "worker",
+        "speed",
+        [
+            _V2_PROPOSES_K,
+            Target(
+                f"{_V2}.model_runner",
+                [
+                    "init_speculator",
+                    "AsyncOutput",
+                    "RequestState",
+                    "GPUModelRunner.finish_requests(scheduler_output)",
+                    "GPUModelRunner.add_requests(scheduler_output)",
+                ],
+                ["= AsyncOutput(", "= RequestState(", "max_num_reqs=self.max_num_reqs"],
+            ),
+            Target(
+                "vllm.v1.core.sched.output",
+                ["SchedulerOutput.num_invalid_spec_tokens"],
+                until=(0, 34),
+            ),
+            Target(
+                "vllm.v1.outputs",
+                [
+                    "ModelRunnerOutput.num_drafted_tokens_per_req",
+                    "ModelRunnerOutput.num_verified_tokens_per_req",
+                ],
+                since=(0, 35),
+            ),
+            Target(
+                "vllm.distributed.parallel_state",
+                ["get_tp_group", "get_pcp_group", "GroupCoordinator.broadcast(input_)"],
+            ),
+            Target(f"{_V2}.spec_decode", ["init_speculator(vllm_config device req_states)"]),
+            Target(f"{_V2}.async_utils", ["AsyncOutput.get_output"]),
+            Target(
+                f"{_V2}.spec_decode.speculator",
+                [f"BaseSpeculator.{_PROPOSE}", "BaseSpeculator.init_cudagraph_manager"],
+                ["def load_model(self, target_model"],
+            ),
+            Target(
+                f"{_V2}.spec_decode.dflash.speculator",
+                ["DFlashSpeculator.__init__(vllm_config device)"],
+            ),
+            Target(
+                f"{_V2}.states",
+                [
+                    f"RequestState.{attribute}"
+                    for attribute in (
+                        *("all_token_ids", "total_len", "prompt_len", "prefill_len"),
+                        *("max_seq_len", "draft_tokens", "req_id_to_index", "vocab_size"),
+                    )
+                ],
+                ["use_dense_all_token_ids: bool"],
+            ),
+        ],
+    ),
+)

@@ -1,0 +1,123 @@
+"""Start, pin and read the steering in every engine core, from the API process."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Any
+
+from ..errors import RequestError
+from ..metrics import SpeculationMetrics
+from ..metrics.sources import Sources
+from .config.lookup import NoLookup
+from .config.steering import Steered, Unsteered
+from .messages import LookupSettings
+
+_POLL_SECONDS = 0.5
+
+
+class SchedulerRPC:
+    def __init__(
+        self, plan: Steered | Unsteered, num_spec_tokens: int, lookup: LookupSettings | NoLookup
+    ) -> None:
+        self._plan, self._num_spec_tokens, self._lookup = plan, num_spec_tokens, lookup
+        self._client: Any = None
+        self._metrics: SpeculationMetrics | None = None
+        self._setting: int | str = (
+            "auto" if isinstance(plan, Steered) and plan.auto else num_spec_tokens
+        )
+        # Without the lock, two concurrent pins could reach two engine cores in different orders.
+        self._lock = asyncio.Lock()
+
+    @property
+    def widths(self) -> list[int]:
+        """The widths that the engine is built for. Empty if vLLM's own scheduler runs."""
+        if isinstance(self._lookup, LookupSettings):
+            return self._lookup.widths
+        return self._plan.choices if isinstance(self._plan, Steered) else []
+
+    async def start(self, client: Any, metrics: SpeculationMetrics) -> None:
+        self._client, self._metrics = client, metrics
+        if isinstance(plan := self._plan, Steered):
+            pin = None if plan.auto else plan.fixed
+            await self._record(choices=plan.choices, fixed=plan.fixed, pin=pin)
+
+    async def keep_metrics(self) -> None:
+        """Poll the steering's counters, since vLLM's step statistics have no field for them."""
+        while isinstance(self._plan, Steered):
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                await self._record()
+            except Exception:
+                if self._client.errored:  # The engine has died, which the watchdog reports.
+                    return
+                assert self._metrics is not None
+                self._metrics.record_error("K's counters could not be read.")
+
+    async def describe(self) -> dict[str, Any]:
+        plan = self._plan
+        if isinstance(plan, Steered):
+            ceiling, choices, engines = (
+                plan.choices[-1],
+                plan.choices,
+                await self._call(report=True),
+            )
+        else:
+            ceiling, choices = self._num_spec_tokens, []
+            engine = {"mode": "fixed", "num_speculative_tokens": self._num_spec_tokens}
+            engine["reason"] = f"K cannot change, because {plan.reason}."
+            engines = [engine | {"acceptance_by_position": [], "table": []}]
+        estimate = self._metrics.recent().speedup if self._metrics else float("nan")
+        return {
+            "version": 1,
+            "num_speculative_tokens": self._setting,
+            "max_speculative_tokens": ceiling,
+            "choices": choices,
+            "speedup_estimate": round(estimate, 3) if estimate > 0 else None,
+            "baseline": self._metrics and self._metrics.baseline,
+            "lookup": self._describe_lookup(engines),
+            "engines": engines,
+        }
+
+    async def pin(self, num_spec_tokens: int | None) -> None:
+        """None stands for `auto`."""
+        if isinstance(plan := self._plan, Unsteered):
+            hint = "Change the deployment, and restart the gateway."
+            raise RequestError(409, f"K cannot change, because {plan.reason}. {hint}")
+        if num_spec_tokens is not None and num_spec_tokens > plan.choices[-1]:
+            raise RequestError(
+                400,
+                f"K is at most {plan.choices[-1]} on this server. "
+                "For more, restart it with a higher --max-spec-tokens.",
+                "num_speculative_tokens",
+            )
+        async with self._lock:
+            await self._record(pin=num_spec_tokens)
+            self._setting = "auto" if num_spec_tokens is None else num_spec_tokens
+
+    def _describe_lookup(self, engines: list[dict[str, Any]]) -> dict[str, Any]:
+        lookup, sources = self._lookup, self._metrics.sources if self._metrics else Sources()
+        if isinstance(lookup, NoLookup):
+            mode, widths, reason = "off", [], f"The lookup is off, because {lookup.reason}."
+        else:
+            mode, widths, reason = "shared" if lookup.shared else "request", lookup.widths, ""
+            if reports := [engine["lookup"] for engine in engines if "lookup" in engine]:
+                sources = Sources.summed(reports)
+                reason = min(reports, key=lambda report: report["active"])["reason"]
+        return {
+            "mode": mode,
+            "max_lookup_tokens": max(widths, default=0),
+            "widths": widths,
+            "reason": reason,
+            **asdict(sources),
+        }
+
+    async def _record(self, **command: Any) -> None:
+        engines = await self._call(**command)
+        if self._metrics is not None:
+            self._metrics.record_steering(engines)
+
+    async def _call(self, **command: Any) -> list[dict[str, Any]]:
+        core = self._client.engine_core
+        answers: list[dict[str, Any]] = await core.call_utility_all_async(
+            "draftgate_steer", command
+        )
+        return answers

@@ -1,0 +1,65 @@
+"""Usage: python -m draftgate.training.trainer estimate|train JOB.json
+
+When stdin closes, the trainer saves and exits. So it ends even if its parent is killed.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import torch
+
+from ...errors import DraftgateError
+from ...utils.files import write_text
+from .estimate import estimate
+from .job import ERROR_PREFIX, ESTIMATE, LOCK, Job
+from .loop import Training
+from .ranks import Ranks
+
+
+def main(task: str, job: Job) -> None:
+    # On Hopper torch prefers cuDNN's attention, which can give NaN with a mask (pytorch#196678)
+    # and builds a plan for every new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    stop = threading.Event()
+
+    def watch() -> None:
+        os.read(0, 1)
+        stop.set()
+
+    threading.Thread(target=watch, daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    with (job.work / LOCK).open("a+") as lock:
+        with contextlib.suppress(OSError):  # Some network file systems have no such lock.
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        if task == "estimate":
+            write_text(job.work / ESTIMATE, estimate(job, Ranks()).model_dump_json())
+        else:
+            Training(job, Ranks(), stop).run()
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, DraftgateError):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return "The trainer ran out of memory. Stop what else uses it, or lower --max-length."
+    if "No space left" in f"{error} {error.__context__}":
+        return "The disk is full. Free some space, and run the command again to resume."
+    return f"The trainer failed ({type(error).__name__}: {' '.join(str(error).split())[:400]})."
+
+
+if __name__ == "__main__":
+    code = 0
+    try:
+        main(sys.argv[1], Job.model_validate_json(Path(sys.argv[2]).read_bytes()))
+    except Exception as error:
+        traceback.print_exc()
+        print(ERROR_PREFIX + explain(error), file=sys.stderr)
+        code = error.exit_code if isinstance(error, DraftgateError) else 1
+    sys.stdout.flush()
+    os._exit(code)  # In Python's own teardown, Triton prints a page of leaks below our last line.

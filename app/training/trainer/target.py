@@ -1,0 +1,101 @@
+"""The target's hidden states, computed as they are needed and kept in a cache of a fixed size."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ...errors import UsageError
+from .batches import Batch
+from .job import Job
+
+STORED = torch.bfloat16
+
+
+def text_config(job: Job) -> Any:
+    config = AutoConfig.from_pretrained(job.target, trust_remote_code=job.trust_remote_code)
+    return config.get_text_config()
+
+
+def target_bytes(job: Job, device: torch.device) -> int:
+    """It also shows, with no weights loaded, that transformers has the model and its layers."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            text_config(job), trust_remote_code=job.trust_remote_code
+        )
+    _decoder_of(model)
+    if device.type == "cpu":
+        return int(model.num_parameters()) * 4
+    stored = sum(file.stat().st_size for file in job.target.glob("*.safetensors"))
+    return stored or int(model.num_parameters()) * 2
+
+
+class Target:
+    def __init__(self, job: Job, layers: Sequence[int], device: torch.device) -> None:
+        """As in vLLM, a layer's number stands for its input."""
+        model = AutoModelForCausalLM.from_pretrained(
+            job.target,
+            # Most CPUs emulate bfloat16.
+            dtype=torch.float32 if device.type == "cpu" else "auto",
+            device_map="auto" if job.spread else device,
+            trust_remote_code=job.trust_remote_code,
+        )
+        self._decoder, self._layers, self._device = _decoder_of(model), layers, device
+        self._inputs: dict[int, torch.Tensor] = {}
+        readers = [*self._decoder.layers, self._decoder.norm]
+        for layer in layers:
+            readers[layer].register_forward_pre_hook(self._keeper(layer), with_kwargs=True)
+
+    def hidden_states(self, batch: Batch) -> torch.Tensor:
+        """For each token: the layers' inputs side by side, and then what the output head reads."""
+        with torch.no_grad():
+            last = self._decoder(input_ids=batch.padded(), use_cache=False).last_hidden_state
+        parts = [*(self._inputs[layer] for layer in self._layers), last]
+        states = torch.cat([part.to(self._device, STORED) for part in parts], dim=-1)
+        self._inputs.clear()
+        return torch.cat([row[:length] for row, length in zip(states, batch.lengths, strict=True)])
+
+    def _keeper(self, layer: int) -> Callable[..., None]:
+        def keep(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._inputs[layer] = args[0] if args else kwargs["hidden_states"]
+
+        return keep
+
+
+class HiddenStateCache:
+    """It keeps the first batches that fit. An epoch reads them all, so eviction gains nothing."""
+
+    def __init__(self, target: Target, folder: Path, max_bytes: int, processes: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self._target, self._folder = target, folder
+        self._room = (max_bytes - sum(file.stat().st_size for file in folder.iterdir())) / processes
+
+    def get(self, batch: Batch) -> torch.Tensor:
+        path = self._folder / f"{batch.name}.pt"
+        if path.exists():
+            return torch.load(path, map_location=batch.device)
+        states = self._target.hidden_states(batch)
+        if states.nbytes <= self._room:
+            self._room -= states.nbytes
+            save(states, path)
+        return states
+
+
+def save(value: Any, path: Path) -> None:
+    """A kill leaves the file as it was. Two processes may write the same one."""
+    partial = path.with_suffix(f".{torch.distributed.get_node_local_rank(0)}.partial")
+    with partial.open("wb") as file:  # Given a path, torch hides the cause of a failed write.
+        torch.save(value, file)
+    partial.replace(path)
+
+
+def _decoder_of(model: Any) -> Any:
+    decoder = model.get_decoder()
+    if not (hasattr(decoder, "layers") and hasattr(decoder, "norm")):
+        raise UsageError(
+            f"The trainer cannot find the layers of a {type(model).__name__}. "
+            "Use --method draft-model, which does not read them."
+        )
+    return decoder
