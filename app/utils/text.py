@@ -15,5 +15,5 @@ def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Someone else's words on one line, with nothing in them that a terminal would obey."""
+    """Put untrusted text on one line, with no control character that a terminal would obey."""
     return "".join(c if c.isprintable() else " " for c in text)
