@@ -1,14 +1,19 @@
-"""The state of one HTTP request, shared by `api` and `engine`."""
+"""The state of one HTTP request, shared by the middleware and the patches of vLLM's front end."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 from .errors import RequestError
+from .keys.file import UNNAMED
 from .recording.format import Transcript
+
+# A team is the keys of one name, or one key that has no name, which its digest then identifies.
+# It is None on a gateway with no keys, and for the gateway's own requests.
+Team = str | bytes | None
 
 
 @dataclass(slots=True)
@@ -27,7 +32,7 @@ class Usage:
     rejected_prediction_tokens: int = 0
     structured: bool = False
     searches_beams: bool = False
-    # Beam searches that have no result yet, and the tokens that are counted in its place.
+    # Beam searches that have no result yet, and the tokens that their beams have made so far.
     open_searches: int = 0
     beam_tokens: int = 0
     failed: bool = False
@@ -50,18 +55,18 @@ class RequestContext:
     transcript: Transcript | None = field(default=None, repr=False)
     # The token ids of `prediction`.
     prediction: list[int] | None = field(default=None, repr=False)
-    # None if no API key was needed or valid.
+    # None if the route needs no API key, or the request had no valid one.
     key_name: str | None = None
-    # The best priority that its key allows, and the one that the engine was then given.
+    key_digest: bytes = field(default=b"", repr=False)
+    # The best priority that the key allows, and the priority that the engine was given.
     key_priority: int | None = None
     priority: int | None = None
-    # The name of its LoRA adapter.
+    # The name of the request's LoRA adapter.
     adapter: str | None = None
-    # Caches are divided by the key's name, or else by its digest, and further by the body's salt.
-    key_digest: bytes = field(default=b"", repr=False)
+    # The body's `cache_salt`, which divides the team's part of the caches further.
     cache_salt: str | None = field(default=None, repr=False)
     # The task of a background response, which outlives its HTTP request.
-    background: asyncio.Task[Any] | None = None
+    background: asyncio.Task[object] | None = None
 
     def when_done(self, callback: Callable[[], None]) -> None:
         """Call `callback` now, or when the background task ends if one is still running."""
@@ -71,5 +76,23 @@ class RequestContext:
             self.background.add_done_callback(lambda _: callback())
 
 
-# A context variable, because vLLM's handlers sit between `api` and `engine` and forward nothing.
+# vLLM's handlers pass nothing from the middleware on to the engine, so this variable does.
 current: ContextVar[RequestContext | None] = ContextVar("request_context", default=None)
+
+
+def team_of(ctx: RequestContext | None) -> Team:
+    if ctx is None:
+        return None
+    return ctx.key_digest if ctx.key_name == UNNAMED else ctx.key_name
+
+
+def current_team() -> Team:
+    return team_of(current.get())
+
+
+def within(team: Team, name: str | None) -> str:
+    """The team's own form of a name that a caller chose. No caller can make another team's.
+
+    It is the same on every replica, so those that share a KV store still find each other's blocks.
+    """
+    return hashlib.sha256(ascii((team, name)).encode()).hexdigest()

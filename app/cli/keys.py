@@ -1,4 +1,4 @@
-"""`draftgate keys`"""
+"""`draftgate keys`: make a key, or check a key file."""
 
 import argparse
 import json
@@ -27,14 +27,14 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _new(args: argparse.Namespace) -> None:
-    from ..keys.new import new_key
+    from ..keys.file import new_key
 
     path = None if args.file is None else Path(args.file).expanduser()
     key, line = new_key(args.name, args.words, path)
     if path is None:
-        logger.info("Give the key, which comes first, to its user. Put the line in the key file.")
+        logger.info("The first line is the key, for its user. Put the second line in the key file.")
     else:
-        logger.info("%s has the key's hash. The key is shown only now.", printable(str(path)))
+        logger.info("Added the hash to %s. The key is not shown again.", printable(str(path)))
     if args.json:
         print(json.dumps({"version": 1, "key": key, "line": line}))
     else:
@@ -63,14 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
     new = actions.add_parser("new", help="make a key, and the line that holds its hash")
-    new.add_argument("name", metavar="NAME", help="what the metrics and the log call it")
+    new.add_argument("name", metavar="NAME", help="the key's name in the metrics and the log")
     new.add_argument(
         "words",
         nargs="*",
         default=[],
         metavar="WORD=N",
         help="max_sequences, requests_per_minute, tokens_per_minute or priority "
-        "(default: those that the name has in FILE)",
+        "(default: as for the keys of this name in FILE)",
     )
     new.add_argument("--file", help="add the line to this key file, and print only the key")
     check = actions.add_parser("check", help="list a key file's lines, or say what is wrong")

@@ -1,1 +1,1 @@
-"""Who a caller is, and what its key may use."""
+"""API keys: their file, who may use which route, their limits and their metrics."""

@@ -1,18 +1,20 @@
-"""The key file: one key to a line, and after it any words such as `name=search`.
+"""Read the key file, and add keys to it. A line has one key, then words such as `name=search`.
 
 No message quotes a line, because any part of a wrong line may be a key.
 """
 
+import codecs
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..config.keys import checked_key
-from ..errors import UsageError
+from ..errors import DraftgateError, UsageError
 from ..utils.files import read_text
 from ..utils.text import nearest, suggest
 
@@ -20,6 +22,7 @@ UNNAMED = "unnamed"
 HASH_PREFIX = "sha256:"
 
 _MAX_FILE_BYTES = 16 << 20
+_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _MAX_MESSAGES = 10
 _MAX_NUMBER = 10**12
 _LOWEST = {
@@ -29,14 +32,14 @@ _LOWEST = {
     "priority": -_MAX_NUMBER,
 }
 WORDS = ("name", *_LOWEST)
-# Safe in a label and a log line, and no formula to a spreadsheet.
+# Such a name is safe in a label and in a log line, and a spreadsheet does not read it as a formula.
 _NAME = re.compile(r"\w[\w.@/-]{0,63}")
 _NUMBER = re.compile(r"[-+]?[0-9](?:_?[0-9]){0,15}")
 _HEX_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _EQUALS = re.compile(r" ?= ?")
 _ONE_KEY = "Write each key alone at the start of a line, with its words after it on the same line."
-# What a slip leaves where the key belongs. Taken for a key, most could be guessed or read off.
+# Common mistakes at the start of a line. Accepting one as a key would make a key easy to guess.
 _NOT_KEYS = {
     re.compile(r"[^,;]*[,;]"): "has a comma or a semicolon, which separates nothing here",
     re.compile(r"[A-Za-z_]\w*=[^=]"): "has the form VARIABLE=KEY",
@@ -52,7 +55,7 @@ _OTHER_HASH = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """What the words after a key say."""
+    """A key's name, limits and priority, as the words after it give them."""
 
     name: str | None = None
     max_sequences: int | None = None
@@ -76,7 +79,7 @@ class Key:
     digest: bytes = field(repr=False)
     terms: Terms = BARE
     line: int = 0
-    # None if the file has only its hash.
+    # None if the file has only the key's hash.
     text: str | None = field(default=None, repr=False)
 
     @property
@@ -105,7 +108,7 @@ def is_hash(text: str) -> bool:
 
 
 def read_key(text: str, where: str, terms: Terms = BARE, line: int = 0) -> Key:
-    """Wherever a hash is given, it admits the key that it is the hash of, and never itself."""
+    """Read a key or its hash. A client must send the key: the hash itself is never accepted."""
     if is_hash(text):
         return Key(_read_hash(text, where), terms, line)
     return Key(digest_of(text), terms, line, text)
@@ -129,7 +132,7 @@ def parse_key_file(path: Path, text: str, *, may_be_empty: bool = False) -> KeyF
     reader.check_names()
     if reader.errors:
         raise UsageError("\n".join(_first_of(reader.errors, path)))
-    if not (reader.keys or may_be_empty):  # Else a secret that failed to mount would open all.
+    if not (reader.keys or may_be_empty):  # This is how a secret that failed to mount looks.
         raise UsageError(f"The key file {path} holds no key. Write one key to a line.")
     return KeyFile(path, text, reader.keys, _first_of(reader.warnings, path))
 
@@ -150,6 +153,36 @@ def read_terms(words: Iterable[str], where: str) -> Terms:
             value = value[1:-1]
         values[name] = _name(value, where) if name == "name" else _number(name, value, where)
     return Terms(**values)
+
+
+def new_key(name: str, words: Sequence[str], path: Path | None) -> tuple[str, str]:
+    """Make a key and its line, and add the line to `path`. 192 random bits need no slow hash."""
+    key = f"sk-{secrets.token_hex(24)}"
+    hashed = f"{HASH_PREFIX}{digest_of(key).hex()}"
+    terms = read_terms([f"name={name}", *words], "The new line")
+    if path is None:
+        return key, f"{hashed} {terms}"
+    text = read_key_text(path) if os.path.exists(path) else ""
+    others = parse_key_file(path, text, may_be_empty=True).keys.values()
+    if not words:  # A successor keeps the limits of the key that it replaces.
+        terms = next((other.terms for other in others if other.name == terms.name), terms)
+    line = f"{hashed} {terms}"
+    added = "\n" * (text[-1:] not in ("", "\n")) + f"{line}\n"
+    parse_key_file(path, text + added)
+    _append(path, added)
+    return key, line
+
+
+def _append(path: Path, text: str) -> None:
+    """Write in place, so that the file keeps its owner, permissions, mounts and encoding."""
+    try:
+        with path.open("a+b") as file:
+            file.seek(0)
+            file.write(text.encode(_UTF_16.get(file.read(2), "utf-8")))
+    except OSError as error:
+        raise DraftgateError(
+            f"Cannot write {path}: {error.strerror}. Check its permissions and the free space."
+        ) from error
 
 
 def _split_word(word: str) -> tuple[str, str, str]:
@@ -231,7 +264,7 @@ class _Reader:
 
 
 def _refuse_other_forms(text: str, where: str) -> None:
-    """`text` is the first word of a line, and does not begin as a hash does."""
+    """Refuse the first word of a line if it looks like a mistake and not like a key."""
     if _OTHER_HASH.match(text):
         raise UsageError(
             f"{where}: this is a hash in a form that Draftgate does not read. Write {HASH_PREFIX} "
@@ -243,7 +276,7 @@ def _refuse_other_forms(text: str, where: str) -> None:
         cause = "begins with a word, and not with its key"
     if cause:
         raise UsageError(
-            f"{where}: this {cause}. {_ONE_KEY} If the key is as it should be, store its hash."
+            f"{where}: this {cause}. {_ONE_KEY} If this really is your key, store its hash."
         )
 
 
@@ -256,7 +289,7 @@ def _read_hash(text: str, where: str) -> bytes:
         )
     if (digest := bytes.fromhex(digits)) in _HASHES_OF_NOTHING:
         raise UsageError(
-            f"{where}: this is the hash of an empty key, as from a variable that is not set. "
+            f"{where}: this is the hash of an empty key, perhaps from a variable that is not set. "
             "Hash the key itself."
         )
     return digest
@@ -264,6 +297,4 @@ def _read_hash(text: str, where: str) -> bytes:
 
 def _first_of(messages: list[str], path: Path) -> list[str]:
     more = len(messages) - _MAX_MESSAGES
-    return (
-        [*messages[:_MAX_MESSAGES], f"{path} has {more} more such lines."] if more > 0 else messages
-    )
+    return messages[:_MAX_MESSAGES] + ([f"{path} has {more} more such lines."] if more > 0 else [])

@@ -30,7 +30,7 @@ class MetricsKeyFile:
         key = checked_key(read_text(self.path, "metrics key file", _MAX_BYTES), str(self.path))
         if not (key.isascii() and key.isprintable()):
             raise UsageError(f"{self.path}: the metrics key is one line of ASCII. Keep only that.")
-        read_key(key, str(self.path))  # It refuses a hash that is cut short.
+        read_key(key, str(self.path))  # This refuses a malformed hash.
         return key
 
     def create(self) -> None:

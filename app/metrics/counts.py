@@ -1,17 +1,21 @@
-"""What happened over some engine steps, and the ratios that follow from it."""
+"""Counts of steps and draft tokens, and the ratios that follow from them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+SOURCES = ("model", "lookup", "prediction")
 
 
 def ratio(part: float, whole: float) -> float:
-    """NaN with no data: 0 would read as a drafter that has collapsed."""
+    """With no data this is NaN, because 0 would look like a drafter that has stopped working."""
     return part / whole if whole else math.nan
 
 
 @dataclass(slots=True)
 class Counts:
-    # Counted once for each request in a step. A request's first token belongs to its prefill.
+    # A step counts once for each request in it. A request's first token belongs to its prefill.
     decode_steps: int = 0
     decode_tokens: int = 0
     drafts: int = 0
@@ -19,7 +23,7 @@ class Counts:
     accepted_tokens: int = 0
     verified_by_position: list[int] = field(default_factory=list)
     accepted_by_position: list[int] = field(default_factory=list)
-    # For the steps whose speed-up is known: the time they took, and would have taken at K=0.
+    # For the steps whose speed-up is known: their time, and what it would have been at K=0.
     seconds: float = 0
     baseline_seconds: float = 0
 
@@ -59,3 +63,30 @@ def _add_by_position(total: list[int], more: list[int]) -> None:
     total.extend([0] * (len(more) - len(total)))
     for position, count in enumerate(more):
         total[position] += count
+
+
+def by_source(model: int = 0) -> dict[str, int]:
+    return dict.fromkeys(SOURCES, 0) | {"model": model}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where draft tokens came from, and whether the lookup is on."""
+
+    active: bool = False
+    errors: int = 0
+    drafted: dict[str, int] = field(default_factory=by_source)
+    accepted: dict[str, int] = field(default_factory=by_source)
+    # Steps in which the lookup drafted and the drafter did not.
+    spared_steps: int = 0
+
+    @classmethod
+    def summed(cls, engines: Sequence[Mapping[str, Any]]) -> "Sources":
+        """Add up the `LookupPlanner.report` of each engine core."""
+        return cls(
+            active=all(engine["active"] for engine in engines),
+            errors=sum(engine["errors"] for engine in engines),
+            drafted={s: sum(engine["drafted"][s] for engine in engines) for s in SOURCES},
+            accepted={s: sum(engine["accepted"][s] for engine in engines) for s in SOURCES},
+            spared_steps=sum(engine["spared_steps"] for engine in engines),
+        )

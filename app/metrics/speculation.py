@@ -4,17 +4,16 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .counts import Counts
-from .sources import Sources, by_source
+from .counts import Counts, Sources, by_source
+from .registry import family
 
 logger = logging.getLogger(__name__)
-
-Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 
 
 class SpeculationMetrics(Collector):
@@ -29,18 +28,18 @@ class SpeculationMetrics(Collector):
         tokens: int,
         window: int,
         clock: Callable[[], float] = time.monotonic,
-        ceiling: int | None = None,
+        max_k: int | None = None,
         baseline: str = "unmeasured",
-        widest: int | None = None,
+        max_width: int | None = None,
     ) -> None:
-        """`tokens` is K. `ceiling` is given where K is steered, `widest` where a lookup runs."""
+        """`tokens` is K. Give `max_k` if K is steered, and `max_width` if the lookup runs."""
         self.tokens = tokens
         self.baseline = baseline
         self.errors = 0
         self._labels = dict(labels)
-        self._positions = widest or ceiling or tokens
-        self._sources = None if widest is None else Sources()
-        self._steps_by_k = [] if ceiling is None else [0] * (ceiling + 1)
+        self._positions = max_width or max_k or tokens
+        self._sources = None if max_width is None else Sources()
+        self._steps_by_k = [] if max_k is None else [0] * (max_k + 1)
         self._policy_errors = self._auto = 0
         self._window = window
         self._clock = clock
@@ -94,90 +93,53 @@ class SpeculationMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         recent, total, sources = self.recent(), self._total, self.sources
-        gauges: dict[str, tuple[str, float | Sequence[float]]] = {
-            "acceptance_rate": ("Accepted / verified draft tokens.", recent.acceptance_rate),
-            "tokens_per_step": ("Tokens per request per decode step.", recent.tokens_per_step),
-            "mean_accepted_length": ("1 + accepted tokens / drafts.", recent.mean_accepted_length),
-            "position_acceptance_rate": (
-                "Share of the drafts reaching a position whose token there was accepted.",
-                recent.position_acceptance_rates,
-            ),
-            "speculative_tokens": ("The proposal length K now.", self.tokens),
-            "speculation_auto": ("1 while the policy chooses K.", self._auto),
-            "lookup_active": ("1 while the lookup is on.", int(sources.active)),
-        }
-        counters: dict[str, tuple[str, float | Sequence[float]]] = {
-            "decode_steps": ("Decode steps, one for each request in a batch.", total.decode_steps),
-            "decode_tokens": ("Tokens committed by decode steps.", total.decode_tokens),
-            "drafts": ("Drafts verified.", total.drafts),
-            "verified_tokens": ("Draft tokens verified.", total.verified_tokens),
-            "accepted_tokens": ("Draft tokens accepted.", total.accepted_tokens),
-            "position_verified_tokens": ("Verified, by position.", total.verified_by_position),
-            "position_accepted_tokens": ("Accepted, by position.", total.accepted_by_position),
-            "statistics_errors": ("Engine steps that could not be counted.", self.errors),
-            "policy_errors": ("Errors that made K fall back to a fixed one.", self._policy_errors),
-            "lookup_errors": ("Errors that turned the lookup off.", sources.errors),
-        }
-        for name, (text, value) in gauges.items():
-            yield self._family(GaugeMetricFamily, name, text, value)
-        for name, (text, value) in counters.items():
-            yield self._family(CounterMetricFamily, name, text, value)
-        text = "Engine steps, by the K that they drafted."
-        yield self._family(CounterMetricFamily, "steps", text, self._steps_by_k, "k", 0)
-        yield self._by_source("draft", "Draft tokens verified, by source.", sources.drafted)
-        yield self._by_source("accepted", "Draft tokens accepted, by source.", sources.accepted)
-        with_baseline: list[tuple[Family, str, str, float]] = [
-            (
-                GaugeMetricFamily,
-                "speedup_estimate",
-                "Decode throughput / the baseline's.",
-                recent.speedup,
-            ),
-            (
-                CounterMetricFamily,
-                "estimated_seconds",
-                "Decoding whose speed-up is known.",
-                total.seconds,
-            ),
-            (
-                CounterMetricFamily,
-                "baseline_seconds",
-                "The same, at the baseline.",
-                total.baseline_seconds,
-            ),
-        ]
-        for kind, name, text, figure in with_baseline:
-            family = kind(f"draftgate_{name}", text, labels=[*self._labels, "baseline"])
-            family.add_metric([*self._labels.values(), self.baseline], figure)
-            yield family
+        gauge = partial(family, GaugeMetricFamily, self._labels)
+        yield gauge("acceptance_rate", "Accepted / verified draft tokens.", recent.acceptance_rate)
+        yield gauge(
+            "tokens_per_step", "Tokens per request per decode step.", recent.tokens_per_step
+        )
+        yield gauge("mean_accepted_length", "1 + accepted / drafts.", recent.mean_accepted_length)
+        text = "Accepted / verified draft tokens, by their position in the draft."
+        rates = _numbered(recent.position_acceptance_rates)
+        yield gauge("position_acceptance_rate", text, rates, by="position")
+        yield gauge("speculative_tokens", "K, the tokens proposed in a step.", self.tokens)
+        yield gauge("speculation_auto", "1 while the policy chooses K.", self._auto)
+        yield gauge("lookup_active", "1 while the lookup is on.", sources.active)
+
+        counter = partial(family, CounterMetricFamily, self._labels)
+        yield counter("decode_steps", "Decode steps, summed over requests.", total.decode_steps)
+        yield counter("decode_tokens", "Tokens committed by decode steps.", total.decode_tokens)
+        yield counter("drafts", "Drafts verified.", total.drafts)
+        yield counter("verified_tokens", "Draft tokens verified.", total.verified_tokens)
+        yield counter("accepted_tokens", "Draft tokens accepted.", total.accepted_tokens)
+        for verb, counts in (
+            ("verified", total.verified_by_position),
+            ("accepted", total.accepted_by_position),
+        ):
+            text = f"Draft tokens {verb}, by their position in the draft."
+            yield counter(f"position_{verb}_tokens", text, _numbered(counts), by="position")
+        yield counter("statistics_errors", "Engine steps that could not be counted.", self.errors)
+        yield counter("policy_errors", "Errors that forced a fixed K.", self._policy_errors)
+        yield counter("lookup_errors", "Errors that turned the lookup off.", sources.errors)
+        yield counter("steps", "Engine steps, by K.", _numbered(self._steps_by_k, 0), by="k")
+        text = "Draft tokens verified, by source."
+        yield counter("source_draft_tokens", text, sources.drafted, by="source")
+        text = "Draft tokens accepted, by source."
+        yield counter("source_accepted_tokens", text, sources.accepted, by="source")
+
+        text = "Decode throughput / the baseline's."
+        yield gauge("speedup_estimate", text, {self.baseline: recent.speedup}, by="baseline")
+        text = "Seconds of the decode steps whose speed-up is known."
+        yield counter("estimated_seconds", text, {self.baseline: total.seconds}, by="baseline")
+        text = "Seconds that the baseline would have taken for the tokens of those steps."
+        seconds = {self.baseline: total.baseline_seconds}
+        yield counter("baseline_seconds", text, seconds, by="baseline")
 
     def _empty(self) -> Counts:
         """Every position is there from the start, so that PromQL sees its first increase."""
         zeros = [0] * self._positions
         return Counts(verified_by_position=zeros, accepted_by_position=zeros.copy())
 
-    def _by_source(self, name: str, text: str, counts: Mapping[str, int]) -> Metric:
-        labels = [*self._labels, "source"]
-        family = CounterMetricFamily(f"draftgate_source_{name}_tokens", text, labels=labels)
-        for source, count in counts.items():
-            family.add_metric([*self._labels.values(), source], count)
-        return family
 
-    def _family(
-        self,
-        kind: Family,
-        name: str,
-        text: str,
-        value: float | Sequence[float],
-        label: str = "position",
-        first: int = 1,
-    ) -> Metric:
-        names, values = list(self._labels), list(self._labels.values())
-        if not isinstance(value, Sequence):
-            family = kind(f"draftgate_{name}", text, labels=names)
-            family.add_metric(values, value)
-            return family
-        family = kind(f"draftgate_{name}", text, labels=[*names, label])
-        for position, item in enumerate(value, start=first):
-            family.add_metric([*values, str(position)], item)
-        return family
+def _numbered(values: Sequence[float], first: int = 1) -> dict[str, float]:
+    return {str(number): value for number, value in enumerate(values, first)}

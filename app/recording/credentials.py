@@ -25,9 +25,9 @@ _SIGNED = re.compile(r"(?i)(?:^|[&;#])[^=&;#]*(?:sig|token|key|auth|secret|passw
 
 
 def remove_credentials(body: dict[str, Any]) -> bool:
-    """In place. It returns whether there were any."""
+    """Change the body in place, and return whether it had any credentials."""
     changed = False
-    # Each value comes with whether it is part of the conversation, where a URL names a medium.
+    # Each value comes with whether it is part of the conversation, where URLs point to media.
     pending: list[tuple[Any, bool]] = [(body, False)]
     while pending:
         node, media = pending.pop()
@@ -42,7 +42,7 @@ def remove_credentials(body: dict[str, Any]) -> bool:
             of_a_function = name in ("parameters", "input") and "name" in node and node is not body
             if kind == "shown" or of_a_function:
                 continue
-            # The path or the host of a server's URL may be all that it takes to use it.
+            # A server's URL is removed whole, because its path or host may be the secret.
             if kind == "credential" or (kind == "address" and not media):
                 del node[name]
                 changed = True
@@ -65,7 +65,7 @@ def _kind_of(name: str) -> Literal["shown", "credential", "address"] | None:
 
 
 def _unsigned(url: str) -> str:
-    """A medium's URL without its password, and without a query that signs it."""
+    """A media URL without its password, and without a query that signs it."""
     if url.startswith("data:"):
         return url
     plain, _, query = (url := _USER_INFO.sub(r"\1", url)).partition("?")

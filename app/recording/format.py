@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from secrets import token_hex
@@ -12,7 +13,7 @@ from .credentials import remove_credentials
 
 VERSION = 1
 FILES = "requests-*.jsonl"
-# Exactly the names that `new_file_name` gives. FILES also matches a user's `requests-2025.jsonl`.
+# This matches only what `new_file_name` gives. FILES also matches a user's `requests-2025.jsonl`.
 OWN_FILE = re.compile(r"requests-[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-[0-9a-f]{8}\.jsonl")
 _OVERHEAD_BYTES = 500
 
@@ -22,13 +23,14 @@ def new_file_name() -> str:
     return FILES.replace("*", f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}-{token_hex(4)}")
 
 
-@dataclass(slots=True)
+# A line has the fields of these two classes, under the same names.
+@dataclass
 class RecordedAnswer:
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class RecordedPrompt:
     # Empty for a prompt that was given as embeddings.
     token_ids: list[int]
@@ -39,11 +41,9 @@ class RecordedPrompt:
 class Transcript:
     """What is collected while a request runs."""
 
-    # JSON that has parsed.
-    body: bytes
-    # Unix time.
-    arrived_at: float
-    # By vLLM's id, which the `n` answers to one prompt share.
+    body: bytes  # Known to be valid JSON.
+    arrived_at: float  # Unix time.
+    # Keyed by vLLM's id, which the `n` answers to one prompt share.
     prompts: dict[str, RecordedPrompt] = field(default_factory=dict)
 
     def add_answer(self, prompt_id: str, token_ids: list[int] | None) -> RecordedAnswer:
@@ -54,7 +54,7 @@ class Transcript:
 
     @property
     def size(self) -> int:
-        """About the bytes of memory that it holds, which is more than its line has."""
+        """An estimate of its bytes in memory, which are more than those of its line."""
         tokens = sum(
             len(prompt.token_ids) + sum(len(answer.token_ids) for answer in prompt.answers)
             for prompt in self.prompts.values()
@@ -62,23 +62,15 @@ class Transcript:
         return _OVERHEAD_BYTES + len(self.body) + 40 * tokens
 
 
-def encode(transcript: Transcript, fields: dict[str, Any]) -> bytes:
-    prompts = [
-        {
-            "token_ids": prompt.token_ids,
-            "answers": [
-                {"token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
-                for answer in prompt.answers
-            ],
-        }
-        for prompt in transcript.prompts.values()
-    ]
+def encode(transcript: Transcript, fields: Mapping[str, object]) -> bytes:
+    prompts = list(transcript.prompts.values())
     head = {"version": VERSION, "arrived_at": round(transcript.arrived_at, 4), **fields}
-    start = json.dumps(head | {"prompts": prompts}, separators=(",", ":")).encode()
+    start = json.dumps(head | {"prompts": prompts}, separators=(",", ":"), default=vars).encode()
     return b'%s,"body":%s}\n' % (start[:-1], _one_line(transcript.body))
 
 
 def _one_line(body: bytes) -> bytes:
+    """The body as one line of UTF-8, without its credentials."""
     repeats_a_name = False
 
     def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -87,7 +79,7 @@ def _one_line(body: bytes) -> bytes:
         return fields
 
     fields = json.loads(body, object_pairs_hook=as_dict)
-    # Of a repeated name only the last value is seen, so the others must not be copied.
+    # If a name is repeated, only its last value was checked, so the others must not be copied.
     changed = remove_credentials(fields) or repeats_a_name
     if isinstance(salt := fields.get("cache_salt"), str):
         # A salt is a secret. Its digest keeps the same requests apart in a replay.

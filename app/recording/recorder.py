@@ -2,24 +2,45 @@
 
 import random
 import time
+from dataclasses import dataclass
+from pathlib import Path
 
 from starlette.datastructures import Headers
 
+from ..config.deployment import Server
+from ..metrics.registry import Registry
 from ..request_context import RequestContext
 from .format import Transcript
-from .writer import RecordWriter
+from .writer import DROP_REASONS, RecordWriter
 
 HEADER = "x-draftgate-record"
 
 
+@dataclass
 class Recorder:
-    def __init__(self, writer: RecordWriter, sample_rate: float, model: str) -> None:
-        self._writer, self._sample_rate, self._model = writer, sample_rate, model
+    writer: RecordWriter
+    sample_rate: float
+    model: str
+
+    @classmethod
+    def from_settings(cls, settings: Server, registry: Registry) -> "Recorder | None":
+        if settings.record is None:
+            return None
+        folder = Path(settings.record).expanduser().absolute()
+        writer = RecordWriter(folder, settings.record_max_bytes)
+        registry.counter("records", "Requests recorded.", lambda: writer.written)
+        registry.counter(
+            "records_dropped",
+            "Requests that were served, but could not be recorded.",
+            lambda: {reason: writer.dropped[reason] for reason in DROP_REASONS},
+            by="reason",
+        )
+        return cls(writer, settings.record_sample_rate, registry.labels["model"])
 
     def begin(self, ctx: RequestContext, headers: Headers, body: bytes) -> None:
         # Any value but "on" opts out, so that a misspelling records nothing.
         allowed = all(value.strip().lower() == "on" for value in headers.getlist(HEADER))
-        if allowed and random.random() < self._sample_rate:
+        if allowed and random.random() < self.sample_rate:
             ctx.transcript = Transcript(body, time.time() - (time.perf_counter() - ctx.started_at))
 
     def finish(self, ctx: RequestContext, route: str, status: int) -> None:
@@ -31,7 +52,7 @@ class Recorder:
             "route": route,
             "status": status,
             "key_name": ctx.key_name,
-            "target": self._model,
+            "target": self.model,
             "adapter": ctx.adapter,
             "seconds": round(time.perf_counter() - ctx.started_at, 4),
             "first_token_seconds": first and round(first - ctx.started_at, 4),
@@ -40,4 +61,4 @@ class Recorder:
             "verified_tokens": usage.verified_tokens,
             "accepted_tokens": usage.accepted_tokens,
         }
-        self._writer.put(ctx.transcript, fields)
+        self.writer.put(ctx.transcript, fields)

@@ -5,11 +5,11 @@ import logging
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..errors import UsageError
+from ..utils.text import printable
 from .format import OWN_FILE, Transcript, encode, new_file_name
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ DROP_REASONS = ("backlog", "size", "error")
 _MAX_BACKLOG_BYTES = 64 << 20
 # The oldest file is deleted whole, so at least 7/8 of the cap is kept.
 _FILES_IN_CAP = 8
-# Gateways that share a folder pass the cap a little. This many times the cap is a wrong setting.
+# Gateways that share a folder exceed the cap a little. At this multiple of it, the cap is wrong.
 _FAR_OVER_CAP = 2
 _FLUSH_SECONDS = 5
 _BATCH_SECONDS, _BATCH_BYTES = 0.2, 1 << 20
@@ -30,9 +30,9 @@ class RecordWriter:
         self._file_bytes = max_bytes // _FILES_IN_CAP
         self.written = 0
         self.dropped: Counter[str] = Counter()
-        self._queue: deque[tuple[Transcript, dict[str, Any], int]] = deque()
+        self._queue: deque[tuple[Transcript, Mapping[str, object], int]] = deque()
         self._closing = threading.Event()
-        # Each has one writing thread, so they need no lock.
+        # Only one thread writes each of these, so they need no lock.
         self._bytes_queued = self._bytes_taken = 0
         self._descriptor: int | None = None
         self._failing = False
@@ -57,9 +57,10 @@ class RecordWriter:
                 "more, move the files away, or give --record another folder."
             )
         self._thread.start()
+        logger.info("Recording requests in %s.", printable(str(self.folder)))
 
-    def put(self, transcript: Transcript, fields: dict[str, Any]) -> None:
-        """It never blocks."""
+    def put(self, transcript: Transcript, fields: Mapping[str, object]) -> None:
+        """Queue a record, or drop it if the disk is too far behind. This never blocks."""
         size, backlog = transcript.size, self._bytes_queued - self._bytes_taken
         if backlog and backlog + size > _MAX_BACKLOG_BYTES:
             self.dropped["backlog"] += 1
@@ -68,7 +69,7 @@ class RecordWriter:
         self._queue.append((transcript, fields, size))
 
     def close(self) -> None:
-        """Waits a few seconds at most, since a disk may hang."""
+        """Write what is queued, but wait only a few seconds, since a disk may hang."""
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join(_FLUSH_SECONDS)
@@ -82,7 +83,7 @@ class RecordWriter:
         self._close_file()
 
     def _write_batch(self) -> None:
-        """One write for many records, since each system call takes the GIL from the event loop."""
+        """Write many records at once, since each system call takes the GIL from the event loop."""
         lines: list[bytes] = []
         room = min(_BATCH_BYTES, self._file_bytes)
         while self._queue and (not lines or self._queue[0][2] <= room):
@@ -125,7 +126,7 @@ class RecordWriter:
             raise
 
     def _file_with_room(self, size: int) -> tuple[int, int]:
-        """Its descriptor and its length."""
+        """The descriptor and the length of a file that can take `size` more bytes."""
         if self._descriptor is not None:
             status = os.fstat(self._descriptor)
             # An operator or another gateway may have deleted the file.

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Protocol
 from fastapi import FastAPI, Request
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt
 
+from ..asgi import ADMIN
 from ..errors import RequestError
-from .scope import ADMIN
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ def attach_admin(app: FastAPI, speculation: Speculation) -> None:
 
     @app.get(ADMIN)
     async def show_speculation() -> dict[str, Any]:
-        """What has been learnt, and why K was chosen. It takes the admin key."""
+        """Show what the policy has measured, and why it chose K. This needs the admin key."""
         return await speculation.describe()
 
     @app.put(ADMIN, openapi_extra={"requestBody": {"required": True, "content": content}})
     async def set_speculation(request: Request) -> dict[str, Any]:
-        """Pin K, or return to `auto`, until the next restart. It takes the admin key."""
+        """Pin K, or return to `auto`, until the next restart. This needs the admin key."""
         tokens = _read_tokens(await request.body())
         await speculation.pin(tokens)
         logger.info("The admin route set K to %s.", "auto" if tokens is None else tokens)
@@ -51,8 +51,8 @@ def _read_tokens(body: bytes) -> int | None:
     except (ValueError, RecursionError):
         raise RequestError(
             400,
-            f'The body does not give K. Send {{"{_FIELD}": N}}, where N is "auto" or a whole '
-            "number from 0, and nothing else.",
+            f'The body is not a valid setting of K. Send only {{"{_FIELD}": N}}, where N is '
+            '"auto", 0 or a positive whole number.',
             _FIELD,
         ) from None
     return None if tokens == "auto" else tokens

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -21,20 +20,17 @@ from ..config.sources.environment import PUBLISHED_VARIABLE
 from ..engine.engine import Engine
 from ..engine.lifecycle.subprocesses import EngineProcesses
 from ..errors import DraftgateError, UsageError
+from ..keys.access import Access
 from ..keys.file import KeyFile
 from ..keys.metrics_key import MetricsKeyFile
-from ..keys.ring import KeyRing
-from ..keys.watcher import KeyFileWatcher
+from ..keys.ring import KeyFileWatcher, KeyRing
 from ..metrics import Metrics
-from ..metrics.fallback import export_fallback
-from ..metrics.recording import RecordingMetrics
 from ..recording.recorder import Recorder
 from ..recording.writer import RecordWriter
-from ..utils.text import printable
-from .admission_queue import AdmissionQueue
+from .admission import AdmissionQueue
 from .app import create_app
 from .banner import banner, exposure_warning
-from .protocol import Connection
+from .connection import Connection
 from .signals import Signals
 
 logger = logging.getLogger(__name__)
@@ -54,6 +50,8 @@ class _HttpServer(uvicorn.Server):
 
 
 class _Gateway:
+    """The constructor builds the app and checks its settings. `run` serves it."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -73,33 +71,25 @@ class _Gateway:
             engine.baseline,
             drafter.widest,
         )
-        fallback = engine.fallback or Fallback((), "")
-        export_fallback(
-            self._metrics.labels, self._metrics.registry, fallback.dropped, fallback.cause
-        )
+        registry = self._metrics.registry
+        self._metrics.export_fallback(engine.fallback)
         ring = KeyRing(engine.front_end.api_keys, admin_key, engine.front_end.has_priorities)
-        self._watcher = None
+        # These run in threads of their own, from before the first request to after the last.
+        self._threads: list[KeyFileWatcher | RecordWriter] = []
         if key_file is not None:
             ring.load(key_file)
-            watcher = self._watcher = KeyFileWatcher(key_file, ring)
-            self._metrics.keys.follow_file(lambda: watcher.error is None, lambda: len(ring.keys))
-        self._has_keys = bool(ring.keys) or key_file is not None
-        self._writer = recorder = None
-        if settings.record is not None:
-            folder = Path(settings.record).expanduser().absolute()
-            self._writer = RecordWriter(folder, settings.record_max_bytes)
-            self._metrics.registry.register(RecordingMetrics(self._metrics.labels, self._writer))
-            recorder = Recorder(self._writer, settings.record_sample_rate, engine.model)
-        metrics_key = MetricsKeyFile.named_in(os.environ)
-        self._app = create_app(
-            engine, self._queue, self._metrics, settings, ring, admin_key, recorder, metrics_key
-        )
+            self._threads.append(KeyFileWatcher(key_file, ring, registry))
+        if recorder := Recorder.from_settings(settings, registry):
+            self._threads.append(recorder.writer)
+        access = Access(settings, ring, admin_key, MetricsKeyFile.named_in(os.environ))
+        self._has_keys = access.needs_key
+        self._app = create_app(engine, self._queue, self._metrics, settings, access, recorder)
         connection: Any = partial(Connection, timeout=settings.client_timeout)
         config = uvicorn.Config(
             self._app,
             http=connection,
             ws="none",  # No route is a WebSocket, and an upgraded connection has no limits.
-            access_log=False,  # `api.request_log` replaces it.
+            access_log=False,  # `RequestLog` replaces it.
             timeout_graceful_shutdown=_FLUSH_TIMEOUT,
             **engine.front_end.server_options,
         )
@@ -114,11 +104,8 @@ class _Gateway:
 
     async def run(self, processes: EngineProcesses, signals: Signals) -> None:
         self._warn_if_exposed()
-        if self._writer is not None:
-            self._writer.start()
-            logger.info("Recording requests in %s.", printable(str(self._writer.folder)))
-        if self._watcher is not None:
-            self._watcher.start()
+        for thread in self._threads:
+            thread.start()
         listening = asyncio.create_task(self._http.serve([self._engine.socket]))
         try:
             await self._engine.start(self._app, self._metrics, processes)
@@ -127,10 +114,8 @@ class _Gateway:
         finally:
             self._http.should_exit = True
             await listening
-            if self._watcher is not None:
-                self._watcher.close()
-            if self._writer is not None:
-                self._writer.close()
+            for thread in self._threads:
+                thread.close()
 
     async def _serve(self, processes: EngineProcesses, signals: Signals) -> None:
         engine, queue = self._engine, self._queue
@@ -151,7 +136,7 @@ class _Gateway:
         failure.cancel()
 
     async def _drain(self, give_up: Callable[[], bool]) -> None:
-        engine, queue, grace = self._engine, self._queue, self._engine.front_end.grace
+        engine, queue, grace = self._engine, self._queue, self._engine.front_end.shutdown_timeout
 
         def drained() -> bool:
             # A finished response may still be on its way to a slow client.
@@ -162,7 +147,7 @@ class _Gateway:
         logger.info("Stopping. %d running sequences have %d s to finish.", queue.length, grace)
         await _until(lambda: drained() or give_up(), grace)
         if not drained():
-            logger.warning("%d sequences had not finished, and end in an error.", queue.length)
+            logger.warning("Aborting %d sequences that did not finish in time.", queue.length)
             engine.abort_all(_ABORTED)
 
     def _announce(self) -> None:
@@ -176,7 +161,7 @@ class _Gateway:
             fallback=self._engine.fallback,
         )
         print(text, flush=True)
-        self._warn_if_exposed()  # Repeated, because the first warning has scrolled away by now.
+        self._warn_if_exposed()  # The first warning has scrolled away by now.
 
     def _warn_if_exposed(self) -> None:
         published = os.environ.get(PUBLISHED_VARIABLE, "")

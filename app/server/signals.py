@@ -12,7 +12,7 @@ from ..utils import log_queue
 
 class Signals:
     def __init__(self) -> None:
-        # None until the gateway is ready. With nothing to drain, a signal exits immediately.
+        # This is None until the gateway is ready. Before that, a signal exits immediately.
         self.on_stop: Callable[[], None] | None = None
         self.before_exit: Callable[[], None] = lambda: None
         self.stopped = False

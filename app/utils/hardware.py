@@ -1,6 +1,5 @@
 """The cores, memory and GPU that this process may really use, inside a container too."""
 
-import math
 import os
 import platform
 from pathlib import Path
@@ -11,14 +10,14 @@ ROOT = Path("/")
 
 
 def cores(root: Path = ROOT) -> int:
-    """Physical cores: a second thread on one core only slows a GEMM down."""
+    """The physical cores, because a second thread on one core only slows a GEMM down."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     count = len({_read(root, topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     quota = _read(root, "sys/fs/cgroup/cpu.max").split() or [
         _read(root, f"sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
     ]
     if quota[0].isdigit():
-        return max(1, min(count, math.floor(int(quota[0]) / int(quota[1]))))
+        return max(1, min(count, int(quota[0]) // int(quota[1])))
     return count
 
 
@@ -33,14 +32,14 @@ def available_memory(root: Path = ROOT) -> int:
         ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
     ):
         if (limit := _read(root, f"{folder}/{limit_file}")).isdigit():
-            # Cached files count towards the limit too, but give way.
+            # The page cache counts towards the limit too, but the kernel frees it on demand.
             used = _field(_read(root, f"{folder}/memory.stat"), held)
             available = min(available, int(limit) - used)
     return available
 
 
 def describe(root: Path = ROOT) -> dict[str, Any]:
-    """For a record of where something was measured. It opens no GPU."""
+    """The machine, for the record of a measurement. This opens no GPU."""
     cards = sorted(root.glob("sys/bus/pci/drivers/amdgpu/*:*"))
     gpus = [_read(card, "product_name") or f"AMD GPU {_read(card, 'device')}" for card in cards]
     cards = sorted(root.glob("proc/driver/nvidia/gpus/*"))

@@ -1,6 +1,7 @@
 """Standard output and error, written by a thread. A reader that stops then stalls no request.
 
-Every logger in the process writes through these, so one queue serves ours, vLLM's and uvicorn's.
+The streams themselves are replaced, because `logging.handlers.QueueHandler` would cover only
+some of what is written: not `print`, warnings, or the handlers that vLLM and uvicorn add later.
 """
 
 import atexit
@@ -24,10 +25,10 @@ class Writer:
 
     def __init__(self, descriptor: int, max_bytes: int = _MAX_BYTES) -> None:
         self._descriptor, self._max_bytes, self._pid = descriptor, max_bytes, os.getpid()
-        # It takes no lock, so a signal handler may log too.
+        # Unlike `Queue`, this is reentrant, so a signal handler may log too.
         self._queue: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._put = self._taken = 0
-        self._overflowed = self._failed = self._reported = 0
+        self._put = self._taken = 0  # In bytes.
+        self._overflowed = self._failed = self._reported = 0  # In lines.
         threading.Thread(target=self._run, name="log", daemon=True).start()
 
     @property
@@ -59,7 +60,7 @@ class Writer:
             self._taken += len(data)
 
     def _write(self, data: bytes) -> bytes:
-        """Gives what is left."""
+        """Return the part that could not be written."""
         try:
             while data:
                 data = data[os.write(self._descriptor, data) :]
@@ -91,16 +92,14 @@ _writers: list[Writer] = []
 
 
 def install() -> None:
-    """For the rest of the process. Streams that a host program has replaced stay its own."""
+    """Replace both streams for good, unless a host program has already replaced one."""
     out, err = sys.stdout, sys.stderr
-    if not (out and err) or out is not sys.__stdout__ or err is not sys.__stderr__:
+    if not (out and err) or (out, err) != (sys.__stdout__, sys.__stderr__):
         return
-    # One queue for one file keeps their lines in order.
+    # If both go to one file, they share a queue, which keeps their lines in order.
     _writers.extend(map(Writer, [1] if os.path.sameopenfile(1, 2) else [1, 2]))
-    sys.stdout, sys.stderr = (
-        _text(1, _writers[0], out),
-        _text(2, _writers[-1], err),
-    )
+    sys.stdout = _text(1, _writers[0], out.encoding)
+    sys.stderr = _text(2, _writers[-1], err.encoding)
     for handler in logging.getLogger(PACKAGE).handlers:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(sys.stderr)
@@ -116,6 +115,6 @@ def dropped_lines() -> int:
     return sum(writer.dropped_lines for writer in _writers)
 
 
-def _text(descriptor: int, writer: Writer, old: Any) -> io.TextIOWrapper:
+def _text(descriptor: int, writer: Writer, encoding: str) -> io.TextIOWrapper:
     stream: Any = _Stream(descriptor, writer)
-    return io.TextIOWrapper(stream, old.encoding, errors="backslashreplace", line_buffering=True)
+    return io.TextIOWrapper(stream, encoding, errors="backslashreplace", line_buffering=True)

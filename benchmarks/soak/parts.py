@@ -23,7 +23,7 @@ from testkit.servers import ServerKind, log_of
 
 DRAFTGATE, PEER = PROGRAMS
 _STOPS = {DRAFTGATE: 20, PEER: 2}
-# Requests for each drafter.
+# How many requests each generator sends for each drafter.
 _GENERATORS = {generated.from_openapi: 1000, odd_values: 3000, generated.mixed_batches: 1500}
 
 
@@ -97,7 +97,7 @@ def _generate(servers: SoakServers, scale: float, program: str, drafter: str) ->
     figures |= {"faults": len(faults), "alive": alive, "prompt_in_log": leaked}
     targets = {
         f"no fault; see {server.log.with_name('faults.txt')}": not faults,
-        "the engine lives": alive,
+        "the engine survives": alive,
         "no prompt reaches the log or the metrics": not leaked,
     }
     return _result(program, figures, targets)
@@ -130,7 +130,8 @@ def _bodies(servers: SoakServers, _: float) -> Iterator[SoakResult]:
 def _beside_bodies(servers: SoakServers, _: float) -> Iterator[SoakResult]:
     with servers.start(DRAFTGATE) as server, ProcessPoolExecutor(1) as sender:
         sender.submit(int).result()  # It forks now, while there is no other thread.
-        for kind, count in [*((kind, 4) for kind in stalls.KINDS), ("served, with padding", 20)]:
+        batches = [(kind, 4) for kind in bodies.KINDS | bodies.WORST_CASES]
+        for kind, count in [*batches, ("served, with padding", 20)]:
             rise = bodies.peak_from_now(server)
             with stalls.watched(server) as gaps:
                 statuses = sender.submit(stalls.send_at_once, server.url, kind, count).result()
@@ -141,7 +142,9 @@ def _beside_bodies(servers: SoakServers, _: float) -> Iterator[SoakResult]:
         with stalls.stalled_uploads(server, 60) as held, stalls.watched(server) as gaps:
             time.sleep(1)
         figures = {"kind": "60 stalled uploads", "held": held, "peak_mb": rise(), **asdict(gaps)}
-        yield _result(DRAFTGATE, figures, _flowing(gaps) | {"those past the budget go": held <= 8})
+        yield _result(
+            DRAFTGATE, figures, _flowing(gaps) | {"at most 8 uploads are held": held <= 8}
+        )
 
 
 def _stuck_reader(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
@@ -174,9 +177,9 @@ def _flood(servers: SoakServers, scale: float) -> Iterator[SoakResult]:
         for rested in (False, True):
             seen = teams.flood(server, sender, pairs, rested=rested)
             targets = {"the other key gets no refusal": set(seen.other_key) == {200}}
-            # A rested key may use a minute's tokens at once, so it is not yet over that limit.
+            # A key that has been idle may use a minute's tokens at once, so its flood is served.
             if not rested:
-                targets["its first token is within 1.2x"] = seen.first_token_ratio.value <= 1.2
+                targets["its TTFT is within 1.2x"] = seen.first_token_ratio.value <= 1.2
             yield _result(DRAFTGATE, {"rested": rested, **asdict(seen)}, targets)
 
 

@@ -1,7 +1,6 @@
 """What holds up streams and probes: large bodies, many of them, and a log that nobody reads."""
 
 import contextlib
-import json
 import os
 import socket
 import subprocess
@@ -15,30 +14,11 @@ from threading import Event
 
 import httpx
 
-from app.config.deployment import Server as Settings
-from benchmarks.soak import bodies
+from benchmarks.soak.bodies import body_of, send
 from benchmarks.soak.servers import MODEL
 from testkit.fuzz.answers import session
 from testkit.process import ServerProcess
 
-_NUMBERS, _ITEMS = Settings().max_json_numbers - 100, Settings().max_json_items - 100
-_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
-_MESSAGE = {"role": "user", "content": "a"}
-# Beside `bodies.KINDS` at the largest size, each of these just stays inside a limit.
-KINDS: dict[str, tuple[str, Callable[[int], dict[str, object]]]] = bodies.KINDS | {
-    "too many ids to detokenize": ("/detokenize", lambda size: {"tokens": [7] * (size // 2)}),
-    "the most token ids": (_COMPLETIONS, lambda _: {"prompt": [7] * _NUMBERS}),
-    "the most ids, in 1,000 prompts": (
-        _COMPLETIONS,
-        lambda _: {"prompt": [[7] * (_NUMBERS // 1000)] * 1000},
-    ),
-    "the most wrong items": (_CHAT, lambda _: {"messages": [7] * _NUMBERS}),
-    "the most messages": (_CHAT, lambda _: {"messages": [_MESSAGE] * (_ITEMS // 5)}),
-    "the most ids to detokenize": ("/detokenize", lambda _: {"tokens": [7] * 10**6}),
-    "the most text to tokenize": ("/tokenize", lambda _: {"prompt": "a" * 10**6}),
-    "the longest numbers": (_CHAT, lambda size: {"a": [10**639] * (size // 650)}),
-}
-_JSON = {"content-type": "application/json"}
 _PATIENCE = 120
 
 
@@ -59,7 +39,7 @@ def watched(server: ServerProcess, patience: float = _PATIENCE) -> Iterator[Gaps
     request = {"model": MODEL, "prompt": "a", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
     def chunks(client: httpx.Client) -> Iterator[object]:
-        with client.stream("POST", _COMPLETIONS, json=request) as response:
+        with client.stream("POST", "/v1/completions", json=request) as response:
             yield from response.raise_for_status().iter_raw()
 
     def probes(client: httpx.Client) -> Iterator[object]:
@@ -85,22 +65,11 @@ def watched(server: ServerProcess, patience: float = _PATIENCE) -> Iterator[Gaps
         watcher.result()
 
 
-def body_of(kind: str) -> tuple[str, bytes]:
-    route, fields = KINDS[kind]
-    whole = {"model": MODEL, "max_tokens": 1, **fields(bodies.SIZES[-1])}
-    return route, json.dumps(whole, separators=(",", ":")).encode()
-
-
 def send_at_once(url: str, kind: str, count: int) -> Counter[int]:
     """Run this in another process than `watched`, or they would share the GIL."""
     route, body = body_of(kind)
-
-    def send(_: int) -> int:
-        with httpx.Client(base_url=url, timeout=_PATIENCE, trust_env=False) as client:
-            return client.post(route, content=body, headers=_JSON).status_code
-
     with ThreadPoolExecutor(count) as pool:
-        return Counter(pool.map(send, range(count)))
+        return Counter(pool.map(lambda _: send(url, route, body), range(count)))
 
 
 @contextlib.contextmanager
@@ -124,7 +93,7 @@ def stalled_uploads(server: ServerProcess, count: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def reader_that_can_stop(pipe: Path) -> Iterator[Callable[[], None]]:
-    """`cat` of a named pipe. It is killed to stop it, and the pipe stays open."""
+    """Read a named pipe. This yields a function that kills the reader and leaves the pipe open."""
     os.mkfifo(pipe)
     with os.fdopen(os.open(pipe, os.O_RDWR)), pipe.with_suffix(".read").open("wb") as copy:
         cat = subprocess.Popen(["cat", pipe], stdout=copy)

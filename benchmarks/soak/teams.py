@@ -12,7 +12,6 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
 
 import aiohttp
 import httpx
@@ -34,7 +33,7 @@ _LIMITS, _AT_LIMIT = "max_sequences=2 tokens_per_minute=60000", 10
 _STEADY_RATE, _SECONDS = 10, 4
 _ROOMY = "max_sequences=64 requests_per_minute=1000000 tokens_per_minute=100000000"
 _CLIENTS = 64
-_SCRAPE_SECONDS = 5  # As in deploy/prometheus/prometheus.yml. A turn is as long.
+_SCRAPE_SECONDS = 5  # As in deploy/prometheus/prometheus.yml. Each turn lasts as long.
 
 
 @dataclass(frozen=True)
@@ -58,13 +57,13 @@ def flood_keys(pairs: int) -> str:
     return "sk-steady name=steady\n" + "".join(f"sk-{n} name={n} {_LIMITS}\n" for n in names)
 
 
-def _body(chance: random.Random, prompt: int, tokens: int) -> dict[str, Any]:
+def _body(chance: random.Random, prompt: int, tokens: int) -> dict[str, object]:
     text = "".join(chance.choices("abcdef ", k=prompt))
     return plain_request(_ROUTE, MODEL, text, tokens) | {"stream": True, "temperature": 0}
 
 
-async def _ask(client: aiohttp.ClientSession, name: str, body: Any) -> tuple[int, float]:
-    """The status, and the seconds to the first token."""
+async def _ask(client: aiohttp.ClientSession, name: str, body: object) -> tuple[int, float]:
+    """The status, and the TTFT in seconds."""
     started = time.perf_counter()
     async with client.post(_ROUTE, json=body, headers={"x-api-key": f"sk-{name}"}) as response:
         first = await response.content.readany()
@@ -161,7 +160,7 @@ async def _serve(url: str, names: Iterator[str], scraper: str | None) -> int:
     async def work(client: aiohttp.ClientSession) -> None:
         for name in names:
             if (status := (await _ask(client, name, _body(chance, 8, 4)))[0]) != 200:
-                raise DraftgateError(f"A request got status {status}, so the figure would flatter.")
+                raise DraftgateError(f"A request got status {status}, so the result is not valid.")
             next(count)
 
     async def scrape(client: aiohttp.ClientSession) -> None:
@@ -192,14 +191,14 @@ def _load(server: ServerProcess, path: Path, text: str, name: str) -> None:
 
 
 def _key_file(side: str, words: str) -> tuple[str, list[str]]:
-    """Its text, and its keys for `_ask`. Every side has keys of its own, and the same names."""
+    """A key file's text, and its keys for `_ask`. All files have the same names, but other keys."""
     keys = [f"{side}-{number}" for number in range(MANY)]
     hashes = (digest_of(f"sk-{key}").hex() for key in keys)
     return "".join(f"{HASH_PREFIX}{h} name=team-{n} {words}\n" for n, h in enumerate(hashes)), keys
 
 
 def many_keys(server: ServerProcess, path: Path, rounds: int) -> ManyKeys:
-    """One gateway has each file in turn, because two starts of one gateway differ by more.
+    """One gateway loads each file in turn, because two starts differ more than the files do.
 
     The series of all the names outlast their file, so the turns with one key are not scraped.
     """

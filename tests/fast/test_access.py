@@ -12,11 +12,12 @@ from app.config import load_deployment
 from app.config.deployment import Server
 from app.config.exposure import lacks_required_key
 from app.errors import UsageError
+from app.keys.access import Access
 from app.keys.file import digest_of, read_key_file
 from app.keys.metrics_key import MetricsKeyFile
 from app.keys.ring import KeyRing
 from app.metrics import Metrics
-from app.server.admission_queue import AdmissionQueue
+from app.server.admission import AdmissionQueue
 from app.server.app import create_app
 from tests.fast.test_app import Backend
 from tests.support import ROOT, Scrape, as_saved
@@ -97,7 +98,9 @@ def gateway(write, tmp_path):
         metrics_key = MetricsKeyFile(tmp_path / "metrics-key")
         metrics_key.path.write_text("scraper\n")
         metrics, server = Metrics("m", "none", 0, 60), Server(**settings)
-        app = create_app(Backend(), queue, metrics, server, ring, "admin", metrics_key=metrics_key)
+        app = create_app(
+            Backend(), queue, metrics, server, Access(server, ring, "admin", metrics_key)
+        )
         client = TestClient(app)
         client.get("/v1/share/1", headers={"x-api-key": "client"}).raise_for_status()
         return lambda path, key: client.get(path, headers={"Authorization": f"Bearer {key}"})
@@ -174,7 +177,8 @@ def test_status_reads_closed_metrics_with_the_metrics_key(serve, draftgate, monk
     file = MetricsKeyFile(tmp_path / "key")
     file.create()
     parts = AdmissionQueue(8), Metrics("m", "none", 0, 60), Server(close_metrics=True)
-    url = serve(create_app(Backend(log_requests=False), *parts, KeyRing(["k"]), metrics_key=file))
+    access = Access(parts[-1], KeyRing(["k"]), metrics_key=file)
+    url = serve(create_app(Backend(log_requests=False), *parts, access))
     monkeypatch.setenv("DRAFTGATE_API_KEY", f"sha256:{digest_of('k').hex()}")
     assert draftgate("status", f"--url={url}").code == 1
     monkeypatch.setenv("DRAFTGATE_METRICS_KEY_FILE", str(file.path))

@@ -32,7 +32,7 @@ def connected(keys=(), admin_key="admin"):
 def test_only_the_admin_key_opens_the_admin_route(keys, method):
     client, body = connected(keys), {"num_speculative_tokens": 1}
     for key in ("", "client", "Admin"):
-        for path in (ROUTE, f"{ROUTE}/", "/admin/%73peculation"):
+        for path in (ROUTE, f"{ROUTE}/", f"{ROUTE}%0A", "/admin/%73peculation"):
             response = client.request(method, path, json=body, headers={"x-api-key": key})
             assert response.status_code == 401
     assert client.get(ROUTE, headers=ADMIN).json() == {"pinned": "untouched"}

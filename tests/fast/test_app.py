@@ -9,15 +9,16 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CollectorRegistry
 from starlette.testclient import TestClient
 
+from app.asgi import error_body
 from app.config.deployment import Server
 from app.engine.config.http import FrontEnd
 from app.errors import RequestError
+from app.keys.access import Access
 from app.keys.ring import KeyRing
 from app.metrics import Metrics
-from app.server.admission_queue import AdmissionQueue
+from app.server.admission import AdmissionQueue
 from app.server.app import create_app
 from app.server.banner import banner, exposure_warning
-from app.server.error_response import error_body
 from tests.support import Scrape
 
 
@@ -49,7 +50,8 @@ def connect(backend=None, keys=(), admin_key=None, **settings):
     queue.phase = "ready"
     metrics = Metrics("m", "none", 0, 60)
     ring = keys if isinstance(keys, KeyRing) else KeyRing(keys, admin_key)
-    app = create_app(backend or Backend(), queue, metrics, Server(**settings), ring, admin_key)
+    server = Server(**settings)
+    app = create_app(backend or Backend(), queue, metrics, server, Access(server, ring, admin_key))
     client = TestClient(app)
     client.queue = queue
     return client

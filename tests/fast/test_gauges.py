@@ -3,6 +3,7 @@ import math
 import pytest
 from prometheus_client import generate_latest
 
+from app.config.fallback import Fallback
 from app.metrics import Counts, Metrics, SpeculationMetrics
 from tests.support import ROOT, Scrape
 
@@ -107,7 +108,7 @@ def test_the_engines_sources_are_added_up_and_positions_reach_the_greatest_width
         steering = {"num_spec_tokens": 2, "auto": True, "errors": 0, "steps": [0, 0, 1]}
         return steering | {"seconds": 0, "seconds_at_zero": 0, "lookup": lookup}
 
-    metrics = SpeculationMetrics({"model": "m", "method": "ngram"}, 2, 60, ceiling=2, widest=15)
+    metrics = SpeculationMetrics({"model": "m", "method": "ngram"}, 2, 60, max_k=2, max_width=15)
     assert len(scrape(metrics).values("draftgate_position_verified_tokens_total")) == 15
     metrics.record_steering([engine(True), engine(False)])
     seen = scrape(metrics)
@@ -116,3 +117,11 @@ def test_the_engines_sources_are_added_up_and_positions_reach_the_greatest_width
     assert seen.value("draftgate_lookup_errors_total") == 1
     assert seen.value("draftgate_lookup_active") == 0
     assert seen.values("draftgate_steps_total") == [0, 0, 2]
+
+
+@pytest.mark.parametrize("dropped", [(), ("auto", "lookup")])
+def test_a_fallback_is_exported_with_what_it_dropped(dropped):
+    metrics = Metrics("m", "ngram", 3, 60)
+    metrics.export_fallback(Fallback(dropped, "It failed.") if dropped else None)
+    value = scrape(metrics.registry).value("draftgate_start_fallback", dropped=",".join(dropped))
+    assert value == bool(dropped)

@@ -5,7 +5,7 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from app.server.middleware.body import JsonShape
+from app.server.body import JsonShape
 
 TEXT = st.text('"\\[]{}aé\x01')
 VALUES = st.recursive(

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from app.cli.smoke import gateway_key
 from app.errors import UsageError
 from app.keys.file import BARE, Terms, parse_key_file, read_key_file
-from app.keys.ring import KeyRing
-from app.keys.watcher import KeyFileWatcher
+from app.keys.ring import KeyFileWatcher, KeyRing
+from app.metrics.registry import Registry
 from tests.support import ROOT, as_saved
 
 BATCH = Terms("batch", max_sequences=2, tokens_per_minute=60000, priority=10)
@@ -212,7 +212,7 @@ class Watched:
         self.path = path
         path.write_text("sk-old")
         self.ring = ring_of(path, "sk-flag", admin_key="sk-admin")
-        self.watcher = KeyFileWatcher(read_key_file(str(path)), self.ring)
+        self.watcher = KeyFileWatcher(read_key_file(str(path)), self.ring, Registry({"model": "m"}))
 
     def valid(self, polls=2):
         for _ in range(polls):

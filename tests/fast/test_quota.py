@@ -9,14 +9,12 @@ from hypothesis import strategies as st
 from prometheus_client import generate_latest
 
 from app.errors import RequestError
-from app.keys import bucket
 from app.keys.file import Terms, parse_key_file
-from app.keys.quota import Quota, Share
-from app.keys.ring import KeyRing
+from app.keys.quota import Quota, Share, estimate_tokens
+from app.keys.ring import KeyFileWatcher, KeyRing
 from app.metrics import Metrics
 from app.request_context import RequestContext, Usage
-from app.server.estimate import estimate_tokens
-from app.server.request_log import RequestLog
+from app.server.observe import RequestLog
 from tests.fast.test_admin import ADMIN, Speculation
 from tests.fast.test_app import Backend, connect
 from tests.support import ROOT, Scrape
@@ -29,7 +27,7 @@ class Clock:
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(bucket, "monotonic", lambda: clock.now)
+    monkeypatch.setattr("app.keys.quota.monotonic", lambda: clock.now)
     return clock
 
 
@@ -222,7 +220,7 @@ def test_with_many_names_only_those_in_use_have_series():
     model = 'a"b\\c\nd'
     metrics, names = Metrics(model, "none", 0, 60).keys, [f"n{n}" for n in range(201)]
     for total in (7, 14):
-        metrics.finished("n5", "completed", 3, 7)
+        metrics.finished(RequestContext("id", key_name="n5", usage=Usage(3, 7)), 200)
         seen = Scrape(metrics.export(names).decode())
         assert seen.value("draftgate_key_output_tokens_total", model=model, key_name="n5") == total
         assert len(seen.samples) == 5
@@ -230,7 +228,7 @@ def test_with_many_names_only_those_in_use_have_series():
 
 def test_every_series_of_the_keys_is_in_the_manual():
     metrics = Metrics("m", "none", 0, 60)
-    metrics.keys.follow_file(lambda: True, lambda: 1)
+    KeyFileWatcher(parse_key_file(Path("keys"), "k"), ring_of("k"), metrics.registry)
     seen = Scrape((generate_latest(metrics.registry) + metrics.keys.export(["a"])).decode())
     names = {sample.name for sample in seen.samples if sample.name.startswith("draftgate_key")}
     manual = (ROOT / "docs/metrics.md").read_text()

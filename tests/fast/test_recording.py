@@ -13,16 +13,19 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client import generate_latest
 from starlette.datastructures import Headers
 
 from app.config import load_deployment
+from app.config.deployment import Server
 from app.errors import UsageError
+from app.metrics.registry import Registry
 from app.recording import writer as writing
 from app.recording.format import OWN_FILE, Transcript, encode, new_file_name
 from app.recording.recorder import HEADER, Recorder
 from app.recording.writer import RecordWriter
 from app.request_context import RequestContext
-from tests.support import ROOT
+from tests.support import ROOT, Scrape
 
 
 def transcript(text="a"):
@@ -273,6 +276,20 @@ def test_a_disk_that_hangs_blocks_no_request_and_holds_bounded_memory(start, mon
     release.set()
     writer.close()
     assert len(prompts_in(writer.folder)) == 10
+
+
+def test_the_records_that_are_written_and_dropped_are_exported(tmp_path):
+    registry = Registry({"model": "m"})
+    assert Recorder.from_settings(Server(), registry) is None
+    settings = Server(record=str(tmp_path), record_max_bytes=1 << 20)
+    writer = Recorder.from_settings(settings, registry).writer
+    writer.start()
+    for text in ("a", "b", "x" * (2 << 20)):
+        writer.put(transcript(text), {})
+    writer.close()
+    seen = Scrape(generate_latest(registry).decode())
+    assert seen.value("draftgate_records_total", model="m") == 2
+    assert seen.values("draftgate_records_dropped_total") == [0, 1, 0]
 
 
 def test_recording_goes_on_after_its_folder_is_deleted(start):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import uvloop
 
-from app.server.writes import JoinedWrites
+from app.server.connection import JoinedWrites
 
 
 def written(*turns):

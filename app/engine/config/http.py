@@ -1,11 +1,14 @@
-"""The flags of `vllm serve` that are the HTTP server's, as plain values for `api`."""
+"""The flags of `vllm serve` that concern the HTTP server, as plain values for `app.server`."""
 
 import argparse
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ... import defaults
 from ...config.keys import checked_key
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 @dataclass(frozen=True)
@@ -14,16 +17,17 @@ class FrontEnd:
     max_headers: int = 256
     max_queue: int = defaults.MAX_QUEUE
     has_priorities: bool = False
-    grace: int = 0
+    shutdown_timeout: int = 0
     log_requests: bool = True
     log_format: str = "text"
     unlogged_routes: frozenset[str] = frozenset()
+    # The keyword arguments of `FastAPI` and of `uvicorn.Config`.
     app_options: dict[str, Any] = field(default_factory=dict)
     server_options: dict[str, Any] = field(default_factory=dict)
 
 
-def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
-    from vllm import envs  # Not at the top: `api` imports `FrontEnd` where there is no vLLM.
+def read_front_end(args: argparse.Namespace, config: "VllmConfig") -> FrontEnd:
+    from vllm import envs  # This module must import without vLLM, for `FrontEnd`.
 
     keys = [checked_key(key, "--api-key") for key in args.api_key or ()]
     if not keys and envs.VLLM_API_KEY:
@@ -37,7 +41,7 @@ def read_front_end(args: argparse.Namespace, config: Any) -> FrontEnd:
         max_headers=args.h11_max_header_count,
         max_queue=scheduler.max_num_queued_reqs or max(defaults.MAX_QUEUE, 2 * concurrency),
         has_priorities=scheduler.policy == "priority",
-        grace=config.shutdown_timeout,
+        shutdown_timeout=config.shutdown_timeout,
         log_requests=not (quiet or args.disable_uvicorn_access_log),
         log_format=config.logging_config.formatter,
         unlogged_routes=frozenset(route.strip() for route in unlogged),

@@ -38,15 +38,16 @@ def attach_routes(app: FastAPI, args: argparse.Namespace) -> None:
         module.attach_router(app)
     plugins.attach_endpoint_plugins(app, TASKS)
     init_exception_handler(app)
-    # vLLM's catch-all handler would run outside all middleware. `api` answers those errors.
+    # vLLM's catch-all handler would run outside all middleware. `ShapeErrors` replaces it.
     del app.exception_handlers[Exception]
     shorten_validation(app)
     document_prediction(app)
 
-    # `api` checks keys on every route. An empty key turns off vLLM's check of only some.
+    # vLLM 0.32 to 0.36 check keys on only some routes. `CheckKeys` does it on all of them, so an
+    # empty key turns vLLM's check off.
     keyless = copy.copy(args)
     keyless.api_key = [""]
-    keyless.enable_request_id_headers = False  # `api` always sends one.
+    keyless.enable_request_id_headers = False  # `ObserveRequests` always sends the id.
     try:
         init_entrypoints_middleware(keyless, app, TASKS)
     except (ImportError, AttributeError, ValueError) as error:
@@ -67,7 +68,7 @@ async def endpoint_plugins_running(app: FastAPI) -> AsyncIterator[None]:
             except Exception as error:
                 raise DraftgateError(
                     f"An endpoint plug-in did not start: {cause_of(error)} "
-                    "Mend it, or leave it out of VLLM_PLUGINS."
+                    "Fix it, or leave it out of VLLM_PLUGINS."
                 ) from error
         yield
 

@@ -1,8 +1,8 @@
-"""Keep what callers wrote out of the log of an engine core or a worker, above all as it dies.
+"""Logging filters that keep what callers wrote out of the log of an engine core or a worker.
 
-vLLM then logs the whole step, with each request's sampling parameters, media and drafts. The
-exception may quote a stop string or a schema too. This module imports no vLLM, because a process
-loads it first of all.
+As one dies, vLLM 0.32 to 0.36 log the whole step, with each request's sampling parameters, media
+and drafts. The exception may quote a stop string or a schema too. This module does not import
+vLLM, because each of those processes loads it first of all.
 """
 
 import gc
@@ -11,24 +11,28 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+# These log the exception that ends an engine core or a worker.
+CRASH_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
 _WITHHELD = "<withheld>"
-# Shorter words tell nothing, and would match almost any text.
+# Shorter words reveal nothing, and would match almost any text.
 _WORD = re.compile(r"\w{3,}")
 _GRAMMARS = "vllm.v1.structured_output"
-_LOG_EXCEPTIONS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor", _GRAMMARS)
 
 
 def withhold_callers_text() -> None:
     logging.getLogger("vllm.logging_utils.dump_input").addFilter(_only_sizes)
     logging.getLogger(f"{_GRAMMARS}.backend_guidance").addFilter(_no_parser_error)
-    for name in _LOG_EXCEPTIONS:
+    for name in (*CRASH_LOGGERS, _GRAMMARS):
         logging.getLogger(name).addFilter(_no_callers_words)
 
 
 def _only_sizes(record: logging.LogRecord) -> bool:
-    """The sizes of the step are what a kernel's fault depends on."""
+    """Replace the dump of a step with its sizes, which are what a kernel's fault depends on."""
     if str(record.msg).startswith("Dumping scheduler output"):
         frames = (frame.f_locals for frame, _ in traceback.walk_stack(None))
         step = next((one["scheduler_output"] for one in frames if "scheduler_output" in one), None)
@@ -36,7 +40,7 @@ def _only_sizes(record: logging.LogRecord) -> bool:
     return True
 
 
-def _sizes(step: Any) -> str:
+def _sizes(step: "SchedulerOutput") -> str:
     scheduled, cached = step.num_scheduled_tokens, step.scheduled_cached_reqs
     computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=False))
     computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
@@ -56,9 +60,9 @@ def _no_parser_error(record: logging.LogRecord) -> bool:
 
 
 def _no_callers_words(record: logging.LogRecord) -> bool:
-    """The exception itself is changed, because vLLM raises it again and sends it to other logs.
+    """Mask each word of an exception's message that a caller wrote. The operator needs the rest.
 
-    The rest of its message stays, since that is the cause that an operator needs.
+    The exception itself is changed, because vLLM raises it again and sends it to other logs.
     """
     if record.exc_info and record.exc_info[1] is not None:
         written = "\n".join(f"{value!r} {value!a}" for value in _callers_values())
@@ -76,8 +80,8 @@ def _no_callers_words(record: logging.LogRecord) -> bool:
     return True
 
 
-def _callers_values() -> Iterator[Any]:
-    """From every request in this process. The search is short, as vLLM freezes its own objects."""
+def _callers_values() -> Iterator[object]:
+    """Every request's sampling parameters. The search is short, as vLLM freezes its own objects."""
     if (module := sys.modules.get("vllm.sampling_params")) is None:
         return
     for params in gc.get_objects():

@@ -1,4 +1,4 @@
-"""Take the port, before anything loads."""
+"""Bind the gateway's socket before any weights load, so that a port in use is reported early."""
 
 import argparse
 import contextlib

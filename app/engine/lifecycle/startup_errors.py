@@ -7,25 +7,26 @@ from ...errors import DraftgateError, UsageError
 from ...utils.text import printable
 
 _LESS_MEMORY = "Free some memory, or lower --max-model-len or --gpu-memory-utilization."
-# No setting of the drafter can cause these errors.
-_OF_THE_MACHINE = {
+# Each hint is keyed by words of vLLM's message. No setting of the drafter can cause these first
+# errors, which come from the files or the free memory.
+_MACHINE_HINTS = {
     "less than desired": _LESS_MEMORY,
     "less than requested memory": "Free some memory, or lower --kv-cache-memory-bytes.",
     "cannot find any model weights": "Download the whole checkpoint, or check --load-format.",
     "error while deserializing header": "A weight file is damaged. Download it again.",
-    # safetensors says this of a file without read permission, and saves files with mode 600.
-    "no such file or directory: /": "If it is there, let this user read it: chmod a+r.",
+    # safetensors also says this of a file that it may not read, and it saves files with mode 600.
+    "no such file or directory: /": "If the file exists, let this user read it: chmod a+r.",
 }
 _HINTS = {
-    "model runner v1 does not support": "That needs the V2 runner: use a GPU, or on a CPU install "
-    "triton-cpu, and leave VLLM_USE_V2_MODEL_RUNNER unset. Else choose another drafter.",
+    "model runner v1 does not support": "That needs the V2 runner: use a GPU, or install "
+    "triton-cpu, with VLLM_USE_V2_MODEL_RUNNER unset. Otherwise choose another drafter.",
     "kv cache is needed": "Lower --max-model-len, or give the cache more memory.",
     "no available memory for the cache": "Raise --gpu-memory-utilization, or use more GPUs.",
     "out of memory": _LESS_MEMORY,
     "allocate memory": _LESS_MEMORY,
     "consider increasing max_num_batched_tokens": "With LoRA, --max-num-batched-tokens must be at "
     "least --max-num-seqs times (K + 1).",
-    **_OF_THE_MACHINE,
+    **_MACHINE_HINTS,
 }
 _MAX_CAUSE_CHARS = 600
 
@@ -51,7 +52,7 @@ def hint_for(cause: str) -> str | None:
 
 def is_of_the_machine(cause: str) -> bool:
     """Whether the files or the free memory are at fault, so that a second start would fail too."""
-    return any(sign in cause.lower() for sign in _OF_THE_MACHINE)
+    return any(sign in cause.lower() for sign in _MACHINE_HINTS)
 
 
 def cause_of(error: BaseException) -> str:

@@ -1,4 +1,9 @@
-"""The engine's processes: none outlives the gateway, and each says why it failed."""
+"""The engine's processes: none outlives the gateway, and each says why it failed.
+
+In vLLM 0.32 to 0.36, Ctrl-C ends them under running streams, and a crash's cause stays in the
+process that crashed. So each runs `_init_child` as it is spawned. A `vllm.general_plugins` entry
+point would not do: it runs only after vLLM's slow imports, and VLLM_PLUGINS can turn it off.
+"""
 
 import contextlib
 import logging
@@ -6,20 +11,19 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from multiprocessing import resource_tracker, spawn
 from pathlib import Path
-from typing import Any
 
 from ...errors import DraftgateError
 from ...utils import log_queue
 from . import reaper
-from .crash_redaction import withhold_callers_text
+from .crash_redaction import CRASH_LOGGERS, withhold_callers_text
 from .startup_errors import cause_of, hint_for
 
 _preparation_data = spawn.get_preparation_data
 _CAUSE = "cause"
-# How vLLM logs the exception that ends an engine core or a worker.
-_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
+# How the message begins with which vLLM logs a fatal exception.
 _FATAL = ("EngineCore failed", "EngineCore encountered", "WorkerProc failed", "WorkerProc hit")
 
 
@@ -42,7 +46,7 @@ class EngineProcesses:
             start_new_session=True,
         )
         os.environ[reaper.MARKER] = str(self._folder)
-        os.environ["SPT_NOENV"] = "1"  # Else a process title overwrites the marker variable.
+        os.environ["SPT_NOENV"] = "1"  # Otherwise a process title overwrites the marker.
         # A fork would not show the marker in /proc, and would copy the running HTTP server.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         spawn.get_preparation_data = _with_child_init
@@ -65,7 +69,7 @@ class EngineProcesses:
 
 
 def _start_tracker() -> None:
-    """Without warnings, or one about freed memory would follow the gateway's last line."""
+    """Silence its warnings, or one about leaked memory would follow the gateway's last line."""
     sys.warnoptions.append("ignore")  # The tracker inherits this interpreter's options.
     try:
         resource_tracker.ensure_running()
@@ -73,19 +77,19 @@ def _start_tracker() -> None:
         sys.warnoptions.pop()
 
 
-def _with_child_init(name: str) -> dict[str, Any]:
-    """A child unpickles this first. vLLM's plug-ins load only after its slow imports."""
+def _with_child_init(name: str) -> dict[str, object]:
+    """A child unpickles this data before anything else, and so calls `_init_child`."""
     return _preparation_data(name) | {"draftgate": _ChildInit()}
 
 
 class _ChildInit:
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         return _init_child, ()
 
 
 def _init_child() -> None:
-    # Ctrl-C goes to the whole process group, and would end the engine under the running streams.
-    # Not a new session: Linux would then schedule the engine against the gateway, not with it.
+    # Ctrl-C goes to the whole process group, so the child leaves it. It stays in the session,
+    # because Linux would otherwise make it compete with the gateway as a separate job.
     with contextlib.suppress(OSError):
         os.setpgid(0, 0)
     try:
@@ -93,9 +97,9 @@ def _init_child() -> None:
     except (KeyError, FileNotFoundError):  # The gateway ended while this process was starting.
         os._exit(1)
     spawn.get_preparation_data = _with_child_init
-    log_queue.install()  # Else a log that nobody reads would stall the engine.
-    withhold_callers_text()  # First, because the cause is logged too.
-    for name in _LOGGERS:
+    log_queue.install()  # Otherwise a log that nobody reads would stall the engine.
+    withhold_callers_text()  # This filter must run first, because the cause is logged too.
+    for name in CRASH_LOGGERS:
         logging.getLogger(name).addFilter(_record_cause)
 
 

@@ -1,18 +1,23 @@
 """Run real speculative steps on concurrent requests, before any client depends on them."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import logging
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vllm import SamplingParams
+from vllm import AsyncLLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 
 from ...metrics import Counts
 from ..frontend.stats import step_counts
 from .watchdog import ping
+
+if TYPE_CHECKING:
+    from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +34,18 @@ class _WarmUpStats:
     def __init__(self) -> None:
         self.counts = Counts()
 
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+    def record(
+        self,
+        scheduler_stats: SchedulerStats | None,
+        iteration_stats: IterationStats | None,
+        *_: object,
+        **__: object,
+    ) -> None:
         self.counts.add(step_counts(scheduler_stats, iteration_stats))
 
 
-async def warm_up(client: Any, widths: Sequence[int]) -> None:
-    """`widths` are those that a steered engine may verify."""
+async def warm_up(client: AsyncLLMEngine, widths: Sequence[int]) -> None:
+    """Check that the drafter drafts, and run a step at each width that a steered engine may use."""
     drafts = client.vllm_config.speculative_config is not None
     length = max(1, min(_PROMPT_TOKENS, client.model_config.max_model_len // 2))
     tokenizer = client.renderer.tokenizer
@@ -68,7 +79,7 @@ async def warm_up(client: Any, widths: Sequence[int]) -> None:
         logger.info("Warm-up: %d of %d draft tokens were accepted.", accepted, verified)
 
 
-async def _run_widths(client: Any, widths: Sequence[int], prompt: list[int]) -> None:
+async def _run_widths(client: AsyncLLMEngine, widths: Sequence[int], prompt: list[int]) -> None:
     """Each width has graphs and kernels of its own, which must not first fail on a client."""
     call_cores = client.engine_core.call_utility_all_async
     # vLLM gives each data-parallel engine the next request while it has fewer than the others.
@@ -88,7 +99,10 @@ async def _run_widths(client: Any, widths: Sequence[int], prompt: list[int]) -> 
 
 
 async def _generate(
-    client: Any, prompts: list[list[int]], length: int = _OUTPUT_TOKENS, **options: Any
+    client: AsyncLLMEngine,
+    prompts: list[list[int]],
+    length: int = _OUTPUT_TOKENS,
+    **options: object,
 ) -> None:
     async def finish(number: int, tokens: list[int]) -> None:
         room = client.model_config.max_model_len - len(tokens)
@@ -109,8 +123,8 @@ async def _generate(
 
 
 @contextlib.contextmanager
-def _unobserved(client: Any) -> Iterator[Counts]:
-    """Keep these requests out of the metrics, and out of the limit on queued tokens."""
+def _unobserved(client: AsyncLLMEngine) -> Iterator[Counts]:
+    """Keep requests out of the metrics and the limit on queued tokens. vLLM has no such option."""
     manager, scheduler, tally = client.logger_manager, client.scheduler_config, _WarmUpStats()
     kept = manager.stat_loggers, scheduler.max_num_queued_tokens
     manager.stat_loggers, scheduler.max_num_queued_tokens = [tally], None

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import os
-from typing import Any, Literal
+from typing import Literal
 
-from vllm import envs
+from vllm import AsyncLLMEngine, envs
 
 logger = logging.getLogger(__name__)
 
@@ -22,21 +22,21 @@ def extend_step_timeout(stall_timeout: int) -> None:
     """With worker processes, vLLM ends a step after 300 s, before `watch` would."""
     # The margin lets `watch` come first, as its message names the flag to raise.
     os.environ.setdefault(_STEP_TIMEOUT, str(warm_up_timeout(stall_timeout) + 60))
-    if (stated := os.environ[_STEP_TIMEOUT]).isdecimal() and int(stated) < stall_timeout:
+    if (given := os.environ[_STEP_TIMEOUT]).isdecimal() and int(given) < stall_timeout:
         logger.warning(
             "%s=%s can end a step before --stall-timeout %d does. Unset it.",
             _STEP_TIMEOUT,
-            stated,
+            given,
             stall_timeout,
         )
 
 
-async def ping(client: Any) -> None:
-    """Every engine core answers between two steps, and a long prefill is many steps."""
+async def ping(client: AsyncLLMEngine) -> None:
+    """Wait for each engine core's answer. It answers between steps, even in a long prefill."""
     await client.engine_core.get_supported_tasks_async()
 
 
-async def watch(client: Any, stall_timeout: int) -> Literal["dead", "stalled"]:
+async def watch(client: AsyncLLMEngine, stall_timeout: int) -> Literal["dead", "stalled"]:
     """Return only when the engine has failed."""
     answer: asyncio.Task[None] | None = None
     waited = 0.0
@@ -51,7 +51,7 @@ async def watch(client: Any, stall_timeout: int) -> Literal["dead", "stalled"]:
             if answer is not None and waited >= stall_timeout:
                 return "stalled"
             await asyncio.sleep(_TICK)
-            waited += _TICK  # Ticks, not the clock, so that a paused gateway blames no engine.
+            waited += _TICK  # By the clock, a paused gateway would look like a stalled engine.
         return "dead"
     finally:
         if answer is not None and not answer.cancel():

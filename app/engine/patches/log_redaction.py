@@ -1,11 +1,10 @@
-"""Keep a request's text out of vLLM's log.
+"""A logging filter that keeps a request's text out of the API process's log.
 
-vLLM logs a failed request with its exception, and an exception may quote the request.
+vLLM 0.32 to 0.36 log a failed request with its exception, which may quote the request.
 """
 
 import logging
 import traceback
-from typing import Any
 
 from ... import request_context
 from ..frontend.request_errors import explain
@@ -31,9 +30,9 @@ class _PrivateRecord(logging.Filter):
             record.args = {name: _withheld(value) for name, value in record.args.items()}
         req_id = ctx.id if ctx else "unknown"
         text = f"Request {req_id}: {_message(record)}"
-        record.msg, record.args, record.exc_info = text + where_raised(error), (), None
+        record.msg, record.args, record.exc_info = text + _where_raised(error), (), None
         record.exc_text = None
-        record.request_id = req_id  # Also tells the next handler that the record is redacted.
+        record.request_id = req_id  # This also tells the next handler that the record is redacted.
         return True
 
 
@@ -56,12 +55,12 @@ def _message(record: logging.LogRecord) -> str:
         return str(record.msg)
 
 
-def _withheld(value: Any) -> Any:
+def _withheld(value: object) -> object:
     return value if isinstance(value, int | float | None) else "<withheld>"
 
 
-def where_raised(error: BaseException | None) -> str:
-    """A traceback without the exceptions' own words."""
+def _where_raised(error: BaseException | None) -> str:
+    """A traceback with each exception's type, but not its message."""
     text, seen = "", set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

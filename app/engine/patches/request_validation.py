@@ -1,4 +1,8 @@
-"""A body of the wrong shape costs little, and its error is short and does not repeat it."""
+"""Make a body of the wrong shape cheap to refuse, with a short error that does not repeat it.
+
+With the request models of vLLM 0.32 to 0.36, pydantic describes every wrong item in a list, at
+0.1 ms and a kilobyte for each two bytes. Only a model's own schema can make it stop early.
+"""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,13 +20,9 @@ _SHOWN = 3
 
 
 def shorten_validation(app: FastAPI) -> None:
-    """pydantic describes every wrong item in a list: 0.1 ms and a kilobyte for each two bytes.
-
-    pydantic can stop at the first wrong item only if the schema says so, and these are vLLM's.
-    """
     for route in app.routes:
         if adapter := getattr(getattr(route, "body_field", None), "_type_adapter", None):
-            schema = _rewritten(adapter.core_schema, _failing_fast)
+            schema = _failing_fast(adapter.core_schema)
             if getattr(route, "path", None) == "/v1/responses":
                 schema = core_schema.no_info_before_validator_function(_without_nulls, schema)
             schema = core_schema.no_info_wrap_validator_function(_checked, schema)
@@ -30,38 +30,32 @@ def shorten_validation(app: FastAPI) -> None:
     app.exception_handler(RequestValidationError)(_refuse)
 
 
-def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """A copy of a core schema, with `change` applied to each of its parts."""
+def _failing_fast(schema: Any) -> Any:
+    """A copy of a core schema, or of a part of one, whose collections stop at a wrong item."""
     if type(schema) in (list, tuple):
-        return type(schema)(_rewritten(part, change) for part in schema)
+        return type(schema)(map(_failing_fast, schema))
     if not isinstance(schema, dict):
         return schema
-    return change({k: v if k in _NOT_SCHEMAS else _rewritten(v, change) for k, v in schema.items()})
+    copy = {k: v if k in _NOT_SCHEMAS else _failing_fast(v) for k, v in schema.items()}
+    return copy | {"fail_fast": True} if copy.get("type") in _COLLECTIONS else copy
 
 
-def _checked(body: Any, validate: Callable[[Any], Any]) -> Any:
+def _checked(body: object, validate: Callable[[object], object]) -> object:
     """Some of vLLM's checks run before the types are known, and raise on a wrong type."""
     try:
         request = validate(body)
     except (AttributeError, LookupError) as error:
         raise ValueError("a field has the wrong type. /openapi.json lists the types.") from error
-    template = getattr(request, "chat_template_kwargs", None)  # Unchecked on other routes.
+    template = getattr(request, "chat_template_kwargs", None)  # Any type on some routes.
     if isinstance(template, dict) and template.get("tokenize"):
-        # The template would then tokenize, before `prompt_limit` sees the text.
+        # The template would then tokenize, before `limit_prompt_size` sees the text.
         raise ValueError("chat_template_kwargs.tokenize is the server's to set. Remove it.")
     return request
 
 
-def _without_nulls(body: Any) -> Any:
-    """In the Responses API, null means the default.
-
-    vLLM accepts `"background": null`, and then cannot answer.
-    """
+def _without_nulls(body: object) -> object:
+    """In the Responses API null means the default, but vLLM fails on `"background": null`."""
     return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
-
-
-def _failing_fast(schema: dict[str, Any]) -> dict[str, Any]:
-    return schema | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else schema
 
 
 async def _refuse(_: Request, failure: RequestValidationError) -> NoReturn:
@@ -80,5 +74,5 @@ async def _refuse(_: Request, failure: RequestValidationError) -> NoReturn:
     raise RequestError(400, message, shown[0][0] or None)
 
 
-def _place(location: tuple[Any, ...]) -> str:
+def _place(location: tuple[int | str, ...]) -> str:
     return str(clean_loc_for_param(location)).removeprefix("body").lstrip(".")

@@ -3,11 +3,13 @@
 In vLLM 0.32 to 0.36, what a parser streams depends on how the tokens are grouped: with several in
 one output, a tool call can lose its name or vanish. A step with a draft gives several, and vLLM
 also merges the outputs that a slow client has not taken yet. So outputs are split as the handler
-takes them, after any merging, and the engine's statistics still count whole steps.
+takes them, where vLLM has no hook. The engine's statistics still count whole steps.
 
 With a stop string, vLLM also sends a token's id before its text. A parser finds a marker by its id,
 so it then cuts the text in the wrong place. Here each token waits for its text.
 """
+
+from __future__ import annotations
 
 import asyncio
 import contextlib
@@ -15,10 +17,21 @@ import weakref
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from starlette.datastructures import State
+    from vllm import AsyncLLMEngine
+    from vllm.inputs import EngineInput
+    from vllm.logprobs import SampleLogprobs
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+Outputs = AsyncGenerator[RequestOutput, None]
 
 # Each handler in the app's state, with its attribute that holds the parser's class.
 _HANDLERS = {
@@ -30,7 +43,7 @@ _HANDLERS = {
 _TOKENS_PER_TURN = 64
 
 
-def parse_token_by_token(state: Any, client: Any) -> None:
+def parse_token_by_token(state: State, client: AsyncLLMEngine) -> None:
     """A handler with no parser keeps vLLM's own client, and sends a step's tokens as one chunk."""
     parsing = [
         handler
@@ -46,13 +59,13 @@ def parse_token_by_token(state: Any, client: Any) -> None:
 class _Sequence:
     """Splits one choice's outputs into single tokens, each with its own text."""
 
-    def __init__(self, detokenizer: Any) -> None:
+    def __init__(self, detokenizer: BaseIncrementalDetokenizer) -> None:
         # The tokens that the handler has not had yet, with their logprobs, and their text so far.
-        self._waiting: deque[tuple[list[int], Any]] = deque()
+        self._waiting: deque[tuple[list[int], SampleLogprobs | None]] = deque()
         self._text = ""
-        # How long each one's text is. The detokenizer may be ahead, so later tokens follow.
+        # The length of each one's text, and of later tokens' if the detokenizer is ahead.
         self._lengths = lengths = deque[int]()
-        # Weak, or a cycle would keep each request's text until the next full collection.
+        # A strong reference would make a cycle, which keeps the text until a full collection.
         owner, decode_next = weakref.ref(detokenizer), type(detokenizer).decode_next
 
         def decode_and_measure(token: int) -> str:
@@ -96,10 +109,10 @@ class _Sequence:
 _adding: ContextVar[dict[int, _Sequence] | None] = ContextVar("adding", default=None)
 
 
-def _follow_detokenizers(processor: Any) -> None:
+def _follow_detokenizers(processor: OutputProcessor) -> None:
     add_request = processor.add_request
 
-    def add_and_follow(request: Any, *args: Any, **kwargs: Any) -> None:
+    def add_and_follow(request: EngineCoreRequest, *args: object, **kwargs: object) -> None:
         add_request(request, *args, **kwargs)
         if (sequences := _adding.get()) is not None:
             state = processor.request_states[request.request_id]
@@ -109,21 +122,21 @@ def _follow_detokenizers(processor: Any) -> None:
 
 
 class _TokenByTokenClient:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: AsyncLLMEngine) -> None:
         self._client = client
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
-    def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
+    def generate(
+        self, prompt: EngineInput, sampling_params: SamplingParams, *args: object, **kwargs: object
+    ) -> Outputs:
         outputs = self._client.generate(prompt, sampling_params, *args, **kwargs)
         streamed = sampling_params.output_kind == RequestOutputKind.DELTA
         return _token_by_token(outputs) if streamed else outputs
 
 
-async def _token_by_token(
-    outputs: AsyncGenerator[RequestOutput, None],
-) -> AsyncGenerator[RequestOutput, None]:
+async def _token_by_token(outputs: Outputs) -> Outputs:
     sequences: dict[int, _Sequence] = {}
     async with contextlib.aclosing(outputs):
         before = _adding.set(sequences)

@@ -10,19 +10,48 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from ..asgi import error_body
 from ..errors import RequestError
-from .error_response import error_body
-from .writes import JoinedWrites
 
 _TICK = 1  # Seconds between two checks of the timeouts.
+
+
+class JoinedWrites:
+    """A transport that sends all the writes of one event loop iteration in one system call.
+
+    Without it, the first step of a stream makes two calls, and the last makes four.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport = transport
+        self._loop = loop
+        self._pieces: list[bytes] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._pieces:
+            self._loop.call_soon(self._flush)
+        self._pieces.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        if pieces and not self._transport.is_closing():
+            self._transport.write(b"".join(pieces))
 
 
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, timeout: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._timeout = timeout
-        self._header_bytes: int | None = None
-        self._unsent = self._unread_for = self._idle_for = 0
+        self._header_bytes: int | None = None  # None unless headers are arriving.
+        self._unsent = 0  # The bytes in the write buffer at the last tick.
+        self._unread_for = self._idle_for = 0  # In seconds.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(cast("asyncio.Transport", JoinedWrites(transport, self.loop)))
@@ -52,9 +81,7 @@ class Connection(HttpToolsProtocol):
         self._unread_for = 0
 
     def send_400_response(self, msg: str) -> None:
-        self._send_error(
-            400, "The request is not valid HTTP/1.1. Check the client, and the scheme."
-        )
+        self._send_error(400, "The request is not valid HTTP/1.1. Check the URL's scheme.")
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(_TICK, self._tick)
@@ -65,9 +92,7 @@ class Connection(HttpToolsProtocol):
         if self._unread_for >= self._timeout:
             self.transport.abort()  # The handler sees a disconnect, and ends the request.
         elif self._idle_for > self._timeout and self._header_bytes is not None:
-            self._send_error(
-                408, f"The headers did not arrive in {self._timeout} s. Send them again."
-            )
+            self._send_error(408, f"The headers took over {self._timeout} s. Send them again.")
         elif self._idle_for > max(self._timeout, self.timeout_keep_alive):
             # The client is silent, or is still sending the body of a rejected request.
             self.transport.close()

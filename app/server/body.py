@@ -8,15 +8,15 @@ from itertools import accumulate
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive
 
-from ...config.deployment import Server
-from ...errors import RequestError
-from ...request_context import RequestContext
+from ..config.deployment import Server
+from ..errors import RequestError
+from ..request_context import RequestContext
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, 1 and -1.
 # A body up to this size does not count in the budget, so large bodies cannot starve small ones.
 _SMALL_BODY = 64 << 10
-# Seconds left to other tasks before each body that takes longer than this to parse.
+# A body that takes more seconds than this to parse first lets other tasks run for as long.
 _PARSE_PAUSE = 0.05
 
 
@@ -33,7 +33,7 @@ class JsonShape:
 
     @property
     def items(self) -> int:
-        """Strings, objects and arrays."""
+        """The number of strings, objects and arrays."""
         return self._containers + self._quotes // 2
 
     @property
@@ -108,10 +108,12 @@ class BodyReader:
         ctx.body_bytes = size
 
     def _check_room(self, ctx: RequestContext, size: int) -> None:
-        _check_size(size, self._limits)
+        if size > (limit := self._limits.max_body_bytes):
+            message = f"The body is over {limit} bytes (--max-body-bytes)."
+            raise RequestError(413, f"{message} Send less in one request.", reason="body")
         budget = self._limits.body_budget
         if size > _SMALL_BODY and self._reserved - ctx.body_bytes + size > budget:
-            cause = f"The server holds its limit of {budget} bytes of bodies"
+            cause = f"Other requests' bodies fill the limit of {budget} bytes"
             message = f"{cause} (--max-total-body-bytes). Send the request again shortly."
             raise RequestError(503, message, reason="bodies")
 
@@ -130,12 +132,6 @@ class BodyReader:
 def _parsing_seconds(size: int, shape: JsonShape) -> float:
     """An estimate of the time to parse and validate the body."""
     return 1e-8 * size + 1.5e-7 * shape.numbers + 4e-6 * shape.items
-
-
-def _check_size(size: int, limits: Server) -> None:
-    if size > (limit := limits.max_body_bytes):
-        message = f"The body is over {limit} bytes (--max-body-bytes). Send less in one request."
-        raise RequestError(413, message, reason="body")
 
 
 def _check_shape(shape: JsonShape, chunk: bytes, limits: Server) -> None:

@@ -1,32 +1,31 @@
-"""What the keys of each name have used."""
+"""The Prometheus counters of what the keys of each name have used."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
-from typing import Literal, get_args
+from collections.abc import Collection, Mapping
 
-from prometheus_client import CollectorRegistry, Gauge
+from ..asgi import CLIENT_LEFT
+from ..request_context import RequestContext
 
-Outcome = Literal["completed", "aborted", "limited", "refused", "invalid", "failed"]
-
-_OUTCOMES: tuple[str, ...] = get_args(Outcome)
+_OUTCOMES = ("completed", "aborted", "limited", "refused", "invalid", "failed")
+_OUTCOME_OF_STATUS = {CLIENT_LEFT: "aborted", 429: "limited", 503: "refused"}
 _TOKENS = {
     "prompt_tokens": "Prompt tokens, by key.",
     "output_tokens": "Tokens generated, by key.",
     "verified_tokens": "Draft tokens verified, by key.",
     "accepted_tokens": "Draft tokens accepted, by key.",
 }
-# Up to so many names, each series starts at 0, so that PromQL sees its first increase.
+# With at most this many names, every series starts at 0, so that PromQL sees its first increase.
 _MAX_IDLE_NAMES = 200
 
 
 class KeyMetrics:
-    """It writes its own text, and formats a name's lines only when they have changed.
+    """Writes Prometheus' text itself, and formats a name's lines only when they have changed.
 
-    prometheus_client formats every series at every scrape, and no stream runs meanwhile.
+    A `prometheus_client` collector formats every series at every scrape, while no stream runs.
+    With 10,000 names that takes at least six times as long, about 0.6 s.
     """
 
-    def __init__(self, labels: Mapping[str, str], registry: CollectorRegistry) -> None:
-        self._labels, self._registry = labels, registry
+    def __init__(self, labels: Mapping[str, str]) -> None:
         self._prefix = "".join(f'{name}="{_escaped(value)}",' for name, value in labels.items())
         # For each name, its tokens of each kind and its requests of each outcome.
         self._counts: defaultdict[str, dict[str, int]] = defaultdict(dict.fromkeys(_TOKENS, 0).copy)
@@ -35,19 +34,16 @@ class KeyMetrics:
         texts = {"requests": "Finished HTTP requests, by key and outcome.", **_TOKENS}
         self._lines = {counter: {"": _heading(counter, text)} for counter, text in texts.items()}
 
-    def follow_file(self, is_loaded: Callable[[], bool], count_keys: Callable[[], int]) -> None:
-        for name, text, read in (
-            ("key_file_ok", "0 while the key file is refused, and older keys are used.", is_loaded),
-            ("keys", "Keys that are valid now.", count_keys),
-        ):
-            gauge = Gauge(f"draftgate_{name}", text, list(self._labels), registry=self._registry)
-            gauge.labels(*self._labels.values()).set_function(read)
-
-    def finished(self, name: str, outcome: Outcome, prompt_tokens: int, output_tokens: int) -> None:
-        counts = self._counts_of(name)
+    def finished(self, ctx: RequestContext, status: int) -> None:
+        if ctx.key_name is None:
+            return
+        if ctx.background is not None and ctx.background.cancelling():
+            status = CLIENT_LEFT
+        counts, outcome = self._counts_of(ctx.key_name), _outcome(status)
         counts[outcome] = counts.get(outcome, 0) + 1
-        counts["prompt_tokens"] += prompt_tokens
-        counts["output_tokens"] += output_tokens
+        if ctx.usage is not None:
+            counts["prompt_tokens"] += ctx.usage.prompt_tokens
+            counts["output_tokens"] += ctx.usage.output_tokens
 
     def drafted(self, name: str, verified_tokens: int, accepted_tokens: int) -> None:
         counts = self._counts_of(name)
@@ -55,7 +51,7 @@ class KeyMetrics:
         counts["accepted_tokens"] += accepted_tokens
 
     def export(self, names: Collection[str]) -> bytes:
-        """In Prometheus' text format. `names` are those of the keys that are valid now."""
+        """The text of a scrape. `names` are those of the keys that are valid now."""
         for name in names if len(names) <= _MAX_IDLE_NAMES else ():
             if len(self._counts.get(name, ())) < len(_TOKENS) + len(_OUTCOMES):
                 self._counts[name] = dict.fromkeys(_OUTCOMES, 0) | self._counts_of(name)
@@ -68,7 +64,7 @@ class KeyMetrics:
         return self._counts[name]
 
     def _format(self, name: str) -> None:
-        """A key's name needs no escaping: the key file allows no sign that would."""
+        """A key's name needs no escaping: the key file allows no character that would."""
         counts, labels = self._counts[name], f'{self._prefix}key_name="{name}"'
         for counter in _TOKENS:
             self._lines[counter][name] = (
@@ -79,6 +75,12 @@ class KeyMetrics:
             for outcome in _OUTCOMES
             if outcome in counts
         )
+
+
+def _outcome(status: int) -> str:
+    if status < 400:
+        return "completed"
+    return _OUTCOME_OF_STATUS.get(status, "invalid" if status < 500 else "failed")
 
 
 def _heading(counter: str, text: str) -> str:

@@ -4,18 +4,21 @@ vLLM begins a stream before the engine has seen the prompt. So the response is b
 engine has accepted the request, and a request that the engine rejects gets an HTTP error status.
 """
 
+import json
 from collections import deque
 from collections.abc import Awaitable
+from dataclasses import dataclass
 from typing import Protocol
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...errors import RequestError
-from ...request_context import RequestContext
-from ..error_response import error_event, error_response, read_error
-from ..scope import context_of, is_stream
+from ..asgi import context_of, error_body, error_response, is_stream, route_path
+from ..errors import RequestError
+from ..request_context import RequestContext
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
+# The routes whose streams have named events and no [DONE].
+_NAMED_EVENTS = ("/v1/messages", "/v1/responses")
 
 
 class Explainer(Protocol):
@@ -23,25 +26,27 @@ class Explainer(Protocol):
     def explain(self, error: BaseException) -> RequestError: ...
 
 
+@dataclass
 class ShapeErrors:
-    def __init__(self, app: ASGIApp, explainer: Explainer) -> None:
-        self.app = app
-        self._explainer = explainer
+    app: ASGIApp
+    explainer: Explainer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        response = _ResponseFilter(scope, receive, send, self._explainer)
+        response = _ResponseFilter(scope, receive, send, self.explainer)
         try:
             await self.app(scope, receive, response.send)
         except Exception as error:
-            await response.fail(self._explainer.explain(error))
+            await response.fail(self.explainer.explain(error))
         finally:
             context_of(scope).on_admitted = None
 
 
 class _ResponseFilter:
+    """Holds one response back until its status is certain, and rewrites any error in it."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send, explainer: Explainer) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._explainer = explainer
@@ -51,7 +56,7 @@ class _ResponseFilter:
         self._is_stream = self._started = self._ended = False
 
     def send(self, message: Message) -> Awaitable[None]:
-        """Not `async`: most calls only pass a stream's chunk on, and so save a coroutine."""
+        """This is not `async`, which saves a coroutine for each chunk that is only passed on."""
         mid_stream = (
             self._started and not (self._ended or self._buffered) and message.get("more_body")
         )
@@ -67,7 +72,7 @@ class _ResponseFilter:
             self._is_stream = is_stream(message)
         body, last = message.get("body", b""), _is_last(message)
         if self._is_stream and body.startswith(_ERROR_EVENTS):
-            await self.fail(self._ctx.error or read_error(500, body.partition(b"data:")[2]))
+            await self.fail(self._ctx.error or _read_error(500, body.partition(b"data:")[2]))
         elif self._started and not self._buffered:
             self._ended = last
             await self._send(message)
@@ -75,7 +80,7 @@ class _ResponseFilter:
             self._buffered.append(message)
             if last:
                 whole = b"".join(part.get("body", b"") for part in self._buffered)
-                await self.fail(read_error(self._start["status"], whole))
+                await self.fail(_read_error(self._start["status"], whole))
         else:
             self._buffered.append(message)
             if last or not self._awaits_admission():
@@ -88,7 +93,8 @@ class _ResponseFilter:
             return
         self._ended = True
         self._buffered.clear()
-        # On /v1/responses, vLLM fails to write a failed sequence's event, and reports that instead.
+        # When a sequence fails on /v1/responses, vLLM raises as it builds the event that says so.
+        # Its error is then about the event, and hides the real cause.
         if error.status == 500 or (self._ctx.usage is not None and self._ctx.usage.failed):
             error = self._explainer.hidden_cause(self._ctx)
         self._ctx.error = error
@@ -96,9 +102,8 @@ class _ResponseFilter:
             response = error_response(self._scope, error, self._start.get("headers", ()))
             await response(self._scope, self._receive, self._send)
         elif self._is_stream:
-            await self._send(
-                {"type": "http.response.body", "body": error_event(self._scope, error)}
-            )
+            event = _error_event(self._scope, error)
+            await self._send({"type": "http.response.body", "body": event})
 
     def _awaits_admission(self) -> bool:
         usage = self._ctx.usage
@@ -114,3 +119,27 @@ class _ResponseFilter:
 
 def _is_last(message: Message) -> bool:
     return message["type"] != "http.response.start" and not message.get("more_body", False)
+
+
+def _error_event(scope: Scope, error: RequestError) -> bytes:
+    """The last event of a stream that fails after its headers were sent."""
+    if route_path(scope).startswith(_NAMED_EVENTS):
+        return b"event: error\ndata: " + error_body(error, typed=True) + b"\n\n"
+    return b"data: " + error_body(error) + b"\n\ndata: [DONE]\n\n"
+
+
+def _read_error(status: int, body: bytes) -> RequestError:
+    """Parse an error body that vLLM, Starlette or a plug-in wrote."""
+    try:
+        outer = json.loads(body)
+    except ValueError:
+        outer = body.decode(errors="replace")
+    fields = outer.get("error", outer.get("detail", outer)) if isinstance(outer, dict) else outer
+    if not isinstance(fields, dict):
+        return RequestError(status, str(fields) or "The request failed.")
+    code, param = fields.get("code"), fields.get("param")
+    return RequestError(
+        code if isinstance(code, int) and 400 <= code <= 599 else status,
+        str(fields.get("message", "The request failed.")),
+        param if isinstance(param, str) else None,
+    )
