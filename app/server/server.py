@@ -97,7 +97,7 @@ class _Gateway:
             config.load()
         except (OSError, AssertionError) as error:
             raise UsageError(
-                f"The TLS files cannot be loaded: {error or 'no certificate'}. "
+                f"The TLS files cannot be loaded: {str(error) or 'no certificate'}. "
                 "Check --ssl-certfile, --ssl-keyfile and --ssl-ca-certs."
             ) from error
         self._http = _HttpServer(config)
