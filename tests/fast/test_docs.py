@@ -1,14 +1,16 @@
-"""The manual's relative links, anchors and repository paths all exist."""
+"""The manual is short, its links and paths exist, and its production file is the shipped one."""
 
 import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support import ROOT
 
-PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "benchmarks/README.md")]
-PAGES += sorted(ROOT.glob("docs/*.md"))
+README = ROOT / "README.md"
+MANUAL = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted({*MANUAL, *ROOT.glob("*.md"), ROOT / "benchmarks/README.md"})
 # A path in backticks is the repository's if it begins with one of these.
 FOLDERS = r"\.ci|\.github|app|benchmarks|deploy|docs|drafters|requirements|scripts|testkit|tests"
 
@@ -55,8 +57,18 @@ def test_every_repository_path_exists(page):
 
 
 def test_the_readme_links_to_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)}" not in readme] == []
+    readme = README.read_text()
+    others = [page.relative_to(ROOT) for page in PAGES if page != README]
+    assert [page for page in others if f"]({page}" not in readme] == []
+
+
+def test_the_manual_has_at_most_20000_words():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 20_000
+
+
+def test_the_operators_guide_shows_the_shipped_deployment():
+    (shown,) = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/start.md").read_text())
+    assert yaml.safe_load(shown) == yaml.safe_load((ROOT / "deploy/rocm.yaml").read_text())
 
 
 def test_a_broken_link_or_path_is_found(tmp_path):
