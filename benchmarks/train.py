@@ -32,20 +32,22 @@ from testkit.servers import describe_hardware
 from testkit.trained import deployment_of, evaluated_prompts, read_record, stock_acceptance
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LEAST_ACCEPTED_LENGTH, WIDEST_GAP = 1.2, 0.05
+# The head passes if it reaches this length, and vLLM's first-position acceptance is this close
+# to the trainer's.
+MIN_ACCEPTANCE_LENGTH, MAX_GAP = 1.2, 0.05
 ANSWER_TOKENS = 256
 _ENGINE = {"max_model_len": 1024, "kv_cache_memory_bytes": GIB, "gpu_memory_utilization": 0.1}
 
 
 def head(args: argparse.Namespace, folder: Path) -> bool:
-    """EAGLE-3 from nothing: in stock vLLM, and then on `auto` with the lookup."""
+    """EAGLE-3 trained from scratch: in stock vLLM, and then on `auto` with the lookup."""
     out, unseen = folder / "head", read_workload(str(args.data / "workloads/gsm8k.jsonl"))
     _train(SMALL, args.data, out, "--budget=20m", "--dtype=float32")
     reported = read_record(out).progress.best.acceptance
     at_two, as_reported = (deployment_of(out, k, **_ENGINE) for k in (2, len(reported)))
     log = folder / "vllm.log"
     length = 1 + sum(stock_acceptance(at_two, unseen, log, os.environ, ANSWER_TOKENS))
-    print(f"Accepted length at K=2 in vllm serve, on {len(unseen)} unseen problems: {length:.2f}")
+    print(f"Acceptance length at K=2 in vllm serve, on {len(unseen)} new problems: {length:.2f}")
     seen = stock_acceptance(as_reported, evaluated_prompts(out), log, os.environ)
     for name, shares in (("the trainer", reported), ("vllm serve", seen)):
         print(f"Held-out acceptance by position, {name}:", *(f"{one:.3f}" for one in shares))
@@ -54,11 +56,11 @@ def head(args: argparse.Namespace, folder: Path) -> bool:
     sides = {"no drafter": without_drafter(auto), "the head, auto and the lookup": auto}
     works = {"problems": unseen[: 6 * args.requests], "code edits": read_workload("code-edit")}
     asyncio.run(_paired(sides, works, 2 * args.max_tokens, folder))
-    return length >= LEAST_ACCEPTED_LENGTH and abs(seen[0] - reported[0]) <= WIDEST_GAP
+    return length >= MIN_ACCEPTANCE_LENGTH and abs(seen[0] - reported[0]) <= MAX_GAP
 
 
 def pair(args: argparse.Namespace, folder: Path) -> bool:
-    """The draft model of `make run`, before and after. It has no bound."""
+    """The draft model of `make run`, before and after training. This part cannot fail."""
     out, given = folder / "pair", load_deployment([f"--config={PAIR}"], {})
     flags = ["--budget=60m", "--method=draft-model", f"--from={given.drafter.model}"]
     flags += ["--max-model-len=1024", "--kv-cache-memory-bytes=6G", "--dtype=bfloat16"]
@@ -119,7 +121,7 @@ async def _paired(
 def _describe(counters: Counters) -> str:
     lookup = counters.lookup_accepted, counters.lookup_verified
     return (
-        f"accepted length {1 + counters.accepted / counters.drafts:.2f}, "
+        f"acceptance length {1 + counters.accepted / counters.drafts:.2f}, "
         f"{counters.tokens_per_step:.2f} tokens a step; accepted of the drafter's tokens "
         f"{counters.accepted - lookup[0]:.0f} of {counters.verified - lookup[1]:.0f}, "
         f"of the lookup's {lookup[0]:.0f} of {lookup[1]:.0f}"

@@ -12,7 +12,7 @@ from app.errors import DraftgateError
 from app.measure.client.load import run_load
 from app.measure.client.spec import LoadSpec
 from app.measure.launch.launcher import Launcher
-from app.training.record import Record
+from app.training.folder import Record
 from app.workloads import Prompt, read_workload
 
 _IN_FLIGHT = 16
@@ -23,7 +23,7 @@ def read_record(out: Path) -> Record:
 
 
 def evaluated_prompts(out: Path) -> list[Prompt]:
-    """Those whose answers the trainer's figures are for."""
+    """The held-out prompts on whose answers the trainer evaluated the drafter."""
     prompts = read_workload(str(out / "held-out.jsonl"))
     return prompts[: read_record(out).progress.evaluated_examples]
 
@@ -48,7 +48,7 @@ def stock_acceptance(
     environ: Mapping[str, str],
     max_tokens: int | None = None,
 ) -> list[float]:
-    """By position, from the counters of `vllm serve`."""
+    """The acceptance rate at each position, from the counters of `vllm serve`."""
 
     async def measure() -> str:
         launcher = Launcher({}, environ, start_timeout=900, timeout=900)

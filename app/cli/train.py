@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from ..config.own_file import OwnFile
     from ..measure.launch.launcher import Launcher
     from ..measure.tune.results import Results
-    from ..training.folder import TrainingFolder
-    from ..training.record import Record
+    from ..training.folder import Record, TrainingFolder
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +36,8 @@ def run(argv: Sequence[str]) -> int:
     from ..measure.tune.run import write_outputs
     from ..training import report
     from ..training.checkpoints import choose_method, with_checkpoint
-    from ..training.folder import TrainingFolder
-    from ..training.run import Limits, TrainingRun
+    from ..training.folder import Budget, Record, TrainingFolder
+    from ..training.pipeline import Pipeline
     from .under_test import read_deployment
 
     settings_of(args, Workload([], 0, 0, ""))  # A wrong option is refused now, not in an hour.
@@ -46,33 +45,28 @@ def run(argv: Sequence[str]) -> int:
     own_file = read_own_file(rest, os.environ)
     method = choose_method(args.method, args.start_from, base, launcher.secrets)
     folder = TrainingFolder(args.out.expanduser())
+    given = vars(args) | {"model": str(base.model), "method": method, "seed": args.seed or 0}
+    given["chat"] = args.endpoint == "chat"
     with folder.locked():
-        record = folder.open(_planned(args, str(base.model), method))
+        record = folder.open(Record.model_validate({"data": given, "options": given}))
         if record.stage != "trained":
-            limits = Limits(args.budget, began, args.processes, int(args.hidden_state_cache * GIB))
-            TrainingRun(record, folder, base, launcher, limits).run()
+            budget = Budget(args.budget, began - record.seconds)
+            cache_bytes = int(args.hidden_state_cache * GIB)
+            Pipeline(record, folder, base, launcher, budget, args.processes, cache_bytes).run()
         folder.finish_training(record)
         require_fit(with_checkpoint(base, method, str(folder.checkpoint)), launcher.secrets)
         lines = [report.describe_learning(record), f"Drafter: {folder.checkpoint}"]
         results = None
         if args.no_tune:
-            lines.append("Its speed is not measured. Run the command without --no-tune for that.")
+            lines.append("To measure its speed, run the command again without --no-tune.")
         else:
-            logger.info("%s Now it is compared, on the held-out requests.", lines[0])
+            logger.info("%s Next its speed is measured on the held-out requests.", lines[0])
             results = _compare(args, record, folder, base, launcher, own_file)
-            lines += [*report.describe_rivals(results, folder.checkpoint), ""]
+            lines += [*report.describe_comparison(results, folder.checkpoint), ""]
             lines += write_outputs(results, folder, report.page(record, results, folder.checkpoint))
     document = {"training": record.model_dump(), "tuning": results and results.model_dump()}
     print(json.dumps(document, indent=2) if args.json else "\n".join(map(printable, lines)))
     return exit_code(results) if results else 0
-
-
-def _planned(args: argparse.Namespace, model: str, method: str) -> "Record":
-    from ..training.record import Record
-
-    derived = {"model": model, "method": method, "seed": args.seed or 0}
-    given = vars(args) | derived | {"chat": args.endpoint == "chat"}
-    return Record.model_validate({"data": given, "options": given})
 
 
 def _compare(
@@ -88,10 +82,11 @@ def _compare(
     from ..measure.tune.run import tune
 
     args = copy.copy(args)
-    args.workload, args.max_tokens = str(folder.held_out), None  # Each has its answer's length.
+    # Each held-out request carries the length of its own answer.
+    args.workload, args.max_tokens = str(folder.held_out), None
     workload, planner = sample_of(args), planner_of(args, base, launcher)
     method, start_from = record.options.method, record.options.start_from
-    # Of two that tie, `tune` takes the one with fewer details, so the new drafter must be faster.
+    # `tune` breaks a tie in favor of fewer details, so the new drafter wins only if it is faster.
     specs = [CandidateSpec({"method": method, "model": str(folder.checkpoint)}, details=["(new)"])]
     if start_from or method == "mtp":
         specs.append(CandidateSpec({"method": method, "model": start_from}))
@@ -101,7 +96,7 @@ def _compare(
 
 
 def _checkpoint(name: str) -> str:
-    """A folder's whole path, so that the deployment can be served from anywhere."""
+    """Make a folder's path absolute, so that the deployment can be served from anywhere."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.isdir(path) else name
 
@@ -111,8 +106,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="draftgate train",
         usage="%(prog)s [the arguments of `draftgate serve`] --workload NAME|PATH --out DIR "
         "[options]",
-        description="Train a drafter on a workload. Then measure it against no drafter, the lookup "
-        "alone and --from, verify the fastest, and write its deployment. The options from --k on "
+        description="Train a drafter on a workload. Then measure it against the baseline, ngram "
+        "and --from, verify the fastest, and write its deployment file. The options from --k on "
         "are those of `draftgate tune`.",
         epilog="example: draftgate train Qwen/Qwen3-8B --workload traffic --out trained",
         allow_abbrev=False,
@@ -125,26 +120,26 @@ def _parser() -> argparse.ArgumentParser:
         type=duration,
         default="20m",
         metavar="TIME",
-        help="for the answers and the training, over all resumptions (default 20m)",
+        help="time for generating answers and training, over all resumptions (default 20m)",
     )
     add(
         "--method",
         metavar="METHOD",
         help="eagle3, dflash, dspark, mtp or draft-model (default: that of --from, or eagle3)",
     )
-    add("--from", dest="start_from", type=_checkpoint, metavar="CHECKPOINT", help="continue it")
+    add("--from", dest="start_from", type=_checkpoint, metavar="CHECKPOINT", help="fine-tune this")
     add(
         "--max-length",
         type=at_least(8, int),
         default=8192,
         metavar="N",
-        help="tokens in a prompt with its answer (default 8192)",
+        help="most tokens in a prompt with its answer (default 8192)",
     )
     add(
         "--learning-rate",
         type=at_least(1e-9, float),
         metavar="RATE",
-        help="at its peak (default: by the drafter's width, and lower with --from)",
+        help="the peak rate (default: by the drafter's hidden size, and lower with --from)",
     )
     add("--processes", type=COUNT, metavar="N", help="under torchrun (default: one for each GPU)")
     add(
@@ -152,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
         type=at_least(0, float),
         default=20,
         metavar="GIB",
-        help="on disk; the rest are computed again in each epoch (default 20)",
+        help="disk space for hidden states; the rest are recomputed each epoch (default 20)",
     )
     add("--no-tune", action="store_true", help="stop once the checkpoint is written")
     add("--tune-budget", type=duration, metavar="TIME", help="for the comparison (default: none)")

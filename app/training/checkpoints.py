@@ -1,11 +1,14 @@
 """The checkpoints that a run begins with: whether they suit the method, and where they are."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import drafters
+from drafters.checkpoint.checkpoint import load_checkpoint
 from drafters.checkpoint.hub_errors import hub_refusal
+from drafters.checkpoint.source import Broken, Folder, Unreadable
 
 from ..config import Deployment
 from ..config.deployment import Drafter
@@ -13,10 +16,25 @@ from ..config.export import without_drafter
 from ..errors import DraftgateError, UsageError
 from ..measure.launch.fit import check_fit, require_fit
 from ..utils.text import printable, suggest
+from .folder import Record
+from .trainer.job import Models
 
 METHODS = ("eagle3", "dflash", "dspark", "mtp", "draft-model")
-# A repository may also hold copies in ONNX and other formats.
+# Only these are downloaded, since a repository may also hold copies in ONNX and other formats.
 _FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "*.safetensors"]
+
+
+@dataclass(frozen=True)
+class TargetIdentity:
+    """What tells whether a recorded answer came from the target."""
+
+    names: Collection[str]
+    vocabulary: int
+
+    def has_tokens(self, tokens: object) -> bool:
+        return isinstance(tokens, list) and all(
+            type(token) is int and 0 <= token < self.vocabulary for token in tokens
+        )
 
 
 def with_checkpoint(base: Deployment, method: str | None, model: str | None) -> Deployment:
@@ -24,17 +42,17 @@ def with_checkpoint(base: Deployment, method: str | None, model: str | None) -> 
 
 
 def choose_method(
-    stated: str | None, start_from: str | None, base: Deployment, secrets: Mapping[str, Any]
+    given: str | None, start_from: str | None, base: Deployment, secrets: Mapping[str, Any]
 ) -> str:
-    """`start_from` must fit the target, and shows the method if none is `stated`."""
+    """Check that `start_from` fits the target. If no method is `given`, take the checkpoint's."""
     require_fit(without_drafter(base), secrets)
-    if start_from and not stated:
+    if start_from and not given:
         report = check_fit(with_checkpoint(base, None, start_from), secrets)
         if report.method is None:
             causes = " ".join(finding.message for finding in report.findings)
-            raise UsageError(printable(causes or f"{start_from} does not show its --method."))
-        stated = report.method
-    method = drafters.find(stated or METHODS[0]).name
+            raise UsageError(printable(causes or f"Give --method for {start_from}."))
+        given = report.method
+    method = drafters.find(given or METHODS[0]).name
     if method not in METHODS:
         advice = suggest(method, METHODS, f"Give --method one of {', '.join(METHODS)}.")
         raise UsageError(printable(f"The method {method!r} cannot be trained. {advice}"))
@@ -48,8 +66,31 @@ def choose_method(
     return method
 
 
-def local_folder(name: str, **hub_options: Any) -> Path:
-    """It downloads what the hub's cache does not have yet."""
+def fetch_models(record: Record, engine: Mapping[str, Any]) -> Models:
+    """Download whatever the hub's cache does not have yet."""
+    hub = {"cache_dir": engine.get("download_dir"), "token": engine.get("hf_token")}
+    start_from = record.options.start_from
+    return Models(
+        method=record.options.method,
+        target_name=record.data.model,
+        target=_local_folder(record.data.model, revision=engine.get("revision"), **hub),
+        start_name=start_from,
+        start_from=_local_folder(start_from, **hub) if start_from else None,
+        trust_remote_code=bool(engine.get("trust_remote_code")),
+    )
+
+
+def identify_target(models: Models, base: Deployment) -> TargetIdentity:
+    try:
+        vocabulary = load_checkpoint(Folder(str(models.target))).number("vocab_size")
+    except (Broken, Unreadable) as error:
+        raise UsageError(str(error)) from error
+    served = base.engine.get("served_model_name") or []
+    names = [models.target_name, *([served] if isinstance(served, str) else served)]
+    return TargetIdentity(names, vocabulary or 1 << 31)
+
+
+def _local_folder(name: str, **hub_options: str | None) -> Path:
     if Path(name).is_dir():
         return Path(name).absolute()
     from huggingface_hub import snapshot_download
@@ -58,7 +99,7 @@ def local_folder(name: str, **hub_options: Any) -> Path:
         folder = Path(snapshot_download(name, allow_patterns=_FILES, **hub_options))
         if not any(folder.glob("*.safetensors")):  # The EAGLE authors' checkpoints have none.
             snapshot_download(name, allow_patterns=["pytorch_model*"], **hub_options)
-    except Exception as error:  # Which one depends on the hub client's HTTP library.
+    except Exception as error:  # Its type depends on the hub client's HTTP library.
         otherwise = f"Cannot download {name} ({type(error).__name__}). Check the network and disk."
         raise DraftgateError(printable(hub_refusal(name, error) or otherwise)) from error
     return folder

@@ -3,41 +3,28 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UsageError
 from ..measure.client.spec import require_plain_text
 from ..utils.text import printable
 from ..workloads import Prompt, Reading
-from .record import Record
+from .checkpoints import TargetIdentity
+from .folder import Record
 from .requests import Requests
 
 logger = logging.getLogger(__name__)
 
 DUPLICATE, NO_ANSWER = "duplicates", "answers of under two tokens"
+# Reading stops once it has taken this share of the budget.
 _READING_SHARE = 1 / 4
 _MEDIA = "requests with images or other media"
 
 
-@dataclass(frozen=True)
-class Target:
-    """Recorded tokens are of use only if they are this model's."""
-
-    names: Collection[str]
-    vocabulary: int
-
-    def owns(self, tokens: Any) -> bool:
-        return isinstance(tokens, list) and all(
-            type(token) is int and 0 <= token < self.vocabulary for token in tokens
-        )
-
-
 def collect(
-    reading: Reading, target: Target, requests: Requests, record: Record, seconds: float
+    reading: Reading, target: TargetIdentity, requests: Requests, record: Record, seconds: float
 ) -> None:
-    others: Counter[str] = Counter()
+    others: Counter[str] = Counter()  # The other models that wrote recorded answers.
     deadline = time.monotonic() + _READING_SHARE * seconds
     for line, prompts in reading.with_records():
         if time.monotonic() > deadline:
@@ -76,15 +63,15 @@ def collect(
     if (conversations := requests.split()) < 2:
         reasons = "".join(f" Left out: {why} ({n:,})." for why, n in record.left_out.items())
         raise UsageError(
-            f"The workload has {conversations or 'no'} conversation, counted by first questions, "
-            f"and one must be held out from the others.{reasons} Give it more."
+            f"The workload has {conversations or 'no'} conversation, and training needs at least "
+            f"two, so that one is held out.{reasons} Add requests with different first questions."
         )
 
 
 def _recorded(
-    line: Any, count: int, target: Target, others: Counter[str]
+    line: Any, count: int, target: TargetIdentity, others: Counter[str]
 ) -> list[tuple[list[int], list[list[int]]]] | None:
-    """For a line of `serve --record`: each prompt's tokens, and those of its answers."""
+    """The tokens of each prompt and its answers, if the line is a recording of the target."""
     try:
         name = str(line.get("adapter") or line["target"])
         found = [
@@ -94,14 +81,14 @@ def _recorded(
     except (AttributeError, KeyError, TypeError):
         return None
     tokens = (one for prompt, answers in found for one in (prompt, *answers))
-    if name not in target.names or not all(map(target.owns, tokens)):
+    if name not in target.names or not all(map(target.has_tokens, tokens)):
         others[name[:100]] += 1
         return None
     return found if len(found) == count else None
 
 
 def _has_media(prompt: Prompt) -> bool:
-    """The trainer gives the target tokens alone."""
+    """The trainer can give the target only text."""
     contents = (message.get("content") for message in prompt.messages)
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)

@@ -1,6 +1,6 @@
-"""The trainer's Python: an environment that reads the user's packages, and so cannot change them.
+"""The trainer's virtual environment, which keeps `speculators` out of the user's own.
 
-It uses their torch, which is the build for this machine's GPU. Its own packages come first.
+It reads the user's packages after its own, and so uses their build of torch for this GPU.
 """
 
 import fcntl
@@ -36,7 +36,7 @@ _WITH_REQUIREMENTS = [
 
 
 def trainer_python() -> Path:
-    """It is built the first time, and again once the user's torch or transformers has changed."""
+    """Build the environment on first use, and again when torch or transformers has changed."""
     packages = [path for path in sys.path if path.endswith("-packages")]
     made_of = packages, _WITHOUT_REQUIREMENTS, _WITH_REQUIREMENTS
     key = repr([*made_of, sys.version, version("torch"), version("transformers")])

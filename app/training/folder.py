@@ -1,21 +1,74 @@
-"""The folder that `--out` names. The comparison adds the files of `tune` to it."""
+"""The saved state of a run: `training.json`, and the other files in the folder of `--out`."""
 
 import contextlib
 import fcntl
 import shutil
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
 from ..errors import UsageError
 from ..measure.tune.folder import REPORT, OutputFolder
 from ..utils.files import read_text, write_text
-from .record import VERSION, Record
-from .trainer.job import EXAMPLES, LOCK, PROGRESS, Progress
+from .trainer.examples import Size
+from .trainer.job import EXAMPLES, LOCK, PROGRESS, Estimate, Progress
 
-RECORD = "training.json"
+RECORD, VERSION = "training.json", 1
+# The options whose flag does not follow from their name.
 _FLAGS = {"model": "MODEL", "start_from": "--from", "chat": "--endpoint"}
+
+
+class DataOptions(BaseModel):
+    """The options that cannot change once an answer has been generated."""
+
+    model: str
+    workload: str
+    seed: int
+    chat: bool
+    # With None, each request keeps its own value.
+    max_tokens: int | None
+    temperature: float | None
+
+
+class TrainingOptions(BaseModel):
+    """The options that cannot change once a training step has been saved."""
+
+    method: str
+    start_from: str | None
+    max_length: int
+    learning_rate: float | None
+
+
+class Record(BaseModel):
+    """The contents of `training.json`."""
+
+    version: Literal[1] = 1
+    data: DataOptions
+    options: TrainingOptions
+    stage: Literal["reading", "generating", "training", "trained"] = "reading"
+    # The budget spent over all resumptions: in total, and on generating answers.
+    seconds: float = 0
+    generation_seconds: float = 0
+    # The answers by their source, and the requests that gave no example by the reason.
+    recorded: int = 0
+    generated: int = 0
+    left_out: dict[str, int] = {}
+    # Examples over --max-length: those whose answer is cut, and those whose prompt is too long.
+    cut: int = 0
+    too_long: int = 0
+    training: Size | None = None
+    held_out: Size | None = None
+    estimate: Estimate | None = None
+    processes: int = 1
+    progress: Progress = Progress()
+
+    def leave_out(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.left_out[reason] = self.left_out.get(reason, 0) + count
 
 
 class _Versioned(BaseModel):
@@ -24,7 +77,9 @@ class _Versioned(BaseModel):
 
 @dataclass(frozen=True)
 class TrainingFolder(OutputFolder):
-    hint: str = "Run the command as it was, or choose another --out."
+    """The final comparison adds the files of `tune` to the same folder."""
+
+    hint: str = "Repeat its options to resume it, or choose another --out."
 
     @property
     def checkpoint(self) -> Path:
@@ -39,23 +94,24 @@ class TrainingFolder(OutputFolder):
         return self.path.absolute() / "work"
 
     def open(self, planned: Record) -> Record:
-        """The run that is saved here, as far as `planned` can go on from it."""
+        """Return the run that is saved here if `planned` can resume it, or start `planned`."""
         if not (self.path / RECORD).exists():
             if any(path.name != "lost+found" for path in self.path.iterdir()):
                 raise UsageError(f"{self.path} holds other files. Name a new or empty folder.")
-            return self._from_the_start(planned)
+            return self._start(planned)
         saved = self._read()
         if (self.path / REPORT).exists():
             raise UsageError(f"{self.path} holds a finished run. Choose another --out.")
         self._catch_up(saved)
         trained = saved.progress.step > 0
-        if not (saved.generated or trained):  # Nothing is lost, and the workload may be mended.
-            return self._from_the_start(planned)
+        if not (saved.generated or trained):
+            # Starting again loses nothing, and reads the workload again in case it was corrected.
+            return self._start(planned)
         self._refuse_change(saved.data, planned.data)
         if trained:
             self._refuse_change(saved.options, planned.options)
         else:
-            self.clear_work(keep=EXAMPLES)
+            self._clear_work(keep=EXAMPLES)
             saved.options, saved.progress = planned.options, Progress()
         return saved
 
@@ -71,26 +127,26 @@ class TrainingFolder(OutputFolder):
             return Progress.model_validate_json((self.work / PROGRESS).read_bytes())
         return None
 
-    def clear_work(self, keep: str | None = None) -> None:
+    def _clear_work(self, keep: str | None = None) -> None:
         for path in self.work.glob("*"):
-            if not (keep and path.name.startswith(keep)):  # SQLite's journal has its name too.
+            if not (keep and path.name.startswith(keep)):  # The prefix keeps SQLite's journal too.
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def _from_the_start(self, planned: Record) -> Record:
+    def _start(self, planned: Record) -> Record:
         self.save_record(planned)
-        self.clear_work()
+        self._clear_work()
         self.work.mkdir(mode=0o700, exist_ok=True)  # It holds the users' text.
         return planned
 
     def _catch_up(self, saved: Record) -> None:
-        """The trainer of a killed command saves before it ends, or may have finished."""
+        """A killed command's trainer still saves, or even finishes. Wait for it, and read on."""
         with contextlib.suppress(OSError), (self.work / LOCK).open("r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
         saved.progress = self.read_progress() or saved.progress
         if self.checkpoint.exists():
             saved.stage = "trained"
         elif saved.stage != "reading" and not (self.work / EXAMPLES).exists():
-            raise UsageError(f"Files of the run in {self.path} are gone. Choose another --out.")
+            raise UsageError(f"The examples of the run in {self.path} are gone. Use another --out.")
 
     def _read(self) -> Record:
         text = read_text(self.path / RECORD, "record")
@@ -112,3 +168,28 @@ class TrainingFolder(OutputFolder):
         if flags := [_FLAGS.get(name, f"--{name.replace('_', '-')}") for name in changed]:
             others = " and ".join(flags)
             raise UsageError(f"{self.path} holds a run with another {others}. {self.hint}")
+
+
+@dataclass
+class Budget:
+    """The time that `--budget` allows, of which earlier commands may have spent a part."""
+
+    seconds: float
+    # When the run would have begun had it never been interrupted, by `time.monotonic`.
+    began: float
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.spent
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        stopped = time.monotonic()
+        try:
+            yield
+        finally:
+            self.began += time.monotonic() - stopped

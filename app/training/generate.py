@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,21 +20,18 @@ from ..measure.client.stream import describe_error, describe_refusal, events_of
 from ..measure.launch.launcher import Gateway, Launcher
 from ..measure.tune.schedule import as_time
 from ..utils.text import printable
-from .budget import Budget
 from .collect import DUPLICATE, NO_ANSWER
-from .folder import TrainingFolder
-from .record import Record
+from .folder import Budget, Record, TrainingFolder
 from .requests import DEFAULT_ANSWER_TOKENS, Request, Requests
 
 logger = logging.getLogger(__name__)
 
 _IN_FLIGHT_CPU, _IN_FLIGHT_GPU = 48, 256
-# With all their prompts in one step, a CPU takes so long that the engine counts as hung.
+# If all prompts were prefilled in one step, a CPU would take so long that it counted as hung.
 _STEP_TOKENS_CPU = 512
-# Answers are streamed so that those in flight at the end count too. Few chunks cost less.
+# Answers are streamed, so that those unfinished at the deadline are kept. Large chunks cost less.
 _STREAM_INTERVAL = 16
 _SAVE_SECONDS, _REPORT_SECONDS = 5, 30
-_REFUSED = "requests that the target refused"
 
 
 @dataclass
@@ -46,13 +43,14 @@ class _Answer:
 
 class Generation:
     def __init__(
-        self, requests: Requests, record: Record, folder: TrainingFolder, budget: Budget
+        self, requests: Requests, record: Record, budget: Budget, save: Callable[[], None]
     ) -> None:
-        self._requests, self._record, self._folder, self._budget = requests, record, folder, budget
+        self._requests, self._record, self._budget = requests, record, budget
+        self._save_record = save
         self._tokens = 0
         self._refusal: str | None = None
 
-    async def run(self, deployment: Deployment, launcher: Launcher) -> None:
+    async def run(self, deployment: Deployment, launcher: Launcher, folder: TrainingFolder) -> None:
         if self._seconds_left() <= 0:
             return
         gpu = releases.installed_platform() in ("rocm", "cuda")
@@ -62,11 +60,12 @@ class Generation:
         plain = with_engine(without_drafter(deployment), {"stream_interval": _STREAM_INTERVAL})
         if not gpu:
             plain = with_engine(plain, {"max_num_batched_tokens": _STEP_TOKENS_CPU} | plain.engine)
-        logger.info("Starting the target, to answer %s requests.", self._waiting())
+        waiting = self._requests.count_waiting()
+        logger.info("Starting the target, to answer %s requests.", f"{waiting:,}")
         async with contextlib.AsyncExitStack() as stack:
-            starting = launcher.serving(plain, self._folder.next_log("answers"), admin=False)
+            starting = launcher.serving(plain, folder.next_log("answers"), admin=False)
             try:
-                async with asyncio.timeout(self._budget.seconds_left):
+                async with asyncio.timeout(self._budget.left):
                     gateway = await stack.enter_async_context(starting)
             except TimeoutError as error:
                 raise DraftgateError(
@@ -76,24 +75,23 @@ class Generation:
             await self._answer_all(gateway, in_flight)
 
     def _seconds_left(self) -> float:
-        """A head's trainer must run the target over every answer again, so it gets more time."""
+        """Training a head runs the target over every answer again, so it is left more time."""
         share = 1 / 2 if self._record.options.method == "draft-model" else 1 / 3
         spent = self._record.generation_seconds
-        return share * (self._budget.seconds_left + spent) - spent
+        return share * (self._budget.left + spent) - spent
 
     async def _answer_all(self, gateway: Gateway, in_flight: int) -> None:
         async with gateway.endpoint.client() as client:
             (model, *_) = (await client.get(f"{gateway.endpoint.url}/models")).json()["data"]
         length = min(DEFAULT_ANSWER_TOKENS, model["max_model_len"] // 2)
         waiting, began = self._requests.waiting(), time.monotonic()
-        deadline, before = began + self._seconds_left(), self._record.generation_seconds
-        reported = 0
+        before, reported = self._record.generation_seconds, 0
         tasks = [
             asyncio.create_task(self._client(gateway, waiting, length)) for _ in range(in_flight)
         ]
         clients = asyncio.gather(*tasks)
         try:
-            while not clients.done() and (left := deadline - time.monotonic()) > 0:
+            while not clients.done() and (left := self._seconds_left()) > 0:
                 await asyncio.wait([clients], timeout=min(left, _SAVE_SECONDS))
                 seconds = time.monotonic() - began
                 self._record.generation_seconds = before + seconds
@@ -104,7 +102,7 @@ class Generation:
                         "Answers: %s, at %.0f tokens/s. Up to %s more.",
                         f"{self._record.generated:,}",
                         self._tokens / seconds,
-                        as_time(deadline - time.monotonic()),
+                        as_time(self._seconds_left()),
                     )
         finally:
             for task in tasks:
@@ -114,7 +112,7 @@ class Generation:
             with contextlib.suppress(asyncio.CancelledError):
                 await clients
         if self._refusal:
-            logger.warning("%s", self._refusal)
+            logger.warning("The first refusal was at %s.", printable(self._refusal))
 
     async def _client(self, gateway: Gateway, waiting: Iterator[Request], length: int) -> None:
         async with gateway.endpoint.client() as client:
@@ -132,7 +130,9 @@ class Generation:
                     if refusal and not await gateway.is_ready():
                         raise gateway.failed(f"The target failed: {refusal}.")
                     if refusal:
-                        self._refuse(request, f"{turn.where}: {refusal}")
+                        self._refusal = self._refusal or f"{turn.where}: {refusal}"
+                        self._record.leave_out("requests that the target refused")
+                        self._requests.settle(request)
                         break
                     self._keep(request, answer)
                     said = {"role": "assistant", "content": answer.text}
@@ -145,7 +145,7 @@ class Generation:
         body = body | {"n": 1, "stream": True, "return_token_ids": True}
         url = gateway.endpoint.url + route_of(body)
         try:
-            # A request may wait behind all the others. The deadline ends it.
+            # It has no timeout, as it may wait behind all the others. The deadline cancels it.
             async with client.stream("POST", url, json=body, timeout=None) as response:
                 if response.is_error:
                     await response.aread()
@@ -173,14 +173,6 @@ class Generation:
             self._record.leave_out(DUPLICATE)
         self._requests.settle(request)
 
-    def _refuse(self, request: Request, why: str) -> None:
-        self._refusal = self._refusal or printable(f"The first refusal was at {why}.")
-        self._record.leave_out(_REFUSED)
-        self._requests.settle(request)
-
-    def _waiting(self) -> str:
-        return f"{self._requests.count_waiting():,}"
-
     def _save(self) -> None:
         self._requests.examples.db.commit()
-        self._budget.save()
+        self._save_record()

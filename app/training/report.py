@@ -1,8 +1,7 @@
-"""What a training run says of itself, in the terminal and on the page."""
+"""Describe a training run, for the terminal and for the HTML report."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
@@ -12,10 +11,10 @@ from ..measure.tune.ranking import Ranking
 from ..measure.tune.report.charts import COLOURS, styled
 from ..measure.tune.report.page import Page
 from ..measure.tune.results import BASELINE, Results, label
-from .record import Record
+from .folder import Record
 from .trainer.job import Evaluation
 
-# Together's figure for its custom drafters. Either one is enough.
+# Together AI reports gains for its custom drafters from either of these amounts of data.
 _ENOUGH_TOKENS, _ENOUGH_EXAMPLES = 20_000_000, 10_000
 
 
@@ -54,17 +53,17 @@ def describe_learning(record: Record) -> str:
     on = f"On {progress.evaluated_examples:,} held-out answers, at K={len(best.acceptance)}"
     if best is first:
         return (
-            f"{on}, training did not raise the accepted length of {first.accepted_length:.2f}, "
+            f"{on}, training did not raise the acceptance length of {first.acceptance_length:.2f}, "
             "so the checkpoint has the weights that it began with."
         )
     return (
-        f"{on}, the accepted length rose from {first.accepted_length:.2f} to "
-        f"{best.accepted_length:.2f}, at step {best.step:,} of {progress.step:,}."
+        f"{on}, the acceptance length rose from {first.acceptance_length:.2f} to "
+        f"{best.acceptance_length:.2f}, at step {best.step:,} of {progress.step:,}."
     )
 
 
-def describe_rivals(results: Results, checkpoint: Path) -> Iterator[str]:
-    """The new drafter at its best setting, against each rival at its own."""
+def describe_comparison(results: Results, checkpoint: Path) -> Iterator[str]:
+    """Compare the new drafter with each other candidate, both at their best K."""
     ranking = Ranking.of(results)
     best = sorted(ranking.best_per_candidate(), key=lambda pair: pair[1].score)
     by_drafter = {
@@ -83,13 +82,13 @@ def describe_rivals(results: Results, checkpoint: Path) -> Iterator[str]:
 
 
 def page(record: Record, results: Results, checkpoint: Path) -> Page:
-    notes = [describe_learning(record), *describe_rivals(results, checkpoint)]
+    notes = [describe_learning(record), *describe_comparison(results, checkpoint)]
     values = {"record": record, "training_notes": [*notes, *describe_data(record)]}
     figures = {"learning": _learning_curve(record.progress.curve)}
     return Page(Path(__file__).with_name("training.html"), values, figures)
 
 
-def _learning_curve(curve: list[Evaluation]) -> Any:
+def _learning_curve(curve: list[Evaluation]) -> go.Figure:
     figure = make_subplots(1, 2, subplot_titles=["Held-out acceptance", "Loss"])
     steps = [point.step for point in curve]
     for place, shares in enumerate(zip(*(point.acceptance for point in curve), strict=True)):

@@ -12,12 +12,13 @@ from ..measure.client.spec import LoadSpec, route_of
 from ..measure.client.stream import UNSTREAMED
 from ..workloads import Prompt
 from ..workloads.fields import text_of
-from .record import DataOptions
+from .folder import DataOptions
 from .trainer.examples import Examples
 
 DEFAULT_ANSWER_TOKENS = 512
-_ONE_IN, _MOST_HELD_OUT = 10, 200
-_CHARACTERS_IN_A_TOKEN = 3  # On the low side, so that an estimate of memory is on the high side.
+# One conversation in ten is held out, up to a limit.
+_ONE_IN, _MAX_HELD_OUT = 10, 200
+_CHARACTERS_PER_TOKEN = 3  # This is low, so that the estimate of memory errs on the high side.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS requests (
     digest BLOB UNIQUE, conversation INTEGER, waits INTEGER, tokens INTEGER, turns TEXT);
@@ -29,7 +30,7 @@ CREATE INDEX IF NOT EXISTS by_conversation ON requests (conversation);
 class Request:
     number: int
     conversation: int
-    # One, or turns that each follow the answer to the one before.
+    # A single prompt, or several turns that each need the answer to the previous one.
     turns: list[Prompt]
 
 
@@ -39,7 +40,7 @@ class Requests:
         self._db.executescript(_SCHEMA)
 
     def conversation_of(self, prompt: Prompt) -> int:
-        """A digest of the first question, which every turn and every copy of it has.
+        """A digest of the first question, which all turns and copies of a conversation share.
 
         It does not depend on the other requests, so what one run has trained on is never held out
         by a later run with more traffic.
@@ -51,10 +52,10 @@ class Requests:
         return int.from_bytes(_digest([self._options.seed, question])[:7])
 
     def add(self, turns: Sequence[Prompt], conversation: int, waits: bool) -> tuple[int, bool]:
-        """Return its number, and whether it is new."""
+        """Return the request's number, and whether it is new."""
         load = self.load(turns)
         asked = json.dumps([load.body(place) for place in range(len(turns))], ensure_ascii=False)
-        tokens = len(asked) // _CHARACTERS_IN_A_TOKEN + sum(map(load.length, turns))
+        tokens = len(asked) // _CHARACTERS_PER_TOKEN + sum(map(load.length, turns))
         digest = _digest([[one.messages, one.extra, one.raw] for one in turns])
         row = digest, conversation, waits, tokens, json.dumps([vars(one) for one in turns])
         new = self._db.execute(
@@ -81,13 +82,13 @@ class Requests:
         (count,) = self._db.execute("SELECT count(DISTINCT conversation) FROM requests").fetchone()
         choose = "INSERT INTO held_out SELECT DISTINCT conversation FROM requests"
         tenth = f"{choose} WHERE conversation % ? = 0 ORDER BY conversation LIMIT ?"
-        if not self._db.execute(tenth, [_ONE_IN, min(_MOST_HELD_OUT, count // 2)]).rowcount:
+        if not self._db.execute(tenth, [_ONE_IN, min(_MAX_HELD_OUT, count // 2)]).rowcount:
             self._db.execute(f"{choose} ORDER BY conversation LIMIT 1")
         self._db.commit()
         return int(count)
 
     def waiting(self) -> Iterator[Request]:
-        """In random order, but with a held-out one first, however few get an answer."""
+        """The order is random, except that a held-out request is first, to be sure of an answer."""
         order = "conversation != (SELECT min(conversation) FROM held_out), conversation"
         numbers = self._db.execute(f"SELECT rowid FROM requests WHERE waits ORDER BY {order}")
         return (self._get(number) for (number,) in numbers.fetchall())
@@ -99,7 +100,7 @@ class Requests:
         self._db.execute("UPDATE requests SET waits = 0 WHERE rowid = ?", [request.number])
 
     def tokens(self, with_waiting: bool) -> tuple[int, int]:
-        """In all and in the longest example, with a guess for the requests that wait."""
+        """Count the tokens of all examples and of the longest, guessing those that wait."""
         waiting = "SELECT tokens FROM requests WHERE waits AND ?"
         sizes = f"SELECT length FROM examples UNION ALL {waiting}"
         query = f"SELECT total(length), coalesce(max(length), 0) FROM ({sizes})"
@@ -107,7 +108,7 @@ class Requests:
         return int(total), int(longest)
 
     def write_held_out(self, path: Path) -> None:
-        """A workload. Those with an answer come first, in the order that the trainer has them."""
+        """Write them as a workload. Those with an answer come first, in the trainer's order."""
         rows = self._db.execute(
             "SELECT requests.rowid, max(length - prompt_length) AS answer FROM requests "
             "LEFT JOIN examples ON request = requests.rowid "

@@ -12,7 +12,7 @@ from .trainer.job import Estimate
 @dataclass(frozen=True)
 class Resources:
     processes: int
-    # The target is too large for one GPU, so one process spreads it over them all.
+    # Whether one process splits the target over all GPUs, because it is too large for one.
     spread: bool
     cache_bytes: int
     description: str
@@ -30,7 +30,7 @@ def allot(
     if spread:
         memory = estimate.target_bytes // gpus + estimate.training_bytes
 
-    # What a resumed run has written is part of its needs.
+    # A resumed run reuses the space of the files that it has already written.
     disk = shutil.disk_usage(work).free + sum(path.stat().st_size for path in work.rglob("*.pt"))
     spare = max(0, disk - estimate.state_bytes) // 2
     cache = min(estimate.hidden_state_bytes, max_cache_bytes, spare)
@@ -41,7 +41,7 @@ def allot(
         raise MisfitError(
             f"Training on {where} needs {needs}, {_size(estimate.target_bytes)} of it for the "
             f"target, and {_size(estimate.free_bytes)} is free. Stop what else runs there, lower "
-            "--max-length, or use --method draft-model, which needs no target beside it."
+            "--max-length, or use --method draft-model, which does not load the target."
         )
     if not skip_check and estimate.state_bytes > disk:
         raise MisfitError(

@@ -19,7 +19,7 @@ from .trainer.job import ERROR_PREFIX, ESTIMATE, JOB, Estimate, Job
 
 logger = logging.getLogger(__name__)
 
-# For the step that is running, and for a save.
+# A trainer that is asked to stop has this long to finish its step and save.
 _STOP_SECONDS = 300
 _TORCHRUN = ["torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
@@ -53,22 +53,17 @@ class Trainer:
     def _start(self, task: str, job: Job, processes: int, log: Path) -> subprocess.Popen[bytes]:
         write_text(job.work / JOB, job.model_dump_json())
         torchrun = [*_TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m"]
-        command = [
-            str(self.python),
-            "-m",
-            *torchrun * (processes > 1),
-            f"{PACKAGE}.training.trainer",
-        ]
+        command = [str(self.python), "-m", *(torchrun if processes > 1 else ())]
         threads = {"OMP_NUM_THREADS": str(max(1, hardware.cores() // processes))}
         own = {
             # On a GPU, speculators would compile its models again for each length of batch.
             "TORCHDYNAMO_DISABLE": "1",
-            "PYTHONSAFEPATH": "1",  # Else a `drafters` folder here would shadow ours.
+            "PYTHONSAFEPATH": "1",  # Or a `drafters` in the working directory would shadow ours.
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         with log.open("wb") as output:
             return subprocess.Popen(
-                [*command, task, str(job.work / JOB)],
+                [*command, f"{PACKAGE}.training.trainer", task, str(job.work / JOB)],
                 env=threads | dict(self.environ) | own,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -94,6 +89,6 @@ def _failure(log: Path, status: int) -> DraftgateError:
     if not found:
         cause = f"The trainer ended with status {status}."
         if status == -9:
-            cause = "The trainer was killed, perhaps for lack of memory. Free some, and resume."
+            cause = "The trainer was killed, perhaps for lack of memory. Free some, and run it again."
     kind = UsageError if status == UsageError.exit_code else DraftgateError
     return kind(printable(f"{cause} Its log is {log}."))

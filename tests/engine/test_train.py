@@ -73,7 +73,7 @@ def assert_vllm_accepts_what_was_learnt(out, variables, tokens=None):
     assert seen[0] > untrained.acceptance[0] + 0.1
     # The engine also counts a draft that passes the end of an answer, and these are short.
     assert seen[0] == pytest.approx(best.acceptance[0], abs=0.05)
-    assert 1 + sum(seen) == pytest.approx(best.accepted_length, rel=0.15)
+    assert 1 + sum(seen) == pytest.approx(best.acceptance_length, rel=0.15)
 
 
 @recorded

@@ -15,8 +15,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from app.measure.client.endpoint import Endpoint
 from app.measure.launch.launcher import Gateway, Launcher
-from app.training.folder import RECORD, TrainingFolder
-from app.training.record import Record
+from app.training.folder import RECORD, Record, TrainingFolder
 from app.training.trainer.examples import Examples
 from app.training.trainer.job import EXAMPLES, PROGRESS, Estimate, Evaluation, Progress
 from app.training.trainer_process import Trainer
@@ -48,7 +47,7 @@ def train(draftgate, checkpoints, write, tmp_path, monkeypatch):
         return Estimate(**sizes | {"device": "CPU", "free_bytes": 1})
 
     async def run_trainer(_self, job, processes, on_tick):
-        examples = Examples(job.work / EXAMPLES, job.options.max_length)
+        examples = Examples(job.work / EXAMPLES, job.max_length)
         train.sides = [[text(examples.get(n)) for n in examples.lengths(held)] for held in (0, 1)]
         point = {"epochs": 0, "seconds": 0, "training_loss": None, "loss": 1}
         curve = [Evaluation(step=n, acceptance=[n / 10], **point) for n in (0, 5, 3)]
@@ -58,7 +57,7 @@ def train(draftgate, checkpoints, write, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         shutil.copytree(checkpoints / "eagle3", job.checkpoint)
 
-    monkeypatch.setattr("app.training.run.trainer_python", lambda: Path(sys.executable))
+    monkeypatch.setattr("app.training.pipeline.trainer_python", lambda: Path(sys.executable))
     monkeypatch.setattr(Trainer, "estimate", estimate)
     monkeypatch.setattr(Trainer, "train", run_trainer)
 
@@ -83,7 +82,6 @@ def train(draftgate, checkpoints, write, tmp_path, monkeypatch):
 def target(serve, monkeypatch):
     """It answers with the number of messages that it was sent."""
     app, target = FastAPI(), SimpleNamespace(bodies=[], starts=0)
-    app.get("/ready")(lambda: JSONResponse({}, 200 if target.alive else 503))
     app.get("/v1/models")(lambda: {"data": [{"id": "toy", "max_model_len": 100}]})
 
     @app.post("/v1/chat/completions")
@@ -111,7 +109,11 @@ def target(serve, monkeypatch):
         log.touch()
         yield Gateway(Endpoint(url), "toy", "", log)
 
+    async def is_ready(_self):
+        return target.alive  # The real probe gives up after a few seconds.
+
     url = serve(app)
+    monkeypatch.setattr(Gateway, "is_ready", is_ready)
     monkeypatch.setattr(Launcher, "serving", serving)
     return target
 
@@ -200,7 +202,11 @@ def test_reading_ends_at_its_share_of_the_budget_and_says_so(train, monkeypatch)
 def test_generation_ends_at_its_share_of_the_budget_and_keeps_the_answers_in_flight(
     train, target, monkeypatch
 ):
-    monkeypatch.setattr("app.training.generate.Generation._seconds_left", lambda _: 3)
+    def seconds_left(generation):
+        """The time is up once four answers have their two tokens, however long that takes."""
+        return 0.05 if generation._tokens < 4 * 2 else 0
+
+    monkeypatch.setattr("app.training.generate.Generation._seconds_left", seconds_left)
     said = train(lines(*({"prompt": f"endless {n}"} for n in range(9))), "--max-num-seqs=4").err
     assert "4 generated" in said
     assert "the budget had no room for (5)" in said

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from app.errors import MisfitError, UsageError
 from app.training.resources import allot
-from app.training.trainer.acceptance import Acceptance
 from app.training.trainer.examples import Example
 from app.training.trainer.job import Estimate
 from app.training.trainer.schedule import Schedule
@@ -18,21 +17,19 @@ def test_acceptance_is_counted_only_where_an_engine_would_begin_a_step():
     # The answer is 1 to 8. Steps begin at 1 (two accepted), 4 (none), 5 (one) and 7 (the last).
     example, wrong = Example(np.arange(9), prompt_length=1), [-1, -1]
     drafts = np.array([wrong, [2, 3], [3, 4], [4, 5], [-1, 6], [6, -1], [7, 8], [8, 9], wrong])
-    acceptance = Acceptance(2)
-    acceptance.add(example, drafts)
-    assert acceptance.by_position == [3 / 4, 1 / 4]
+    assert example.count_accepted(drafts).tolist() == [4, 3, 1]
 
 
 @given(st.integers(1, 50), st.integers(0, 9))
 def test_each_epoch_has_every_batch_once_and_the_longest_comes_first(batches, seed):
-    schedule = Schedule(batches, most_epochs=3, peak_rate=1, seed=seed)
+    schedule = Schedule(batches, max_epochs=3, peak_rate=1, seed=seed)
     order = [schedule.batch(count) for count in range(2 * batches)]
     assert sorted(order[:batches]) == sorted(order[batches:]) == list(range(batches))
     assert order[0] == batches - 1
 
 
 def test_the_schedule_ends_with_the_time_or_the_epochs_and_stretches_to_a_new_budget():
-    schedule = Schedule(100, most_epochs=2, peak_rate=1, seed=0)
+    schedule = Schedule(100, max_epochs=2, peak_rate=1, seed=0)
     assert schedule.advance(0, batches=1, seconds=1, seconds_left=9) == pytest.approx(0.1)
     assert schedule.advance(0.5, batches=1, seconds=1, seconds_left=99) == pytest.approx(0.505)
     assert schedule.advance(0.5, batches=1, seconds=1, seconds_left=-3) == 1

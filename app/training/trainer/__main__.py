@@ -1,6 +1,6 @@
 """Usage: python -m draftgate.training.trainer estimate|train JOB.json
 
-When stdin closes, the trainer saves and exits. So it ends even if its parent is killed.
+When stdin closes, the trainer saves and exits, so it ends even if its parent is killed.
 """
 
 import contextlib
@@ -15,11 +15,16 @@ from pathlib import Path
 import torch
 
 from ...errors import DraftgateError
+from ...utils import hardware
 from ...utils.files import write_text
-from .estimate import estimate
-from .job import ERROR_PREFIX, ESTIMATE, LOCK, Job
+from .job import ERROR_PREFIX, ESTIMATE, LOCK, Estimate, Job
+from .learner import TRAINEES
 from .loop import Training
 from .ranks import Ranks
+from .target import STORED, target_bytes, text_config
+
+# The memory of torch and transformers themselves, or of a GPU's context and kernels.
+_RUNTIME_BYTES = hardware.GIB
 
 
 def main(task: str, job: Job) -> None:
@@ -41,6 +46,33 @@ def main(task: str, job: Job) -> None:
             write_text(job.work / ESTIMATE, estimate(job, Ranks()).model_dump_json())
         else:
             Training(job, Ranks(), stop).run()
+
+
+def estimate(job: Job, ranks: Ranks) -> Estimate:
+    """This builds the drafter, so it also finds a checkpoint that cannot be trained."""
+    gpus = torch.cuda.device_count()
+    free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus)] or [hardware.available_memory()]
+    trainee = TRAINEES[job.models.method](job.models, None)
+    trained = sum(one.numel() for one in trainee.trained().values())
+    weights = 4 * sum(one.numel() for one in trainee.model.parameters())
+    step = trainee.activation_bytes(max(ranks.batch_tokens, job.longest))
+    target = token_bytes = 0
+    if trainee.target_layers is not None:
+        target = target_bytes(job.models, ranks.device)
+        features = (len(trainee.target_layers) + 1) * text_config(job.models).hidden_size
+        token_bytes = features * STORED.itemsize
+    return Estimate(
+        device=torch.cuda.get_device_name() if gpus else "CPU",
+        gpus=gpus,
+        free_bytes=min(free),
+        trained_parameters=trained,
+        target_bytes=target,
+        # Each trained parameter has a gradient and AdamW's two moments.
+        training_bytes=_RUNTIME_BYTES + weights + 12 * trained + step,
+        # The weights, their moments and the best weights exist twice while they are replaced.
+        state_bytes=32 * trained + weights,
+        hidden_state_bytes=token_bytes * job.tokens,
+    )
 
 
 def explain(error: Exception) -> str:

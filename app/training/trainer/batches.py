@@ -10,7 +10,7 @@ from .examples import Example
 
 
 def grouped(lengths: Mapping[int, int], batch_tokens: int) -> list[list[int]]:
-    """The examples' numbers, in their order, in groups that fit `batch_tokens` once padded."""
+    """Group the examples' numbers, in order, so that each group fits `batch_tokens` when padded."""
     groups: list[list[int]] = []
     longest = 0
     for number, length in lengths.items():
@@ -24,10 +24,10 @@ def grouped(lengths: Mapping[int, int], batch_tokens: int) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class Batch:
-    # It names the batch's file of hidden states.
-    name: str
     examples: list[Example]
     device: torch.device
+    # A row of the target's hidden states for each token, if the method reads them.
+    states: torch.Tensor | None = None
 
     @property
     def lengths(self) -> list[int]:

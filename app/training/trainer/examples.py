@@ -1,4 +1,4 @@
-"""The examples of a run, in SQLite: it finds the duplicates, and keeps them out of memory."""
+"""The examples of a run. SQLite finds the duplicates, and keeps the examples out of memory."""
 
 import hashlib
 import sqlite3
@@ -25,6 +25,24 @@ class Example:
     tokens: NDArray[np.int64]
     prompt_length: int
 
+    def count_accepted(self, drafts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Count the drafts that an engine would make, and then those accepted at each position.
+
+        Row `t` of `drafts` is the draft that follows token `t`. An engine drafts only where a step
+        begins: after a rejection, or after a fully accepted draft. Those tokens are harder than
+        the rest, so a mean over all rows would be too high. A draft is compared with the answer
+        itself, so a token outside the draft vocabulary is a rejection, and a sampled answer accepts
+        with the target's probability, as it does in vLLM.
+        """
+        counts = np.zeros(1 + drafts.shape[1], np.int64)
+        last = self.prompt_length  # The answer's first token comes from prefill.
+        while last + 1 < len(self.tokens):
+            following = self.tokens[last + 1 : last + len(counts)]
+            accepted = int(np.cumprod(drafts[last, : len(following)] == following).sum())
+            counts[: 1 + accepted] += 1
+            last += 1 + accepted
+        return counts
+
 
 @dataclass(frozen=True)
 class Size:
@@ -44,7 +62,7 @@ class Examples:
     def add(
         self, conversation: int, request: int, prompt: Sequence[int], answer: Sequence[int]
     ) -> bool:
-        """Return whether it is new."""
+        """Return whether the example is new."""
         tokens = np.array([*prompt, *answer], "<u4")
         digest = hashlib.sha256(tokens.tobytes()).digest()
         row = digest, conversation, request, len(prompt), len(tokens), tokens.tobytes()
@@ -58,7 +76,7 @@ class Examples:
         return Example(cut.astype(np.int64), prompt_length)
 
     def lengths(self, held_out: bool) -> dict[int, int]:
-        """By the examples' numbers. Conversations are in the order of their digests, so random."""
+        """Each example's length, by its number. The order by conversation is a random one."""
         columns = "rowid, min(length, :max_length)"
         return dict(self._select(columns, held_out, "ORDER BY conversation, request"))
 
@@ -73,7 +91,7 @@ class Examples:
         return Size(*map(int, self._select(columns, held_out).fetchone()))
 
     def over_max_length(self) -> tuple[int, int]:
-        """How many are cut, and how many are left out."""
+        """Count the examples that are cut, and those that are left out."""
         query = "SELECT count(), total(prompt_length + 1 >= ?1) FROM examples WHERE length > ?1"
         over, left_out = map(int, self.db.execute(query, [self._max_length]).fetchone())
         return over - left_out, left_out

@@ -5,53 +5,50 @@ from pathlib import Path
 from pydantic import BaseModel
 
 JOB, EXAMPLES, ESTIMATE, PROGRESS = "job.json", "examples.sqlite", "estimate.json", "progress.json"
-# The trainer holds a lock on this file, since it outlives a killed command for as long as it saves.
+# The trainer locks this file, so that a new command can wait while an old one's trainer saves.
 LOCK = "trainer.lock"
 # How the trainer begins its last message when it exits with an error.
 ERROR_PREFIX = "draftgate trainer: "
 
 
-class TrainingOptions(BaseModel):
-    """They are fixed once a step has been saved."""
+class Models(BaseModel):
+    """The drafter to train and its target. A name is the user's, and a path is a local folder."""
 
     method: str
-    # As the user named it.
-    start_from: str | None
-    max_length: int
-    learning_rate: float | None
+    target_name: str
+    target: Path
+    start_name: str | None
+    start_from: Path | None
+    trust_remote_code: bool
 
 
 class Job(BaseModel):
-    options: TrainingOptions
-    target_name: str
-    # These two are folders on this machine.
-    target: Path
-    start_from: Path | None
-    trust_remote_code: bool
+    models: Models
+    max_length: int
+    learning_rate: float | None
     seed: int
     work: Path
     checkpoint: Path
-    # The examples' tokens in all, and in the longest. Upper guesses until all answers are there.
-    tokens: int = 0
-    longest: int = 0
-    # The rest is known once there is an estimate.
+    # The tokens of all examples, and of the longest. Answers still to come count at their limit.
+    tokens: int
+    longest: int
+    # The remaining fields are set after the estimate. `spread` splits the target over all GPUs.
     max_cache_bytes: int = 0
     spread: bool = False
-    # Unix time.
+    # In Unix time.
     deadline: float = 0
 
 
 class Estimate(BaseModel):
     device: str
-    # 0 on a CPU.
     gpus: int
-    # The least that is free on any GPU, or the machine's free memory.
+    # The free memory of the fullest GPU, or of the machine if it has no GPU.
     free_bytes: int
     trained_parameters: int
-    # In each process: for the target, and for all else.
+    # The memory of each process: for the target, and for everything else.
     target_bytes: int
     training_bytes: int
-    # On disk: for saved states and the result, and for the hidden states of all examples.
+    # Disk space: for saved states and the result, and for the hidden states of all examples.
     state_bytes: int
     hidden_state_bytes: int
 
@@ -61,29 +58,29 @@ class Evaluation(BaseModel):
 
     step: int
     epochs: float
-    # Spent training, summed over resumptions.
+    # The time spent training, over all resumptions.
     seconds: float
-    # The mean since the point before. None before the first step.
+    # The mean since the previous point, or None before the first step.
     training_loss: float | None
     loss: float
     # The share of the drafts whose token at each position would be accepted.
     acceptance: list[float]
 
     @property
-    def accepted_length(self) -> float:
+    def acceptance_length(self) -> float:
         return 1 + sum(self.acceptance)
 
 
 class Progress(BaseModel):
-    # How far along the schedule it is, from 0 to 1.
+    # The share of the schedule that is complete, from 0 to 1.
     done: float = 0
     step: int = 0
     # Batches so far, over all processes and epochs.
     batches: int = 0
     seconds: float = 0
-    # It is fixed at the first step, so that the batches are the same on any later device.
+    # This is fixed at the first step, so that a run keeps its batches on another device.
     batch_tokens: int = 0
-    # The first held-out examples, on which every evaluation runs.
+    # Every evaluation uses this many of the held-out examples, from the first.
     evaluated_examples: int = 0
     curve: list[Evaluation] = []
     peak_memory_bytes: int = 0
@@ -91,4 +88,4 @@ class Progress(BaseModel):
     @property
     def best(self) -> Evaluation:
         """The weights of this point are the result."""
-        return max(self.curve, key=lambda point: point.accepted_length)
+        return max(self.curve, key=lambda point: point.acceptance_length)

@@ -1,4 +1,4 @@
-"""This process among those that `torchrun` started. Alone, every method is trivial."""
+"""Data parallelism over the processes that `torchrun` starts. It also works with only one."""
 
 import datetime
 import os
@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
-# The others wait for the first process while it evaluates and saves.
-_PATIENCE = datetime.timedelta(hours=2)
+# The other ranks must wait for as long as rank 0 evaluates and saves.
+_TIMEOUT = datetime.timedelta(hours=2)
 
 
 class Ranks:
@@ -23,18 +23,14 @@ class Ranks:
         if torch.cuda.is_available():  # ROCm's torch calls its GPUs cuda too.
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
+        self.is_first, self.on_gpu = self.rank == 0, bool(self.device.type == "cuda")
+        # A CPU is no faster with large batches, and takes more steps with small ones.
+        self.batch_tokens = 4096 if self.on_gpu else 512
         if self.count > 1:
-            dist.init_process_group("nccl" if self.on_gpu else "gloo", timeout=_PATIENCE)
+            dist.init_process_group("nccl" if self.on_gpu else "gloo", timeout=_TIMEOUT)
 
-    @property
-    def on_gpu(self) -> bool:
-        return bool(self.device.type == "cuda")
-
-    @property
-    def is_first(self) -> bool:
-        return self.rank == 0
-
-    def as_on_first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
+        """Return the value that rank 0 gave."""
         values = [value]
         if self.count > 1:
             dist.broadcast_object_list(values)

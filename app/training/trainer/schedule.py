@@ -8,42 +8,42 @@ from .job import Job
 
 _WARM_UP_STEPS = 20
 # With little data and much time, more epochs would only learn the examples by heart.
-_MOST_EPOCHS_NEW, _MOST_EPOCHS_CONTINUED = 20, 4
+_MAX_EPOCHS_NEW, _MAX_EPOCHS_CONTINUED = 20, 4
 _RATE_NEW, _RATE_CONTINUED = 1.5e-3, 1.5e-4
 # A whole model has more to lose. At a head's rate, SmolLM2-135M drafted worse than before.
 _RATE_DRAFT_MODEL = 2e-5
-# The width that those rates suit. A wider model needs a lower one.
-_WIDTH = 576
+# Those rates suit this hidden size. A larger model needs a lower rate.
+_HIDDEN_SIZE = 576
 
 
 @dataclass(frozen=True)
 class Schedule:
-    batches_in_an_epoch: int
-    most_epochs: int
+    batches_per_epoch: int
+    max_epochs: int
     peak_rate: float
     seed: int
 
     @classmethod
-    def of(cls, job: Job, batches: int, width: int) -> "Schedule":
-        new = job.start_from is None and job.options.method != "mtp"
+    def of(cls, job: Job, batches: int, hidden_size: int) -> "Schedule":
+        new = job.models.start_from is None and job.models.method != "mtp"
         rate = _RATE_NEW if new else _RATE_CONTINUED
-        rate = _RATE_DRAFT_MODEL if job.options.method == "draft-model" else rate
-        rate *= (_WIDTH / width) ** 0.5
-        epochs = _MOST_EPOCHS_NEW if new else _MOST_EPOCHS_CONTINUED
-        return cls(batches, epochs, job.options.learning_rate or rate, job.seed)
+        rate = _RATE_DRAFT_MODEL if job.models.method == "draft-model" else rate
+        rate *= (_HIDDEN_SIZE / hidden_size) ** 0.5
+        epochs = _MAX_EPOCHS_NEW if new else _MAX_EPOCHS_CONTINUED
+        return cls(batches, epochs, job.learning_rate or rate, job.seed)
 
     def batch(self, count: int) -> int:
-        """The batch that follows `count` others."""
-        epoch, place = divmod(count, self.batches_in_an_epoch)
-        return _order(self.batches_in_an_epoch, self.seed, epoch)[place]
+        """The number of the batch to train on after `count` batches."""
+        epoch, place = divmod(count, self.batches_per_epoch)
+        return _order(self.batches_per_epoch, self.seed, epoch)[place]
 
     def advance(self, done: float, batches: int, seconds: float, seconds_left: float) -> float:
-        """The share that is done after a step of `seconds`, by the time or by the epochs.
+        """The share that is done after a step of `seconds`: by time or by epochs, if that is more.
 
-        What remains is spread over the time that is left, so a resumption may have a new budget.
+        The rest is spread over the time that is left, so a resumed run may have a new budget.
         """
         by_time = done + (1 - done) * seconds / (seconds + max(0, seconds_left))
-        return min(1, max(by_time, batches / (self.most_epochs * self.batches_in_an_epoch)))
+        return min(1, max(by_time, batches / (self.max_epochs * self.batches_per_epoch)))
 
     def learning_rate(self, step: int, done: float) -> float:
         return self.peak_rate * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - done)

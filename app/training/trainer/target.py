@@ -2,45 +2,44 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 from ...errors import UsageError
 from .batches import Batch
-from .job import Job
+from .job import Models
 
 STORED = torch.bfloat16
 
 
-def text_config(job: Job) -> Any:
-    config = AutoConfig.from_pretrained(job.target, trust_remote_code=job.trust_remote_code)
+def text_config(models: Models) -> PretrainedConfig:
+    config = AutoConfig.from_pretrained(models.target, trust_remote_code=models.trust_remote_code)
     return config.get_text_config()
 
 
-def target_bytes(job: Job, device: torch.device) -> int:
-    """It also shows, with no weights loaded, that transformers has the model and its layers."""
+def target_bytes(models: Models, device: torch.device) -> int:
+    """This also checks, without loading weights, that transformers can run the target."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
-            text_config(job), trust_remote_code=job.trust_remote_code
+            text_config(models), trust_remote_code=models.trust_remote_code
         )
     _decoder_of(model)
     if device.type == "cpu":
         return int(model.num_parameters()) * 4
-    stored = sum(file.stat().st_size for file in job.target.glob("*.safetensors"))
+    stored = sum(file.stat().st_size for file in models.target.glob("*.safetensors"))
     return stored or int(model.num_parameters()) * 2
 
 
 class Target:
-    def __init__(self, job: Job, layers: Sequence[int], device: torch.device) -> None:
-        """As in vLLM, a layer's number stands for its input."""
+    def __init__(self, models: Models, layers: Sequence[int], device: torch.device, spread: bool) -> None:
+        """As in vLLM, `layers` are the layers whose inputs the drafter reads."""
         model = AutoModelForCausalLM.from_pretrained(
-            job.target,
+            models.target,
             # Most CPUs emulate bfloat16.
             dtype=torch.float32 if device.type == "cpu" else "auto",
-            device_map="auto" if job.spread else device,
-            trust_remote_code=job.trust_remote_code,
+            device_map="auto" if spread else device,
+            trust_remote_code=models.trust_remote_code,
         )
         self._decoder, self._layers, self._device = _decoder_of(model), layers, device
         self._inputs: dict[int, torch.Tensor] = {}
@@ -58,7 +57,7 @@ class Target:
         return torch.cat([row[:length] for row, length in zip(states, batch.lengths, strict=True)])
 
     def _keeper(self, layer: int) -> Callable[..., None]:
-        def keep(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def keep(_: object, args: Sequence[torch.Tensor], kwargs: dict[str, torch.Tensor]) -> None:
             self._inputs[layer] = args[0] if args else kwargs["hidden_states"]
 
         return keep
@@ -72,8 +71,8 @@ class HiddenStateCache:
         self._target, self._folder = target, folder
         self._room = (max_bytes - sum(file.stat().st_size for file in folder.iterdir())) / processes
 
-    def get(self, batch: Batch) -> torch.Tensor:
-        path = self._folder / f"{batch.name}.pt"
+    def get(self, name: str, batch: Batch) -> torch.Tensor:
+        path = self._folder / f"{name}.pt"
         if path.exists():
             return torch.load(path, map_location=batch.device)
         states = self._target.hidden_states(batch)
@@ -83,15 +82,15 @@ class HiddenStateCache:
         return states
 
 
-def save(value: Any, path: Path) -> None:
-    """A kill leaves the file as it was. Two processes may write the same one."""
+def save(value: object, path: Path) -> None:
+    """Replace the file atomically, since a rank may be killed, and two may write the same file."""
     partial = path.with_suffix(f".{torch.distributed.get_node_local_rank(0)}.partial")
     with partial.open("wb") as file:  # Given a path, torch hides the cause of a failed write.
         torch.save(value, file)
     partial.replace(path)
 
 
-def _decoder_of(model: Any) -> Any:
+def _decoder_of(model: torch.nn.Module) -> torch.nn.Module:
     decoder = model.get_decoder()
     if not (hasattr(decoder, "layers") and hasattr(decoder, "norm")):
         raise UsageError(

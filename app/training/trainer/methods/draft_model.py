@@ -11,22 +11,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..batches import Batch
 from ..examples import Example
-from ..job import Job
-from .base import Trainee, activation_bytes
+from ..job import Models
+from . import Trainee, activation_bytes
 
 
 class DraftModel(Trainee):
-    def __init__(self, job: Job, examples: Iterable[Example] | None) -> None:
-        options = {"trust_remote_code": job.trust_remote_code}
-        self.model = AutoModelForCausalLM.from_pretrained(job.start_from, dtype="auto", **options)
-        self._tokenizer = AutoTokenizer.from_pretrained(job.start_from, **options)
-        self._stored = self.model.dtype
+    def __init__(self, models: Models, examples: Iterable[Example] | None) -> None:
+        options = {"trust_remote_code": models.trust_remote_code}
+        self.model = AutoModelForCausalLM.from_pretrained(models.start_from, dtype="auto", **options)
+        self._tokenizer = AutoTokenizer.from_pretrained(models.start_from, **options)
+        self._stored_dtype = self.model.dtype
         self.model.float()
 
-    def loss(self, batch: Batch, states: torch.Tensor | None) -> torch.Tensor:
+    def loss(self, batch: Batch) -> torch.Tensor:
         return self._forward(batch)[0]
 
-    def evaluate(self, batch: Batch, states: torch.Tensor | None) -> tuple[float, torch.Tensor]:
+    def evaluate(self, batch: Batch) -> tuple[float, torch.Tensor]:
         loss, logits, first = self._forward(batch)
         guesses = torch.nn.functional.pad(logits.argmax(-1), (first, self.positions))
         # While a draft is right, the model's input is the answer itself.
@@ -34,7 +34,7 @@ class DraftModel(Trainee):
         return float(loss), torch.cat([row[:length] for row, length in rows])
 
     def export(self, folder: Path) -> None:
-        self.model.to(self._stored).save_pretrained(folder)
+        self.model.to(self._stored_dtype).save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
 
     def activation_bytes(self, tokens: int) -> int:
@@ -42,7 +42,7 @@ class DraftModel(Trainee):
         return activation_bytes(config, tokens, config.vocab_size, config.num_hidden_layers)
 
     def _forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """The loss, and the logits from the token that is returned with them."""
+        """Return the loss, the logits, and the position at which the logits start."""
         tokens = batch.padded()
         labels = torch.full_like(tokens, -1)
         for row, example in enumerate(batch.examples):

@@ -17,43 +17,43 @@ from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from drafters.checkpoint.source import Folder
 
 from ....errors import UsageError
-from ..job import Job
+from ..job import Models
 
-_OF_ALL = ("draft_vocab_size",)
-_OF_A_BLOCK = (*_OF_ALL, "block_size", "mask_token_id", "sample_from_anchor")
-# The keys of the authors' configs that are the method's, and not its layers'.
+_COMMON_KEYS = ("draft_vocab_size",)
+_BLOCK_KEYS = (*_COMMON_KEYS, "block_size", "mask_token_id", "sample_from_anchor")
+# The keys of the authors' configs that describe the method, and not its transformer layers.
 _OWN_KEYS = {
     "eagle3": (
-        *_OF_ALL,
+        *_COMMON_KEYS,
         "eagle_aux_hidden_state_layer_ids",
         "norm_before_residual",
         "norm_before_fc",
         "fc_norm",
         "norm_output",
     ),
-    "dflash": _OF_A_BLOCK,
+    "dflash": _BLOCK_KEYS,
     "dspark": (
-        *_OF_A_BLOCK,
+        *_BLOCK_KEYS,
         "markov_rank",
         "markov_head_type",
         "enable_confidence_head",
         "confidence_head_with_markov",
     ),
 }
-_NOT_OF_THE_LAYERS = ("architectures", "auto_map", "dflash_config", "eagle_config")
+_OTHER_KEYS = ("architectures", "auto_map", "dflash_config", "eagle_config")
 _FROM_THE_TARGET = ("embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm")
 
 
-def load_head(folder: Path, job: Job) -> Any:
-    checkpoint, method = load_checkpoint(Folder(str(folder))), job.options.method
+def load_head(folder: Path, models: Models) -> torch.nn.Module:
+    checkpoint, method = load_checkpoint(Folder(str(folder))), models.method
     settings = checkpoint.config if checkpoint.is_speculators else _converted(checkpoint, method)
     config = SpeculatorModelConfig.from_dict(settings)
     # The checkpoint names the model that it was made for, and ours may be a fine-tune of that.
-    config.speculators_config.verifier = VerifierConfig.from_pretrained(str(job.target))
+    config.speculators_config.verifier = VerifierConfig.from_pretrained(str(models.target))
     config.transformer_layer_config._attn_implementation = "sdpa"
     if method == "eagle3":
         config.eagle_aux_hidden_state_layer_ids = resolve_target_layer_ids(
-            config.eagle_aux_hidden_state_layer_ids, str(job.target), job.trust_remote_code
+            config.eagle_aux_hidden_state_layer_ids, str(models.target), models.trust_remote_code
         )
     model = SpeculatorModel.registry[method](config)
 
@@ -70,7 +70,7 @@ def load_head(folder: Path, job: Job) -> Any:
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if odd := [*unexpected, *(name for name in missing if not name.startswith(_FROM_THE_TARGET))]:
         raise UsageError(
-            f"{job.options.start_from} is not a drafter that speculators can train ({odd[0]}). "
+            f"{models.start_name} is not a drafter that speculators can train (tensor {odd[0]}). "
             "Leave out --from to train a new one."
         )
     model.load_verifier_weights()
@@ -78,7 +78,7 @@ def load_head(folder: Path, job: Job) -> Any:
 
 
 def _converted(checkpoint: Checkpoint, method: str) -> dict[str, Any]:
-    own, not_layers = _OWN_KEYS[method], (*_OWN_KEYS[method], *_NOT_OF_THE_LAYERS)
+    own, not_layers = _OWN_KEYS[method], (*_OWN_KEYS[method], *_OTHER_KEYS)
     settings = {"draft_vocab_size": checkpoint.get("vocab_size")}
     settings |= {key: value for key in own if (value := checkpoint.get(key)) is not None}
     tokens = 3

@@ -1,0 +1,180 @@
+"""The drafters that `speculators` builds. All of them read the target's hidden states."""
+
+import argparse
+import itertools
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from speculators import SpeculatorModel
+from speculators.train.cli import build_draft_model
+from speculators.train.config import TrainConfig
+from speculators.train.vocab_mapping import build_vocab_mappings_from_distribution
+
+from ..batches import Batch
+from ..examples import Example
+from ..job import Models
+from ..target import text_config
+from . import Trainee, activation_bytes
+from .published import load_head
+
+_MAX_VOCABULARY = 32_000
+_VOCABULARY_STEP = 64  # vLLM pads an output head to a multiple of this.
+# Of a target with fewer layers, a new drafter reads the last three, and not the usual choice.
+_MIN_USUAL_LAYERS = 8
+# A new block drafter has a layer for every six of the target's, up to the published drafters' five.
+_TARGET_LAYERS_PER_LAYER, _MAX_BLOCK_LAYERS = 6, 5
+# The blocks of a training step have this many rows for each token of its batch.
+_ROWS_PER_TOKEN = 2
+
+
+class Head(Trainee):
+    def __init__(self, models: Models, examples: Iterable[Example] | None) -> None:
+        self._models, self._target = models, text_config(models)
+        settings = {
+            "speculator_type": models.method,
+            "verifier_name_or_path": str(models.target),
+            "trust_remote_code": models.trust_remote_code,
+            # These two run on any device, and compile nothing.
+            "draft_attn_impl": "sdpa",
+            "loss_implementation": "eager",
+        }
+        self._settings = TrainConfig.from_flat(settings | self.shape()).flatten()
+        self.model = self.build(examples).float()
+        self.target_layers = self.model.target_layer_ids
+        # The target applies its own last norm, whose kind `speculators` would have to guess.
+        self.model.verifier_norm = torch.nn.Identity()
+        self.arguments, _ = self.model.get_trainer_kwargs(**self._settings)
+
+    @abstractmethod
+    def shape(self) -> dict[str, object]:
+        """The settings of a new drafter that differ from the defaults of `speculators`."""
+
+    def build(self, examples: Iterable[Example] | None) -> torch.nn.Module:
+        if self._models.start_from:
+            return load_head(self._models.start_from, self._models)
+        layers, vocabulary = self._target.num_hidden_layers, self._target.vocab_size
+        settings = argparse.Namespace(**self._settings)
+        if layers < _MIN_USUAL_LAYERS:
+            settings.target_layer_ids = list(range(max(0, layers - 3), layers))
+        counts = _token_counts(examples) if examples else dict.fromkeys(range(vocabulary), 1)
+        size = min(len(counts) + -len(counts) % _VOCABULARY_STEP, _MAX_VOCABULARY, vocabulary)
+        d2t, t2d = build_vocab_mappings_from_distribution(counts, size, vocabulary)
+        model_class = SpeculatorModel.registry[self._models.method]
+        return build_draft_model(settings, model_class, t2d, d2t, size)
+
+    def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """The models make no draft at the last tokens of a row, so the row is padded."""
+        assert batch.states is not None
+        padding, hidden = self.positions + 2, self._target.hidden_size
+        states = torch.nn.functional.pad(batch.states.float(), (0, 0, 0, padding))[None]
+        return batch.packed(padding) | {
+            "hidden_states": states[..., :-hidden],
+            "verifier_last_hidden_states": states[..., -hidden:],
+        }
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        return self.model(**self.inputs(batch), **self.arguments)[1]
+
+    def target_ids(self, draft_ids: torch.Tensor) -> torch.Tensor:
+        return draft_ids if self.model.d2t is None else draft_ids + self.model.d2t[draft_ids]
+
+    def export(self, folder: Path) -> None:
+        self.model.config.speculators_config.verifier.name_or_path = self._models.target_name
+        self.model.to(self._target.dtype or torch.bfloat16).save_pretrained(folder)
+
+
+class Eagle3Head(Head):
+    def shape(self) -> dict[str, object]:
+        # vLLM's EAGLE-3 layer has no sliding window, so it must not be trained with one.
+        return {"full_attention_indices": [0], "ttt_steps": self.positions}
+
+    def build(self, examples: Iterable[Example] | None) -> torch.nn.Module:
+        model = super().build(examples)
+        if not model.uses_sliding_window_attn:
+            model.config.transformer_layer_config.sliding_window = None
+        return model
+
+    def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Each token goes with the hidden states of the token before it."""
+        inputs = super().inputs(batch)
+        inputs["hidden_states"] = inputs["hidden_states"].roll(1, dims=1)
+        inputs["document_ids"][inputs["position_ids"] == 0] = -1  # A first token has no such states.
+        return inputs
+
+    def evaluate(self, batch: Batch) -> tuple[float, torch.Tensor]:
+        drafts, loss, _ = self.model(**self.inputs(batch), **self.arguments)
+        return float(loss), self.target_ids(torch.cat(drafts).T)
+
+    def activation_bytes(self, tokens: int) -> int:
+        config, rows = self.model.config.transformer_layer_config, tokens * self.positions
+        masks = 4 * tokens * rows * 2
+        vocabulary = self.model.draft_vocab_size
+        return masks + activation_bytes(config, rows, vocabulary, config.num_hidden_layers)
+
+
+class BlockHead(Head):
+    """DFlash and DSpark, which draft a whole block after an anchor token."""
+
+    def shape(self) -> dict[str, object]:
+        layers = min(_MAX_BLOCK_LAYERS, -(-self._target.num_hidden_layers // _TARGET_LAYERS_PER_LAYER))
+        return {"num_layers": layers, "full_attention_indices": [*range(layers)], "block_size": 8}
+
+    def build(self, examples: Iterable[Example] | None) -> torch.nn.Module:
+        model = super().build(examples)
+        if not model.uses_sliding_window_attn:
+            # Full attention is trained to see its whole block. vLLM reads that from this key.
+            model.config.sliding_window_non_causal = True
+        self._first_draft = 0 if model.config.sample_from_anchor else 1
+        self.positions = model.block_size - self._first_draft
+        return model
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        inputs = self.inputs(batch)
+        anchors = min(self._anchors_at_once(batch), int(inputs["loss_mask"].sum()))
+        return self.model(**inputs, **self.arguments | {"max_anchors": anchors})[1]
+
+    def evaluate(self, batch: Batch) -> tuple[float, torch.Tensor]:
+        """Every token of the answers is an anchor, a slice of them at a time."""
+        inputs, chosen, losses = self.inputs(batch), [], []
+        answers = inputs["loss_mask"][0]
+        (name, (function, weight)), *_ = self.arguments["loss_config"].items()
+
+        # The model returns no logits, but gives them to its loss.
+        def watched(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            chosen.append(logits.argmax(-1).view(-1, self.model.block_size))
+            return function(logits, targets)
+
+        drafts = answers.new_zeros((len(answers), self.positions), dtype=torch.long)
+        for anchors in answers.nonzero()[:, 0].split(self._anchors_at_once(batch)):
+            inputs["loss_mask"] = torch.zeros_like(answers).index_fill(0, anchors, True)[None]
+            own = {
+                "max_anchors": len(anchors),
+                "loss_config": {name: (watched, weight)},
+                # DFlash's default weights rise with acceptance, and the loss would rise with them.
+                "per_position_loss_weight": "fixed-exp-decay",
+            }
+            losses.append(float(self.model(**inputs, **self.arguments | own)[1]))
+            drafts[anchors] = self.target_ids(chosen[-1][:, self._first_draft :])
+        return sum(losses) / len(losses), drafts
+
+    def activation_bytes(self, tokens: int) -> int:
+        config, rows = self.model.config.transformer_layer_config, tokens * _ROWS_PER_TOKEN
+        masks = 4 * rows * (rows + tokens) * config.num_hidden_layers
+        vocabulary = 2 * self.model.draft_vocab_size  # The target has logits for each row too.
+        return int(masks) + activation_bytes(config, rows, vocabulary, config.num_hidden_layers)
+
+    def _anchors_at_once(self, batch: Batch) -> int:
+        return max(1, _ROWS_PER_TOKEN * sum(batch.lengths) // int(self.model.block_size))
+
+
+def _token_counts(examples: Iterable[Example]) -> dict[int, int]:
+    """Count the answers' tokens. The prompts' are listed at 0, since an answer may quote them."""
+    answers: Counter[int] = Counter()
+    prompts: set[int] = set()
+    for example in examples:
+        answers.update(example.tokens[example.prompt_length :].tolist())
+        prompts.update(example.tokens[: example.prompt_length].tolist())
+    return {token: answers[token] for token in itertools.chain(answers, prompts)}
