@@ -1,4 +1,4 @@
-"""`draftgate verify` at its defaults: on honest gateways, and on a faulty `vllm serve`."""
+"""`draftgate verify` at its defaults: on correct gateways, and on a faulty `vllm serve`."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from testkit.process import ServerProcess
 from testkit.servers import GATEWAY, PEER, ServerSetup, describe_hardware
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HONEST_RUNS = 20
+GATEWAY_RUNS = 20
 _WORKLOADS = ("code", "math", "chat")
 _DRAFTERS = {
     "ngram": ["--spec-method=ngram", "--spec-tokens=3"],
@@ -34,13 +34,13 @@ VerifyJson = dict[str, Any]
 
 def measure(args: argparse.Namespace, folder: Path) -> bool:
     models.download(MODEL)
-    numbers = iter(range(HONEST_RUNS))
+    numbers = iter(range(GATEWAY_RUNS))
     with ThreadPoolExecutor() as pool:
         by_drafter = list(
             pool.map(lambda name: _verify_drafter(name, numbers, folder / name), _DRAFTERS)
         )
-    honest = [run for _, runs in by_drafter for run in runs]
-    checks = [check for run in honest for check in run["checks"]]
+    ours = [run for _, runs in by_drafter for run in runs]
+    checks = [check for run in ours for check in run["checks"]]
     margins = [one["margin"] for check in checks for one in check["differences"]]
     print(f"{describe_hardware()}\n")
     for name, (stock, runs) in zip(_DRAFTERS, by_drafter, strict=True):
@@ -48,10 +48,10 @@ def measure(args: argparse.Namespace, folder: Path) -> bool:
         print(f"vllm serve, {name}: {stock['verdict']}")
         for check in stock["checks"]:
             print(f"  {check['verdict']}, {check['name']}: {check['message']}")
-    print(f"Honest greedy answers that parted: {len(margins)}, by up to {max(margins, default=0)}")
-    print(f"Least honest p-value: {min(check['p_value'] or 1 for check in checks):.2g}")
+    print(f"Greedy answers of Draftgate that differed: {len(margins)}, by up to {max(margins, default=0)}")
+    print(f"Lowest p-value of Draftgate: {min(check['p_value'] or 1 for check in checks):.2g}")
     caught = all(stock["verdict"] == "fails" for stock, _ in by_drafter)
-    return caught and all(run["verdict"] != "fails" for run in honest)
+    return caught and all(run["verdict"] != "fails" for run in ours)
 
 
 def _verify_drafter(

@@ -6,7 +6,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,12 +14,12 @@ from ..workloads import Prompt, read_workload
 from .numbers import at_least, duration
 
 if TYPE_CHECKING:
+    from ..measure.gpu_test.harness import Harness
     from ..measure.gpu_test.report import GpuTestReport
-    from ..measure.gpu_test.servers import DeploymentUnderTest
+    from ..measure.gpu_test.online import DeploymentUnderTest
 
-_OF_SERVERS = ("auto", "lookup", "fixed-k", "race")
 _OF_KERNELS = ("kernels", "graph", "timing")
-_STAGES = (*_OF_KERNELS, *_OF_SERVERS)
+_STAGES = (*_OF_KERNELS, "auto", "lookup", "fixed-k", "race")
 _OFFLINE_STAGES = (*_OF_KERNELS, "mtp", "gemma4-mtp", "eagle3", "dflash", "dspark", "race")
 _OFFLINE_SECONDS = 15 * 60
 _GPU_TARGET, _CPU_TARGET, _DRAFTER = (
@@ -33,21 +32,18 @@ def run(argv: Sequence[str]) -> int:
     names = _stages(args, rest)
     prompts = [] if args.offline else read_workload(args.workload or "code")
 
-    from ..measure.gpu_test.redaction import Redactor
+    from ..measure.gpu_test.harness import Harness
     from ..measure.gpu_test.report import GpuTestReport
 
-    stages = ["device", *names]
-    report = GpuTestReport(args.out.absolute(), stages, os.environ, Redactor(os.environ))
+    report = GpuTestReport(args.out.absolute(), ["device", *names], os.environ)
     # Under Compose these name the production deployment, which may be too large to test.
     for name in [name for name in os.environ if name.startswith("DRAFTGATE_")]:
         del os.environ[name]
     report.write()  # A path that cannot be written is refused now.
     logs = Path(tempfile.mkdtemp(prefix="draftgate-gpu-test-"))
+    time_limit = args.time_limit or (_OFFLINE_SECONDS if args.offline else math.inf)
     try:
-        if args.offline:
-            _test_offline(report, logs, args)
-        else:
-            _test(report, logs, args, rest, prompts)
+        _run_stages(Harness(report, logs, dict(os.environ), time_limit), args, rest, prompts)
     except KeyboardInterrupt:
         _finish(report, args.out)
         raise
@@ -77,63 +73,44 @@ def _finish(report: "GpuTestReport", shown: Path) -> None:
     print(*report.lines(), f"The file to attach to a bug report is {shown}.", sep="\n")
 
 
-def _test(
-    report: "GpuTestReport",
-    logs: Path,
-    args: argparse.Namespace,
-    rest: list[str],
-    prompts: list[Prompt],
+def _run_stages(
+    harness: "Harness", args: argparse.Namespace, rest: list[str], prompts: list[Prompt]
 ) -> None:
-    from ..measure.gpu_test import stages
-    from ..measure.gpu_test.report import StageResult
-    from ..measure.launch.launcher import run_to_end
-
-    environ, under_test = dict(os.environ), None
-    limit = stages.TimeLimit(args.time_limit or math.inf)
-    run_to_end(stages.find_device(report, logs, environ, limit))
-    if wanted := [name for name in _OF_SERVERS if name in report.stages]:
-        try:
-            under_test = _under_test(rest, args, report.has_gpu)
-            report.redactor.hide(under_test.launcher.secrets)
-        except DraftgateError as error:
-            if rest and isinstance(error, UsageError):
-                raise
-            report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
-    run_to_end(stages.try_kernels(report, logs, environ, limit))
-    if under_test:
-        settings = stages.ON_GPU if report.has_gpu else stages.ON_CPU
-        if args.turns:
-            settings = replace(settings, race=replace(settings.race, turns=args.turns))
-        run_to_end(stages.try_servers(report, logs, under_test, prompts, settings, limit))
-
-
-def _test_offline(report: "GpuTestReport", logs: Path, args: argparse.Namespace) -> None:
-    from ..measure.gpu_test import stages
+    from ..measure.gpu_test.kernels import Kernels
+    from ..measure.gpu_test.online import OnlineStages
     from ..measure.gpu_test.report import StageResult
     from ..measure.launch.launcher import run_to_end
     from ..patching.installation import require_vllm
 
-    environ, limit = dict(os.environ), stages.TimeLimit(args.time_limit or _OFFLINE_SECONDS)
-    run_to_end(stages.find_device(report, logs, environ, limit))
-    run_to_end(stages.try_kernels(report, logs, environ, limit))
-    if not (wanted := [name for name in report.stages if name not in ("device", *_OF_KERNELS)]):
-        return
-    try:
-        require_vllm()
-    except DraftgateError as error:
-        report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
-        return
-    from ..measure.gpu_test.offline.race import TURNS
-    from ..measure.gpu_test.offline.stages import try_servers
+    report, kernels = harness.report, Kernels(harness)
+    run_to_end(harness.run("device", kernels.device))
+    servers: OnlineStages | OfflineStages | None = None
+    # These stages are prepared before the kernels run, so that wrong usage is refused early.
+    if wanted := [name for name in report.stages if name not in ("device", *_OF_KERNELS)]:
+        try:
+            if args.offline:
+                require_vllm()  # The offline stages import packages that come with vLLM.
+                from ..measure.gpu_test.offline.stages import OfflineStages
 
-    run_to_end(try_servers(report, logs, environ, limit, args.turns or TURNS))
+                servers = OfflineStages(harness, args.turns)
+            else:
+                under_test = _under_test(rest, args, report.has_gpu)
+                report.redactor.hide(under_test.launcher.secrets)
+                servers = OnlineStages(harness, under_test, prompts, args.turns)
+        except DraftgateError as error:
+            if rest and isinstance(error, UsageError):
+                raise
+            report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
+    run_to_end(kernels.run())
+    if servers:
+        run_to_end(servers.run())
 
 
 def _under_test(rest: list[str], args: argparse.Namespace, gpu: bool) -> "DeploymentUnderTest":
     from ..config import load_deployment
     from ..config.export import with_engine
     from ..cpu.environment import cpu_environment
-    from ..measure.gpu_test.servers import DeploymentUnderTest
+    from ..measure.gpu_test.online import DeploymentUnderTest
     from ..measure.launch.fit import require_fit
     from .under_test import read_deployment
 
@@ -168,17 +145,17 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--offline",
         action="store_true",
-        help="with no network: verify the five trained methods on tiny checkpoints that it makes, "
-        "and race an 8B shape with random weights",
+        help="use no network: verify the five trained methods on tiny checkpoints that it makes, "
+        "and race an 8B model with random weights",
     )
     stages = list(dict.fromkeys([*_STAGES, *_OFFLINE_STAGES]))
-    add("--only", choices=stages, action="append", help="a stage; it may be repeated")
+    add("--only", choices=stages, action="append", help="run only this stage (repeatable)")
     add("--workload", metavar="NAME|FILE", help="as for `bench` (default code)")
     add(
         "--turns",
         type=at_least(2, int),
         metavar="N",
-        help="of the race (default 16, or 6 on a CPU, or 10 with --offline)",
+        help="turns in the race (default 16, or 6 on a CPU, or 10 with --offline)",
     )
     add(
         "--time-limit",

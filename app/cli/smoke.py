@@ -25,15 +25,13 @@ async def _report(args: argparse.Namespace) -> int:
 
     from ..measure.client.endpoint import Endpoint
     from ..measure.client.stream import describe_error
-    from ..measure.smoke import Stack, smoke
+    from ..measure.smoke import smoke
 
-    stack = Stack(
-        Endpoint(args.url, gateway_key(args.api_key)), args.prometheus, args.grafana, args.wait
-    )
-    logger.info("Waiting for %s to be ready.", stack.gateway.root)
+    gateway = Endpoint(args.url, gateway_key(args.api_key))
+    logger.info("Waiting for %s to be ready.", gateway.root)
     failed = False
     try:
-        async for finding in smoke(stack):
+        async for finding in smoke(gateway, args.prometheus, args.grafana, args.wait):
             print(printable(f"{finding.level:<7}{finding.name:<12}{finding.message}"), flush=True)
             failed |= finding.level == "failed"
     except httpx.HTTPError as error:
@@ -43,7 +41,7 @@ async def _report(args: argparse.Namespace) -> int:
 
 
 def gateway_key(given: str | None) -> str | None:
-    """In the gateway's own container, its variables hold one. A key with no limits is preferred."""
+    """Fall back on the gateway's own variables, as in its container. Prefer a key with no limits."""
     from ..keys.file import is_hash, read_key_file
 
     variables = (os.environ.get(name, "").strip() for name in ("DRAFTGATE_API_KEY", "VLLM_API_KEY"))
@@ -61,14 +59,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:8000", help="the gateway (default %(default)s)")
-    add("--prometheus", metavar="URL", help="also check that this one scrapes it")
-    add("--grafana", metavar="URL", help="also check that this one has the dashboard")
+    add("--prometheus", metavar="URL", help="also check that this Prometheus scrapes it")
+    add("--grafana", metavar="URL", help="also check that this Grafana has the dashboard")
     add("--api-key", metavar="KEY", help="(default: from the gateway's variables)")
     add(
         "--wait",
         type=at_least(0, float),
         default=3600,
         metavar="SECONDS",
-        help="for it to be ready (default 3600)",
+        help="how long to wait for it to be ready (default 3600)",
     )
     return parser

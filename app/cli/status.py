@@ -25,10 +25,10 @@ def run(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
 
     from ..measure.client.endpoint import Endpoint
-    from ..measure.status import assess
+    from ..measure.status import assess, scrape
 
     gateway = Endpoint(args.url, gateway_key(args.api_key) or _metrics_key(), timeout=10)
-    snapshot = asyncio.run(_scrape(gateway))
+    snapshot = asyncio.run(scrape(gateway))
     _show(assess(snapshot), args.json)
     if args.watch is not None:
         _watch(gateway, snapshot, args)
@@ -36,7 +36,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _metrics_key() -> str | None:
-    """In the gateway's own container, this serves where the key file holds only hashes."""
+    """In the gateway's own container, this key works even if the key file holds only hashes."""
     from ..keys.metrics_key import MetricsKeyFile
 
     file = MetricsKeyFile.named_in(os.environ)
@@ -44,13 +44,13 @@ def _metrics_key() -> str | None:
 
 
 def _watch(gateway: "Endpoint", first: "Snapshot", args: argparse.Namespace) -> None:
-    from ..measure.status import assess
+    from ..measure.status import assess, scrape
 
     earlier = deque([first], maxlen=max(1, round(_WINDOW_SECONDS / args.watch)))
     while True:
         time.sleep(args.watch)
         try:
-            snapshot = asyncio.run(_scrape(gateway))
+            snapshot = asyncio.run(scrape(gateway))
         except DraftgateError as error:  # The gateway may be restarting.
             line = json.dumps({"version": 1, "error": str(error)}) if args.json else f"\n{error}"
             print(line, flush=True)
@@ -68,29 +68,6 @@ def _show(status: "Status", as_json: bool) -> None:
     print(*lines, sep="\n", flush=True)
 
 
-async def _scrape(gateway: "Endpoint") -> "Snapshot":
-    import httpx
-
-    from ..measure.client.stream import describe_error
-    from ..measure.status import Snapshot
-
-    url = f"{gateway.root}/metrics"
-    try:
-        async with gateway.client() as client:
-            response = await client.get(url)
-    except httpx.HTTPError as error:
-        cause = describe_error(error)
-        raise DraftgateError(f"Cannot reach {url}: {cause}. Check --url.") from error
-    if response.status_code == httpx.codes.UNAUTHORIZED:
-        raise DraftgateError(f"{url} needs a key. Give it with --api-key or DRAFTGATE_API_KEY.")
-    if (snapshot := Snapshot.parse(response.text) if response.is_success else None) is None:
-        raise DraftgateError(
-            f"{url} has none of Draftgate's metrics (HTTP {response.status_code}). "
-            "Give --url the gateway itself, not a router or another server."
-        )
-    return snapshot
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="draftgate status",
@@ -105,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         const=5,
         metavar="SECONDS",
-        help="repeat this often (default 5), over the last minute; else it covers the whole run",
+        help="repeat this often (default 5), and cover the last minute instead of the whole run",
     )
     add("--json", action="store_true", help="one JSON object a line")
     return parser

@@ -16,9 +16,10 @@ from ..workloads import Prompt
 from .load_options import COUNT, add_verification, add_workload, read_prompts, sample_json
 
 if TYPE_CHECKING:
-    from ..measure.verify.run import VerifyOutcome
+    from ..measure.verify.verifier import VerifyOutcome
 
-_TOKENS_FOR_AN_ANSWER = 256
+# A question with a known answer is graded, so the model needs room to finish.
+_GRADED_TOKENS = 256
 
 
 def run(argv: Sequence[str]) -> int:
@@ -26,11 +27,11 @@ def run(argv: Sequence[str]) -> int:
     workload = read_prompts(args, args.requests)
     prompts = workload.prompts
     graded = any(prompt.answer for prompt in prompts[: args.requests])
+    default_tokens = _GRADED_TOKENS if graded else VerifyOptions.max_tokens
     options = VerifyOptions(
         requests=args.requests,
         concurrency=args.concurrency,
-        max_tokens=args.max_tokens
-        or (_TOKENS_FOR_AN_ANSWER if graded else VerifyOptions.max_tokens),
+        max_tokens=args.max_tokens or default_tokens,
         samples=args.samples,
         tie_margin=args.tie_margin,
         chat=args.endpoint == "chat",
@@ -67,7 +68,7 @@ def _deployment(
 ) -> "VerifyOutcome":
     from ..measure.launch.fit import require_fit
     from ..measure.launch.launcher import run_to_end
-    from ..measure.verify.run import verify_deployment
+    from ..measure.verify.verifier import verify_deployment
     from .under_test import read_deployment
 
     deployment, launcher = read_deployment(rest, args)
@@ -90,7 +91,7 @@ def _servers(
     import asyncio
 
     from ..measure.client.endpoint import Endpoint
-    from ..measure.verify.run import verify_servers
+    from ..measure.verify.verifier import verify_servers
 
     # With a deployment, these two are flags of `serve`.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -104,7 +105,7 @@ def _servers(
     flags = ("--reference-url", "--reference-api-key")
     reference = Endpoint(args.reference_url, key.strip(), args.timeout, flags=flags)
     if candidate.url == reference.url:
-        raise UsageError("Both URLs are one server. Name one with no drafter as the reference.")
+        raise UsageError("Both URLs are the same server. Give a reference with no drafter.")
 
     async def compare() -> "VerifyOutcome":
         model = await candidate.find_model(access.model)
@@ -120,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="draftgate verify",
         usage="%(prog)s (the arguments of `draftgate serve` | --url URL --reference-url URL) "
         "[options]",
-        description="Check that a drafter leaves the output alone. It exits 0 only if it passes.",
+        description="Check that speculation does not change the output. It exits 0 only if it passes.",
         epilog="example: draftgate verify --preset qwen3-8b-dspark --workload gsm8k",
         allow_abbrev=False,
     )
@@ -134,8 +135,8 @@ def _parser() -> argparse.ArgumentParser:
         "servers that are running", "--model and --api-key are then as for `bench`."
     ).add_argument
     add("--url", help="the server with the drafter")
-    add("--reference-url", metavar="URL", help="the server without")
+    add("--reference-url", metavar="URL", help="the server without a drafter")
     add("--reference-model", metavar="NAME", help="(default: --model, or the first that it lists)")
-    add("--reference-api-key", metavar="KEY", help="(default: the other's)")
+    add("--reference-api-key", metavar="KEY", help="(default: --api-key)")
     add("--assume-drafting", action="store_true", help="for a server with no counters of drafts")
     return parser

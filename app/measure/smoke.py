@@ -1,4 +1,4 @@
-"""A first look at a deployment: does it answer, draft, refuse strangers and reach its dashboard?"""
+"""`draftgate smoke`: check that a new gateway answers, drafts, needs a key and is monitored."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from .client.endpoint import Endpoint
 from .client.load import run_load
 from .client.spec import LoadSpec
 
-# Any model can go on with this, and any drafter that fits can guess it.
+# Any model can continue this, and any drafter that fits it can guess the continuation.
 _WORDS = "red, green, blue, " * 8
 _PROMPT = [{"role": "user", "content": f"{_WORDS}red"}]
 _TOKENS = 16
@@ -33,24 +33,15 @@ class SmokeCheck:
     message: str
 
 
-@dataclass(frozen=True)
-class Stack:
-    gateway: Endpoint
-    prometheus: str | None
-    grafana: str | None
-    wait: float
-
-
-async def smoke(stack: Stack) -> AsyncIterator[SmokeCheck]:
-    gateway = stack.gateway
+async def smoke(gateway: Endpoint, prometheus: str | None, grafana: str | None, wait: float) -> AsyncIterator[SmokeCheck]:
     async with httpx.AsyncClient(timeout=10) as anonymous:
 
         async def succeeds(url: str) -> bool:
             return (await anonymous.get(url)).is_success
 
-        if not await _eventually(lambda: succeeds(f"{gateway.root}/ready"), stack.wait):
+        if not await _eventually(lambda: succeeds(f"{gateway.root}/ready"), wait):
             raise DraftgateError(
-                f"{gateway.root} was not ready within {stack.wait:g} s. "
+                f"{gateway.root} was not ready within {wait:g} s. "
                 "Read the gateway's log, and check --url."
             )
         model = await gateway.find_model(None)
@@ -62,11 +53,11 @@ async def smoke(stack: Stack) -> AsyncIterator[SmokeCheck]:
         yield _answers("chat", chat)
         yield _answers("batch", batch)
         yield _drafts(batch, await _metrics(gateway))
-        wait = min(stack.wait, _MONITORING_SECONDS)
-        if stack.prometheus:
-            yield await _prometheus(anonymous, stack.prometheus.rstrip("/"), model, wait)
-        if stack.grafana:
-            yield await _grafana(anonymous, stack.grafana.rstrip("/"), wait)
+        wait = min(wait, _MONITORING_SECONDS)
+        if prometheus:
+            yield await _prometheus(anonymous, prometheus.rstrip("/"), model, wait)
+        if grafana:
+            yield await _grafana(anonymous, grafana.rstrip("/"), wait)
 
 
 async def _eventually(condition: Callable[[], Awaitable[bool]], seconds: float) -> bool:
@@ -102,10 +93,10 @@ async def _metrics(gateway: Endpoint) -> str:
 def _drafts(run: LoadResult, metrics: str) -> SmokeCheck:
     counters = run.counters
     if not counters.accepted and (counters.verified or 0) < _ENOUGH_DRAFT_TOKENS:
-        why = "That is right if no drafter is set, or if K is 0 at this load."
-        return SmokeCheck("drafts", "note", f"Too few were verified to tell. {why}")
+        why = "That is expected if no drafter is set, or if K is 0 at this load."
+        return SmokeCheck("drafts", "note", f"Too few draft tokens were verified to tell. {why}")
     if not counters.accepted and re.search(r'[{,]method="(ngram|suffix)"', metrics):
-        why = "That is right for n-gram and suffix where an answer repeats nothing."
+        why = "That is expected of ngram and suffix when an answer repeats nothing."
         return SmokeCheck("drafts", "note", f"No draft token was accepted. {why}")
     if not counters.accepted:
         hint = "Check that the drafter was made for this model, or try another attention backend."
@@ -127,9 +118,7 @@ async def _prometheus(client: httpx.AsyncClient, url: str, model: str, wait: flo
         return SmokeCheck("prometheus", "ok", "It has counted the gateway's tokens.")
     if series is None:
         return SmokeCheck("prometheus", "failed", "It answers no query. Check the URL and its log.")
-    return SmokeCheck(
-        "prometheus", "failed", "It has no tokens of this model. See its /targets page."
-    )
+    return SmokeCheck("prometheus", "failed", "It has no data of this model. See its /targets page.")
 
 
 async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> SmokeCheck:
@@ -144,4 +133,4 @@ async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> SmokeChe
         return SmokeCheck("grafana", "failed", "It serves no dashboard. Check the URL and its log.")
     if status == httpx.codes.OK:
         return SmokeCheck("grafana", "ok", "It serves the dashboard.")
-    return SmokeCheck("grafana", "note", "It needs a login, so the dashboard was not looked at.")
+    return SmokeCheck("grafana", "note", "It needs a login, so the dashboard was not checked.")

@@ -1,12 +1,16 @@
-"""Whether a running gateway's drafter pays, from its `/metrics` alone."""
+"""`draftgate status`: tell from `/metrics` alone whether a gateway's drafter makes it faster."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..config.fallback import Fallback
+from ..errors import DraftgateError
+from .client.endpoint import Endpoint
+from .client.stream import describe_error
 
 Verdict = Literal["no drafter", "too little data", "gains", "level", "loses", "idle", "unmeasured"]
 
@@ -30,7 +34,7 @@ class Snapshot:
 
     @classmethod
     def parse(cls, text: str) -> "Snapshot | None":
-        """None if the server is not Draftgate."""
+        """Return None if the server is not Draftgate."""
         snapshot = cls({}, {}, Counter())
         try:
             families = list(text_string_to_metric_families(text))
@@ -90,8 +94,26 @@ class Status:
         return [*lines, f"Next:     {self.advice}"]
 
 
+async def scrape(gateway: Endpoint) -> Snapshot:
+    url = f"{gateway.root}/metrics"
+    try:
+        async with gateway.client() as client:
+            response = await client.get(url)
+    except httpx.HTTPError as error:
+        cause = describe_error(error)
+        raise DraftgateError(f"Cannot reach {url}: {cause}. Check --url.") from error
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise DraftgateError(f"{url} needs a key. Give it with --api-key or DRAFTGATE_API_KEY.")
+    if (snapshot := Snapshot.parse(response.text) if response.is_success else None) is None:
+        raise DraftgateError(
+            f"{url} has none of Draftgate's metrics (HTTP {response.status_code}). "
+            "Point --url at the gateway itself, not at a router or another server."
+        )
+    return snapshot
+
+
 def assess(now: Snapshot, earlier: Snapshot | None = None) -> Status:
-    """Over the time since `earlier`, or else since the gateway started."""
+    """Judge the time since `earlier`, or else since the gateway started."""
     counts = now.counters - earlier.counters if earlier else now.counters
     method, baseline = now.labels["method"], now.labels.get("baseline", "unmeasured")
     speedup = None
@@ -151,10 +173,9 @@ def _summary(verdict: Verdict, counts: Counter[str], speedup: float | None, base
         return f"idle: {counts['drafts'] / steps:.0%} of steps had a draft. {tokens}"
     if speedup is None:
         return f"its gain is unmeasured, because K=0 has not been timed. {tokens}"
-    words = "level" if verdict == "level" else verdict
     bias = " The drafter also runs at K=0, so the true figure is lower."
     bias *= baseline == "k0_drafter_running"
-    return f"{words}: decoding is about {speedup:.2f}x as fast as at K=0. {tokens}{bias}"
+    return f"{verdict}: decoding is about {speedup:.2f}x as fast as at K=0. {tokens}{bias}"
 
 
 def _advice(verdict: Verdict, now: Snapshot, counts: Counter[str]) -> str:
@@ -162,26 +183,26 @@ def _advice(verdict: Verdict, now: Snapshot, counts: Counter[str]) -> str:
     if not now.gauges.get("ready"):
         return "Wait until it is ready, or read its log."
     if now.gauges.get("start_fallback"):
-        return "Mend the first start's error, or report it with the log. Then restart."
+        return "Fix the error of the first start, or report it with the log. Then restart."
     if now.counters["policy_errors"] and not auto:
         return "Steering failed, so K is fixed. Report the error in the log, and restart."
     if now.counters["lookup_errors"] and not now.gauges.get("lookup_active"):
         return "The lookup failed, and is off. Report the error in the log, and restart."
     if verdict == "no drafter":
-        return f"To see whether one would pay, {_TUNE}."
+        return f"To see whether a drafter would make it faster, {_TUNE}."
     if verdict == "too little data":
         return "Send it traffic, and ask again."
     if method not in _TEXT_METHODS and _has_collapsed(counts):
         return "The drafter is nearly always wrong. Run `draftgate check`, then `draftgate verify`."
     if verdict == "gains":
-        return f"Nothing. To compare other drafters, {_TUNE}."
+        return f"No change is needed. To compare other drafters, {_TUNE}."
     if not auto:
         low = counts["decode_tokens"] < _LOSING_TOKENS_PER_STEP * counts["decode_steps"]
-        doubt = "So few tokens a step seldom pay. " * (low and verdict == "unmeasured")
+        doubt = "With so few tokens per step, a gain is unlikely. " * (low and verdict == "unmeasured")
         return f"{doubt}Use `--spec-tokens auto`, which measures the gain and follows the load."
     if verdict == "unmeasured":
         return "Ask again after more traffic. `auto` times K=0 by itself."
-    return f"This drafter does not pay at this load. To find a better one or none, {_TUNE}."
+    return f"This drafter gains nothing at this load. To compare others and the baseline, {_TUNE}."
 
 
 def _has_collapsed(counts: Counter[str]) -> bool:

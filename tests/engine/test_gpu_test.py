@@ -1,7 +1,10 @@
 """`draftgate gpu-test` on real engines, with a tiny model as its own drafter."""
 
 import json
+import math
 import subprocess
+
+import pytest
 
 from tests.support import DRAFTGATE, ENVIRON
 
@@ -19,10 +22,18 @@ def test_every_stage_runs_on_three_starts(tiny_model, tmp_path, write):
     stages, processes = report["stages"], report["processes"]
     for name in ("kernels", "auto", "lookup", "fixed-k"):
         assert stages[name]["verdict"] == "passes", done.stderr
-    # Two turns of a tiny model settle no race.
+    # Which server wins depends on the machine's load. So the verdict and the exit code are checked
+    # against the reported speeds, and tests/fast has a race that is won and one that is lost.
     (heat,) = stages["race"]["figures"]["heats"]
-    assert 0 < heat["low"] < heat["ratio"] < heat["high"]
-    assert done.returncode == (stages["race"]["verdict"] != "passes")
+    speeds = zip(heat["draftgate"], heat["vllm_serve"], strict=True)
+    first, second = (math.log(ours / stock) for ours, stock in speeds)
+    # Student's t is 12.7062 at one degree of freedom.
+    mean, half_width = (first + second) / 2, 12.7062 * abs(first - second) / 2
+    interval = [math.exp(mean + sign * half_width) for sign in (-1, 0, 1)]
+    assert [heat["low"], heat["ratio"], heat["high"]] == pytest.approx(interval, rel=1e-3)
+    verdict = "passes" if heat["low"] >= 0.8 else "fails" if heat["high"] < 0.8 else "inconclusive"
+    assert stages["race"]["verdict"] == verdict
+    assert (done.returncode, report["passes"]) == ((0, True) if verdict == "passes" else (1, False))
 
     assert not any("looked_up" in check for check in stages["fixed-k"]["figures"]["checks"])
     started = [name for name, one in processes.items() if "seconds_to_ready" in one]

@@ -12,17 +12,17 @@ from types import SimpleNamespace
 import pytest
 
 from app.measure.client.endpoint import Endpoint
-from app.measure.gpu_test import stages
+from app.measure.gpu_test import harness, online
 from app.measure.gpu_test.kernels import Kernels
 from app.measure.gpu_test.race import SpeedRatio, race_result
-from app.measure.gpu_test.redaction import HIDDEN, Redactor
+from app.measure.gpu_test.report import HIDDEN, Redactor
 from app.measure.launch.launcher import EngineFailed, Gateway, Launcher
 from app.utils import hardware
 from tests.fast.toy import Toy
 from tests.support import ENVIRON
 
 CPU = {"rocm": None, "cuda": None, "gpus": []}
-GPU = {"rocm": "7.0", "cuda": None, "gpus": [{"name": "MI300X"}]}
+GPU = {"rocm": "7.0", "cuda": None, "gpus": [{"name": "MI300X", "memory_bytes": 192 << 30}]}
 SOURCES = ("lookup", "prediction")
 
 
@@ -30,9 +30,10 @@ class Machine:
     """In place of the processes that the command starts."""
 
     def __init__(self, serve):
-        self.serve, self.starts, self.toys = serve, {}, {}
+        self.serve, self.starts, self.toys, self.loads = serve, {}, {}, []
         self.faults, self.refuses_to_start, self.interrupts = {"sources": SOURCES}, (), None
         self.mode, self.ready, self.speeds, self.log = "auto", True, (10, 10), ""
+        self.predicted = 1
         self.parts = {
             "device": GPU,
             "parity": {"text 0 continues": 5},
@@ -60,7 +61,10 @@ class Machine:
 
     async def run_load(self, endpoint, load, *_):
         speed = self.speeds[load.model == "vllm-serve"]
-        return SimpleNamespace(failures=[] if speed else ["HTTP 500"], tokens_per_second=speed)
+        self.loads.append(load)
+        samples = [SimpleNamespace(text=f"{load.model} answers {p.where}") for p in load.prompts]
+        failures = [] if speed else ["HTTP 500"]
+        return SimpleNamespace(failures=failures, tokens_per_second=speed, samples=samples)
 
 
 @pytest.fixture
@@ -69,7 +73,8 @@ def here(serve, monkeypatch, prompt_counters):
 
     async def with_engines(gateway, pin=None):
         engines = [{"mode": here.mode, "reason": "The policy failed."}]
-        return await speculation(gateway, pin) | {"engines": engines}
+        lookup = {"accepted": {"prediction": here.predicted}}
+        return await speculation(gateway, pin) | {"engines": engines, "lookup": lookup}
 
     async def is_ready(_):
         return here.ready
@@ -80,7 +85,7 @@ def here(serve, monkeypatch, prompt_counters):
     monkeypatch.setattr(Gateway, "is_ready", is_ready)
     monkeypatch.setattr(Kernels, "_run", here.part)
     monkeypatch.setattr("app.measure.gpu_test.race.run_load", here.run_load)
-    monkeypatch.setattr(stages, "ON_GPU", stages.ON_CPU)
+    monkeypatch.setattr(online, "ON_GPU", online.ON_CPU)
     return here
 
 
@@ -158,14 +163,43 @@ def test_with_no_reference_the_output_is_inconclusive_and_the_race_runs(gpu_test
     assert "Out of memory." in outcome.out
 
 
-@pytest.mark.parametrize("speeds", [(5, 10), (10, 0)])
-def test_a_lost_race_or_a_failed_request_fails(gpu_test, here, speeds):
+@pytest.mark.parametrize(
+    ("speeds", "verdict", "code"),
+    [((20, 10), "passes", 0), ((9, 10), "passes", 0), ((7, 10), "fails", 1)],
+)
+def test_the_verdict_and_the_exit_code_follow_the_race(gpu_test, here, speeds, verdict, code):
     here.speeds = speeds
+    outcome = gpu_test("--turns=3", only=["race"])
+    assert (outcome.verdicts["race"], outcome.code) == (verdict, code)
+    (heat,) = outcome.report["stages"]["race"]["figures"]["heats"]
+    assert (heat["draftgate"], heat["vllm_serve"]) == ([speeds[0]] * 3, [speeds[1]] * 3)
+    assert heat["ratio"] == pytest.approx(speeds[0] / speeds[1])
+    assert [load.model for load in here.loads] == ["auto", "vllm-serve", "vllm-serve", "auto"] * 2
+    assert not any(prompt.extra for load in here.loads for prompt in load.prompts)
+
+
+def test_a_failed_request_fails_the_race(gpu_test, here):
+    here.speeds = 10, 0
     assert gpu_test(only=["race"]).others == {"race": "fails"}
 
 
+@pytest.mark.parametrize(("predicted", "verdict"), [(1, "passes"), (0, "inconclusive")])
+def test_the_offline_race_predicts_the_gateways_own_answers(
+    draftgate, here, tmp_path, monkeypatch, predicted, verdict
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    here.predicted, out = predicted, tmp_path / "out.json"
+    draftgate("gpu-test", "--offline", "--only=race", "--turns=2", f"--out={out}")
+    race = json.loads(out.read_text())["stages"]["race"]
+    assert race["verdict"] == verdict, race["message"]
+    heats = [(heat["concurrency"], heat["prediction"]) for heat in race["figures"]["heats"]]
+    assert heats == [(n, prediction) for n in (1, 16, 128) for prediction in (False, True)]
+    sent = [load.prompts[0].extra.get("prediction", {}).get("content") for load in here.loads[4:8]]
+    assert sent == [None, None, "8b answers prompt 1", "8b answers prompt 1"]
+
+
 def test_a_race_too_noisy_to_tell_is_inconclusive():
-    speed = SpeedRatio.of(1, [20, 5, 10], [10, 10, 10])
+    speed = SpeedRatio.of(1, [20, 5, 10], [10, 10, 10], prediction=False)
     assert (speed.ratio, speed.low, speed.high) == pytest.approx((1, 0.1787, 5.595), rel=1e-3)
     assert race_result([speed], 3).verdict == "inconclusive"
 
@@ -241,7 +275,7 @@ def test_a_stage_past_the_time_limit_is_inconclusive_and_says_how_to_run_it(gpu_
     async def hang(_):
         await asyncio.sleep(600)
 
-    monkeypatch.setattr(stages, "_STOP_SECONDS", 0)
+    monkeypatch.setattr(harness, "_STOP_SECONDS", 0)
     monkeypatch.setattr(Kernels, "parity", hang)
     outcome = gpu_test("--time-limit=2s", only=["kernels"])
     assert (outcome.code, outcome.others) == (1, {"kernels": "inconclusive"})

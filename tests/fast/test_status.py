@@ -49,13 +49,13 @@ def status(serve, draftgate):
 @pytest.mark.parametrize(
     ("facts", "verdict", "summary", "advice"),
     [
-        ({"speedup": 1.8}, "gains", "1.80x as fast", "Nothing."),
-        ({"speedup": 1.01}, "level", "the true figure is lower", "does not pay at this load"),
+        ({"speedup": 1.8}, "gains", "1.80x as fast", "No change is needed."),
+        ({"speedup": 1.01}, "level", "the true figure is lower", "gains nothing at this load"),
         ({"speedup": 0.7, "auto": False}, "loses", "0.70x", "--spec-tokens auto"),
         ({"speedup": 0.7, "accepted": 20}, "loses", "1.02 tokens", "nearly always wrong"),
-        ({"accepted": 20, "method": "ngram", "auto": False}, "unmeasured", "K=0", "seldom pay"),
+        ({"accepted": 20, "method": "ngram", "auto": False}, "unmeasured", "K=0", "is unlikely"),
         ({"auto": False}, "unmeasured", "2.50 tokens", "Use `--spec-tokens auto`"),
-        ({"speedup": 1, "drafts": 20, "accepted": 60}, "idle", "2% of steps", "does not pay"),
+        ({"speedup": 1, "drafts": 20, "accepted": 60}, "idle", "2% of steps", "gains nothing"),
         ({"speedup": 1.8, "steps": 50}, "too little data", "50 decode steps", "Send it traffic"),
         ({"steps": 0, "drafts": 0, "accepted": 0}, "too little data", "0 decode", "Send it"),
         ({"method": "none", "drafts": 0, "accepted": 0}, "no drafter", "none", "draftgate tune"),

@@ -6,11 +6,14 @@ from difflib import SequenceMatcher
 
 import pytest
 
+# A flag of vLLM's makes these tests import vLLM, and so setuptools. On Python 3.11 that import
+# fails once any test has looked for pip. Here it happens at collection, before every test.
+import setuptools  # noqa: F401
+
 from app.measure.verify import sampled
-from app.measure.verify.cases import PREDICTED, WITH_OPTIONS, VerifyOptions, cases_for
+from app.measure.verify.cases import PREDICTED, WITH_OPTIONS, VerifyOptions, cases_for, with_predictions
 from app.measure.verify.collect import Completion, Token
 from app.measure.verify.greedy import difference
-from app.measure.verify.predictions import with_predictions
 from app.workloads import Prompt
 from tests.fast.toy import CONTEXT, Toy
 from tests.fast.world import Drafting
@@ -69,14 +72,14 @@ def test_a_mask_that_is_lost_inside_a_draft_fails_though_the_token_is_the_likeli
 
 def test_an_option_that_a_server_refuses_is_named_and_an_error_fails(verify):
     outcome = verify(refuses=("min_p", 400))
-    assert (outcome.code, "does not take them: min_p." in outcome.out) == (0, True)
+    assert (outcome.code, "does not support them: min_p." in outcome.out) == (0, True)
     assert failed(verify("--json", refuses=("min_p", 500))) == [WITH_OPTIONS]
 
 
 def test_a_lost_min_p_fails_unless_the_reference_ignores_it_too(verify):
     assert failed(verify("--json", lost=["min_p"])) == [WITH_OPTIONS]
     outcome = verify(lost=["min_p"], reference={"lost": ["min_p"]})
-    assert (outcome.code, "does not take them: min_p." in outcome.out) == (0, True)
+    assert (outcome.code, "does not support them: min_p." in outcome.out) == (0, True)
 
 
 def test_a_server_that_never_samples_fails_even_with_no_logprobs(verify):
@@ -141,7 +144,7 @@ def test_each_server_has_its_own_key(verify):
     [
         (["--url=127.0.0.1:1"], "both --url and --reference-url"),
         (["m", "--url=127.0.0.1:1", "--reference-url=127.0.0.1:2"], "either a deployment"),
-        (["--url=127.0.0.1:1", "--reference-url=127.0.0.1:1/v1"], "one server"),
+        (["--url=127.0.0.1:1", "--reference-url=127.0.0.1:1/v1"], "the same server"),
         (["--url=127.0.0.1:1", "--reference-url=ftp://127.0.0.1"], "--reference-url is not"),
         (["s3://bucket/model"], "no drafter to verify"),
         ([], "No model was given"),
@@ -188,7 +191,7 @@ def test_a_tie_does_not_change_the_ranks():
     assert sorted(Token(text, logprob, top).rank for text, logprob in top) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("test", [sampled.same_depth, sampled.same_outcomes])
+@pytest.mark.parametrize("test", [sampled.same_ranks, sampled.same_outcomes])
 def test_honest_p_values_are_as_rare_as_they_say(test, monkeypatch):
     monkeypatch.setattr(sampled, "_SHUFFLES", 40)
     draw = random.Random(0)
@@ -204,7 +207,7 @@ def test_honest_p_values_are_as_rare_as_they_say(test, monkeypatch):
 
 def test_samples_that_never_vary_give_no_p_value():
     same = [sampled.Observation("prompt", "a", 0)] * 8
-    assert sampled.same_depth(same, same) is sampled.same_outcomes(same, same) is None
+    assert sampled.same_ranks(same, same) is sampled.same_outcomes(same, same) is None
 
 
 BOTH = ("lookup", "prediction")

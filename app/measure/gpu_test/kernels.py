@@ -4,25 +4,27 @@ import asyncio
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...errors import DraftgateError
 from ...utils import hardware
-from .report import GpuTestReport, ProcessRecord, StageResult
+from .harness import Harness
+from .report import StageResult
 
 REQUESTS, TOKENS, MAX_MICROSECONDS = 256, 32_000, 100
 _GPU_STEPS, _INTERPRETED_STEPS = 2000, 30
 _TIMEOUT_SECONDS = 900
-_NEEDS_GPU = StageResult("skipped", "It did not run, because it needs a GPU.")
+_SELFTEST = "draftgate.speculation.lookup.kernels.selftest"
 
 
-@dataclass(frozen=True)
 class Kernels:
-    report: GpuTestReport
-    logs: Path
-    environ: Mapping[str, str]
+    def __init__(self, harness: Harness) -> None:
+        self.harness, self.report = harness, harness.report
+
+    async def run(self) -> None:
+        await self.harness.run("kernels", self.parity)
+        await self.harness.run("graph", self.graph)
+        await self.harness.run("timing", self.timing)
 
     async def device(self) -> StageResult:
         self.report.device = await self._run("device")
@@ -37,7 +39,7 @@ class Kernels:
         if cards := hardware.describe()["gpus"]:
             hint = "Run this in the environment of a vLLM that is built for the GPU."
             return StageResult(
-                "fails", f"This machine has {cards[0]}, but torch is for a CPU. {hint}"
+                "fails", f"This machine has {cards[0]}, but torch is built for a CPU. {hint}"
             )
         return StageResult("skipped", "There is no GPU, so the other stages run on the CPU.")
 
@@ -48,13 +50,13 @@ class Kernels:
 
     async def graph(self) -> StageResult:
         if not self.report.has_gpu:
-            return _NEEDS_GPU
+            return StageResult.needs("a GPU")
         covered = await self._run("graph", _GPU_STEPS)
         return _compared(covered, f"in {covered['replays']} replays of {covered['graphs']} graphs")
 
     async def timing(self) -> StageResult:
         if not self.report.has_gpu:
-            return _NEEDS_GPU
+            return StageResult.needs("a GPU")
         times = await self._run("timing", REQUESTS, TOKENS)
         message = (
             f"A step of {REQUESTS} requests of {TOKENS:,} tokens takes {times['median_us']:.0f} µs "
@@ -64,17 +66,9 @@ class Kernels:
         return StageResult("passes" if verdict else "fails", message, times)
 
     async def _run(self, part: str, *sizes: int) -> dict[str, Any]:
-        log = self.logs / f"{part}.log"
-        self.report.processes[part] = ProcessRecord(log)
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "draftgate.speculation.lookup.kernels.selftest",
-            part,
-            *map(str, sizes),
-        ]
-        environ = {**self.environ, "TRITON_INTERPRET": "0" if self.report.has_gpu else "1"}
+        log = self.harness.add_process(part).log
+        command = [sys.executable, "-P", "-m", _SELFTEST, part, *map(str, sizes)]
+        environ = {**self.harness.environ, "TRITON_INTERPRET": "0" if self.report.has_gpu else "1"}
         with log.open("wb") as errors:
             process = await asyncio.create_subprocess_exec(
                 *command, env=environ, stdout=asyncio.subprocess.PIPE, stderr=errors
@@ -99,5 +93,5 @@ def _compared(covered: Mapping[str, int], where: str) -> StageResult:
     if not drafts:
         return StageResult("inconclusive", f"The lookup drafted nothing {where}.", covered)
     return StageResult(
-        "passes", f"{drafts} looked-up drafts equal the reference's, {where}.", covered
+        "passes", f"{drafts} drafts of the lookup match the reference, {where}.", covered
     )

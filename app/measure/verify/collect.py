@@ -1,34 +1,34 @@
 """Send the cases to one server, and keep what it answered."""
 
 import asyncio
-import dataclasses
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import httpx
 
 from ...errors import DraftgateError
 from ...workloads import Prompt
+from ..client.context_filter import fitting
 from ..client.counters import Counters
 from ..client.endpoint import Endpoint
 from ..client.refusals import with_hint
 from ..client.spec import LoadSpec, route_of
 from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
-from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, WITH_OPTIONS, Case, comparable
-from .options import VERSE_REST, VERSE_START, with_token_ids
-from .predictions import with_predictions
+from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, WITH_OPTIONS, Case, VerifyOptions, cases_for, comparable, with_predictions
+from .sampling_options import VERSE_REST, VERSE_START, with_token_ids
 
 logger = logging.getLogger(__name__)
 
-# How many alternatives to ask for at each position: the first that the server allows.
-_ALTERNATIVES = (20, 5, 2)
-# K is pinned, since `auto` might not draft at all. This verifies several positions in a step.
-_PINNED_TOKENS = 3
-# The counts by source are fetched from the engine twice a second.
+# The first of these counts that the server allows is asked for at each position.
+_TOP_LOGPROBS = (20, 5, 2)
+# K is pinned, since `auto` might not draft at all. At 3, a step verifies several positions.
+_PINNED_K = 3
+# The gateway fetches its counts by source from the engine only twice a second.
 _SOURCES_LAG_SECONDS = 0.7
 _BUSY = (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.GATEWAY_TIMEOUT)
 
@@ -37,12 +37,12 @@ _BUSY = (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.GATEWAY_TIMEOUT)
 class Token:
     text: str
     logprob: float
-    # The likeliest first.
+    # The top logprobs at this position, with the likeliest token first.
     top: Sequence[tuple[str, float]]
 
     @property
     def rank(self) -> int:
-        """Tied tokens get ranks of their own. In bfloat16, a tie may be on one server only."""
+        """Tied tokens get different ranks, because in bfloat16 only one server may have the tie."""
         mine = (-self.logprob, self.text)
         return sum((-logprob, text) < mine for text, logprob in self.top if text != self.text)
 
@@ -50,7 +50,7 @@ class Token:
 @dataclass(frozen=True)
 class Completion:
     text: str
-    # None from a server that gives no logprobs.
+    # This is None if the server gives no logprobs.
     tokens: Sequence[Token] | None
     cut_short: bool = False
     # Reasoning and tool calls, which are not in the text.
@@ -62,15 +62,13 @@ class Completion:
         return self.text or "".join(token.text for token in self.tokens or ())
 
 
-# In place of the answer to a sampling option that the server does not take.
+# This stands for the answer to a sampling option that the server does not support.
 REFUSED = Completion("", None)
 
 
 class Unanswered(Exception):
     def __init__(self, reason: str, *, busy: bool = False, refused: bool = False) -> None:
-        """`busy` is for a failure that says nothing about the drafter, and `refused` for a
-        request that the server does not take.
-        """
+        """A `busy` server says nothing about its drafter. A `refused` request got HTTP 400."""
         super().__init__(reason)
         self.busy, self.refused = busy, refused
 
@@ -87,26 +85,36 @@ class CaseResult:
 CaseResults = dict[str, CaseResult]
 
 
+async def prepare_cases(
+    endpoint: Endpoint, model: str, prompts: Sequence[Prompt], options: VerifyOptions
+) -> tuple[dict[str, Case], list[str]]:
+    """Return the cases, and the places of the prompts that are too long for this server."""
+    tokens = options.max_tokens
+    fitted = await fitting(endpoint, model, prompts, options.requests, tokens, options.chat)
+    whole = await with_history(endpoint, model, fitted.prompts, tokens)
+    return cases_for(whole, options), fitted.too_long
+
+
 async def collect(
-    endpoint: Endpoint, model: str, cases: Mapping[str, Case], server: str
+    endpoint: Endpoint, model: str, cases: Mapping[str, Case], label: str
 ) -> CaseResults:
     results: CaseResults = {}
-    looking = any(case.predicts for case in cases.values())
+    has_lookup = any(case.predicts for case in cases.values())
     greedy: dict[str, str] = {}
-    alternatives = await _max_alternatives(endpoint, model, next(iter(cases.values())))
+    top_logprobs = await _max_top_logprobs(endpoint, model, next(iter(cases.values())))
     for number, (name, case) in enumerate(cases.items(), 1):
-        logger.info("Verifying, %s, %d of %d: %s.", server, number, len(cases), name)
+        logger.info("Verifying, %s, %d of %d: %s.", label, number, len(cases), name)
         before = await endpoint.counters()
         try:
             asked = with_predictions(case, greedy) if case.predicts else case
             ask = _answers_with_options if name == WITH_OPTIONS else _answers
-            answers = await ask(endpoint, model, asked, alternatives)
+            answers = await ask(endpoint, model, asked, top_logprobs)
         except Unanswered as failure:
             results[name] = CaseResult([], failure=failure)
             continue
         if case.name == BATCHED:
             greedy = {p.where: a.written for p, a in zip(case.prompts, answers, strict=True)}
-        if looking:
+        if has_lookup:
             await asyncio.sleep(_SOURCES_LAG_SECONDS)
         after = await endpoint.counters()
         counters = after - before if before and after else None
@@ -122,16 +130,16 @@ async def collect_reference(
 
 
 async def collect_drafting(gateway: Gateway, cases: Mapping[str, Case], auto: bool) -> CaseResults:
-    """`collect`, for a gateway of our own. With `auto`, it needs the admin route."""
+    """Collect from a gateway that we started. With `auto`, run the greedy batch, then pin K."""
     ask = gateway.endpoint, gateway.model
     if not auto or not (state := await gateway.speculation())["choices"]:
         return await collect(*ask, cases, "with the drafter")
     on_auto = {ON_AUTO: cases[BATCHED]}
     if PREDICTED in cases:  # Only `auto` skips the drafter while the lookup drafts.
         on_auto[PREDICTED_ON_AUTO] = cases[PREDICTED]
-    moving = await collect(*ask, on_auto, "with the drafter")
-    await gateway.speculation(pin=min(_PINNED_TOKENS, state["max_speculative_tokens"]))
-    return moving | await collect(*ask, cases, "with the drafter")
+    unpinned = await collect(*ask, on_auto, "with the drafter")
+    await gateway.speculation(pin=min(_PINNED_K, state["max_speculative_tokens"]))
+    return unpinned | await collect(*ask, cases, "with the drafter")
 
 
 async def with_history(
@@ -139,7 +147,7 @@ async def with_history(
 ) -> list[Prompt]:
     """Give each turn that `follows` the turns before it, with this server's greedy answers.
 
-    Both servers then get the same prompts, even where their earlier answers would part at a tie.
+    Both servers then get the same prompts, even where their earlier answers would differ at a tie.
     """
     whole: list[Prompt] = []
     for prompt in prompts:
@@ -150,24 +158,24 @@ async def with_history(
             except Unanswered as failure:
                 raise DraftgateError(f"{whole[-1].where} was not answered: {failure}.") from failure
             history = [*whole[-1].messages, {"role": "assistant", "content": answer.text}]
-            prompt = dataclasses.replace(prompt, messages=history + prompt.messages, follows=False)
+            prompt = replace(prompt, messages=history + prompt.messages, follows=False)
         whole.append(prompt)
     return whole
 
 
 async def _answers_with_options(
-    endpoint: Endpoint, model: str, case: Case, alternatives: int
+    endpoint: Endpoint, model: str, case: Case, top_logprobs: int
 ) -> list[Completion]:
-    """One for each prompt. `REFUSED` stands for any that the server does not take."""
+    """Return an answer for each prompt, with `REFUSED` for any that the server cannot take."""
     ids = await _verse_ids(endpoint, model)
     prompts = [with_token_ids(prompt, ids) for prompt in case.prompts]
-    sent = dataclasses.replace(case, prompts=list(filter(None, prompts)))
-    answers = iter(await _answers(endpoint, model, sent, alternatives))
+    sent = replace(case, prompts=list(filter(None, prompts)))
+    answers = iter(await _answers(endpoint, model, sent, top_logprobs))
     return [next(answers) if prompt else REFUSED for prompt in prompts]
 
 
 async def _verse_ids(endpoint: Endpoint, model: str) -> list[int] | None:
-    """The tokens of `VERSE_REST`. None from a server that has no /tokenize."""
+    """Return the token ids of `VERSE_REST`, or None if the server has no /tokenize."""
 
     async def tokenized(text: str) -> list[int]:
         body = {"model": model, "prompt": text}
@@ -180,9 +188,9 @@ async def _verse_ids(endpoint: Endpoint, model: str) -> list[int] | None:
             return None
 
 
-async def _max_alternatives(endpoint: Endpoint, model: str, case: Case) -> int:
-    short = dataclasses.replace(case, prompts=case.prompts[:1], max_tokens=1)
-    for count in _ALTERNATIVES:
+async def _max_top_logprobs(endpoint: Endpoint, model: str, case: Case) -> int:
+    short = replace(case, prompts=case.prompts[:1], max_tokens=1)
+    for count in _TOP_LOGPROBS:
         try:
             await _answers(endpoint, model, short, count)
         except Unanswered:
@@ -192,7 +200,7 @@ async def _max_alternatives(endpoint: Endpoint, model: str, case: Case) -> int:
 
 
 async def _answers(
-    endpoint: Endpoint, model: str, case: Case, alternatives: int
+    endpoint: Endpoint, model: str, case: Case, top_logprobs: int
 ) -> list[Completion]:
     load = LoadSpec(model, case.prompts, case.max_tokens, chat=case.chat)
     waiting = enumerate(load.bodies(len(case.prompts)))
@@ -204,9 +212,13 @@ async def _answers(
             for number, body in waiting:
                 if failures:
                     return
-                more = {**case.sampling, **_logprobs(body, alternatives)}
+                body.update(case.sampling)
+                if top_logprobs and "messages" in body:
+                    body.update(logprobs=True, top_logprobs=top_logprobs)
+                elif top_logprobs:
+                    body.update(logprobs=top_logprobs)
                 try:
-                    answers[number] = await _ask(client, endpoint.url + route_of(body), body | more)
+                    answers[number] = await _ask(client, endpoint.url + route_of(body), body)
                 except Unanswered as failure:
                     if failure.refused and case.name == WITH_OPTIONS:
                         answers[number] = REFUSED
@@ -217,14 +229,6 @@ async def _answers(
     if failures:
         raise failures[0]
     return [answers[number] for number in sorted(answers)]
-
-
-def _logprobs(body: Mapping[str, Any], alternatives: int) -> dict[str, int]:
-    if not alternatives:
-        return {}
-    if "messages" in body:
-        return {"logprobs": True, "top_logprobs": alternatives}
-    return {"logprobs": alternatives}
 
 
 async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Completion:
@@ -249,7 +253,7 @@ async def _ask(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Com
 
 
 def _parsed(message: Mapping[str, Any]) -> str:
-    """Without the calls' ids, which are random."""
+    """Join the reasoning and the tool calls, without the calls' ids, which are random."""
     calls = (call["function"] for call in message.get("tool_calls") or ())
     reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
     return "".join([reasoning, *(f"{call['name']}({call['arguments']})" for call in calls)])
@@ -257,14 +261,8 @@ def _parsed(message: Mapping[str, Any]) -> str:
 
 def _tokens(logprobs: Mapping[str, Any]) -> list[Token] | None:
     if content := logprobs.get("content"):
-        rows = [
-            (
-                one["token"],
-                one["logprob"],
-                [(t["token"], t["logprob"]) for t in one["top_logprobs"]],
-            )
-            for one in content
-        ]
+        pair = itemgetter("token", "logprob")
+        rows = [(*pair(one), list(map(pair, one["top_logprobs"]))) for one in content]
     elif logprobs.get("tokens"):
         tops = (list(top.items()) for top in logprobs["top_logprobs"])
         rows = list(zip(logprobs["tokens"], logprobs["token_logprobs"], tops, strict=True))

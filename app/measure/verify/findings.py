@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-Verdict = Literal["passes", "fails", "inconclusive"]
+# From the worst to the best.
+Verdict = Literal["fails", "inconclusive", "passes"]
 # The one check that can fail although the output is right.
 LOOKUP_ERRORS = "lookup errors"
 
@@ -13,15 +14,15 @@ class Difference(BaseModel):
     """The first token at which two greedy answers diverge."""
 
     where: str
-    # From 1. Without logprobs it counts characters.
+    # This counts tokens from 1, or characters if there are no logprobs.
     position: int
-    # None where that answer had ended.
+    # A token is None if its answer had already ended.
     token: str | None
     reference_token: str | None
-    # In nats: by how much the reference prefers its own token.
+    # How much the reference prefers its own token, in nats.
     margin: float | None
     near_tie: bool
-    # Only when asked for.
+    # These are set only with --show-prompts.
     prompt: str | None = None
     after: str | None = None
 
@@ -63,5 +64,5 @@ class Verification(BaseModel):
     false_alarm_rate: float
     checks: list[Check]
     accuracy: Accuracy | None
-    # Over all the checks. None where the lookup was not put to the test.
+    # This sums all the checks, and is None if the lookup was not tested.
     looked_up: LookedUp | None = None

@@ -6,8 +6,19 @@ from typing import Any
 
 from ...workloads import Prompt
 from .cases import VerifyOptions
-from .collect import Completion, Token
+from .collect import REFUSED, Completion, Token
 from .findings import Difference
+
+
+def both_support(candidate: Completion, reference: Completion, prompt: Prompt) -> bool:
+    """Whether both servers applied the request's sampling options."""
+    if candidate is REFUSED or reference is REFUSED:
+        return False
+    if "min_p" not in prompt.extra:
+        return True
+    # A server that ignores min_p samples freely, and then no two answers are alike.
+    tokens = reference.tokens or ()
+    return bool(tokens) and all(one.logprob >= one.top[0][1] for one in tokens)
 
 
 def difference(
@@ -16,18 +27,14 @@ def difference(
     a: Sequence[str] = candidate.parsed + candidate.text
     b: Sequence[str] = reference.parsed + reference.text
     if candidate.tokens and reference.tokens:
-        a, b = (
-            [token.text for token in candidate.tokens],
-            [token.text for token in reference.tokens],
-        )
+        a = [token.text for token in candidate.tokens]
+        b = [token.text for token in reference.tokens]
     if a == b:
         return None
     place = next(place for place, (x, y) in enumerate(zip_longest(a, b)) if x != y)
-    margin = (
-        _margin(candidate.tokens, reference.tokens, place, prompt.extra)
-        if candidate.tokens and reference.tokens
-        else None
-    )
+    margin = None
+    if candidate.tokens and reference.tokens:
+        margin = _margin(candidate.tokens, reference.tokens, place, prompt.extra)
     return Difference(
         where=prompt.where,
         position=place + 1,
@@ -44,7 +51,7 @@ def _margin(
     candidate: Sequence[Token], reference: Sequence[Token], place: int, fields: Mapping[str, Any]
 ) -> float | None:
     if place >= min(len(candidate), len(reference)):
-        # One answer ended, with its EOS unlisted. EOS was at best the other answer's second choice.
+        # One answer ended, and its EOS is not listed. In the other, EOS was second at best.
         margin = _lead(max(candidate, reference, key=len)[place])
     elif top := reference[place].top:
         ours, theirs = candidate[place], reference[place]

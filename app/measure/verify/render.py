@@ -6,7 +6,7 @@ from .findings import LOOKUP_ERRORS, Accuracy, Check, Difference, LookedUp, Veri
 
 _VERDICTS = {
     "passes": "It passes: no change in the output was found.",
-    "fails": "It fails: the output is not the reference's.",
+    "fails": "It fails: the output differs from the reference's.",
     "inconclusive": "It is inconclusive: not every check could be made.",
 }
 _SHOWN = 3
@@ -48,7 +48,7 @@ def describe_lookup(counts: LookedUp) -> str:
 def describe_method(verification: Verification) -> str:
     return (
         f"A near tie is a margin of up to {verification.tie_margin:g} nats. The sampled checks "
-        f"together fail an honest server in at most {verification.false_alarm_rate:.1%} of runs."
+        f"together fail a correct server in at most {verification.false_alarm_rate:.1%} of runs."
     )
 
 

@@ -13,6 +13,7 @@ from statistics import mean
 import numpy as np
 from numpy.typing import NDArray
 
+from .cases import Case
 from .collect import Completion
 
 _BATCHES, _SHUFFLES = 10, 5000
@@ -23,9 +24,15 @@ Array = NDArray[np.float64]
 @dataclass(frozen=True)
 class Observation:
     stratum: Hashable
-    # What was sampled, and how far down the model's own order of likelihood that was.
+    # What was sampled, and the log of its rank in the model's own order of likelihood.
     outcome: str
-    depth: float | None
+    log_rank: float | None
+
+
+def observations(
+    observe: Callable[[str, Completion], Observation | None], case: Case, answers: Sequence[Completion]
+) -> list[Observation]:
+    return list(filter(None, map(observe, (prompt.where for prompt in case.prompts), answers)))
 
 
 def second_token(prompt: str, answer: Completion) -> Observation | None:
@@ -44,12 +51,12 @@ def later_tokens(prompt: str, answer: Completion) -> Observation | None:
     return Observation(prompt, "", mean(math.log1p(token.rank) for token in answer.tokens[1:]))
 
 
-def same_depth(candidate: Sequence[Observation], reference: Sequence[Observation]) -> float | None:
-    """Temperature, top-p and top-k all change how far down the order a sample reaches.
+def same_ranks(candidate: Sequence[Observation], reference: Sequence[Observation]) -> float | None:
+    """Temperature, top-p and top-k all change the ranks of the tokens that are sampled.
 
-    Rounding can swap two tokens at the edge of top-p or top-k, but does not change that.
+    Rounding can swap two tokens at the edge of top-p or top-k, but does not change the ranks.
     """
-    return _p_value(candidate, reference, _depths, lambda sums: np.abs(sums.sum(axis=1)))
+    return _p_value(candidate, reference, _ranks, lambda sums: np.abs(sums.sum(axis=1)))
 
 
 def same_outcomes(
@@ -59,8 +66,8 @@ def same_outcomes(
     return _p_value(candidate, reference, _outcomes, lambda sums: (sums**2).sum(axis=1))
 
 
-def _depths(stratum: Sequence[Observation]) -> Array:
-    return np.array([[one.depth or 0.0] for one in stratum])
+def _ranks(stratum: Sequence[Observation]) -> Array:
+    return np.array([[one.log_rank or 0.0] for one in stratum])
 
 
 def _outcomes(stratum: Sequence[Observation]) -> Array:
@@ -76,7 +83,7 @@ def _p_value(
     features: Callable[[Sequence[Observation]], Array],
     statistic: Callable[[Array], Array],
 ) -> float | None:
-    """None if no exchange changes anything, so that the test could never have failed."""
+    """Return None if no exchange changes anything, since the test could then never fail."""
     strata: defaultdict[Hashable, tuple[list[Observation], ...]] = defaultdict(lambda: ([], []))
     for server, observations in enumerate((candidate, reference)):
         for one in observations:

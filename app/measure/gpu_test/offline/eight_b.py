@@ -1,4 +1,4 @@
-"""Qwen3-8B and its DSpark drafter in shape alone. vLLM fills them with `--load-format dummy`."""
+"""The configs of Qwen3-8B and its DSpark drafter. `--load-format dummy` makes up their weights."""
 
 import json
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Tiny random targets and drafters for the five trained methods, in their published layouts.
 
-Only four tokens can win in any output head. A random drafter is so right about one time in four,
+Only four tokens can win in any output head. So a random drafter is right about one time in four,
 and both acceptance and rejection happen.
 """
 

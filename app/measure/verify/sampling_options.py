@@ -1,4 +1,4 @@
-"""Short requests for the sampling options, each of which must hold at every position of a draft.
+"""Short requests that test whether each sampling option applies at every position of a draft.
 
 The prompts repeat themselves, so that any drafter's tokens are accepted until the option acts.
 """
@@ -52,7 +52,7 @@ OPTION_PROMPTS = [
 
 
 def with_token_ids(prompt: Prompt, ids: Sequence[int] | None) -> Prompt | None:
-    """None if it needs ids, and there are none."""
+    """Replace positions in `VERSE_REST` with token ids. Return None if it needs ids it lacks."""
     extra = dict(prompt.extra)
     for name in extra.keys() & set(_ID_FIELDS):
         if not ids:
