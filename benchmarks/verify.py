@@ -48,7 +48,7 @@ def measure(args: argparse.Namespace, folder: Path) -> bool:
         print(f"vllm serve, {name}: {stock['verdict']}")
         for check in stock["checks"]:
             print(f"  {check['verdict']}, {check['name']}: {check['message']}")
-    print(f"Greedy answers of Draftgate that differed: {len(margins)}, by up to {max(margins, default=0)}")
+    print(f"Draftgate's answers that differed: {len(margins)}, by up to {max(margins, default=0)}")
     print(f"Lowest p-value of Draftgate: {min(check['p_value'] or 1 for check in checks):.2g}")
     caught = all(stock["verdict"] == "fails" for stock, _ in by_drafter)
     return caught and all(run["verdict"] != "fails" for run in ours)

@@ -15,8 +15,8 @@ from .numbers import at_least, duration
 
 if TYPE_CHECKING:
     from ..measure.gpu_test.harness import Harness
-    from ..measure.gpu_test.report import GpuTestReport
     from ..measure.gpu_test.online import DeploymentUnderTest
+    from ..measure.gpu_test.report import GpuTestReport
 
 _OF_KERNELS = ("kernels", "graph", "timing")
 _STAGES = (*_OF_KERNELS, "auto", "lookup", "fixed-k", "race")
@@ -84,7 +84,7 @@ def _run_stages(
 
     report, kernels = harness.report, Kernels(harness)
     run_to_end(harness.run("device", kernels.device))
-    servers: OnlineStages | OfflineStages | None = None
+    server_stages = None
     # These stages are prepared before the kernels run, so that wrong usage is refused early.
     if wanted := [name for name in report.stages if name not in ("device", *_OF_KERNELS)]:
         try:
@@ -92,18 +92,18 @@ def _run_stages(
                 require_vllm()  # The offline stages import packages that come with vLLM.
                 from ..measure.gpu_test.offline.stages import OfflineStages
 
-                servers = OfflineStages(harness, args.turns)
+                server_stages = OfflineStages(harness, args.turns).run
             else:
                 under_test = _under_test(rest, args, report.has_gpu)
                 report.redactor.hide(under_test.launcher.secrets)
-                servers = OnlineStages(harness, under_test, prompts, args.turns)
+                server_stages = OnlineStages(harness, under_test, prompts, args.turns).run
         except DraftgateError as error:
             if rest and isinstance(error, UsageError):
                 raise
             report.stages |= dict.fromkeys(wanted, StageResult("fails", str(error)))
     run_to_end(kernels.run())
-    if servers:
-        run_to_end(servers.run())
+    if server_stages:
+        run_to_end(server_stages())
 
 
 def _under_test(rest: list[str], args: argparse.Namespace, gpu: bool) -> "DeploymentUnderTest":

@@ -41,7 +41,7 @@ async def _report(args: argparse.Namespace) -> int:
 
 
 def gateway_key(given: str | None) -> str | None:
-    """Fall back on the gateway's own variables, as in its container. Prefer a key with no limits."""
+    """By default the key is from the gateway's own variables, and one with no limits if any."""
     from ..keys.file import is_hash, read_key_file
 
     variables = (os.environ.get(name, "").strip() for name in ("DRAFTGATE_API_KEY", "VLLM_API_KEY"))

@@ -121,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="draftgate verify",
         usage="%(prog)s (the arguments of `draftgate serve` | --url URL --reference-url URL) "
         "[options]",
-        description="Check that speculation does not change the output. It exits 0 only if it passes.",
+        description="Check that a drafter does not change the output, and exit 0 only if so.",
         epilog="example: draftgate verify --preset qwen3-8b-dspark --workload gsm8k",
         allow_abbrev=False,
     )

@@ -33,7 +33,9 @@ class SmokeCheck:
     message: str
 
 
-async def smoke(gateway: Endpoint, prometheus: str | None, grafana: str | None, wait: float) -> AsyncIterator[SmokeCheck]:
+async def smoke(
+    gateway: Endpoint, prometheus: str | None, grafana: str | None, wait: float
+) -> AsyncIterator[SmokeCheck]:
     async with httpx.AsyncClient(timeout=10) as anonymous:
 
         async def succeeds(url: str) -> bool:
@@ -118,7 +120,9 @@ async def _prometheus(client: httpx.AsyncClient, url: str, model: str, wait: flo
         return SmokeCheck("prometheus", "ok", "It has counted the gateway's tokens.")
     if series is None:
         return SmokeCheck("prometheus", "failed", "It answers no query. Check the URL and its log.")
-    return SmokeCheck("prometheus", "failed", "It has no data of this model. See its /targets page.")
+    return SmokeCheck(
+        "prometheus", "failed", "It has no data of this model. See its /targets page."
+    )
 
 
 async def _grafana(client: httpx.AsyncClient, url: str, wait: float) -> SmokeCheck:

@@ -198,7 +198,9 @@ def _advice(verdict: Verdict, now: Snapshot, counts: Counter[str]) -> str:
         return f"No change is needed. To compare other drafters, {_TUNE}."
     if not auto:
         low = counts["decode_tokens"] < _LOSING_TOKENS_PER_STEP * counts["decode_steps"]
-        doubt = "With so few tokens per step, a gain is unlikely. " * (low and verdict == "unmeasured")
+        doubt = "With so few tokens per step, a gain is unlikely. " * (
+            low and verdict == "unmeasured"
+        )
         return f"{doubt}Use `--spec-tokens auto`, which measures the gain and follows the load."
     if verdict == "unmeasured":
         return "Ask again after more traffic. `auto` times K=0 by itself."

@@ -58,7 +58,7 @@ class Trainer:
         own = {
             # On a GPU, speculators would compile its models again for each length of batch.
             "TORCHDYNAMO_DISABLE": "1",
-            "PYTHONSAFEPATH": "1",  # Or a `drafters` in the working directory would shadow ours.
+            "PYTHONSAFEPATH": "1",  # Otherwise a local `drafters` folder would shadow ours.
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         with log.open("wb") as output:
@@ -89,6 +89,8 @@ def _failure(log: Path, status: int) -> DraftgateError:
     if not found:
         cause = f"The trainer ended with status {status}."
         if status == -9:
-            cause = "The trainer was killed, perhaps for lack of memory. Free some, and run it again."
+            cause = (
+                "The trainer was killed, perhaps for lack of memory. Free some, and run it again."
+            )
     kind = UsageError if status == UsageError.exit_code else DraftgateError
     return kind(printable(f"{cause} Its log is {log}."))

@@ -11,7 +11,13 @@ import pytest
 import setuptools  # noqa: F401
 
 from app.measure.verify import sampled
-from app.measure.verify.cases import PREDICTED, WITH_OPTIONS, VerifyOptions, cases_for, with_predictions
+from app.measure.verify.cases import (
+    PREDICTED,
+    WITH_OPTIONS,
+    VerifyOptions,
+    cases_for,
+    with_predictions,
+)
 from app.measure.verify.collect import Completion, Token
 from app.measure.verify.greedy import difference
 from app.workloads import Prompt

@@ -80,7 +80,9 @@ class OnlineStages:
         # `auto` may rightly draft nothing in one of the two cases, but not in both.
         if not any(check.accepted_tokens for check in verification.checks):
             message, verification.verdict = "No draft token was accepted.", "inconclusive"
-            verification.checks.append(Check(name="drafts", verdict="inconclusive", message=message))
+            verification.checks.append(
+                Check(name="drafts", verdict="inconclusive", message=message)
+            )
         result, state = StageResult.of(verification, "K on auto"), await gateway.speculation()
         result = replace(result, figures={**result.figures, "speculation": state})
         for engine in state["engines"]:
@@ -110,7 +112,10 @@ class OnlineStages:
 
     async def _against_vllm(self) -> StageResult:
         gateway, race = await self._on_auto(), self._race
-        count, server = (race.turns + 1) * max(race.concurrencies), (gateway.endpoint, gateway.model)
+        count, server = (
+            (race.turns + 1) * max(race.concurrencies),
+            (gateway.endpoint, gateway.model),
+        )
         fitted = await fitting(*server, self._prompts, count, race.max_tokens, chat=True)
         fixed = self._with_k(self._k)
         async with self._harness.stock_vllm(self._launcher, fixed, self._vllm_variables) as stock:

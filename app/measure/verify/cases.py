@@ -143,7 +143,15 @@ def cases_for(prompts: Sequence[Prompt], options: VerifyOptions) -> dict[str, Ca
             Case(SAMPLED_REPEATING, many, few, _REPEATED_TOKENS // 3, False, {"temperature": 1.3}),
             Case(PREDICTED, predicted, 1, tokens, chat, predicts=BATCHED),
             # Of the settings, top_k departs from the greedy answer most often.
-            Case(SAMPLED_PREDICTED, sampled, few, length, chat, SETTINGS["top_k"], on_workload("top_k")),
+            Case(
+                SAMPLED_PREDICTED,
+                sampled,
+                few,
+                length,
+                chat,
+                SETTINGS["top_k"],
+                on_workload("top_k"),
+            ),
         ]
     cases.append(Case(WITH_OPTIONS, OPTION_PROMPTS, few, OPTION_TOKENS, False, {}))
     return {case.name: case for case in cases}
@@ -160,10 +168,14 @@ def with_predictions(case: Case, answers: Mapping[str, str]) -> Case:
         right = answers.get(prompt.where) or _UNRELATED
         third = len(right) // 3
         # The server must realign after an insertion, and again after a deletion.
-        near = right[:third] + _INSERTED + right[third : 2 * third] + right[2 * third + third // 4 :]
+        near = (
+            right[:third] + _INSERTED + right[third : 2 * third] + right[2 * third + third // 4 :]
+        )
         # Its start is right, so that the rest is drafted and has to be rejected.
         wrong = right[: len(right) // 8] + _UNRELATED
-        prompts.append(with_prediction(prompt, (right, near, wrong)[3 * number // len(case.prompts)]))
+        prompts.append(
+            with_prediction(prompt, (right, near, wrong)[3 * number // len(case.prompts)])
+        )
     return replace(case, prompts=prompts)
 
 

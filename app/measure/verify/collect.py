@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
@@ -19,7 +19,18 @@ from ..client.refusals import with_hint
 from ..client.spec import LoadSpec, route_of
 from ..client.stream import describe_error, describe_refusal
 from ..launch.launcher import Gateway
-from .cases import BATCHED, ON_AUTO, PREDICTED, PREDICTED_ON_AUTO, WITH_OPTIONS, Case, VerifyOptions, cases_for, comparable, with_predictions
+from .cases import (
+    BATCHED,
+    ON_AUTO,
+    PREDICTED,
+    PREDICTED_ON_AUTO,
+    WITH_OPTIONS,
+    Case,
+    VerifyOptions,
+    cases_for,
+    comparable,
+    with_predictions,
+)
 from .sampling_options import VERSE_REST, VERSE_START, with_token_ids
 
 logger = logging.getLogger(__name__)
@@ -261,7 +272,7 @@ def _parsed(message: Mapping[str, Any]) -> str:
 
 def _tokens(logprobs: Mapping[str, Any]) -> list[Token] | None:
     if content := logprobs.get("content"):
-        pair = itemgetter("token", "logprob")
+        pair: Callable[[Any], tuple[str, float]] = itemgetter("token", "logprob")
         rows = [(*pair(one), list(map(pair, one["top_logprobs"]))) for one in content]
     elif logprobs.get("tokens"):
         tops = (list(top.items()) for top in logprobs["top_logprobs"])

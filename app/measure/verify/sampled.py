@@ -30,7 +30,9 @@ class Observation:
 
 
 def observations(
-    observe: Callable[[str, Completion], Observation | None], case: Case, answers: Sequence[Completion]
+    observe: Callable[[str, Completion], Observation | None],
+    case: Case,
+    answers: Sequence[Completion],
 ) -> list[Observation]:
     return list(filter(None, map(observe, (prompt.where for prompt in case.prompts), answers)))
 

@@ -140,7 +140,10 @@ class Training:
     def _save(self) -> None:
         began = time.monotonic()
         self._progress.peak_memory_bytes = self._ranks.peak_memory_bytes()
-        state = {"weights": self._learner.weights(), "optimizer": self._learner.optimizer.state_dict()}
+        state = {
+            "weights": self._learner.weights(),
+            "optimizer": self._learner.optimizer.state_dict(),
+        }
         save(state | {"progress": self._progress.model_dump()}, self._state)
         for outdated in {*self._job.work.glob("best-*.pt")} - {self._best}:
             outdated.unlink()

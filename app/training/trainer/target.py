@@ -32,7 +32,9 @@ def target_bytes(models: Models, device: torch.device) -> int:
 
 
 class Target:
-    def __init__(self, models: Models, layers: Sequence[int], device: torch.device, spread: bool) -> None:
+    def __init__(
+        self, models: Models, layers: Sequence[int], device: torch.device, spread: bool
+    ) -> None:
         """As in vLLM, `layers` are the layers whose inputs the drafter reads."""
         model = AutoModelForCausalLM.from_pretrained(
             models.target,

@@ -17,9 +17,9 @@ from . import Trainee, activation_bytes
 
 class DraftModel(Trainee):
     def __init__(self, models: Models, examples: Iterable[Example] | None) -> None:
-        options = {"trust_remote_code": models.trust_remote_code}
-        self.model = AutoModelForCausalLM.from_pretrained(models.start_from, dtype="auto", **options)
-        self._tokenizer = AutoTokenizer.from_pretrained(models.start_from, **options)
+        folder, options = models.start_from, {"trust_remote_code": models.trust_remote_code}
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", **options)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, **options)
         self._stored_dtype = self.model.dtype
         self.model.float()
 

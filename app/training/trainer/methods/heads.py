@@ -22,7 +22,7 @@ from .published import load_head
 
 _MAX_VOCABULARY = 32_000
 _VOCABULARY_STEP = 64  # vLLM pads an output head to a multiple of this.
-# Of a target with fewer layers, a new drafter reads the last three, and not the usual choice.
+# If the target has fewer layers than this, a new drafter reads its last three.
 _MIN_USUAL_LAYERS = 8
 # A new block drafter has a layer for every six of the target's, up to the published drafters' five.
 _TARGET_LAYERS_PER_LAYER, _MAX_BLOCK_LAYERS = 6, 5
@@ -101,7 +101,7 @@ class Eagle3Head(Head):
         """Each token goes with the hidden states of the token before it."""
         inputs = super().inputs(batch)
         inputs["hidden_states"] = inputs["hidden_states"].roll(1, dims=1)
-        inputs["document_ids"][inputs["position_ids"] == 0] = -1  # A first token has no such states.
+        inputs["document_ids"][inputs["position_ids"] == 0] = -1  # No token precedes these.
         return inputs
 
     def evaluate(self, batch: Batch) -> tuple[float, torch.Tensor]:
@@ -119,7 +119,9 @@ class BlockHead(Head):
     """DFlash and DSpark, which draft a whole block after an anchor token."""
 
     def shape(self) -> dict[str, object]:
-        layers = min(_MAX_BLOCK_LAYERS, -(-self._target.num_hidden_layers // _TARGET_LAYERS_PER_LAYER))
+        layers = min(
+            _MAX_BLOCK_LAYERS, -(-self._target.num_hidden_layers // _TARGET_LAYERS_PER_LAYER)
+        )
         return {"num_layers": layers, "full_attention_indices": [*range(layers)], "block_size": 8}
 
     def build(self, examples: Iterable[Example] | None) -> torch.nn.Module:

@@ -39,7 +39,8 @@ class MtpHead(Head):
                 f"a {self._target.model_type} model. Use --method eagle3."
             )
         model = MTPDraftModel.from_training_args(self._target, **self._settings)
-        weights = MTPConverter().convert_to_state_dict(self._models.start_from or self._models.target)
+        source = self._models.start_from or self._models.target
+        weights = MTPConverter().convert_to_state_dict(source)
         missing, unexpected = model.load_state_dict(weights, strict=False)
         if odd := [*unexpected, *(name for name in missing if name.startswith("mtp_layers."))]:
             raise UsageError(
