@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from app.cpu.policy.skipping import SkippingPolicy, SkippingStep
+from app.cpu.policy.drafter_prefill import SkippingStep
+from app.cpu.policy.skipping import SkippingPolicy
 from app.speculation.policy import Steering, Step
 from app.speculation.policy.policy import Policy
 from app.speculation.policy.steering import PolicyFactory
@@ -21,12 +22,12 @@ class World:
 
     # A step's time, from the batch size and K.
     seconds: Callable[[int, int], float]
-    # From K: for each position, the share of the drafts that are accepted that far.
+    # Given K, the share of the drafts that are accepted as far as each position.
     survival: Callable[[int], Sequence[float]]
     batch: int = 1
     noise: float = 0.1
-    # Steps in flight besides the one that runs: 1 under asynchronous scheduling.
-    lag: int = 1
+    # How many steps are scheduled ahead of the one that runs. It is 1 under async scheduling.
+    steps_ahead: int = 1
     # Whether a step's output comes before its drafts are made, as on a GPU.
     drafts_late: bool = False
     # Seconds and prompt tokens that a step has besides its decoding.
@@ -78,7 +79,7 @@ class SimulatedDrafter:
         return world.batch * self.shadow_draft_tokens() if world.drafter_token_seconds else 0
 
     def mean_remaining_tokens(self) -> float:
-        return math.inf  # As where no request has a max_tokens.
+        return math.inf  # No request has a `max_tokens`.
 
     def shadow_draft_tokens(self) -> int:
         return min(self.skipped_steps, self._world.request_length)
@@ -88,13 +89,13 @@ class SimulatedDrafter:
 
 
 class EngineSimulator:
-    def __init__(self, world: World, choices: Sequence[int], start: int, seed: int = 0) -> None:
+    def __init__(self, world: World, k_values: Sequence[int], start: int, seed: int = 0) -> None:
         self.world = world
         self._drafter = SimulatedDrafter(world)
         make_policy: PolicyFactory = Policy
         if world.drafter_token_seconds:
             make_policy = partial(SkippingPolicy, self._drafter)
-        self.steering = Steering(choices, start, world.drafts_late, make_policy)
+        self.steering = Steering(k_values, start, world.drafts_late, make_policy)
         self._random = random.Random(seed)
         # For each step: its K, and whether it makes a shadow draft.
         self._in_flight: deque[tuple[int, bool]] = deque()
@@ -105,7 +106,7 @@ class EngineSimulator:
         run, controller = SimulatedRun(), controller or self.steering
         for _ in range(num_steps):
             started = time.perf_counter()
-            while len(self._in_flight) <= self.world.lag:
+            while len(self._in_flight) <= self.world.steps_ahead:
                 self._drafter.shadow_draft_requested = False
                 k = controller.choose(self.world.batch, self._now)
                 self._in_flight.append((k, self._drafter.shadow_draft_requested))

@@ -1,4 +1,4 @@
-"""The simplest policy that could work: the baseline that the real one is simulated against."""
+"""The simplest policy that could work: the real one is simulated against it."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ class MovingAveragePolicy:
     It times only steps with no prefill, and tries every K once in each bucket. It is not tuned.
     """
 
-    def __init__(self, choices: Sequence[int], start: int, drafts_late: bool) -> None:
-        self._choices, self._drafts_late = choices, drafts_late
+    def __init__(self, k_values: Sequence[int], start: int, drafts_late: bool) -> None:
+        self._k_values, self._drafts_late = k_values, drafts_late
         self.num_spec_tokens = self._last_k = start
         self._seconds: dict[tuple[int, int], float] = {}
-        self._survival = [0.7 ** (position + 1) for position in range(choices[-1])]
-        self._drafts_seen = [0] * choices[-1]
+        self._survival = [0.7 ** (position + 1) for position in range(k_values[-1])]
+        self._drafts_seen = [0] * k_values[-1]
         self._in_flight: deque[tuple[int, int]] = deque()
         self._num_steps, self._last_end = 0, 0.0
 
@@ -46,13 +46,13 @@ class MovingAveragePolicy:
             self._survival[position] += gain * (accepted / batch - self._survival[position])
 
     def _choose(self, bucket: int) -> int:
-        choices = self._choices
-        if untimed := [k for k in choices if (bucket, k) not in self._seconds]:
+        k_values = self._k_values
+        if untimed := [k for k in k_values if (bucket, k) not in self._seconds]:
             return min(untimed, key=lambda k: abs(k - self.num_spec_tokens))
         tokens = list(accumulate(self._survival, initial=1.0))
-        self.num_spec_tokens = max(choices, key=lambda k: tokens[k] / self._seconds[bucket, k])
+        self.num_spec_tokens = max(k_values, key=lambda k: tokens[k] / self._seconds[bucket, k])
         period, phase = divmod(self._num_steps, _EXPLORATION_PERIOD)
         if phase >= _EXPLORATION_STEPS:
             return self.num_spec_tokens
-        neighbour = choices.index(self.num_spec_tokens) + (1 if period % 2 else -1)
-        return choices[min(max(neighbour, 0), len(choices) - 1)]
+        neighbour = k_values.index(self.num_spec_tokens) + (1 if period % 2 else -1)
+        return k_values[min(max(neighbour, 0), len(k_values) - 1)]

@@ -1,4 +1,4 @@
-"""SweepReplay sweeps of K from a cold start, through the real policy and a plain baseline."""
+"""Replay sweeps of K from a cold start, through the real policy and through a simple one."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ from benchmarks.adaptive.moving_average import MovingAveragePolicy
 from testkit.simulator import EngineSimulator, World
 
 STEPS = 2000
-# The sweeps state no concurrency. A single request gives the least evidence of acceptance.
+# The sweeps do not give their concurrency. A single request gives the least evidence of acceptance.
 BATCHES = (1, 32, 256)
 MEAN_TARGET, WORST_TARGET, MICROSECONDS_TARGET = 0.97, 0.90, 50
 _NAME = ("target_model", "method", "drafter_checkpoint", "dataset")
@@ -37,7 +37,7 @@ class SweepReplay:
     batch: int
     share_of_best: float
     microseconds: float
-    is_baseline: bool
+    is_simple: bool
 
 
 def read_sweeps(path: Path) -> list[PublishedSweep]:
@@ -67,25 +67,25 @@ def read_sweeps(path: Path) -> list[PublishedSweep]:
     return list(sweeps.values())
 
 
-def replay(sweep: PublishedSweep, batch: int, seed: int, baseline: bool = False) -> SweepReplay:
-    """The policy has only a GPU's choices of K, and is compared with the best K of the sweep."""
-    choices = [k for k in choices_up_to(max(sweep.costs), graphs=True) if k in sweep.costs]
+def replay(sweep: PublishedSweep, batch: int, seed: int, simple: bool = False) -> SweepReplay:
+    """The policy has only a GPU's K values, and is compared with the best K of the sweep."""
+    k_values = [k for k in choices_up_to(max(sweep.costs), graphs=True) if k in sweep.costs]
     world = World(lambda _, k: sweep.costs[k] / 100, sweep.survival.__getitem__, batch)
     world.drafts_late = True
-    start = choices[1]  # The smallest K above 0, which is seldom the best.
-    controller = MovingAveragePolicy(choices, start, world.drafts_late) if baseline else None
-    run = EngineSimulator(world, choices, start, seed).run(STEPS, controller)
+    start = k_values[1]  # The smallest K above 0, which is seldom the best.
+    controller = MovingAveragePolicy(k_values, start, world.drafts_late) if simple else None
+    run = EngineSimulator(world, k_values, start, seed).run(STEPS, controller)
     best = max(map(world.throughput, sweep.costs))
     microseconds = 1e6 * run.policy_seconds / STEPS
-    return SweepReplay(sweep.name, batch, run.throughput / best, microseconds, baseline)
+    return SweepReplay(sweep.name, batch, run.throughput / best, microseconds, simple)
 
 
 def replay_all(sweeps: Sequence[PublishedSweep], seeds: int) -> Iterator[SweepReplay]:
     for batch in BATCHES:
         for number, sweep in enumerate(sweeps):
             for seed in range(seeds):
-                for baseline in (False, True):
-                    yield replay(sweep, batch, 1000 * number + seed, baseline)
+                for simple in (False, True):
+                    yield replay(sweep, batch, 1000 * number + seed, simple)
 
 
 def report(replays: Sequence[SweepReplay]) -> tuple[str, bool]:
@@ -95,20 +95,20 @@ def report(replays: Sequence[SweepReplay]) -> tuple[str, bool]:
         "|---|---|---|---|---|---|",
     ]
     met = True
-    for batch, baseline in product(BATCHES, (False, True)):
-        runs = [run for run in replays if (run.batch, run.is_baseline) == (batch, baseline)]
+    for batch, simple in product(BATCHES, (False, True)):
+        runs = [run for run in replays if (run.batch, run.is_simple) == (batch, simple)]
         average, time = mean(r.share_of_best for r in runs), mean(r.microseconds for r in runs)
         worst = min(runs, key=lambda run: run.share_of_best)
         shares = (f"{average:.3f}", f"{worst.share_of_best:.3f}")
         cells = (
             batch,
-            "moving average" if baseline else "auto",
+            "moving average" if simple else "auto",
             *shares,
             worst.sweep,
             f"{time:.0f}",
         )
         lines.append(f"| {' | '.join(map(str, cells))} |")
-        if not baseline:
+        if not simple:
             met &= average >= MEAN_TARGET and worst.share_of_best >= WORST_TARGET
             met &= time < MICROSECONDS_TARGET
     targets = f"{MEAN_TARGET} on average, {WORST_TARGET} at worst, under {MICROSECONDS_TARGET} µs"

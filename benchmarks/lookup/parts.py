@@ -35,8 +35,8 @@ def replay(args: argparse.Namespace, folder: Path) -> bool:
     if not (requests := _requests(args, folder)):
         return True
     lines, met = [], True
-    model = max(_model_alone(requests, depth) for depth in range(1, 9))
-    lines.append(("The model alone, at its best K", f"{model:.2f}", ""))
+    model = max(_drafter_alone(requests, k) for k in range(1, 9))
+    lines.append(("The drafter alone, at its best K", f"{model:.2f}", ""))
     for mode, (scope, target) in _MODES.items():
         scoped = [replace(request, scope=scope) for request in requests]
         alone = max(_lookup_alone(scoped, width) for width in (7, 15, 31))
@@ -92,15 +92,15 @@ def _seconds(work: Callable[[Waves], object], waves: Waves) -> float:
     return min(timeit.repeat(lambda: work(waves), number=1, repeat=3))
 
 
-def _model_alone(requests: Sequence[KnownAnswer], depth: int) -> float:
+def _drafter_alone(requests: Sequence[KnownAnswer], k: int) -> float:
     totals = ServedTotals()
     for request in requests:
         done = 1
         while done < len(request.answer):
             done += 1 + common_prefix_length(
-                request.guesses[done : done + depth], request.answer[done:]
+                request.guesses[done : done + k], request.answer[done:]
             )
-            totals.seconds += gpu_like(depth, depth)
+            totals.seconds += gpu_like(k, k)
         totals.tokens += len(request.answer) - 1
     return totals.speed
 

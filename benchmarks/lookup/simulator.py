@@ -28,7 +28,7 @@ def gpu_like(width: int, passes: int) -> float:
 class KnownAnswer:
     prompt: Sequence[int]
     answer: Sequence[int]
-    # For each token of the answer, what the model drafts there if all before it is right.
+    # For each token of the answer, what the drafter proposes there if all before it is right.
     guesses: Sequence[int]
     prediction: Sequence[int] = ()
     scope: int = 0
@@ -63,22 +63,22 @@ class LookupSimulator:
         runner: EngineTraits,
         cost: StepCost,
         widths: Sequence[int] = (15,),
-        depth: int = 6,
+        max_k: int = 6,
         noise: float = 0.05,
         seed: int = 0,
     ) -> None:
-        choices = choices_up_to(depth)
-        self.steering = Steering(choices, min(3, depth))
-        self._width, all_widths = max(depth, *widths), sorted({*choices, *widths})
+        k_values = choices_up_to(max_k)
+        self.steering = Steering(k_values, min(3, max_k))
+        self._max_width, all_widths = max(max_k, *widths), sorted({*k_values, *widths})
         self.planner = (
             DevicePlanner(self.steering, all_widths, True, runner, alive=())
             if runner.drafts_late
-            else HostPlanner(self.steering, self._width, True, runner)
+            else HostPlanner(self.steering, self._max_width, True, runner)
         )
-        self._searches = Searches(self._width, _VOCABULARY, shared=True)
+        self._searches = Searches(self._max_width, _VOCABULARY, shared=True)
         self._runner, self._cost, self._noise = runner, cost, noise
         self._random, self._now, self._count = random.Random(seed), 0.0, 0
-        self._depth = 0
+        self._k = 0
         self._in_flight: deque[tuple[Step, VerifiedDrafts, list[Draft | None], float]] = deque()
 
     def serve(self, waves: Sequence[Sequence[KnownAnswer]]) -> ServedTotals:
@@ -109,15 +109,15 @@ class LookupSimulator:
                 one.length = width
         for req_id in planner.to_track(req_ids):
             planner.tracker.add(req_id, bool(running[req_id].request.prediction))
-        last, needed = self._depth, planner.depth(req_ids)
-        self._depth = self.steering.choose(len(req_ids), self._now, needed)
-        planner.scheduled(self._depth)
+        last, planned_k = self._k, planner.depth(req_ids)
+        self._k = self.steering.choose(len(req_ids), self._now, planned_k)
+        planner.scheduled(self._k)
 
         drafts = [one.draft for one in running.values()]
         widths = [one.length for one in running.values()]
         outputs = [self._verify(req_id, running) for req_id in req_ids]
         verified, accepted = by_position(widths), by_position(map(len, outputs))[1:]
-        passes = last if self._runner.drafts_late else self._depth
+        passes = last if self._runner.drafts_late else self._k
         seconds = self._cost(sum(verified) + len(req_ids) - 1, passes)
         totals.tokens += len(req_ids) + sum(accepted)
         totals.steps, totals.seconds = totals.steps + 1, totals.seconds + seconds
@@ -149,11 +149,11 @@ class LookupSimulator:
         drafts, override_lengths = {}, self.planner.tracker.acceptance.override_lengths
         for req_id, one in running.items():
             done = len(one.context) - len(one.request.prompt)
-            model = [*one.request.guesses[done : done + self._depth], *[0] * self._depth]
+            model = [*one.request.guesses[done : done + self._k], *[0] * self._k]
             drafts[req_id] = one.draft = self._searches.draft(
                 req_id,
                 one.context,
-                model[: self._depth],
+                model[: self._k],
                 override_lengths,
                 DraftLimits(_VOCABULARY, ()),
             )
@@ -164,7 +164,7 @@ class LookupSimulator:
     def _observe(self) -> None:
         step, results, drafts, seconds = self._in_flight.popleft()
         if isinstance(self.planner, DevicePlanner):
-            self.planner.records.add(results.req_ids, rows_of(drafts, self._width))
+            self.planner.records.add(results.req_ids, rows_of(drafts, self._max_width))
         self._now += seconds * self._random.lognormvariate(0, self._noise)
         review = self.planner.review(step, results)
         self.planner.observe_time(self.steering.observe(review.step, self._now, review.correction))

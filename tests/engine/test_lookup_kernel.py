@@ -39,11 +39,12 @@ def test_a_report_travels_between_processes_on_the_newest_vllm():
     script = """
 import pickle
 from vllm.v1.outputs import ModelRunnerOutput
-from app.engine.messages import lookup_report, output, wire
-report = lookup_report.LookupReport(failure="KeyError")
+from app.speculation import messages, output
+from app.speculation.lookup.report import LookupReport
+report = LookupReport(failure="KeyError")
 sent = output.with_report(ModelRunnerOutput(["a"], [[7]]), report)
 got = pickle.loads(pickle.dumps(sent))
-print(got.req_ids, got.sampled_token_ids, getattr(got, wire.REPORT).failure)
+print(got.req_ids, got.sampled_token_ids, getattr(got, messages.REPORT).failure)
 """
     environ = ENVIRON | on_v2(sources(f"{RELEASES[-1]}.0"))
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environ)

@@ -91,7 +91,7 @@ def test_a_sample_of_a_large_batch_is_enough_to_see_that_it_copies():
 
 
 def test_drafts_are_kept_within_the_graphs_where_a_step_without_one_is_slow():
-    """As where the host sets the pace. 32 requests fit a graph with 7 draft tokens, but not 15."""
+    """32 requests fit a CUDA graph with 7 draft tokens each, but not with 15."""
 
     def cost(width, passes):
         return (1 if width < 256 else 6) + passes / 20
@@ -103,14 +103,14 @@ def test_drafts_are_kept_within_the_graphs_where_a_step_without_one_is_slow():
     assert totals.tokens > 4 * 32 * totals.steps
 
 
-def test_a_block_drafter_is_priced_by_the_step_and_not_by_its_depth():
+def test_a_block_drafter_is_priced_by_the_step_and_not_by_its_k():
     def cost(width, passes):
         return 1 + 0.005 * width + 0.5 * (passes > 0)
 
     simulator = LookupSimulator(V2_ASYNC._replace(drafts_a_block=True), cost)
     simulator.serve([[request] for kind in ("chat", "edit") for request in requests(kind, 6)])
-    prices = [dict(simulator.planner._priced_widths(1, depth))[15] for depth in (0, 1, 6)]
-    assert prices == pytest.approx([cost(15, depth) for depth in (0, 1, 6)], rel=0.1)
+    prices = [dict(simulator.planner._priced_widths(1, k))[15] for k in (0, 1, 6)]
+    assert prices == pytest.approx([cost(15, k) for k in (0, 1, 6)], rel=0.1)
 
 
 def test_no_width_is_chosen_that_would_leave_a_request_out_of_the_step():

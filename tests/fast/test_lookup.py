@@ -103,7 +103,7 @@ def test_the_length_at_which_a_match_overrides_the_model_is_learnt(given, thresh
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1])
-def test_depth_and_width_get_their_own_prices_through_noise_and_a_pause(scale):
+def test_k_and_width_get_their_own_prices_through_noise_and_a_pause(scale):
     def cost(tokens, passes):
         return scale * (1 + 0.1 * max(0, tokens - 6) + 0.2 * passes)
 
@@ -159,7 +159,7 @@ def test_lookup_hits_stay_out_of_the_models_rates(runner):
     simulator.steering.pin(2)
     totals = simulator.serve([[request] for request in requests("edit", 24)])
     assert totals.tokens / totals.steps > 6
-    assert simulator.steering.survival()[:2] == pytest.approx([0.7, 0.49], abs=0.08)
+    assert simulator.steering.acceptance.survival()[:2] == pytest.approx([0.7, 0.49], abs=0.08)
 
 
 @RUNNERS

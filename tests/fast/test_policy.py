@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.cpu.policy.drafter_prefill import SkippingStep
 from app.cpu.policy.low_acceptance import LowAcceptanceFilter
-from app.cpu.policy.skipping import SkippingStep
 from app.errors import UsageError
 from app.speculation.policy import choices_up_to
 from benchmarks.adaptive import sweeps
 from testkit.simulator import EngineSimulator, World
 from tests.support import as_saved, shared_data
 
-CHOICES = choices_up_to(6)
+K_VALUES = choices_up_to(6)
 TOKEN = 0.0002
 
 
@@ -33,32 +33,34 @@ def geometric(rate):
 def simulate(request):
     def simulate(rate=0.75, scale=1, **world):
         world = World(lambda *step: scale * seconds(*step), geometric(rate), **world)
-        return EngineSimulator(world, CHOICES, 2, seed=request.param)
+        return EngineSimulator(world, K_VALUES, 2, seed=request.param)
 
     return simulate
 
 
 def share_of_best(simulator, run):
-    return run.throughput / max(map(simulator.world.throughput, CHOICES))
+    return run.throughput / max(map(simulator.world.throughput, K_VALUES))
 
 
 def settles_well(simulator, steps=100):
     world = simulator.world
     return world.throughput(simulator.run(steps).settled[-1]) > 0.9 * max(
-        map(world.throughput, CHOICES)
+        map(world.throughput, K_VALUES)
     )
 
 
-@pytest.mark.parametrize("lag", [0, 1, 2])
-def test_k_follows_the_load_within_100_steps(simulate, lag):
-    simulator = simulate(0.65, lag=lag)
+@pytest.mark.parametrize("steps_ahead", [0, 1, 2])
+def test_k_follows_the_load_within_100_steps(simulate, steps_ahead):
+    simulator = simulate(0.65, steps_ahead=steps_ahead)
     for batch in (1, 256, 2, 256, 16):
         simulator.world.batch = batch
         assert settles_well(simulator), batch
 
 
 def test_what_a_full_batch_taught_does_not_keep_the_drafter_from_a_small_one(simulate):
-    simulator = simulate(0.75, batch=64, drafter_token_seconds=0.002, request_length=100, lag=0)
+    simulator = simulate(
+        0.75, batch=64, drafter_token_seconds=0.002, request_length=100, steps_ahead=0
+    )
     # As on a CPU, where nearly all of a large step is for its tokens, the drafter's too.
     simulator.world.seconds = lambda batch, k: 0.15 + 0.03 * k + batch * (0.022 + 0.026 * k)
     simulator.world.disturbance = lambda chance: (2.2, 100) if chance.random() < 0.1 else (0, 0)
@@ -172,7 +174,7 @@ def test_the_estimate_counts_the_time_of_a_kv_backfill(simulate):
 
 
 def test_a_drafter_that_has_just_resumed_and_gains_is_never_shown_as_losing(simulate):
-    simulator = simulate(0.9, drafter_token_seconds=TOKEN, lag=0)
+    simulator = simulate(0.9, drafter_token_seconds=TOKEN, steps_ahead=0)
     for _ in range(20):
         simulator.run(1)
         counters = simulator.steering.counters()
@@ -195,7 +197,7 @@ def test_only_a_request_whose_drafts_keep_failing_loses_them_and_it_is_tried_aga
     assert low_acceptance.update({"bad": False}) == set()
 
 
-def test_a_k_between_the_choices_can_be_pinned():
+def test_a_k_between_the_k_values_can_be_pinned():
     simulator = EngineSimulator(World(seconds, geometric(0.8)), choices_up_to(15), 3)
     simulator.steering.pin(4)
     assert set(simulator.run(50).drafted) == {4}
@@ -203,15 +205,15 @@ def test_a_k_between_the_choices_can_be_pinned():
 
 
 @given(st.integers(1, 128), st.booleans())
-def test_the_choices_rise_from_zero_to_the_ceiling(ceiling, graphs):
-    choices, max_choices = choices_up_to(ceiling, graphs), 6 if graphs else 8
-    assert choices == sorted(set(choices))
-    assert (choices[0], choices[-1], len(choices)) == (0, ceiling, min(max_choices, ceiling + 1))
+def test_the_k_values_rise_from_zero_to_max_k(max_k, graphs):
+    k_values, most = choices_up_to(max_k, graphs), 6 if graphs else 8
+    assert k_values == sorted(set(k_values))
+    assert (k_values[0], k_values[-1], len(k_values)) == (0, max_k, min(most, max_k + 1))
 
 
 def test_where_drafts_come_after_the_output_a_step_that_changes_k_is_timed():
     world = World(seconds, geometric(0.8), noise=0.01, drafts_late=True)
-    simulator = EngineSimulator(world, CHOICES, 2)
+    simulator = EngineSimulator(world, K_VALUES, 2)
     for tokens in [2] * 5 + [0, 4] * 20:
         simulator.steering.pin(tokens)
         simulator.run(1)
@@ -234,14 +236,14 @@ STEPS = st.tuples(
 @given(st.lists(STEPS, max_size=40), st.booleans())
 def test_any_run_of_steps_gives_a_declared_k_and_a_finite_report(steps, skips):
     world = World(seconds, geometric(0), drafter_token_seconds=skips)
-    steering, now, tokens = EngineSimulator(world, CHOICES, 2).steering, 0.0, 2
+    steering, now, tokens = EngineSimulator(world, K_VALUES, 2).steering, 0.0, 2
     for requests, prompt, time, offered, rate, repeats in steps:
         for _ in range(repeats):
             world.batch = max(1, requests)
             verified = [int(requests * offered)] * tokens
             accepted = [int(count * rate ** (n + 1)) for n, count in enumerate(verified)]
             tokens = steering.choose(world.batch, now)
-            assert tokens in CHOICES
+            assert tokens in K_VALUES
             now += time
             step = SkippingStep(requests, verified, accepted, prompt, prompt * skips, True)
             steering.observe(step, now)
@@ -249,11 +251,11 @@ def test_any_run_of_steps_gives_a_declared_k_and_a_finite_report(steps, skips):
     assert all(0 <= row["step_ms"] < math.inf for row in steering.report()["table"])
 
 
-def made_up_sweep(acceptance, decay, drafter_cost, token_cost, ceiling):
+def made_up_sweep(acceptance, decay, drafter_cost, token_cost, max_k):
     """Not measured. Acceptance falls by `decay` at each position, and step time is linear in K."""
-    survival = list(accumulate((acceptance * decay**n for n in range(ceiling)), mul))
-    costs = {k: 1 + drafter_cost * (k > 0) + token_cost * k for k in range(ceiling + 1)}
-    name = f"made up: {acceptance}, {decay}, {drafter_cost}, {token_cost}, {ceiling}"
+    survival = list(accumulate((acceptance * decay**n for n in range(max_k)), mul))
+    costs = {k: 1 + drafter_cost * (k > 0) + token_cost * k for k in range(max_k + 1)}
+    name = f"made up: {acceptance}, {decay}, {drafter_cost}, {token_cost}, {max_k}"
     return sweeps.PublishedSweep(name, costs, {k: survival[:k] for k in costs})
 
 
@@ -276,9 +278,9 @@ def test_made_up_sweeps_are_followed_from_a_cold_start(batch):
     assert min(shares) >= sweeps.WORST_TARGET
 
 
-def test_the_moving_average_baseline_leaves_a_poor_starting_k():
+def test_the_moving_average_policy_leaves_a_poor_starting_k():
     sweep = made_up_sweep(0.9, 1, 0.1, 0.08, 7)
-    assert sweeps.replay(sweep, 32, seed=0, baseline=True).share_of_best > 0.9
+    assert sweeps.replay(sweep, 32, seed=0, simple=True).share_of_best > 0.9
 
 
 def test_the_published_sweeps_are_followed_from_a_cold_start():

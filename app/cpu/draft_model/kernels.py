@@ -1,17 +1,20 @@
-"""All of a Llama layer but its attention, for a few tokens, with 8-bit weights and float32 sums."""
+"""Numba kernels that run all of a Llama layer except its attention, for a few tokens at a time.
+
+The weights are 8-bit integers, and the sums are float32.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit, prange
 
-# A matrix's rows are taken this many at a time.
+# `gemm` is unrolled over this many of a matrix's rows.
 ROWS = 4
 
 
 class QuantizedWeight(NamedTuple):
     weights: np.ndarray
-    # One for each row.
+    # Each row has its own scale.
     scales: np.ndarray
 
 
@@ -50,7 +53,7 @@ def gemm(x: np.ndarray, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
 def add_and_norm(
     residual: np.ndarray, added: np.ndarray, weight: np.ndarray, epsilon: float
 ) -> np.ndarray:
-    """Adds to `residual` in place."""
+    """Add to `residual` in place, and return its RMS norm."""
     tokens, size = residual.shape
     out = np.empty((tokens, size), np.float32)
     for token in range(tokens):

@@ -1,7 +1,7 @@
-"""vLLM's `LlamaForCausalLM`, with its short passes in our kernels."""
+"""Runs the short passes of vLLM's `LlamaForCausalLM` in `kernels`, and leaves it the long ones."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ _MAX_TOKENS = 24
 class _LlamaLayer(NamedTuple):
     input_norm: np.ndarray
     qkv: QuantizedWeight
-    attention: Any
+    attention: torch.nn.Module
     output: QuantizedWeight
     mlp_norm: np.ndarray
     gate_up: QuantizedWeight
@@ -23,7 +23,9 @@ class _LlamaLayer(NamedTuple):
 
 
 class QuickLlama:
-    def __init__(self, model: Any, weights: Mapping[Any, torch.Tensor]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, weights: Mapping[torch.nn.Module, torch.Tensor]
+    ) -> None:
         """`weights` are those of each linear layer, as they were before vLLM packed them."""
         self._model = body = model.model
         self._forward, self._compute_logits = model.forward, model.compute_logits
@@ -45,9 +47,11 @@ class QuickLlama:
         self._rotary, self._sizes = first.rotary_emb, (first.q_size, first.kv_size, first.kv_size)
         plain = self._rotary.cos_sin_cache.shape[1] == first.head_dim and self._rotary.is_neox_style
         if not plain or hasattr(model.config, "logit_scale"):
-            raise ValueError("This Llama has a rotary embedding or a logit scale of its own.")
+            raise ValueError("The 8-bit kernels lack this Llama's rotary embedding or logit scale.")
 
-    def forward(self, input_ids: Any, positions: torch.Tensor, **others: Any) -> Any:
+    def forward(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, **others: object
+    ) -> torch.Tensor:
         if len(positions) > _MAX_TOKENS or any(one is not None for one in others.values()):
             return self._forward(input_ids, positions, **others)
         embedded = self._model.embed_input_ids(input_ids)
@@ -65,7 +69,7 @@ class QuickLlama:
         hidden = add_and_norm(residual, added, self._norm, epsilon)
         return torch.from_numpy(hidden).to(embedded.dtype)
 
-    def compute_logits(self, hidden: torch.Tensor) -> Any:
+    def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         if len(hidden) > _MAX_TOKENS:
             return self._compute_logits(hidden)
         return torch.from_numpy(gemm(_floats(hidden), *self._head))[:, : self._vocabulary]
@@ -78,7 +82,7 @@ def _floats(tensor: torch.Tensor) -> np.ndarray:
 
 def _quantized(weight: torch.Tensor) -> QuantizedWeight:
     if len(weight) % ROWS:
-        raise ValueError(f"A matrix has {len(weight)} rows, which is no multiple of {ROWS}.")
+        raise ValueError(f"A matrix has {len(weight)} rows, which is not a multiple of {ROWS}.")
     weight = weight.float()
     scales = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
     return QuantizedWeight(

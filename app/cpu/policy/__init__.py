@@ -1,4 +1,7 @@
-"""Subclasses and additions for an engine on a CPU. A default GPU deployment runs none of this.
+"""What a CPU or the V1 runner adds to `speculation.policy` and `speculation.lookup.planning`.
 
-`engine.core.cpu` is the only part of the scheduler that uses them.
+- `host_planner` and `searches` run the lookup in the scheduler, on the V1 runner.
+- `low_acceptance` drops the drafts of requests whose drafts keep failing.
+- `skipping` and `drafter_prefill` choose K for a draft model that is skipped at K=0.
+- `early_stop` lets that draft model end each draft early.
 """

@@ -12,15 +12,17 @@ from typing import NamedTuple
 
 from ...speculation.lookup.draft import Draft
 from ...speculation.lookup.planning.cost_model import StepShape
-from ...speculation.lookup.planning.match_acceptance import RunningMeans, copy_level
-from ...speculation.lookup.planning.planner import (
-    EngineTraits,
-    StepGrades,
-    StepReview,
-    VerifiedDrafts,
+from ...speculation.lookup.planning.grading import StepGrades
+from ...speculation.lookup.planning.match_acceptance import (
+    BUCKET_LENGTHS,
+    NEVER,
+    RunningMeans,
+    copy_level,
 )
+from ...speculation.lookup.planning.planner import EngineTraits, VerifiedDrafts
 from ...speculation.policy.steering import Steering
 from ...speculation.policy.step import Step
+from .drafter_prefill import SkippingShape, SkippingStep
 from .host_planner import HostPlanner
 from .skipping import SkippedDrafter
 
@@ -32,7 +34,7 @@ _MAX_TAKEOVER_BATCH = 4
 class EarlyStopRule(NamedTuple):
     # For each bin of the drafter's probability, how often such a token is accepted.
     acceptance_by_bin: Sequence[float]
-    # Another pass pays while the drafts so far are accepted with this mean probability.
+    # Another pass pays while the drafts so far are accepted with at least this mean probability.
     min_survival: float
     # By request and text: the match length from which the lookup takes over from the drafter.
     takeover_lengths: Mapping[str, Sequence[int]]
@@ -54,9 +56,9 @@ class EarlyStopPlanner(HostPlanner):
         self.reported_bins: Mapping[str, Sequence[int]] = {}
         # The same, kept until those drafts have been verified.
         self._draft_bins: dict[str, Sequence[int]] = {}
-        # Whether the drafter could stop early: in the last step, and in the step before each of
-        # those in flight, which made the drafts that it verifies.
+        # Whether the drafter could stop early in the step that was last scheduled.
         self._stops = False
+        # For each step in flight, whether it could when it made the drafts that the step verifies.
         self._stopped_in_flight: deque[bool] = deque()
 
     def remove(self, req_id: str) -> None:
@@ -69,46 +71,52 @@ class EarlyStopPlanner(HostPlanner):
             return None  # The worker decides, because it sees this step's tokens first.
         return super().depth(req_ids)
 
-    def scheduled(self, depth: int) -> None:
-        super().scheduled(depth)
+    def scheduled(self, k: int) -> None:
+        super().scheduled(k)
         self._stopped_in_flight.append(self._stops)
-        self._stops = bool(depth) and self._can_stop and self.active and self._steering.is_auto
+        self._stops = bool(k) and self._can_stop and self.active and self._steering.is_auto
 
     def stop_rule(self, req_ids: Sequence[str]) -> EarlyStopRule | None:
-        """For the step just scheduled. With a rule, the drafter follows it in place of K."""
+        """The rule that the drafter follows in place of K, if any, in the step just scheduled."""
         if not self._stops:
             return None
-        batch, tracker = max(1, len(req_ids)), self.tracker
-        ceiling, first = self._steering.ceiling, self._steering.survival()[0]
-        # What one more draft token adds to a step: a pass, and its verification.
-        added = (self._model_seconds(batch, ceiling) - self._model_seconds(batch, 0)) / ceiling
+        batch, max_k = max(1, len(req_ids)), self._steering.max_k
+        first = self._steering.acceptance.rates[0]
+        # One more draft token adds this time to a step, for a pass and for its verification.
+        added = (self._model_seconds(batch, max_k) - self._model_seconds(batch, 0)) / max_k
         min_survival = float(self._model_throughput(batch) * added / (batch * max(first, 0.1)))
         # Beside a match, a pass gains only if the match is wrong, and adds no token to verify.
         one_pass = self._costs.seconds(StepShape(batch, batch, 2))
         one_pass -= self._costs.seconds(StepShape(batch, batch, 1))
         min_match_rate = 1 - min_survival * one_pass / max(added, one_pass, 1e-9)
         takeover_lengths = {
-            req_id: tracker.acceptance.min_lengths(
-                min_match_rate, copy_level(tracker.requests[req_id].copy_rate)
-            )
+            req_id: self._shortest_matches(req_id, min_match_rate)
             for req_id in (req_ids if batch <= _MAX_TAKEOVER_BATCH else ())
         }
         return EarlyStopRule(self._acceptance.values, min_survival, takeover_lengths)
 
-    def review(self, step: Step, results: VerifiedDrafts) -> StepReview:
-        review = super().review(step, results)
-        self._spared_steps += self._reported_passes() == 0
-        return review
+    def _shortest_matches(self, req_id: str, rate: float) -> list[int]:
+        """By text, the shortest match whose next token is right with at least that probability."""
+        level = copy_level(self.tracker.requests[req_id].copy_rate)
+        by_text = (rates[level].values for rates in self.tracker.acceptance.rates)
+        return [
+            next((n for n, p in zip(BUCKET_LENGTHS, rates, strict=True) if n and p >= rate), NEVER)
+            for rates in by_text
+        ]
 
-    def _reported_passes(self) -> int | None:
-        return max(map(len, self.reported_bins.values()), default=None)
+    def _next_step_seconds(self, shapes: Sequence[StepShape]) -> list[float]:
+        """A step that runs the drafter must first backfill its KV cache."""
+        backfill = self._drafter.backfill_tokens()
+        return [self._costs.seconds(_with_prefill(s, backfill if s.passes else 0)) for s in shapes]
 
-    def _passes_run(self, depth: int) -> int:
-        reported = self._reported_passes()
-        return depth if reported is None else reported
-
-    def _drafter_tokens(self) -> int:
-        return self._drafter.backfill_tokens()
+    def _shapes(self, step: Step, model_tokens: int, passes: int) -> tuple[StepShape, StepShape]:
+        assert isinstance(step, SkippingStep)
+        real, model_only = super()._shapes(step, model_tokens, passes)
+        if self.reported_bins:  # The drafter may have stopped before K.
+            real.passes = max(map(len, self.reported_bins.values()))
+            self._spared_steps += real.passes == 0
+        prefilled = step.drafter_tokens
+        return _with_prefill(real, prefilled), _with_prefill(model_only, prefilled)
 
     def _model_prospects(
         self, req_id: str, draft: Draft, mean: Sequence[float]
@@ -124,12 +132,23 @@ class EarlyStopPlanner(HostPlanner):
         for position, n in enumerate(self._draft_bins.get(req_id, ())[:num_graded]):
             self._acceptance.observe(n, position < model_accepted)
 
-    def _gradable(self, grades: StepGrades) -> tuple[list[int], list[int], int]:
-        if not self._stopped_in_flight.popleft():
-            return super()._gradable(grades)
-        # Later tokens are drafted only where the drafter is confident, so their rates are biased.
-        return (
-            [grades.num_positions] * len(grades.model_lengths),
-            [min(1, accepted) for accepted in grades.model_accepted],
-            int(any(grades.model_lengths)),
-        )
+    def _grade(self, results: VerifiedDrafts, grades: StepGrades) -> None:
+        super()._grade(results, grades)
+        if self._stopped_in_flight.popleft():
+            # Later tokens are drafted only where the drafter is confident, so their rates would be
+            # biased. `Steering` is shown drafts of K tokens, and learns only the first position.
+            k, lengths = grades.num_positions, grades.model_lengths
+            grades.num_positions, grades.model_lengths = int(any(lengths)), [k] * len(lengths)
+            grades.model_accepted = [min(1, accepted) for accepted in grades.model_accepted]
+
+
+def _with_prefill(shape: StepShape, drafter_tokens: int) -> StepShape:
+    if not drafter_tokens:
+        return shape
+    return SkippingShape(
+        shape.num_decode_reqs,
+        shape.decode_tokens,
+        shape.passes,
+        shape.prompt_tokens,
+        drafter_tokens,
+    )

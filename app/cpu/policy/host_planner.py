@@ -7,12 +7,8 @@ import numpy as np
 
 from ...speculation.lookup.draft import Draft
 from ...speculation.lookup.planning.cost_model import StepShape
-from ...speculation.lookup.planning.planner import (
-    EngineTraits,
-    LookupPlanner,
-    StepGrades,
-    VerifiedDrafts,
-)
+from ...speculation.lookup.planning.grading import StepGrades
+from ...speculation.lookup.planning.planner import EngineTraits, LookupPlanner, VerifiedDrafts
 from ...speculation.lookup.planning.tracker import TrackedRequest
 from ...speculation.policy.steering import Steering
 
@@ -25,29 +21,35 @@ class HostPlanner(LookupPlanner):
         self, steering: Steering, max_width: int, with_fixed_k: bool, engine: EngineTraits
     ) -> None:
         super().__init__(steering, range(max_width + 1), with_fixed_k, engine, engine.lag)
+        # By request, the draft that the next step verifies.
+        self._drafts: dict[str, Draft] = {}
+
+    def remove(self, req_id: str) -> None:
+        super().remove(req_id)
+        self._drafts.pop(req_id, None)
 
     def lengths(self, drafts: Mapping[str, Draft]) -> dict[str, int]:
-        """How much of each draft to verify."""
+        """How many tokens of each draft to verify. Each request can have a width of its own."""
         if not drafts:
             return {}
-        mean, tracker, batch = self._steering.survival(if_drafted=True), self.tracker, len(drafts)
+        self._drafts.update(drafts)
+        mean, batch = self._steering.acceptance.survival_if_drafted(), len(drafts)
         lengths, survivals = {}, {}
         for req_id, draft in drafts.items():
-            request = tracker.requests[req_id]
-            request.draft = draft
+            request = self.tracker.requests[req_id]
             model_survival, min_length = self._model_prospects(req_id, draft, mean)
-            survivals[req_id] = tracker.observe_draft(request, draft, model_survival)
-            tracker.push_state(request, draft.found.length)
+            survivals[req_id] = self.tracker.observe_draft(request, draft, model_survival)
+            request.push_state(draft.found.length)
             lengths[req_id] = min(min_length, len(survivals[req_id]))
         # Rank the remaining tokens of all drafts by survival, and find how many are worth adding.
         base = batch + sum(sum(survivals[req_id][:n]) for req_id, n in lengths.items())
         remaining = (survivals[req_id][n:] for req_id, n in lengths.items())
         ranked = sorted(chain.from_iterable(remaining), reverse=True)
-        shape = StepShape(batch, batch + sum(lengths.values()), self._last_passes)
+        shape = StepShape(batch, batch + sum(lengths.values()), self._last_shape.passes)
         seconds = self._costs.seconds_with_drafts(shape, np.arange(len(ranked) + 1))
         tokens = np.cumsum([base, *ranked])
-        # Time that this step does not take goes to later steps, which give at least the model's
-        # throughput. So that is the least that a second is worth.
+        # Time that this step does not take goes to later steps, which give at least the throughput
+        # of the drafter alone. So that is the least number of tokens that a second is worth.
         rate = max((tokens / seconds).max(), self._model_throughput(batch))
         if count := int(np.argmax(tokens - rate * seconds)):
             for req_id, survival in survivals.items():
@@ -58,34 +60,34 @@ class HostPlanner(LookupPlanner):
         period = 1 + (len(results.req_ids) - 1) // _MAX_LEARNT_PER_STEP
         by_request = enumerate(zip(*results, strict=True), self._num_reviews)
         for turn, (req_id, num_verified, output) in by_request:
-            request = self.tracker.requests.get(req_id)
-            self._count(req_id, request.draft if request else None, num_verified, output, grades)
-            if request is not None and request.draft is not None:
-                self.tracker.follow(request, request.draft, output, learn := turn % period == 0)
-                request.draft = None
+            draft = self._drafts.pop(req_id, None)
+            grades.add(req_id, draft, num_verified, output)
+            if draft is not None:
+                learn = turn % period == 0
+                self.tracker.observe_output(self.tracker.requests[req_id], draft, output, learn)
                 if learn:
                     self._learn(req_id, output, grades.model_accepted[-1])
 
     def _sample_of(self, req_ids: Sequence[str]) -> list[TrackedRequest]:
         return [self.tracker.requests[req_id] for req_id in req_ids]
 
-    def _model_seconds(self, batch: int, depth: int) -> float:
-        """The time of a step with only the model's drafts."""
-        return self._costs.seconds(StepShape(batch, batch * (1 + depth), self._passes(depth)))
+    def _model_seconds(self, batch: int, k: int) -> float:
+        """The time of a step with only the drafter's tokens."""
+        return self._costs.seconds(StepShape(batch, batch * (1 + k), self._passes(k)))
 
     def _model_throughput(self, batch: int) -> float:
-        """Tokens per second with only the model's drafts, at its K."""
+        """Tokens per second with only the drafter's tokens, at the policy's K."""
         k = self._steering.num_spec_tokens
-        return batch * (1 + sum(self._steering.survival()[:k])) / self._model_seconds(batch, k)
+        return batch * self._steering.acceptance.tokens_per_step[k] / self._model_seconds(batch, k)
 
     def _model_prospects(
         self, req_id: str, draft: Draft, mean: Sequence[float]
     ) -> tuple[Sequence[float], int]:
-        """The survival of the model's draft, and how many tokens to verify in any case.
+        """The survival of the drafter's draft, and how many of its tokens to verify in any case.
 
         That is all of them, since K was chosen on the assumption that they are verified.
         """
         return mean, len(draft.model)
 
     def _learn(self, req_id: str, output: Sequence[int], model_accepted: int) -> None:
-        """Called for each request whose turn it is to be learnt from."""
+        """A subclass can learn more here from each request whose turn it is."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from ...speculation.policy.kalman import TOKEN
 from ...speculation.policy.steering import Steering
 
 _DECAY = 0.9
-# Each request is credited with this many drafts at the acceptance of the whole batch.
+# As a prior, each request is credited with this many drafts at the batch's acceptance rate.
 _PRIOR_DRAFTS = 3
 
 
@@ -29,8 +30,8 @@ class LowAcceptanceFilter:
             hits, drafts = old.get(req_id, (0, 0))
             drafted = accepted is not None
             self._counts[req_id] = (hits * _DECAY + bool(accepted), drafts * _DECAY + drafted)
-        mean = self._steering.policy.model.acceptance.first_rate_if_drafted
-        # A request that does about as well as the batch keeps its drafts: K deals with the batch.
+        mean = self._steering.acceptance.first_rate_if_drafted
+        # A request that does about as well as the batch keeps its drafts. If all do badly, K falls.
         min_rate = min(self.break_even(), 0.9 * mean)
         return {
             req_id
@@ -39,7 +40,7 @@ class LowAcceptanceFilter:
         }
 
     def break_even(self) -> float:
-        """The acceptance at which a draft token pays for its verification. 0 while exploring."""
+        """The acceptance rate at which a draft token pays to be verified, or 0 while exploring."""
         policy = self._steering.policy
         times, throughput = policy.model.step_time.current, policy.expected_throughput
-        return 0 if times is None or throughput is None else times.token_seconds * throughput
+        return 0 if times is None or throughput is None else times.state[TOKEN] * throughput

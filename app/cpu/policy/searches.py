@@ -1,4 +1,4 @@
-"""The lookups of all running requests, on the host."""
+"""The lookup's searches for all running requests, which the scheduler runs on the V1 runner."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -17,15 +17,15 @@ class DraftLimits(NamedTuple):
 
 
 class Searches:
-    def __init__(self, width: int, vocab_size: int, shared: bool) -> None:
-        self._width, self._vocab_size = width, vocab_size
+    def __init__(self, max_width: int, vocab_size: int, shared: bool) -> None:
+        self._max_width, self._vocab_size = max_width, vocab_size
         self._answers = AnswerRing() if shared else None
         self.by_req_id: dict[str, Search] = {}
 
     def start(
         self, req_id: str, prompt: Sequence[int], prediction: Sequence[int], scope: int
     ) -> None:
-        """Scope 0 sees no answers."""
+        """A request can copy from the answers of its own scope, unless that is 0."""
         shared = SharedText(self._answers, scope) if self._answers and scope else None
         self.by_req_id[req_id] = Search(prompt, prediction, shared)
 
@@ -39,7 +39,7 @@ class Searches:
     ) -> Draft:
         search = self.by_req_id[req_id]
         search.extend(context[len(search.context.tokens) :])
-        draft = search.draft(model, self._width, override_lengths)
+        draft = search.draft(model, self._max_width, override_lengths)
         found = self._truncate(draft.found, limits.max_tokens, limits.stop_token_ids)
         tail = self._truncate(
             draft.tail, max(0, limits.max_tokens - draft.num_kept), limits.stop_token_ids

@@ -1,9 +1,10 @@
-"""What a lookup found, and the draft that was made of it. The same on both runners."""
+"""What the lookup found, and the draft that was made of it. Both runners use these types."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# The texts: the request's prompt and output, its prediction, and other requests' answers.
+# The lookup searches three texts: the request's prompt and output so far, the `prediction` that its
+# client sent, and the finished answers of other requests.
 CONTEXT, PREDICTION, SHARED = TEXTS = range(3)
 # A match is measured no further back than this.
 MAX_MATCH_LENGTH = 32
@@ -21,10 +22,11 @@ NO_MATCH = Match(CONTEXT, 0, ())
 
 
 class Draft(NamedTuple):
-    """The first `num_kept` tokens of the model's draft, and then those of `tail`."""
+    """The first `num_kept` of the drafter's tokens, followed by the tokens of `tail`."""
 
+    # The drafter's own draft.
     model: Sequence[int]
-    # The match for the context without the model's draft. It is graded even if `tail` is another.
+    # The match for the context alone. `tail` is the rest of it, or a match that continues `model`.
     found: Match
     num_kept: int
     tail: Match
@@ -32,6 +34,11 @@ class Draft(NamedTuple):
     @property
     def tokens(self) -> list[int]:
         return [*self.model[: self.num_kept], *self.tail.tokens]
+
+    @property
+    def num_agreed(self) -> int:
+        """How many tokens the drafter's draft and `found` begin with in common."""
+        return common_prefix_length(self.model, self.found.tokens)
 
 
 def common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:

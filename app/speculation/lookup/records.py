@@ -5,32 +5,31 @@ from itertools import count
 
 import numpy as np
 
-from .draft import Draft, Match, common_prefix_length
+from .draft import Draft, Match
 
-# The first columns of a row. `MADE` is 0 for a request with no draft, such as one in prefill.
-# `DEPTH` is the length of the model's draft, and `AGREED` how far `Draft.found` equals that.
-MADE, DEPTH, AGREED, NUM_KEPT = range(4)
-FOUND_TEXT, FOUND_LENGTH, FOUND_COUNT, TAIL_TEXT, TAIL_LENGTH, TAIL_COUNT = range(4, 10)
-# From here on come the merged draft, `Draft.found` and the model's draft. Each takes as many
-# columns as the widest draft has tokens.
+# The first columns of a row are the numbers of a `Draft`, and a count is a number of tokens. `MADE`
+# is 0 for a request with no draft, such as one in prefill.
+MADE, MODEL_COUNT, AGREED, NUM_KEPT = range(4)
+FOUND_TEXT, FOUND_LENGTH, FOUND_COUNT = FOUND = range(4, 7)
+TAIL_TEXT, TAIL_LENGTH, TAIL_COUNT = TAIL = range(7, 10)
+# From here on come `Draft.tokens`, `Draft.found.tokens` and `Draft.model`, each at the max width.
 TOKENS = 10
 
 
-def record_size(width: int) -> int:
-    return TOKENS + 3 * width
+def record_size(max_width: int) -> int:
+    return TOKENS + 3 * max_width
 
 
-def rows_of(drafts: Sequence[Draft | None], width: int) -> np.ndarray:
+def rows_of(drafts: Sequence[Draft | None], max_width: int) -> np.ndarray:
     """What the kernel writes for these drafts."""
-    rows = np.zeros((len(drafts), record_size(width)), np.int32)
+    rows = np.zeros((len(drafts), record_size(max_width)), np.int32)
     for row, draft in zip(rows, drafts, strict=True):
         if draft is None:
             continue
-        agreed = common_prefix_length(draft.model, draft.found.tokens)
         found, tail = ((m.text, m.length, len(m.tokens)) for m in (draft.found, draft.tail))
-        row[:TOKENS] = 1, len(draft.model), agreed, draft.num_kept, *found, *tail
+        row[:TOKENS] = 1, len(draft.model), draft.num_agreed, draft.num_kept, *found, *tail
         for part, tokens in enumerate((draft.tokens, draft.found.tokens, draft.model)):
-            row[TOKENS + part * width :][: len(tokens)] = tokens
+            row[TOKENS + part * max_width :][: len(tokens)] = tokens
     return rows
 
 
@@ -38,12 +37,13 @@ def draft_of(row: np.ndarray) -> Draft | None:
     record = row.tolist()
     if not record[MADE]:
         return None
-    width = (len(record) - TOKENS) // 3
-    tail_at, found_at, model_at = TOKENS + record[NUM_KEPT], TOKENS + width, TOKENS + 2 * width
+    max_width = (len(record) - TOKENS) // 3
+    tail_at = TOKENS + record[NUM_KEPT]
+    found_at, model_at = TOKENS + max_width, TOKENS + 2 * max_width
     found = record[found_at : found_at + record[FOUND_COUNT]]
     tail = record[tail_at : tail_at + record[TAIL_COUNT]]
     return Draft(
-        record[model_at : model_at + record[DEPTH]],
+        record[model_at : model_at + record[MODEL_COUNT]],
         Match(record[FOUND_TEXT], record[FOUND_LENGTH], found),
         record[NUM_KEPT],
         Match(record[TAIL_TEXT], record[TAIL_LENGTH], tail),
@@ -53,9 +53,9 @@ def draft_of(row: np.ndarray) -> Draft | None:
 class PendingRecords:
     """The rows of the drafts that have been made, until a step verifies them."""
 
-    def __init__(self, width: int, alive: Container[str]) -> None:
+    def __init__(self, max_width: int, alive: Container[str]) -> None:
         """`alive` has the ids of the requests that have not finished."""
-        self._alive, self._no_draft = alive, np.zeros((1, record_size(width)), np.int32)
+        self._alive, self._no_draft = alive, np.zeros((1, record_size(max_width)), np.int32)
         self._req_ids: Sequence[str] = ()
         self._rows = self._no_draft[:0]
 

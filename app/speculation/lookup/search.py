@@ -1,4 +1,10 @@
-"""One request's lookup, on the host. `engine.worker.lookup.kernel` must give the same drafts."""
+"""One request's lookup, on the host. `kernels.kernel` must give the same drafts on the device.
+
+A search finds the longest match between the end of the context and one of the texts, and drafts the
+tokens that follow it there. The candidates come from three places: the *cursor*, which is the last
+match if the output has followed it; the positions just after an *anchor*, where a long match broke
+off; and each text's hash index.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,6 +24,9 @@ from .texts import IndexedText, SharedText
 # In the `WINDOW` positions after an anchor, one matching token is enough to resume the copy.
 WINDOW, MIN_COPY_LENGTH = 64, 6
 
+# Where a match is: its text, the position of the token that follows it, and its length.
+_Place = tuple[int, int, int]
+
 
 class Search:
     def __init__(
@@ -29,8 +38,7 @@ class Search:
         self._texts: dict[int, IndexedText | SharedText] = {**self._own}
         if shared is not None:
             self._texts[SHARED] = shared
-        # The last match: its text, the position of the token that it expects next, and its length.
-        self._cursor: tuple[int, int, int] | None = (PREDICTION, 0, 0) if prediction else None
+        self._cursor: _Place | None = (PREDICTION, 0, 0) if prediction else None
         # For the context and the prediction: the position where the last copy broke off.
         self._anchors: dict[int, int] = {}
 
@@ -47,15 +55,16 @@ class Search:
         self._cursor = (text, position + followed, length + followed) if whole else None
 
     def draft(self, model: Sequence[int], width: int, override_lengths: Sequence[int]) -> Draft:
-        """A match that differs from the model's draft wins at its text's override length."""
+        """Join the drafter's draft, `model`, with the lookup's tokens, up to `width` in all.
+
+        A match continues the drafter's draft if the two agree. If they differ, it replaces that
+        draft once it reaches its text's override length. Otherwise the drafter's draft is kept, and
+        a second search tries to continue it.
+        """
         found = self.after((), width)
         agreed = common_prefix_length(model, found.tokens)
-        if found.length and (
-            agreed == len(model)
-            or (
-                agreed < len(found.tokens) and found.length + agreed >= override_lengths[found.text]
-            )
-        ):
+        is_long = found.length + agreed >= override_lengths[found.text]
+        if found.length and (agreed == len(model) or (agreed < len(found.tokens) and is_long)):
             length = min(found.length + agreed, MAX_MATCH_LENGTH)
             return Draft(model, found, agreed, Match(found.text, length, found.tokens[agreed:]))
         tail = self.after(model, width - len(model)) if 0 < len(model) < width else NO_MATCH
@@ -69,7 +78,7 @@ class Search:
         self._cursor = self._best(end, self._cursor)
         return self._match(self._cursor, count)
 
-    def _match(self, place: tuple[int, int, int] | None, count: int) -> Match:
+    def _match(self, place: _Place | None, count: int) -> Match:
         if place is None:
             return NO_MATCH
         text, position, length = place
@@ -78,9 +87,7 @@ class Search:
             tokens = (tokens * count)[:count]
         return Match(text, length, tokens)
 
-    def _best(
-        self, end: Sequence[int], cursor: tuple[int, int, int] | None
-    ) -> tuple[int, int, int] | None:
+    def _best(self, end: Sequence[int], cursor: _Place | None) -> _Place | None:
         """The longest match. The first candidate wins a tie.
 
         A copy of the prediction counts double, because the same text is often in the prompt too,
@@ -97,9 +104,7 @@ class Search:
                     break
         return best
 
-    def _candidates(
-        self, end: Sequence[int], cursor: tuple[int, int, int] | None
-    ) -> Iterator[tuple[int, int]]:
+    def _candidates(self, end: Sequence[int], cursor: _Place | None) -> Iterator[tuple[int, int]]:
         if cursor is not None:
             yield cursor[:2]
         for text, own in self._own.items():

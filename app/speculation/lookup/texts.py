@@ -2,11 +2,11 @@
 
 An index maps an n-gram to the latest position that follows it. It has a fixed size, and an entry
 may be another n-gram's, so every candidate is compared with the context before it is used.
-`engine.worker.lookup.kernel` keeps the same index on the device.
+`kernels.indexing` keeps the same index on the device.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,17 +14,19 @@ from .draft import MAX_MATCH_LENGTH
 
 NGRAM_SIZES = (2, 4, 8)
 MULTIPLIER, HASH_MASK, FOLD = 1103515245, 0x7FFFFFFF, 15
-# Entries in the index of one request's context, and in that of its prediction.
+# The index of a request's context has this many entries, and so has that of its prediction.
 SLOTS = 1 << 16
 SHARED_TOKENS, SHARED_SLOTS = 1 << 19, 1 << 21
-# Stands before and after each shared answer. No match runs across it.
+# This token stands before and after each shared answer, so that no match runs across two.
 SEPARATOR = -1
 # Up to this many positions, a loop is faster than numpy.
 _MAX_LOOPED = 12
 
+_Tokens = TypeVar("_Tokens", int, np.ndarray)
 
-def _hashes(backwards: Sequence[Any], seed: int, slots: int) -> Iterator[Any]:
-    """A slot for each n-gram size that `backwards` reaches. It holds tokens, or arrays of them."""
+
+def _hashes(backwards: Sequence[_Tokens], seed: int, slots: int) -> Iterator[_Tokens]:
+    """The slot for each size of n-gram, from its tokens in reverse. Arrays hash many at once."""
     value: Any = seed & HASH_MASK
     for count, token in enumerate(backwards, 1):
         value = ((value + token + 1) * MULTIPLIER) & HASH_MASK
@@ -35,7 +37,7 @@ def _hashes(backwards: Sequence[Any], seed: int, slots: int) -> Iterator[Any]:
 def _add_to_index(
     index: np.ndarray, tokens: Sequence[int], first: int, offset: int, seed: int
 ) -> None:
-    """Index the positions of `tokens` from `first` on, each as its number plus `offset`."""
+    """Index the positions of `tokens` from `first` on. An entry is the position plus `offset`."""
     longest = NGRAM_SIZES[-1]
     bulk = len(tokens) if len(tokens) - first <= _MAX_LOOPED else max(first, longest)
     for position in range(first, bulk):
@@ -83,7 +85,7 @@ class IndexedText:
 
 
 class AnswerRing:
-    """Finished answers in a ring, the oldest overwritten. Positions count on past its end."""
+    """A ring buffer of finished answers. A position counts all tokens that were ever written."""
 
     def __init__(self, size: int = SHARED_TOKENS, slots: int = SHARED_SLOTS) -> None:
         self.tokens = np.full(size, SEPARATOR, np.int32)

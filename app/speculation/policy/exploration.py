@@ -1,20 +1,25 @@
-"""Which other K to try, and when the engine can afford it."""
+"""Which other K to try for a few steps, and when the engine can afford it.
+
+`best` is always the index of the current K in the K values, so 0 means that nothing is drafted.
+"""
 
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Self
 
 from .throughput import ThroughputModel, ThroughputTable
 
-# The first step at another K still verifies the old drafts and cannot be timed, so it takes a few.
+# An exploration takes this many steps, since its first still verifies the drafts of the old K.
 _NUM_STEPS = 4
 _COOLDOWN_STEPS = 6
 # Weighing every K is the slowest thing here, so a search that finds nothing skips the next ones.
 _SKIPPED_SEARCHES = 2
-# A K with fewer timed steps is tried outside the budget, if that is expected to pay back.
-_FEW_TIMED_STEPS = 9
-# K=0 is timed again once the relative error of the speed-up reaches this.
+# The least expected gain in log throughput that is worth exploring.
+_MIN_GAIN = 0.0005
+# A K with few timed steps is tried outside the budget, if it should pay back within so many steps.
+_FEW_TIMED_STEPS, PAYBACK_STEPS = 9, 50
+# K=0 is timed again once the relative error of the speed-up estimate reaches this.
 _MAX_BASELINE_ERROR = 0.035
 _NORMAL = NormalDist()
 
@@ -24,7 +29,7 @@ class ExplorationBudget:
     """A token bucket of seconds that exploration may lose. It fills by a share of engine time."""
 
     share: float
-    # Both in units of one step's time.
+    # These two are in units of one step's time.
     capacity_steps: float
     initial_steps: float
     seconds: float | None = None
@@ -52,42 +57,33 @@ class ExplorationBudget:
 class Exploration:
     """A few steps at a K that is not thought to be the best."""
 
-    num_spec_tokens: int
+    k: int
     steps_left: int
-    reason: str
     budget: ExplorationBudget
+    # The seconds that it is expected to lose.
     cost: float
+    # A sentence for the operator.
+    reason: str
 
-    @property
-    def subject(self) -> str:
-        return f"K={self.num_spec_tokens}"
-
-
-class SearchTerms(NamedTuple):
-    # The least expected gain in log throughput that is worth exploring.
-    min_gain: float = 0.0005
-    payback_steps: float = 50
-    # The seconds that it costs to leave the current K at all.
-    switch_cost: float = 0
+    def if_paid(self) -> Self | None:
+        """Take its cost from its budget. The result is None if the budget has too little."""
+        return self if self.budget.spend(self.cost) else None
 
 
 class Explorer:
-    """Spends two budgets. `_search`, 0.6% of engine time, tries values of K that may be faster.
-
-    `_monitor`, 1%, times K=0 while the engine drafts, and samples acceptance while it does not.
-    """
-
     # At K=0, acceptance is sampled after this many steps without a draft.
     _sample_period = 24
 
     def __init__(self, model: ThroughputModel) -> None:
         self.model = model
+        # This budget tries K values that may be faster.
         self._search = ExplorationBudget(share=0.006, capacity_steps=8, initial_steps=8)
+        # This one times K=0 while the engine drafts, and samples acceptance while it does not.
         self._monitor = ExplorationBudget(share=0.01, capacity_steps=3, initial_steps=3)
         self._last: Exploration | None = None
+        self._steps_since_last = 0
         self._cooldown, self._searches_to_skip = _COOLDOWN_STEPS, 0
         self._acceptance_before = math.inf
-        self._steps_since_last = 0
 
     @property
     def awaits_result(self) -> bool:
@@ -101,13 +97,13 @@ class Explorer:
         self._monitor.refill(engine_seconds, step_seconds)
 
     def restart(self, new_k: int | None = None) -> None:
-        """K or the bucket has changed. An exploration that found the new K has cost nothing."""
-        if self._last is not None and self._last.num_spec_tokens == new_k:
+        """Call this when K or the bucket changes. An exploration that found `new_k` is refunded."""
+        if self._last is not None and self._last.k == new_k:
             self._last.budget.refund(self._last.cost)
         self._last, self._cooldown, self._searches_to_skip = None, _COOLDOWN_STEPS, 0
 
     def next(self, table: ThroughputTable, best: int) -> Exploration | None:
-        """`best` is the index of the current K, so 0 means that the engine is not drafting."""
+        """The exploration to start now, if any."""
         acceptance = self.model.acceptance.rates[0]
         if not best and self._last is not None and acceptance > self._acceptance_before + 0.05:
             # The last sample raised the estimate, so the workload may have changed: sample again.
@@ -128,68 +124,65 @@ class Explorer:
         return chosen
 
     def _search_faster(self, table: ThroughputTable, best: int) -> Exploration | None:
+        return self._try_most_promising(table, best, _MIN_GAIN, PAYBACK_STEPS, extra_cost=0)
+
+    def _try_most_promising(
+        self, table: ThroughputTable, best: int, min_gain: float, payback: float, extra_cost: float
+    ) -> Exploration | None:
         """Try the K with the highest expected improvement for its cost."""
-        choices, acceptance = self.model.choices, self.model.acceptance
-        times, _, seconds, rates = table
-        terms, candidates = self._search_terms(table, best), []
-        for index, k in enumerate(choices):
-            gain = math.log(rates[index] / rates[best])
+        k_values, acceptance = self.model.k_values, self.model.acceptance
+        times, _, seconds, throughput = table
+        candidates = []
+        for index, k in enumerate(k_values):
+            gain = math.log(throughput[index] / throughput[best])
             # A few steps remove most of the variance in time, but little of that in acceptance.
             variance = times.log_ratio_variance(index, best)
-            variance += acceptance.log_ratio_variance(k, choices[best]) / 2
+            variance += acceptance.log_ratio_variance(k, k_values[best]) / 2
             sigma = math.sqrt(variance)
-            if sigma and (improvement := _expected_improvement(gain, sigma)) > terms.min_gain:
-                cost = _cost(table, index, best, sigma) + terms.switch_cost
+            if sigma and (improvement := _expected_improvement(gain, sigma)) > min_gain:
+                cost = _cost(table, index, best, sigma) + extra_cost
                 candidates.append((improvement / (cost + seconds[best]), index, cost, improvement))
         if not candidates:
             return None
         _, index, cost, improvement = max(candidates)
-        pays_back = improvement * terms.payback_steps * seconds[best] > cost
+        pays_back = improvement * payback * seconds[best] > cost
         if pays_back and times.timed_steps[index] < _FEW_TIMED_STEPS:
             cost = 0
-        reason = "it may be faster"
-        return _paid(Exploration(choices[index], _NUM_STEPS, reason, self._search, cost))
-
-    def _search_terms(self, table: ThroughputTable, best: int) -> SearchTerms:
-        return SearchTerms()
+        reason = f"K={k_values[index]} is being tried, because it may be faster."
+        return Exploration(k_values[index], _NUM_STEPS, self._search, cost, reason).if_paid()
 
     def _time_baseline(self, table: ThroughputTable, best: int) -> Exploration | None:
         sigma = math.sqrt(table.times.log_ratio_variance(0, best))
         if sigma < _MAX_BASELINE_ERROR and table.times.timed_steps[0]:
             return None
         cost = _cost(table, 0, best, sigma)
-        return _paid(Exploration(0, _NUM_STEPS, "the speed-up needs its time", self._monitor, cost))
+        reason = "K=0 is being tried, because the speed-up estimate needs its step time."
+        return Exploration(0, _NUM_STEPS, self._monitor, cost, reason).if_paid()
 
     def _sample_acceptance(self, table: ThroughputTable, again: bool = False) -> Exploration | None:
         if not again and self.model.acceptance.unobserved_steps < self._sample_period:
             return None
-        by_k = zip(self.model.choices, table.seconds, strict=True)
+        by_k = zip(self.model.k_values, table.seconds, strict=True)
         if all((k + 1) * table.seconds[0] <= seconds for k, seconds in by_k):
             return None  # Even a drafter that is always right would lose.
-        sample = self._acceptance_sample(table, again, "the text may have changed")
-        return sample and _paid(sample)
+        return self._start_sample(table, again)
 
-    def _acceptance_sample(
-        self, table: ThroughputTable, again: bool, reason: str
-    ) -> Exploration | None:
-        """One step at the lowest K above 0."""
-        rates = table.rates
-        cost = table.seconds[1] * max(0.02, 1 - rates[1] / rates[0])
-        if again and max(rates[1:]) > 0.95 * rates[0]:  # The last sample has paid for itself.
-            self._monitor.refund(cost)
-        return Exploration(self.model.choices[1], 1, reason, self._monitor, cost)
+    def _start_sample(self, table: ThroughputTable, again: bool) -> Exploration | None:
+        """Acceptance is sampled in one step at the lowest K above 0."""
+        k, throughput = self.model.k_values[1], table.throughput
+        cost = table.seconds[1] * max(0.02, 1 - throughput[1] / throughput[0])
+        if again and max(throughput[1:]) > 0.95 * throughput[0]:
+            self._monitor.refund(cost)  # The last sample showed that drafting is close to paying.
+        reason = f"K={k} is being tried, because the acceptance rate may have changed."
+        return Exploration(k, 1, self._monitor, cost, reason).if_paid()
 
 
 def _cost(table: ThroughputTable, index: int, best: int, sigma: float) -> float:
     """The seconds that exploring `index` is expected to lose, with a margin for uncertainty."""
-    loss = max(0, 1 - table.rates[index] / table.rates[best]) + sigma / 3
+    loss = max(0, 1 - table.throughput[index] / table.throughput[best]) + sigma / 3
     return _NUM_STEPS * table.seconds[index] * loss
 
 
 def _expected_improvement(gain: float, sigma: float) -> float:
     """E[max(0, X)] for X ~ N(gain, sigma²), since a K that turns out slower is not kept."""
     return gain * _NORMAL.cdf(gain / sigma) + sigma * _NORMAL.pdf(gain / sigma)
-
-
-def _paid(exploration: Exploration) -> Exploration | None:
-    return exploration if exploration.budget.spend(exploration.cost) else None

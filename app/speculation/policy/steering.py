@@ -1,47 +1,49 @@
-"""One engine's K: pinned or chosen, the steps in flight, and the record for the operator."""
+"""One engine's K: chosen by the policy, pinned by the operator, or fixed after an error."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from operator import sub
 from typing import Any
 
+from .acceptance import AcceptanceModel
+from .kalman import StepTimeFilter
 from .policy import Policy
 from .step import Step, StepCorrection
-from .step_time import StepTimes
 
-# If the lookup changes a step's time by more than this factor, the step says too little of its K.
+# If the lookup changes a step's time by more than this factor, the policy does not learn that time.
 _MAX_TIME_RATIO = 1.6
 
-# From the choices and the starting K.
+# Makes a policy from the K values and the K to start at.
 PolicyFactory = Callable[[Sequence[int], int], Policy]
 
 
 class Steering:
     """Call `choose` as each step is scheduled, and `observe` as each ends, in the same order.
 
-    Several steps may be in flight. `choices` rise from 0, and `fixed` is both the first K and
-    the one to fall back on. With `drafts_late`, a step is observed before its drafts are made.
+    Under async scheduling, several steps are in flight between the two calls. `k_values` rise
+    from 0, and `fixed` is both the first K and the one to fall back on. `drafts_late` says that
+    the runner returns a step's output before it makes that step's drafts.
     """
 
     def __init__(
         self,
-        choices: Sequence[int],
+        k_values: Sequence[int],
         fixed: int,
         drafts_late: bool = False,
         make_policy: PolicyFactory = Policy,
     ) -> None:
-        self.choices, self._fixed = choices, fixed
+        self.k_values, self.max_k, self._fixed = k_values, k_values[-1], fixed
         self._drafts_late, self._make_policy = drafts_late, make_policy
-        self.policy = make_policy(choices, fixed)
+        self.policy = make_policy(k_values, fixed)
         self._pinned: int | None = None
         self._failure: str | None = None
         self._last_k = fixed
         # For each step: the K that it verifies, the K that it drafts, and when it was scheduled.
         self._in_flight: deque[tuple[int, int, float]] = deque()
         self._last_end = -math.inf
-        self._steps_by_k = [0] * (choices[-1] + 1)
+        self._steps_by_k = [0] * (self.max_k + 1)
         self._errors = 0
+        # The speed-up estimate is the second of these over the first.
         self._seconds = self._seconds_at_zero = 0.0
 
     @property
@@ -49,11 +51,11 @@ class Steering:
         """The current K, which is in use except during an exploration."""
         if self._pinned is not None:
             return self._pinned
-        return self._fixed if self._failure else self.policy.num_spec_tokens
+        return self._fixed if self._failure else self.policy.best_k
 
     @property
-    def ceiling(self) -> int:
-        return self.choices[-1]
+    def acceptance(self) -> AcceptanceModel:
+        return self.policy.model.acceptance
 
     @property
     def has_failed(self) -> bool:
@@ -63,42 +65,29 @@ class Steering:
     def is_auto(self) -> bool:
         return self._pinned is None and not self._failure
 
-    def survival(self, if_drafted: bool = False) -> list[float]:
-        """By position, the probability that the model's draft is accepted at least that far.
-
-        With `if_drafted`, steps in which the model made no draft are not counted.
-        """
-        acceptance = self.policy.model.acceptance
-        tokens = acceptance.tokens_per_step
-        survival: list[float] = list(map(sub, tokens[1:], tokens))
-        if not if_drafted:
-            return survival
-        scale = acceptance.first_rate_if_drafted / max(survival[0], 1e-9)
-        return [share * scale for share in survival]
-
-    def pin(self, num_spec_tokens: int | None) -> None:
+    def pin(self, k: int | None) -> None:
         """None hands K back to the policy, or to a new policy if that one has failed."""
-        self._pinned = num_spec_tokens
-        if num_spec_tokens is None and self._failure:
+        self._pinned = k
+        if k is None and self._failure:
             self._failure = None
-            self.policy = self._make_policy(self.choices, self._fixed)
+            self.policy = self._make_policy(self.k_values, self._fixed)
 
     def fail(self, error: Exception) -> bool:
-        """Fall back to the fixed K. False if an earlier error has done so already."""
+        """Fall back to the fixed K, and return whether this is the first error to cause that."""
         first, self._failure = self._failure is None, type(error).__name__
         self._errors += 1
         self._in_flight.clear()
         return first
 
-    def choose(self, batch: int, now: float, depth: int | None = None) -> int:
-        """The K of this step. A `depth` from the lookup's planner overrides the policy."""
+    def choose(self, batch: int, now: float, planned_k: int | None = None) -> int:
+        """The K of this step. A `planned_k` from the lookup's planner overrides the policy."""
         if self._failure:
             k = self.num_spec_tokens
-        elif self._pinned is None and depth is None:
+        elif self._pinned is None and planned_k is None:
             k = self.policy.choose(batch)
         else:
             self.policy.select_bucket(batch)
-            k = self._pinned or depth or 0
+            k = self._pinned or planned_k or 0
         self._steps_by_k[k] += 1
         if not self._failure:
             self._in_flight.append((self._last_k, k, now))
@@ -106,17 +95,18 @@ class Steering:
         return k
 
     def observe(self, step: Step, now: float, correction: StepCorrection | None = None) -> float:
-        """Returns the step's seconds, or 0 if they are unknown."""
+        """Learn from the oldest step in flight. Return its seconds, or 0 if they are unknown."""
         if not self._in_flight:
             return 0
         verified_k, drafted_k, scheduled_at = self._in_flight.popleft()
-        if self._drafts_late:  # The time since the last output went to the drafts now verified.
+        if self._drafts_late:
+            # The time since the last output includes the making of the drafts that are verified.
             drafted_k = verified_k
         # Steps overlap, so each is timed from the end of the last. With no request decoding, the
         # engine may have stood idle since.
         start = self._last_end if step.num_decode_reqs else max(self._last_end, scheduled_at)
         seconds, self._last_end = now - start, now
-        if seconds == math.inf:
+        if seconds == math.inf:  # No step has ended before this one.
             return 0
         ratio, accepted, num_positions = correction or (1, sum(step.accepted), verified_k)
         model = self.policy.model
@@ -152,23 +142,24 @@ class Steering:
         report = {"mode": mode, "num_speculative_tokens": self.num_spec_tokens, "reason": reason}
         if self._failure:  # The model's state may be what caused the error, so it is not read.
             return report | {"acceptance_by_position": [], "table": []}
-        timed = [times for times in self.policy.model.step_time.buckets if any(times.timed_steps)]
+        filters = self.policy.model.step_time.filters
         return report | {
-            "acceptance_by_position": [round(share, 3) for share in self.survival()],
-            "table": [row for times in timed for row in self._rows(times)],
+            "acceptance_by_position": [round(share, 3) for share in self.acceptance.survival()],
+            "table": [row for batch in sorted(filters) for row in self._rows(filters[batch])],
         }
 
-    def _rows(self, times: StepTimes) -> list[dict[str, Any]]:
-        model = self.policy.model
-        table = model.predict(times, times.batch)
+    def _rows(self, times: StepTimeFilter) -> list[dict[str, float]]:
+        if not any(times.timed_steps):
+            return []
+        table = self.policy.model.predict(times, times.batch)
         return [
             {
                 "batch_size": times.batch,
                 "num_speculative_tokens": k,
                 "timed_steps": times.timed_steps[index],
                 "step_ms": round(1000 * table.seconds[index], 3),
-                "tokens_per_step": round(model.acceptance.tokens_per_step[k], 3),
-                "tokens_per_second": round(table.rates[index], 2),
+                "tokens_per_step": round(self.acceptance.tokens_per_step[k], 3),
+                "tokens_per_second": round(table.throughput[index], 2),
             }
-            for index, k in enumerate(self.choices)
+            for index, k in enumerate(self.k_values)
         ]

@@ -1,4 +1,4 @@
-"""What a scheduler tells the controller about a finished step."""
+"""What the scheduler tells the policy about a finished step."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,30 +7,29 @@ from typing import NamedTuple
 
 @dataclass(slots=True)
 class Step:
-    """A step verifies the drafts of the step before, and drafts for the next."""
+    """A step verifies the drafts that the step before it made, and makes drafts for the next."""
 
     num_decode_reqs: int
-    # By draft position: how many tokens were verified, and how many accepted.
+    # For each draft position, how many requests had a token verified there, and accepted there.
     verified: Sequence[int] = ()
     accepted: Sequence[int] = ()
     prompt_tokens: int = 0
-    # Tokens that the drafter prefilled and would not have at K=0. Always 0 on a GPU.
-    drafter_tokens: int = 0
 
 
 class StepCorrection(NamedTuple):
-    """With a lookup, `Step` has only the model's drafts. This is how the real step differed."""
+    """With the lookup, a `Step` has only the drafter's tokens. The real step differed like this."""
 
-    # The real step's time over that of the `Step`.
+    # The real step's time, divided by the time that the `Step` would have taken.
     time_ratio: float
+    # The draft tokens that the real step accepted, from the drafter and the lookup together.
     accepted_tokens: int
-    # How many positions of the model's drafts can be graded.
+    # How many of the drafter's positions the acceptance rates may be learnt from.
     num_positions: int
 
 
 def by_position(lengths: Iterable[int]) -> list[int]:
-    """How many of the lengths are above 0, above 1, and so on."""
-    packed = bytes(lengths)
+    """Count the lengths that are above 0, those above 1, and so on."""
+    packed = bytes(lengths)  # `bytes.count` is much faster than a loop over a large batch.
     left, counts, length = len(packed), [], 0
     while left := left - packed.count(length):
         counts.append(left)

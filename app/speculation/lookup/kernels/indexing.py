@@ -1,26 +1,23 @@
-"""Triton kernels that fill the indexes of `control.lookup.texts` on the device."""
+"""Triton kernels that keep the hash indexes of `lookup.texts` on the device."""
 
 import triton
 import triton.language as tl
 
-from .layout import (
-    BLOCK,
-    FOLD,
-    HASH_MASK,
-    LIMIT,
-    LONG_NGRAM,
-    MIDDLE_NGRAM,
-    MULTIPLIER,
-    PREDICTED,
-    PREDICTION,
-    PREFILL,
-    PROMPT,
-    SCOPE,
-    SEPARATOR,
-    SHORT_NGRAM,
-    SLOTS,
-    STATE_SIZE,
-)
+from .. import draft, texts
+
+# A Triton function can read only those globals that are `constexpr`.
+CONTEXT, PREDICTION, SHARED = map(tl.constexpr, draft.TEXTS)
+SHORT_NGRAM, MIDDLE_NGRAM, LONG_NGRAM = map(tl.constexpr, texts.NGRAM_SIZES)
+MULTIPLIER, HASH_MASK, FOLD = map(tl.constexpr, (texts.MULTIPLIER, texts.HASH_MASK, texts.FOLD))
+SLOTS, SEPARATOR = tl.constexpr(texts.SLOTS), tl.constexpr(texts.SEPARATOR)
+# How many positions one program indexes or compares at a time.
+BLOCK = tl.constexpr(256)
+
+# The first columns of a request's state are set once, as it is added. They are the lengths of its
+# prompt, its prefill and its prediction, its greatest total length, and the scope whose answers it
+# shares, or 0 for none. `kernel` has the other columns.
+PROMPT, PREFILL, PREDICTED, LIMIT, SCOPE = map(tl.constexpr, range(5))
+STATE_SIZE = tl.constexpr(11)
 
 
 @triton.jit
@@ -33,7 +30,7 @@ def add_to_index(
     seed: tl.tensor,
     slots: tl.constexpr,
 ) -> None:
-    """Index one block of positions from `first` on, each as its number plus `offset`."""
+    """Index one block of positions from `first` on. An entry is the position plus `offset`."""
     positions = first + tl.arange(0, BLOCK)
     entries = (positions + offset).to(index.dtype.element_ty)
     value = (tl.full([BLOCK], 0, tl.int64) + seed) & HASH_MASK
@@ -57,7 +54,7 @@ def index_requests(
     history_size: tl.constexpr,
     prediction_size: tl.constexpr,
 ) -> None:
-    """One program for each block of each new request's prefill and prediction."""
+    """Index the prefill and the prediction of new requests, with one program for each block."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
     req_index = tl.load(req_indices + tl.program_id(1))
     state, index = states + req_index * STATE_SIZE, indexes + req_index * 2 * SLOTS
@@ -83,7 +80,7 @@ def share_answer(
     ring_size: tl.constexpr,
     ring_slots: tl.constexpr,
 ) -> None:
-    """`AnswerRing.add`, in one program."""
+    """Do what `AnswerRing.add` does, in one program."""
     state = states + req_index * STATE_SIZE
     prompt, scope, written = tl.load(state + PROMPT), tl.load(state + SCOPE), tl.load(ring_written)
     answer = histories + req_index.to(tl.int64) * history_size + prompt

@@ -14,9 +14,9 @@ from ..texts import AnswerRing, SharedText
 from .tables import NewRequest, Ring, Tables
 
 MAX_REQS, LENGTH, WIDTH, VOCABULARY = 3, 700, 12, 50
-# Past the vocabulary, as an image's placeholder can be.
+# This token is outside the vocabulary, as an image's placeholder can be.
 PLACEHOLDER = VOCABULARY
-# Small enough that the ring wraps, and that scopes collide in its index.
+# The ring is so small that it wraps, and that scopes collide in its index.
 RING = Ring(256, 128)
 SCOPES = [0, 7, 7, 2**62, 2**62, 2**31 + 7]
 
@@ -33,11 +33,13 @@ class ParityRequest:
     scope: int
     search: Search
     emitted: int
-    # Tokens of the answer that `search` has taken in.
+    # How many tokens of the answer `search` has been given.
     seen: int = 0
 
 
 class Traffic:
+    """`covered` counts the cases that came up, so that a test can tell that none was missed."""
+
     def __init__(self, seed: int, device: str) -> None:
         self.random = random.Random(seed)
         self.covered: Counter[str] = Counter()
@@ -65,14 +67,14 @@ class Traffic:
         return tokens
 
     def request(self) -> ParityRequest:
-        kind = self.random.choice(["edit", "prediction", "long", "cycle", "stock", "stock"])
+        kind = self.random.choice(["edit", "prediction", "long", "cycle", "shared", "shared"])
         prompt, prediction = self.random_tokens(self.random.choice([1, 5, 60, 300])), []
         if kind == "edit":
             answer = self.edited(prompt[-50:] + self.random_tokens(3))
             prompt[-self.random.randint(1, len(prompt))] = PLACEHOLDER
         elif kind == "cycle":
             answer = self.random_tokens(self.random.randint(1, 5)) * 10
-        elif kind == "stock":
+        elif kind == "shared":
             answer = self.edited(self.common_answer)
         else:
             answer = self.random_tokens(50 if kind == "prediction" else 330)
@@ -120,24 +122,24 @@ class Traffic:
                     self.answers.add(request.answer, request.scope)
         self.covered["ring wrapped"] = self.answers.written // RING.size
 
-    def model_draft(self, request: ParityRequest, depth: int) -> list[int]:
-        right = request.answer[request.emitted :][: self.random.randint(0, depth + 2)]
-        return (right + self.random_tokens(depth))[:depth]
+    def model_draft(self, request: ParityRequest, k: int) -> list[int]:
+        right = request.answer[request.emitted :][: self.random.randint(0, k + 2)]
+        return (right + self.random_tokens(k))[:k]
 
-    def override_lengths(self, depth: int) -> list[int]:
+    def override_lengths(self, k: int) -> list[int]:
         return [self.random.choice([1, 4, 8, 99]) for _ in range(3)]
 
-    def merge(self, depth: int, override_lengths: Sequence[int]) -> torch.Tensor:
-        return self.tables.merge(self.rows, self.models[:, :depth], override_lengths, self.drafts)
+    def merge(self, k: int, override_lengths: Sequence[int]) -> torch.Tensor:
+        return self.tables.merge(self.rows, self.models[:, :k], override_lengths, self.drafts)
 
     def compare(self, req_indices: list[int], prefilling: list[int]) -> None:
-        depth = self.random.choice([0, 1, 3, 3, 9, WIDTH])
-        override_lengths = self.override_lengths(depth)
-        models = [self.model_draft(self.running[req_index], depth) for req_index in req_indices]
+        k = self.random.choice([0, 1, 3, 3, 9, WIDTH])
+        override_lengths = self.override_lengths(k)
+        models = [self.model_draft(self.running[req_index], k) for req_index in req_indices]
         self.rows.copy_(torch.tensor(req_indices))
-        self.models.copy_(torch.tensor([model + [-1] * (WIDTH + 1 - depth) for model in models]))
+        self.models.copy_(torch.tensor([model + [-1] * (WIDTH + 1 - k) for model in models]))
         self.drafts.fill_(-1)
-        records = self.merge(depth, override_lengths)
+        records = self.merge(k, override_lengths)
         merged = self.drafts.tolist()  # This waits for the device, so the records have arrived.
         for req_index, model, tokens, row in zip(
             req_indices, models, merged, records.numpy(), strict=True
@@ -157,7 +159,7 @@ class Traffic:
             require_same(tokens, (real + [0] * WIDTH)[:WIDTH])
             self.covered["placeholder"] += real != expected.tokens
             if expected.tail.length:
-                way = "overrules" if expected.num_kept < depth else "continues"
+                way = "overrules" if expected.num_kept < k else "continues"
                 self.covered[f"text {expected.tail.text} {way}"] += 1
 
 
@@ -170,4 +172,4 @@ def comparable(draft: Draft | None) -> object:
 
 def require_same(kernel: object, reference: object) -> None:
     if kernel != reference:
-        raise KernelMismatch(f"The kernel gave {kernel}, and its reference {reference}.")
+        raise KernelMismatch(f"The kernel gave {kernel}, but the reference gave {reference}.")

@@ -1,4 +1,4 @@
-"""The merge on a GPU: the same traffic inside a captured graph, and its time for a large batch."""
+"""The checks that need a GPU: the merge inside a CUDA graph, and its time for a large batch."""
 
 import statistics
 import time
@@ -12,12 +12,12 @@ from ..search import Search
 from .parity import Traffic, comparable, require_same
 from .tables import NO_RING, NewRequest, Tables
 
-_DEPTH, _WIDTH, _VOCABULARY, _OVERRIDE_LENGTHS = 7, 15, 150_000, (8, 4, 8)
+_K, _WIDTH, _VOCABULARY, _OVERRIDE_LENGTHS = 7, 15, 150_000, (8, 4, 8)
 _TOKENS_A_STEP, _EDIT_EVERY = 4, 50
 _STEPS, _UNTIMED, _FILLS = 200, 20, 8
-# One of each kind in `TimingBatch`, and the last, whose addresses are the highest.
+# These are one row of each kind in `TimingBatch`, and the last, whose addresses are the highest.
 _COMPARED_ROWS = (0, 1, 3, -1)
-# More than the last-level cache of an MI300X.
+# This is more than the last-level cache of an MI300X.
 _CACHE_BYTES = 512 << 20
 
 
@@ -35,22 +35,22 @@ class CapturedMerge:
 
 
 class ReplayedTraffic(Traffic):
-    """A CUDA graph holds its scalar arguments, so each depth has one graph and fixed thresholds."""
+    """A CUDA graph holds its scalar arguments, so each K has one graph and fixed thresholds."""
 
     def __init__(self, seed: int, device: str) -> None:
         super().__init__(seed, device)
         self._override_lengths: dict[int, list[int]] = {}
         self._graphs: dict[int, CapturedMerge] = {}
 
-    def override_lengths(self, depth: int) -> list[int]:
-        return self._override_lengths.setdefault(depth, super().override_lengths(depth))
+    def override_lengths(self, k: int) -> list[int]:
+        return self._override_lengths.setdefault(k, super().override_lengths(k))
 
-    def merge(self, depth: int, override_lengths: Sequence[int]) -> torch.Tensor:
-        if depth not in self._graphs:
-            self._graphs[depth] = CapturedMerge(partial(super().merge, depth, override_lengths))
+    def merge(self, k: int, override_lengths: Sequence[int]) -> torch.Tensor:
+        if k not in self._graphs:
+            self._graphs[k] = CapturedMerge(partial(super().merge, k, override_lengths))
             self.covered["graphs"] += 1
         self.covered["replays"] += 1
-        return self._graphs[depth].replay()
+        return self._graphs[k].replay()
 
 
 class TimingBatch:
@@ -69,7 +69,7 @@ class TimingBatch:
         ]
         self._lengths = torch.full((requests,), tokens, dtype=torch.int32, device=device)
         self._req_indices = torch.arange(requests, device=device)
-        self._models = torch.randint(_VOCABULARY, (requests, _DEPTH)).to(device)
+        self._models = torch.randint(_VOCABULARY, (requests, _K)).to(device)
         self._drafts = torch.zeros(requests, _WIDTH, dtype=torch.int64, device=device)
         self._tables = Tables(texts.to(device), self._lengths, _VOCABULARY, _WIDTH, NO_RING)
         self._tables.warm_up()
@@ -118,7 +118,7 @@ def time_steps(requests: int, tokens: int, device: str) -> dict[str, float]:
         for _ in range(_FILLS):
             filler.zero_()
         start.record()
-        records = batch.merge()  # As in serving, where it follows the drafter's graph.
+        records = batch.merge()  # It is launched outside any graph, as in serving.
         end.record()
     torch.cuda.synchronize()
     steps = [1e3 * start.elapsed_time(end) for start, end in events[_UNTIMED:]]

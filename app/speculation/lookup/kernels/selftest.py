@@ -2,20 +2,20 @@
 
     selftest device|parity STEPS|graph STEPS|timing REQUESTS TOKENS
 
-With no GPU, only `device` and `parity` run, and that needs TRITON_INTERPRET=1. Triton reads it as
-it is imported, so each part has a process of its own.
+With no GPU, only `device` and `parity` can run, and `parity` needs TRITON_INTERPRET=1. Triton reads
+that variable as it is imported, so each part runs in a process of its own.
 """
 
 import json
 import sys
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 
 _SEED = 1
 
 
-def describe_device() -> dict[str, Any]:
+def describe_device() -> Mapping[str, object]:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return {
         "rocm": torch.version.hip,
@@ -33,10 +33,10 @@ def describe_device() -> dict[str, Any]:
     }
 
 
-def run(part: str, *sizes: int) -> dict[str, Any]:
+def run(part: str, *sizes: int) -> Mapping[str, object]:
     if part == "device":
         return describe_device()
-    # Not at the top, since the device is worth describing even where Triton cannot be imported.
+    # These are imported late, so that the device is described even where Triton is broken.
     from .parity import Traffic
     from .replay import ReplayedTraffic, time_steps
 

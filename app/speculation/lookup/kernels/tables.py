@@ -1,4 +1,4 @@
-"""The lookup's buffers on the device, and the launches of its kernels. Nothing here syncs."""
+"""The lookup's buffers on the device, and the launches of its kernels. None waits for the GPU."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,11 +10,10 @@ from ...messages import MAX_PREDICTED
 from ..draft import PREDICTION
 from ..records import record_size
 from ..texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
-from . import layout
-from .indexing import index_requests, share_answer
-from .kernel import merge_drafts
+from .indexing import BLOCK, STATE_SIZE, index_requests, share_answer
+from .kernel import NO_TEXT, merge_drafts
 
-# Enough threads to hold the comparison of all candidates in registers.
+# This gives enough threads to hold the comparison of all candidates in registers.
 MERGE_WARPS = 8
 
 
@@ -22,8 +21,9 @@ class NewRequest(NamedTuple):
     """A request that has just been given `req_index`, its row in the runner's request states."""
 
     req_index: int
+    # These three are lengths. The prefill is longer than the prompt if the request was preempted
+    # and comes back with its output. The limit is the prompt plus `max_tokens`.
     prompt: int
-    # Longer than the prompt where a preempted request comes back with its output.
     prefill: int
     limit: int
     prediction: Sequence[int] = ()
@@ -31,7 +31,7 @@ class NewRequest(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """The tokens of shared answers that are kept, and the slots of their index. Powers of two."""
+    """How many tokens of shared answers are kept, and their index's size, as powers of two."""
 
     size: int = SHARED_TOKENS
     slots: int = SHARED_SLOTS
@@ -45,7 +45,7 @@ class Tables:
         self,
         histories: torch.Tensor,
         lengths: torch.Tensor,
-        vocabulary: int,
+        vocab_size: int,
         width: int,
         ring: Ring,
     ) -> None:
@@ -55,7 +55,7 @@ class Tables:
         self._device = lengths.device
         max_reqs, self._history_size = histories.shape
         self._prediction_size = min(MAX_PREDICTED, self._history_size)
-        self._states = self._filled(0, torch.int64, max_reqs, layout.STATE_SIZE.value)
+        self._states = self._filled(0, torch.int64, max_reqs, STATE_SIZE.value)
         self._predictions = self._filled(0, torch.int32, max_reqs, self._prediction_size)
         self._indexes = self._filled(0, torch.int32, max_reqs, 2, SLOTS)
         self._records = self._filled(0, torch.int32, max_reqs, record_size(width))
@@ -69,10 +69,11 @@ class Tables:
             *(self._records, self._states, histories, lengths, self._predictions, self._indexes),
             *self._ring,
             *(self._history_size, self._prediction_size, *ring),
-            *(vocabulary, width, triton.next_power_of_2(width)),
+            *(vocab_size, width, triton.next_power_of_2(width)),
         )
-        # To find the compiled kernel takes Triton longer than to launch it. One serves every step,
-        # since no argument that changes is specialised on. Triton's interpreter compiles none.
+        # Triton takes longer to find a compiled kernel than to launch it, so it is kept here. One
+        # serves every step, because it is not specialised on any argument that changes. Under
+        # Triton's interpreter this stays None.
         self._compiled_merge: Any = None
 
     def warm_up(self) -> None:
@@ -91,14 +92,15 @@ class Tables:
                 row = self._predictions[new.req_index, : len(prediction)]
                 row.copy_(self._pinned(prediction, torch.int32), non_blocking=True)
             limit = min(new.limit, self._history_size)
+            # These are the columns of the state, from `PROMPT` to `PREDICTION_ANCHOR`.
             fixed = [new.prompt, new.prefill, len(prediction), limit, new.scope]
-            cursor = [PREDICTION if prediction else layout.NO_TEXT.value, 0, 0]
+            cursor = [PREDICTION if prediction else NO_TEXT.value, 0, 0]
             states.append([*fixed, new.prompt, *cursor, 0, 0])
             longest = max(longest, new.prefill, len(prediction))
         req_indices = self._uploaded([new.req_index for new in new_reqs])
         self._states.index_copy_(0, req_indices, self._uploaded(states))
         self._indexes.index_fill_(0, req_indices, 0)
-        index_requests[triton.cdiv(longest, layout.BLOCK.value), len(new_reqs)](
+        index_requests[triton.cdiv(longest, BLOCK.value), len(new_reqs)](
             req_indices,
             self._states,
             self._histories,
@@ -131,13 +133,13 @@ class Tables:
 
         The records are on the host once any later event on this stream has passed.
         """
-        rows, depth = models.shape
+        rows, k = models.shape
         models = models.to(torch.int64)
         arguments = (
             req_indices.to(torch.int64),
             models,
             models.stride(0),
-            depth,
+            k,
             *override_lengths,
             drafts,
             *self._fixed_arguments,
@@ -151,10 +153,10 @@ class Tables:
     def _filled(self, value: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.full(shape, value, dtype=dtype, device=self._device)
 
-    def _pinned(self, values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+    def _pinned(self, values: Sequence[object], dtype: torch.dtype) -> torch.Tensor:
         """A copy from pageable memory would wait for the device."""
         pin = self._device.type != "cpu"
         return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pin)
 
-    def _uploaded(self, values: Sequence[Any]) -> torch.Tensor:
+    def _uploaded(self, values: Sequence[object]) -> torch.Tensor:
         return self._pinned(values, torch.int64).to(self._device, non_blocking=True)

@@ -1,20 +1,22 @@
-"""A step's time from its tokens and the drafter's passes, so that width and depth are priced apart.
+"""Predicts a step's time from its tokens and the drafter's passes, to price width and K apart.
 
-A Kalman filter over a linear model. Time is piecewise linear in the number of tokens, because on
-most machines the first few are nearly free. No constant is in seconds.
+It is a Kalman filter over a linear model. Time is piecewise linear in the number of tokens, because
+on most machines the first few are nearly free. No constant is in seconds.
 """
 
 from bisect import bisect_right
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
 
 import numpy as np
 
 _KNOTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 _STARTS, _SPANS = np.array(_KNOTS, float), np.diff([*_KNOTS, 1 << 20]).astype(float)
-# Indices into the state. From `_SLOPES` on, it has the seconds per token between each two knots.
-_STEP, _REQUEST, _PASS, _PASS_REQUEST, _DRAFTER_TOKEN, _SLOPES = range(6)
+# Indices into the state. It has the seconds for each step, request, pass, pass of one request, and
+# token that the drafter reads. From `_SLOPES` on, it has the target's seconds for each token
+# between two neighbouring knots.
+_STEP, _REQUEST, _PASS, _PASS_REQUEST, _DRAFTER_INPUT, _SLOPES = range(6)
 # Relative measurement noise. Prefill has no logits and no full CUDA graph, so it fits less well.
 _NOISE, _PREFILL_NOISE = 0.08, 0.25
 _OUTLIER_SIGMAS = 3
@@ -25,19 +27,25 @@ _OPTIMISM_SIGMAS = 0.5
 _MAX_EARLY_STEPS = 16
 
 
-class StepShape(NamedTuple):
+@dataclass(slots=True)
+class StepShape:
     num_decode_reqs: int
     decode_tokens: int
     passes: int
-    # As in `Step`.
-    drafter_tokens: int = 0
     prompt_tokens: int = 0
+
+    def drafter_input_tokens(self) -> int:
+        """The drafter's first pass reads every token that the target has just decoded."""
+        return self.decode_tokens if self.passes else 0
+
+    def is_mostly_decode(self) -> bool:
+        return self.prompt_tokens < self.decode_tokens
 
 
 def _linear_terms(shape: StepShape) -> tuple[int, ...]:
     """The observation vector, up to `_SLOPES`."""
-    num_reqs, decode_tokens, passes, drafter_tokens, _ = shape
-    return 1, num_reqs, passes, passes * num_reqs, drafter_tokens + decode_tokens * (passes > 0)
+    num_reqs, passes = shape.num_decode_reqs, shape.passes
+    return 1, num_reqs, passes, passes * num_reqs, shape.drafter_input_tokens()
 
 
 def _by_segment(num_tokens: np.ndarray) -> np.ndarray:
@@ -48,13 +56,13 @@ def _by_segment(num_tokens: np.ndarray) -> np.ndarray:
 
 class StepCostModel:
     def __init__(self) -> None:
-        # The steps seen before one that suits as a prior. None once there has been one.
+        # The prior is set from a step that is mostly decoding. Earlier steps wait here until then.
         self._early: list[tuple[StepShape, float]] | None = []
         self._set_prior(StepShape(1, 1, 0), 1)
 
     @property
     def has_prior(self) -> bool:
-        """Until then its times are relative, and not in seconds."""
+        """Before it has a prior, the model's times are only relative, and not in seconds."""
         return self._early is None
 
     def observe(self, shape: StepShape, seconds: float) -> None:
@@ -62,8 +70,7 @@ class StepCostModel:
             self._update(shape, seconds)
             return
         self._early.append((shape, seconds))
-        mostly_decode = shape.prompt_tokens + shape.drafter_tokens < shape.decode_tokens
-        if mostly_decode or len(self._early) > _MAX_EARLY_STEPS:
+        if shape.is_mostly_decode() or len(self._early) > _MAX_EARLY_STEPS:
             early, self._early = self._early, None
             self._set_prior(shape, seconds)
             for earlier in reversed(early):
@@ -84,7 +91,7 @@ class StepCostModel:
         sigmas = np.sqrt(np.maximum(((added @ covariance) * added).sum(axis=1), 0))
         extra = added @ self._state[_SLOPES:] - _OPTIMISM_SIGMAS * sigmas
         if shape.passes:
-            extra += draft_tokens * self._values[_DRAFTER_TOKEN]
+            extra += draft_tokens * self._values[_DRAFTER_INPUT]
         # However uncertain their price, more tokens never take less time.
         seconds: np.ndarray = self.seconds(shape) + np.maximum.accumulate(np.maximum(extra, 0))
         return seconds
@@ -157,7 +164,7 @@ class GraphedCostModel:
         return shape.decode_tokens + shape.prompt_tokens > self._graph_tokens
 
     def _models(self) -> tuple[StepCostModel, StepCostModel]:
-        """For steps with a graph, and for those with none. One stands in until both have times."""
+        """The models for steps with and without a graph. Until both have a prior, one does both."""
         if self._graphed.has_prior and self._eager.has_prior:
             return self._graphed, self._eager
         known = self._eager if self._eager.has_prior else self._graphed

@@ -1,36 +1,36 @@
 """What a request's next lookup is likely to give, from the last that the scheduler has seen.
 
-A forecast is needed because the drafter's depth is set before the lookup runs, and on the V2 runner
-so is the width. It is kept by the request's state: its copy level and the length of its last match.
+A forecast is needed because K is set before the lookup runs, and on the V2 runner so is the width.
+It is kept for each *state* of a request, which is its copy level and the length of its last match.
 """
 
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from .match_acceptance import NUM_COPY_LEVELS, NUM_LENGTH_BUCKETS
+from .match_acceptance import NUM_COPY_LEVELS, NUM_LENGTH_BUCKETS, copy_level, length_bucket
 
-# In drafts: the weight of the prior, and the greatest weight of old evidence.
+# The weight of the prior, and the greatest weight of old evidence, as numbers of drafts.
 _PRIOR_WEIGHT, _MAX_WEIGHT = 4, 50
-# The same for gains. They are observed counts and not probabilities, so they vary more.
+# Gains need more evidence, because they are observed counts and not probabilities.
 _GAINS_PRIOR_WEIGHT, _GAINS_MAX_WEIGHT = 16, 300
 _NUM_STATES = NUM_COPY_LEVELS * NUM_LENGTH_BUCKETS
 
 
-def state_of(level: int, bucket: int) -> int:
-    return level * NUM_LENGTH_BUCKETS + bucket
+def state_of(copy_rate: float, match_length: int) -> int:
+    return copy_level(copy_rate) * NUM_LENGTH_BUCKETS + length_bucket(match_length)
 
 
 class SurvivalForecast:
     """For each state of a request, the mean survival by position of the drafts that followed."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, max_width: int) -> None:
         # The prior: the longer a copy has run, the likelier it is to continue.
         strengths = [
             (level + 1) / NUM_COPY_LEVELS * (bucket + 2) / (NUM_LENGTH_BUCKETS + 1)
             for level in range(NUM_COPY_LEVELS)
             for bucket in range(NUM_LENGTH_BUCKETS)
         ]
-        lengths = range(1, width + 1)
+        lengths = range(1, max_width + 1)
         self._survival = [
             [s**0.7 * (0.55 + 0.42 * s**0.5) ** n for n in lengths] for s in strengths
         ]
@@ -48,12 +48,13 @@ class SurvivalForecast:
 class PassGains:
     """For each state of a request, the tokens that each drafter pass adds to the lookup's."""
 
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
-        self._means = [[0.0] * depth for _ in range(_NUM_STATES)]
-        self._weights = [[0] * depth for _ in range(_NUM_STATES)]
-        # An estimate is the evidence's part plus a share of the prior. A row has both, by pass.
-        self._parts = [[0.0] * depth + [1.0] * depth] * _NUM_STATES
+    def __init__(self, max_k: int) -> None:
+        self._max_k = max_k
+        self._means = [[0.0] * max_k for _ in range(_NUM_STATES)]
+        self._weights = [[0] * max_k for _ in range(_NUM_STATES)]
+        # An estimate is a part from the evidence plus a share of the prior, which the caller gives.
+        # A state's row has the first for each pass, followed by the second for each pass.
+        self._parts = [[0.0] * max_k + [1.0] * max_k] * _NUM_STATES
 
     def observe(self, state: int, gains: Sequence[int]) -> None:
         means, weights = self._means[state], self._weights[state]
@@ -66,7 +67,7 @@ class PassGains:
 
     def mean(self, states: Sequence[int], prior: Sequence[float]) -> list[float]:
         parts = _mean_row(self._parts, states)
-        by_pass = zip(parts, parts[self._depth :], prior, strict=False)
+        by_pass = zip(parts, parts[self._max_k :], prior, strict=False)
         return [evidence + share * gain for evidence, share, gain in by_pass]
 
 
