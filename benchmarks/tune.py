@@ -27,14 +27,14 @@ from app.measure.intervals import Ratio, mean_ratio
 from app.measure.launch.launcher import Gateway, Launcher
 from app.measure.tune.folder import RESULTS, read_results
 from app.measure.tune.measure import Meter
-from app.measure.tune.results import Candidate, Results, Tokens
+from app.measure.tune.results import Candidate, K, Results
 from app.workloads import sample_workload
 from benchmarks.serving.measure import pair_setup
 from scripts import models
 from testkit.servers import PEER, ServerSetup, describe_hardware, same_gemm_flags
 
 TIME_TARGET, CHOICE_TARGET = 1 / 3, 0.97
-_TOKENS = (1, 2, 3, 4, 5, 6)
+_K_VALUES = (1, 2, 3, 4, 5, 6)
 _METHODS = ("draft-model", "ngram")
 _LOAD = ["--workload=code", "--in-order", "--temperature=0"]
 _LOAD += ["--concurrency=1,2,4", "--requests=2,2,4", "--max-tokens=32"]
@@ -43,7 +43,7 @@ _MINUTES = 39
 _RIVALS, _MORE_ROUNDS = 3, 2
 _TIMEOUT_SECONDS = 900
 
-# The tokens a second of each K that took its turn on one engine, at one concurrency.
+# The tokens/s of each K that took its turn on one engine, at one concurrency.
 Block = dict[str, float]
 
 
@@ -54,7 +54,7 @@ class Swept:
     # The geometric mean of its runs.
     tokens_per_second: float
     seconds: float
-    # The part of that which went on starting, warming up and stopping.
+    # The part of that time that was spent on starting, warming up and stopping.
     restart_seconds: float
 
 
@@ -71,7 +71,7 @@ def measure(args: argparse.Namespace, folder: Path) -> bool:
     share = _print_paired(blocks, choice)
 
     # Not in order of K, or a drift would pass for a trend.
-    order = [*_TOKENS[1::2], *_TOKENS[::2]]
+    order = [*_K_VALUES[1::2], *_K_VALUES[::2]]
     points = [("none", 0), *((method, k) for k in order for method in _METHODS)]
     one_of_each = 1 + len(_METHODS)
     rows = _sweep(setup, points[:one_of_each], results, folder, math.inf)
@@ -95,7 +95,7 @@ def _tune(setup: ServerSetup, out: Path) -> Results:
         command = [str(Path(sys.executable).with_name("draftgate")), "tune", setup.model]
         command += ["--spec-lookup=off"]  # The sweep has none either.
         command += [f"--candidate=draft-model:{setup.drafter}", "--candidate=ngram", "--repeats=2"]
-        command += [f"--k={','.join(map(str, _TOKENS))}", *_LOAD, *setup.flags, f"--out={out}"]
+        command += [f"--k={','.join(map(str, _K_VALUES))}", *_LOAD, *setup.flags, f"--out={out}"]
         if subprocess.run(command, stdout=sys.stderr).returncode:
             raise DraftgateError("`draftgate tune` failed. Its output above has the cause.")
     return read_results(out / RESULTS)
@@ -105,7 +105,7 @@ def _method(candidate: Candidate) -> str:
     return str(candidate.deployment.drafter.method)
 
 
-def _choice(results: Results) -> tuple[str, Tokens]:
+def _choice(results: Results) -> tuple[str, K]:
     chosen = results.recommendation
     assert chosen is not None
     methods = {one.name: _method(one) for one in results.candidates}
@@ -119,7 +119,7 @@ def _meter(gateway: Gateway, results: Results) -> Meter:
 
 
 def _paired(
-    candidate: Candidate, results: Results, folder: Path, choice: tuple[str, Tokens]
+    candidate: Candidate, results: Results, folder: Path, choice: tuple[str, K]
 ) -> list[Block]:
     record = folder / f"paired-{_method(candidate)}.json"
     if not record.exists():
@@ -130,7 +130,7 @@ def _paired(
 
 
 async def _in_turn(
-    candidate: Candidate, results: Results, log: Path, chosen: Tokens | None
+    candidate: Candidate, results: Results, log: Path, chosen: K | None
 ) -> list[Block]:
     """It shares no run with `tune`, and none of its statistics."""
     prompts, launcher = results.prompts, Launcher({}, os.environ, *[_TIMEOUT_SECONDS] * 2)
@@ -139,7 +139,7 @@ async def _in_turn(
     async with launcher.serving(candidate.deployment, log, admin=True) as gateway:
         meter = _meter(gateway, results)
 
-        async def take_turns(values: Sequence[Tokens]) -> None:
+        async def take_turns(values: Sequence[K]) -> None:
             for level in results.settings.requests:
                 block, turn = {}, 2 * len(blocks) % len(values)
                 for tokens in [*values[turn:], *values[:turn]][:: (-1) ** len(blocks)]:
@@ -149,9 +149,9 @@ async def _in_turn(
                 print(f"{candidate.name}, concurrency {level}: {block}", file=sys.stderr)
                 blocks.append(block)
 
-        await gateway.speculation(pin=_TOKENS[-1])
+        await gateway.speculation(pin=_K_VALUES[-1])
         await meter.warm_up(prompts)
-        values: list[Tokens] = [0, *candidate.tokens]
+        values: list[K] = [0, *candidate.tokens]
         await take_turns(values)
         if chosen is not None:
             rivals = [k for k in values if k != chosen]
@@ -161,7 +161,7 @@ async def _in_turn(
     return blocks
 
 
-def _ratio(blocks: Sequence[Block], one: Tokens | str, other: Tokens | str) -> Ratio:
+def _ratio(blocks: Sequence[Block], one: K | str, other: K | str) -> Ratio:
     a, b = str(one), str(other)
     return mean_ratio([block[a] / block[b] for block in blocks if a in block and b in block])
 
@@ -217,7 +217,7 @@ def _print_tune(results: Results) -> None:
     )
 
 
-def _print_paired(blocks: Mapping[str, Sequence[Block]], choice: tuple[str, Tokens]) -> float:
+def _print_paired(blocks: Mapping[str, Sequence[Block]], choice: tuple[str, K]) -> float:
     """Return the choice's share of the best speed. Across methods, that goes through K=0."""
     method, tokens = choice
     gain = _ratio(blocks[method], tokens, 0).value if tokens else 1
@@ -242,7 +242,7 @@ def _print_sweep(
     results: Results,
     rows: Sequence[Swept],
     points: Sequence[tuple[str, int]],
-    choice: tuple[str, Tokens],
+    choice: tuple[str, K],
 ) -> float:
     """Return tune's share of the time. A start still to come counts as its method's mean."""
     speeds = {(row.method, row.tokens): row.tokens_per_second for row in rows}

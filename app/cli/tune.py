@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..measure.client.spec import DEFAULT_MAX_TOKENS
 from ..utils.text import printable
 from .load_options import add_workload
 from .numbers import duration
@@ -21,14 +20,14 @@ def run(argv: Sequence[str]) -> int:
 
     from ..config.own_file import read_own_file
     from ..measure.tune.folder import OutputFolder
+    from ..measure.tune.migration import earlier_defaults
     from ..measure.tune.plan import plan
     from ..measure.tune.run import tune, write_outputs
     from .under_test import read_deployment
 
     folder = OutputFolder(args.out.expanduser())
-    if not args.overwrite and folder.began_unpaired():  # Its command had these defaults.
-        args.in_order, args.temperature = True, args.temperature or 0.0
-        args.max_tokens = args.max_tokens or DEFAULT_MAX_TOKENS
+    if not args.overwrite and (defaults := earlier_defaults(folder.saved())):
+        args, rest = _parser().parse_known_args(argv, argparse.Namespace(**defaults))
     workload = sample_of(args)
     settings = settings_of(args, workload)
     base, launcher = read_deployment(rest, args)
@@ -54,17 +53,17 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--out", required=True, type=Path, metavar="DIR", help="an unfinished run there resumes")
+    add("--out", required=True, type=Path, metavar="DIR", help="resumes an unfinished run")
     add("--overwrite", action="store_true", help="set an earlier run in DIR aside, and start anew")
     add(
         "--candidate",
         action="append",
         default=[],
         metavar="METHOD[:MODEL][,OPTION=VALUE]",
-        help="or a preset; it may be repeated (default: the deployment's drafter, the presets "
-        "that fit, and ngram)",
+        help="a drafter to try, or a preset's name; repeat it for each (default: the "
+        "deployment's drafter, the presets that fit, and ngram)",
     )
-    add("--budget", type=duration, metavar="TIME", help="finish within it, such as 45m or 2h")
+    add("--budget", type=duration, metavar="TIME", help="the time to finish in, such as 45m")
     add_workload(parser)
     add_tuning(parser)
     return parser

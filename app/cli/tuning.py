@@ -29,13 +29,18 @@ if TYPE_CHECKING:
 
 def add_tuning(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--k", type=several(COUNT), metavar="K,K", help="(default: up to the method's ceiling)")
+    add(
+        "--k",
+        type=several(COUNT),
+        metavar="K,K",
+        help="the values of K to try (default: those that `auto` moves between)",
+    )
     add(
         "--objective",
         type=str.lower,
         choices=("throughput", "latency"),
         default="throughput",
-        help="(default throughput)",
+        help="maximize output tokens/s, or minimize the median TPOT (default throughput)",
     )
     add_limits(parser)
     add_load(parser, levels=[1, 4, 16], min_repeats=2)
@@ -69,14 +74,17 @@ def settings_of(args: argparse.Namespace, workload: Workload) -> "TuneSettings":
     from ..measure.tune.results import TuneSettings
 
     if args.objective == "latency" and (args.latency_limit or args.first_token_limit):
-        raise UsageError("A limit goes with the objective throughput. Drop --objective latency.")
+        raise UsageError(
+            "A latency limit applies only when the objective is throughput. "
+            "Drop --objective latency, or drop the limit."
+        )
     open_requests = open_requests_of(args)
     if any(count < MIN_REQUESTS for count in open_requests.values()):
         raise UsageError(
             f"It takes {MIN_REQUESTS} requests to tell whether a rate is held. Raise --requests."
         )
     if args.max_tokens == 1:
-        raise UsageError("The first token is never drafted. Raise --max-tokens.")
+        raise UsageError("The first token is never drafted, so --max-tokens must be at least 2.")
     if max(args.k or [0]) > MAX_STEERED_TOKENS:
         raise UsageError(f"K is at most {MAX_STEERED_TOKENS}. Lower --k.")
     given = {name: value for name, value in vars(args).items() if name in TuneSettings.model_fields}

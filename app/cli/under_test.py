@@ -17,7 +17,7 @@ from ..patching.installation import require_vllm
 
 
 def read_deployment(argv: Sequence[str], args: argparse.Namespace) -> tuple[Deployment, Launcher]:
-    """The deployment is safe to write to a file: its secrets move to the launcher."""
+    """The secrets move to the launcher, so that the deployment is safe to write to a file."""
     environ = dict(os.environ)  # Importing vLLM changes os.environ.
     if (seed := getattr(args, "seed", None)) is not None:  # It is a flag of `serve` too.
         argv = [*argv, f"--seed={seed}"]

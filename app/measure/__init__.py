@@ -1,1 +1,1 @@
-"""Measuring servers. Everything here reaches a server only over HTTP."""
+"""The commands that measure a server. They reach it only over HTTP."""

@@ -15,7 +15,7 @@ _QUANTILE_BRACKET = (1.9, 13)
 
 class Ratio(NamedTuple):
     value: float
-    # NaN if a group has a single sample.
+    # The ends of the interval are NaN if a group has a single sample.
     low: float
     high: float
 

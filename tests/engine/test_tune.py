@@ -76,7 +76,7 @@ def test_a_winner_that_samples_wrongly_is_rejected(tiny_model, tmp_path, write):
     write("", "paced")
     write("", "lose-sampling")
     command = [DRAFTGATE, "tune", tiny_model, "--dtype=float32", *SMALL, FAULTS, "--out=out"]
-    # With an engine option of its own, its K=0 cannot stand in for no drafter.
+    # With an engine option of its own, its K=0 cannot stand in for the baseline.
     command += [f"--candidate=draft-model:{tiny_model},lookup=request,max_num_seqs=32"]
     command += [f"--workload={write('Why?', 'w.txt')}"]
     command += ["--k=4", "--rate=16", "--requests=16", "--max-tokens=16", "--repeats=3"]

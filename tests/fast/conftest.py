@@ -38,7 +38,10 @@ def serve():
     """Run an app to the test's end, and give its URL."""
 
     def serve(app):
-        runner = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+        # After a stall on a loaded machine, uvicorn's default of 5 s would close a connection just
+        # as the client uses it again.
+        timeouts = {"timeout_keep_alive": 3600, "timeout_graceful_shutdown": 1}
+        runner = uvicorn.Server(uvicorn.Config(app, log_config=None, **timeouts))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         thread = threading.Thread(target=runner.run, args=([listener],))
         thread.start()
@@ -80,8 +83,7 @@ def world(serve, monkeypatch, prompt_counters):
     monkeypatch.setattr(Launcher, "serving", world.serving)
     monkeypatch.setattr("app.measure.tune.measure.run_load", world.run_load)
     clock = SimpleNamespace(monotonic=lambda: world.now)
-    for module in ("tuner", "runner", "schedule"):
-        monkeypatch.setattr(f"app.measure.tune.{module}.time", clock)
+    monkeypatch.setattr("app.measure.tune.schedule.time", clock)
     return world
 
 
@@ -94,6 +96,7 @@ def tune(draftgate, world, checkpoints, write, tmp_path):
     def tune(*flags, candidates=("ngram", f"eagle3:{checkpoints / 'eagle3'}")):
         given = [f"--candidate={candidate}" for candidate in candidates]
         load = ["--concurrency=1,8", "--requests=2,8", "--max-tokens=12", f"--workload={workload}"]
+        load.append("--samples=16")  # Verification takes most of a test's time.
         outcome = draftgate("tune", checkpoints / "qwen3", *given, *load, f"--out={out}", *flags)
         saved = out / "results.json"
         outcome.results = json.loads(saved.read_text()) if saved.exists() else None

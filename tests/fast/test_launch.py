@@ -37,3 +37,14 @@ def test_a_secret_reaches_the_child_but_not_its_command_line(tmp_path):
     assert "draftgate.cli.child" in command
     assert "--api-key: this is a placeholder" in log.read_text()
     assert "s3cret" not in str(command) + log.read_text() + (tmp_path / "log.yaml").read_text()
+
+
+def test_a_stop_waits_for_the_orphans_of_a_gateway_that_has_crashed(tmp_path):
+    (tmp_path / "crash.py").write_text(
+        "import subprocess; subprocess.Popen(['sh', '-c', 'sleep 1; echo the last words'])"
+    )
+    launcher, log = Launcher({}, ENVIRON | {"PYTHONPATH": str(tmp_path)}, 1, 1), tmp_path / "log"
+    process = launcher._spawn(["crash"], log, 0, {})
+    process.wait(120)
+    _stop(process, log)
+    assert "the last words" in log.read_text()

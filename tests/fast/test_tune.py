@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import shutil
 
 import pytest
@@ -10,10 +9,8 @@ import yaml
 
 from app.config import load_deployment
 from app.measure.tune.folder import OutputFolder, read_results
-from app.measure.tune.report.outputs import deployment_file, summary, table_file
-from app.measure.tune.report.page import report_file
+from app.measure.tune.report.files import table_file
 from tests.fast.world import Drafting
-from tests.support import ROOT
 
 EAGLE = "eagle3 eagle3"
 FILES = ("deployment.yaml", "results.json", "results.csv", "report.html")
@@ -107,11 +104,13 @@ def test_the_default_candidates_are_the_deployments_own_and_ngram(tune, checkpoi
     assert planned[:2] == [(EAGLE, [1, 2, "auto"]), ("ngram", [1, 2, "auto"])]
 
 
-def test_no_drafter_is_the_answer_when_all_lose(tune, world):
+def test_the_baseline_is_the_answer_when_all_lose(tune, world):
     world.drafters = {"eagle3": Drafting(0.2, DEAR), "ngram": Drafting(0, CHEAP)}
     outcome = tune()
     assert (outcome.code, chosen(outcome)) == (0, ("no drafter", 0))
     assert methods(world) == ["ngram", "eagle3"]
+    assert "Serve without speculation: the best candidate" in outcome.out
+    assert "no drafter" not in outcome.out + outcome.err
     assert "method: none" in (tune.out / "deployment.yaml").read_text()
 
 
@@ -142,9 +141,9 @@ def test_auto_wins_where_no_one_k_suits_every_load(tune, world):
         (["--objective=latency"], (0, EAGLE, None, "speed per request")),
         (["--latency-limit=200"], (0, EAGLE, 8, "throughput within the limit")),
         (["--latency-limit=60"], (0, EAGLE, 1, "with a concurrency of 1")),
-        (["--latency-limit=40"], (0, EAGLE, 1, "no drafter does not")),
-        (["--latency-limit=5"], (1, None, None, "Nothing keeps to the limit")),
-        (["--first-token-limit=0.5"], (1, None, None, "Nothing keeps to the limit")),
+        (["--latency-limit=40"], (0, EAGLE, 1, "the baseline exceeds the limit")),
+        (["--latency-limit=5"], (1, None, None, "No setting is within the limit")),
+        (["--first-token-limit=0.5"], (1, None, None, "No setting is within the limit")),
     ],
 )
 def test_objectives(tune, flags, expected):
@@ -210,7 +209,7 @@ def test_a_budget_leaves_time_to_confirm_and_says_what_it_left_out(tune, world):
 def test_nothing_is_overwritten_unasked(tune):
     tune.out.mkdir()
     (tune.out / "deployment.yaml").write_text("mine")
-    assert "deployment.yaml is there already" in tune().err
+    assert "deployment.yaml already exists" in tune().err
     assert tune("--overwrite").code == 0
     assert (tune.out / "previous-1/deployment.yaml").read_text() == "mine"
     before = {name: (tune.out / name).read_bytes() for name in FILES}
@@ -265,33 +264,19 @@ def test_a_name_stays_text_in_a_spreadsheet(tune):
     assert (row["candidate"], row["concurrency"]) == ('\'=HYPERLINK("x"),\n', "1")
 
 
-def test_results_of_format_version_1_open_whole():
-    path = ROOT / "tests/fast/stored/results-1.json"
-    results = read_results(path)
-    assert json.loads(results.model_dump_json(exclude_unset=True)) == json.loads(path.read_text())
-    stored, written = json.loads(path.read_text()), results.model_dump()
-    assert json.dumps(written["baseline"]) == json.dumps(stored["baseline"])
-    for old, new in zip(stored["candidates"], written["candidates"], strict=True):
-        assert json.dumps(new["deployment"]) == json.dumps(old["deployment"])
-    assert yaml.safe_load(deployment_file(results))["model"] == results.baseline.model
-    assert "Speed-up by K" in report_file(results)
-    # In that run, n-gram's K=1 was its best.
-    assert "ngram at K=1 ties, at 1.0" in "\n".join(summary(results))
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--candidate=ngarm"], "Did you mean 'ngram'"),
-        (["--candidate=owner/name"], "begins with a method"),
+        (["--candidate=owner/name"], "must begin with a method"),
         (["--candidate=eagle3"], "needs a checkpoint"),
         (["--candidate=ngram:owner/name"], "takes no checkpoint"),
         (["--candidate=ngram,num_speculative_tokens=3"], "Use --k"),
-        (["--candidate=ngram,hf_token=x"], "would show hf_token"),
+        (["--candidate=ngram,hf_token=x"], "hf_token is a secret"),
         (["--objective=latency", "--latency-limit=5"], "Drop --objective"),
         (["--spec-model=https://me:pw@127.0.0.1/m"], "has a secret in it"),
         (["--candidate=ngram,lookup=on"], "Set lookup to request, shared or off"),
-        (["--candidate=ngram,max_lookup_tokens=0"], "a wrong max_lookup_tokens"),
+        (["--candidate=ngram,max_lookup_tokens=0"], "max_lookup_tokens is not valid"),
         (["--budget=30"], "a time such as"),
         (["--requests=8,8,8"], "one for each"),
         (["--repeats=1"], "at least 2"),
@@ -304,3 +289,8 @@ def test_wrong_usage_exits_2_before_any_engine_starts(tune, world, flags, messag
     outcome = tune(*flags)
     assert (outcome.code, world.starts, tune.out.exists()) == (2, [], False)
     assert message in outcome.err
+
+
+def test_the_baseline_alone_is_nothing_to_compare(tune):
+    outcome = tune(candidates=["none"])
+    assert (outcome.code, "The only candidate is the baseline" in outcome.err) == (2, True)

@@ -1,17 +1,10 @@
 """`draftgate tune` tries the lookup, on made-up engines."""
 
-import json
-
 import pytest
 import yaml
 
 from app.config import load_deployment
-from app.measure.tune.candidates import CandidatePlanner
-from app.measure.tune.folder import OutputFolder, read_results
-from app.speculation.policy import choices_up_to
-from drafters.fit.check import Report
 from tests.fast.world import Drafting
-from tests.support import ROOT
 
 EAGLE, CHEAP = "eagle3 eagle3", {1: 0.05, 8: 0.05}
 
@@ -68,12 +61,12 @@ def test_a_tie_goes_to_the_lookup_only_if_it_was_asked_for(tune, world, flags, m
     assert written(tune)["lookup"] == mode
 
 
-def test_a_stated_off_is_respected(tune, world):
+def test_an_explicit_off_is_respected(tune, world):
     tune("--spec-lookup=off")
     assert (looked_up(world), written(tune)["lookup"]) == ([], "off")
 
 
-def test_shared_is_tried_if_stated_and_no_prompt_meets_its_own_answer(tune, world):
+def test_shared_is_tried_if_set_and_no_prompt_meets_its_own_answer(tune, world):
     tune("--spec-lookup=shared", "--max-lookup-tokens=9")
     assert (written(tune)["lookup"], written(tune)["max_lookup_tokens"]) == ("shared", 9)
     salted = [(b["cache_salt"], b["messages"][0]["content"]) for load in world.loads for b in load]
@@ -87,7 +80,7 @@ def test_it_is_not_tried_where_it_is_unsafe(tune, world, checkpoints):
     assert "the lookup was not tried. The lookup cannot run here" in outcome.out
 
 
-def test_a_candidate_that_states_it_is_swept_with_it_and_nothing_is_pruned(tune, world):
+def test_a_candidate_that_sets_it_is_swept_with_it_and_nothing_is_pruned(tune, world):
     world.drafters["ngram"].lookup = 1.5
     (candidate,) = tune("--k=1,6,12", candidates=["ngram,lookup=request"]).results["candidates"]
     assert (candidate["status"], candidate["omitted"]) == ("confirmed", [])
@@ -111,34 +104,3 @@ def test_a_run_resumes_amid_the_lookup_but_not_with_another_mode(tune, world):
     resumed = tune().results
     assert (len(resumed["candidates"]), written(tune)["lookup"]) == (3, "request")
     assert resumed["runs"][: len(stopped["runs"])] == stopped["runs"]
-
-
-def test_a_run_from_before_the_lookup_resumes_without_it(tune, world):
-    world.drafters, world.interrupt_at = {"ngram": Drafting(0.7, {1: 0.02, 8: 0.9}, lookup=2)}, 10
-    results = tune("--k=1,3,6", candidates=["ngram"]).results
-    del results["stated_lookup"]
-    for candidate in results["candidates"]:
-        del candidate["deployment"]["drafter"]["lookup"]
-        for name in ("lookup_to_try", "lookup_unsafe", "adds_lookup_to"):
-            del candidate[name]
-    (tune.out / "results.json").write_text(json.dumps(results))
-    outcome = tune("--k=1,3,6", candidates=["ngram"])
-    assert "Resuming after" in outcome.err
-    modes = {document["drafter"].get("lookup") for document, _ in world.starts[:-1]}
-    assert modes == {"off"}
-    assert (written(tune)["num_speculative_tokens"], written(tune)["lookup"]) == ("auto", "off")
-
-
-def test_the_stored_run_is_still_the_one_that_its_command_plans(tmp_path, monkeypatch):
-    def check(deployment, _):
-        return Report(deployment.model, None, deployment.drafter.method)
-
-    for module in ("tune.candidates", "launch.fit"):
-        monkeypatch.setattr(f"app.measure.{module}.check_fit", check)
-    stored = ROOT / "tests/fast/stored/results-1.json"
-    (tmp_path / "results.json").write_bytes(stored.read_bytes())
-    saved = read_results(stored)
-    given = ["draft-model:HuggingFaceTB/SmolLM2-135M-Instruct", "ngram"]
-    candidates = CandidatePlanner(saved.baseline, {}, range(1, 7), choices_up_to).candidates(given)
-    planned = saved.model_copy(update={"candidates": candidates, "runs": []})
-    assert OutputFolder(tmp_path).resume(planned) == saved

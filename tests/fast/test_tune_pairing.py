@@ -1,14 +1,11 @@
 """`draftgate tune` on a machine whose speed changes, and how it explains a loss."""
 
-import json
-
 import pytest
 
 from tests.fast.world import Drafting
-from tests.support import ROOT
 
 EAGLE, FLAGS = "eagle3 eagle3", ["--k=1,2,3,4,6", "--spec-lookup=off"]
-# K=2 gives 1.45 times the speed of no drafter, and K=3 gives 1.43. n-gram gives 1.13 at most.
+# K=2 gives 1.45 times the baseline's speed, and K=3 gives 1.43. n-gram gives 1.13 at most.
 COSTS, CHEAP = {1: 0.25, 8: 0.26}, {1: 0.05, 8: 0.05}
 GAIN = 2.19 / (1.5 * 1.52) ** 0.5
 
@@ -32,7 +29,7 @@ def test_a_speed_that_jumps_between_starts_and_drifts_inside_them_changes_nothin
     assert outcome.results["drift"] < 1 / 3
     raw = {run["candidate"]: run["figures"]["tokens_per_second"] for run in outcome.results["runs"]}
     assert raw["ngram"] > 2 * raw[EAGLE]
-    assert "Measured in turn with K=0" in outcome.out
+    assert "K=0 on the same engine served as the baseline" in outcome.out
 
 
 def test_a_machine_that_speeds_up_is_no_gain(tune, world):
@@ -102,14 +99,15 @@ def tune_in_doubt(tune, world, checkpoints):
 
 
 @pytest.mark.parametrize(
-    ("flags", "sweeps"),
+    ("engine", "sweeps"),
     [
-        pytest.param([], 2, id="the baseline comes after the sweep"),
-        pytest.param(["--scheduler-cls=own.Scheduler"], 1, id="K is fixed"),
+        pytest.param("{}", 2, id="the baseline comes after the sweep"),
+        pytest.param("{scheduler_cls: own.Scheduler}", 1, id="K is fixed"),
     ],
 )
-def test_a_leader_whose_gain_is_in_doubt_gets_more_repeats(tune_in_doubt, flags, sweeps):
-    results = tune_in_doubt(*flags).results
+def test_a_leader_whose_gain_is_in_doubt_gets_more_repeats(tune_in_doubt, write, engine, sweeps):
+    # As a flag, the option would import vLLM into this process.
+    results = tune_in_doubt("--config", write(f"engine: {engine}")).results
     assert results["candidates"][0]["status"] == "confirmed"
     assert results["recommendation"]["speedup"]["low"] > 1
     assert [start["stage"] for start in results["starts"]].count("sweep") == sweeps
@@ -128,18 +126,18 @@ def test_a_gain_stays_in_doubt_if_the_budget_has_no_room_for_more_repeats(tune_i
         (
             Drafting(1, CHEAP, drafted=0.01),
             "it drafts in few steps",
-            "1.0% of steps had a draft, and 100% of the draft tokens were accepted. "
-            "A step gave 1.01 tokens, and took 1.05",
+            "1.0% of steps had a draft, and the acceptance rate was 100%. "
+            "The acceptance length was 1.01, and a step took 1.05",
         ),
         (
             Drafting(0.1, COSTS),
             "few of its draft tokens are accepted",
-            "10% of the draft tokens were accepted. A step gave 1.10 tokens, and took 1.2",
+            "acceptance rate was 10%. The acceptance length was 1.10, and a step took 1.2",
         ),
         (
             Drafting(0.9, {1: 1.5, 8: 1.5}),
             "its steps cost too much",
-            "A step gave 1.90 tokens, and took 2.",
+            "The acceptance length was 1.90, and a step took 2.",
         ),
     ],
 )
@@ -150,26 +148,3 @@ def test_a_loss_is_explained(tune, world, drafter, cause, figures):
         assert "ngram at K=1 loses, at 0." in text
         assert cause in text
         assert figures in text
-
-
-def test_an_unfinished_run_of_the_release_resumes_with_its_prompts(tune, world):
-    """Its runs are those of the stored file, with speeds that would make n-gram win."""
-    world.interrupt_at = 4
-    results = tune(*FLAGS, "--in-order", "--temperature=0").results
-    stored = json.loads((ROOT / "tests/fast/stored/results-1.json").read_text())
-    results["settings"] = {name: results["settings"][name] for name in stored["settings"]}
-    results["settings"]["workload_sha256"] = stored["settings"]["workload_sha256"]
-    results["runs"] = [run for run in stored["runs"] if run["candidate"] in ("no drafter", "ngram")]
-    for run in results["runs"][-9:]:
-        run["figures"]["tokens_per_second"] *= 100
-    results["starts"], results["candidates"][0]["status"] = stored["starts"][:2], "swept"
-    (tune.out / "results.json").write_text(json.dumps(results))
-
-    assert "other settings" in tune(*FLAGS, "--repeats=4").err
-    world.interrupt_at = len(world.loads) + 9
-    assert "measured again" in tune(*FLAGS).err
-    outcome = tune(*FLAGS)
-    assert_finds_the_best(outcome)
-    assert outcome.results["prompts"]["used"] == ["line 1", "line 2", "line 3", "line 4"]
-    kept = zip(results["runs"], outcome.results["runs"], strict=False)
-    assert all(old["seconds"] == new["seconds"] for old, new in kept)

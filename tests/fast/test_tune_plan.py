@@ -9,7 +9,6 @@ from app.config import load_deployment
 from app.config.export import standalone, with_drafter, with_engine
 from app.measure.tune import sweep as sweeping
 from app.measure.tune.candidates import CandidatePlanner
-from app.measure.tune.predict import StepCostLine
 from app.measure.tune.results import Figures
 from app.speculation.policy import choices_up_to
 from app.utils import hardware
@@ -64,8 +63,8 @@ def test_on_rocm_the_other_attention_backends_are_tried(
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", aiter)
     line = [checkpoints / "qwen3", "--spec-model", checkpoints / drafter, "--spec-method", drafter]
     found = plan(*line, gpu=True)
-    stated = {one.deployment.engine.get("attention_backend") for one in found}
-    assert stated == {None, *BACKENDS} - {chosen}
+    backends = {one.deployment.engine.get("attention_backend") for one in found}
+    assert backends == {None, *BACKENDS} - {chosen}
     assert all(one.status != "unfit" for one in found if one.deployment.engine)
     own = plan(*line, "--config", write(f"engine: {{attention_backend: {TRITON}}}"), gpu=True)
     assert {one.deployment.engine["attention_backend"] for one in own} == {TRITON}
@@ -79,7 +78,7 @@ def test_a_candidate_can_vary_options_of_the_engine_and_of_the_drafter(checkpoin
     assert (plain.name, plain.tokens) == ("none block_size=64", [0])
 
 
-def test_the_check_weeds_out_a_misfit_and_sets_the_ceiling(checkpoints, edited):
+def test_the_check_weeds_out_a_misfit_and_sets_the_max_k(checkpoints, edited):
     given = [f"eagle3:{edited('eagle3', hidden_size=4096)}", f"dflash:{checkpoints / 'dflash'}"]
     misfit, block = plan(checkpoints / "qwen3", given=given)
     assert (misfit.status, "4096" in misfit.reason) == ("unfit", True)
@@ -139,14 +138,13 @@ def test_prefill_is_no_part_of_a_steps_cost():
         seconds = 1 + (1 + k / 4) / (1 + sum(accepted[:k]))
         return figures(1 / seconds, 1 / seconds)
 
-    predicted = StepCostLine((1, true(1)), (5, true(5)), accepted).at(3)
+    predicted = sweeping.predict(3, {1: true(1), 5: true(5)}, accepted)
     assert predicted.tokens_per_second == pytest.approx(true(3).tokens_per_second)
 
 
 def predicted(sweep, speeds, measured, tokens):
-    low, high = max(k for k in measured if k < tokens), min(k for k in measured if k > tokens)
-    ends = (low, figures(speeds[low])), (high, figures(speeds[high]))
-    return StepCostLine(*ends, sweep.survival[high]).at(tokens).tokens_per_second
+    known, above = {k: figures(speeds[k]) for k in measured}, min(k for k in measured if k > tokens)
+    return sweeping.predict(tokens, known, sweep.survival[above]).tokens_per_second
 
 
 def test_on_the_published_sweeps_the_prediction_is_close_and_pruning_keeps_the_best():

@@ -27,7 +27,7 @@ def tune(draftgate, world, checkpoints, write, tmp_path):
     log, out = write("\n".join(map(json.dumps, records)), "log.jsonl"), tmp_path / "out"
 
     def tune(*flags, workload=log):
-        plan = ["--candidate=ngram", "--k=1,6", "--spec-lookup=off", "--repeats=2"]
+        plan = ["--candidate=ngram", "--k=1,6", "--spec-lookup=off", "--repeats=2", "--samples=16"]
         files = [f"--workload={workload}", f"--out={out}"]
         outcome = draftgate("tune", checkpoints / "qwen3", *plan, *files, *flags)
         saved = out / "results.json"
@@ -89,9 +89,9 @@ def test_the_winner_holds_the_highest_rate(tune, world, flags, patience, rates):
     chosen, (rate, without) = outcome.results["recommendation"], rates
     assert (chosen["tokens"], chosen["rate"], chosen["concurrency"]) == (6, rate, None)
     assert f"Use ngram at K=6, at up to {rate} requests/s" in outcome.out
-    held = f"Up to {without} requests/s are held by" if without else "No rate is held by"
+    held = f"These hold up to {without} requests/s" if without else "These hold no rate"
     for text in (outcome.out, (tune.out / "report.html").read_text()):
-        assert f"{held}: no drafter" in text
+        assert f"{held}: baseline" in text
         assert "falls behind" in text
 
 
@@ -99,7 +99,7 @@ def test_the_winner_holds_the_highest_rate(tune, world, flags, patience, rates):
     ("rate", "code", "said"),
     [
         (0.1, 0, "The highest rate was held, so try higher"),
-        (99, 1, "Nothing holds the lowest rate"),
+        (99, 1, "No setting holds the lowest rate"),
     ],
 )
 def test_rates_that_tell_nothing_apart_are_named(tune, rate, code, said):

@@ -52,7 +52,7 @@ class World:
         self.starts, self.loads, self.running = [], [], 0
         self.now = 0.0
         self._toy, self._random = Toy(), random.Random(0)
-        self._url = serve(self._app())
+        self._endpoint = Endpoint(serve(self._app()))
 
     def _app(self):
         app = FastAPI()
@@ -91,7 +91,7 @@ class World:
         self.running += 1
         try:
             assert self.running == 1
-            yield Gateway(Endpoint(self._url), "toy", "admin", log)
+            yield Gateway(self._endpoint, "toy", "admin", log)
         finally:
             self.running -= 1
 

@@ -1,4 +1,4 @@
-"""Start a server of our own, on loopback and behind a key, and stop it afterwards."""
+"""Start a server as a child process, on loopback and behind a key, and stop it afterwards."""
 
 import asyncio
 import contextlib
@@ -31,27 +31,30 @@ from ..client.stream import describe_error, describe_refusal
 T = TypeVar("T")
 
 _STOP_SECONDS = 45
-# Prefixes of the options that a child does not get: it is reached on loopback, with our own key.
+# A child gets no option that begins like this, as it is reached on loopback with our own key.
 _ACCESS_OPTIONS = ("uds", "ssl_", "enable_ssl_", "api_key")
-# The server settings that a child gets. It records nothing, and its file, which stays beside its
-# log, opens nothing to the network.
+# A child gets only these server settings. So it records nothing, and its deployment file, which
+# stays beside its log, exposes nothing to the network.
 _INHERITED = {*NEUTRAL, *LIMITS}
 # How `draftgate serve` begins its last message when it exits with an error.
 _ERROR_PREFIX = "draftgate serve: "
 
 
 class EngineFailed(DraftgateError):
-    pass
+    """A child server did not start, or stopped working. The message names its log."""
 
 
 @dataclass(frozen=True)
 class Gateway:
+    """A child server that is running."""
+
     endpoint: Endpoint
     model: str
     admin_key: str
     log: Path
 
     async def speculation(self, pin: int | str | None = None) -> dict[str, Any]:
+        """Return the admin route's state, after pinning K if `pin` is given."""
         url, headers = f"{self.endpoint.root}/admin/speculation", {"x-api-key": self.admin_key}
         method, body = ("GET", None) if pin is None else ("PUT", {"num_speculative_tokens": pin})
         try:
@@ -72,8 +75,8 @@ class Gateway:
 
 @dataclass(frozen=True)
 class Launcher:
-    # Engine options that no file may hold.
-    secrets: Mapping[str, Any] = field(repr=False)
+    # The engine options that hold a secret, and so must not be written to a file.
+    secrets: Mapping[str, object] = field(repr=False)
     environ: Mapping[str, str] = field(repr=False)
     start_timeout: float
     timeout: float
@@ -82,12 +85,12 @@ class Launcher:
     async def serving(
         self, deployment: Deployment, log: Path, admin: bool
     ) -> AsyncIterator[Gateway]:
-        """With `admin`, even a fixed K runs on the scheduler that can move it."""
+        """Run `draftgate serve`. `admin` opens the admin route, which can move even a fixed K."""
         key, admin_key, port = token_hex(16), token_hex(16), free_port()
-        variables = {"DRAFTGATE_API_KEY": key}
+        variables = {"DRAFTGATE_API_KEY": key, NO_FALLBACK_VARIABLE: "1"}
         if admin:
             variables["DRAFTGATE_ADMIN_KEY"] = admin_key
-        process = self._start(deployment, log, port, variables | {NO_FALLBACK_VARIABLE: "1"})
+        process = self._start(deployment, log, port, variables)
         try:
             endpoint = await self._when_ready(process, log, port, key, "/ready")
             yield Gateway(endpoint, await endpoint.find_model(None), admin_key, log)
@@ -98,13 +101,11 @@ class Launcher:
     async def serving_vllm(
         self, deployment: Deployment, log: Path, variables: Mapping[str, str]
     ) -> AsyncIterator[Gateway]:
-        """`vllm serve` with the same model, engine options and drafter. K must be a number."""
+        """Run `vllm serve` with the same target, engine options and drafter. K must be fixed."""
         key, port = token_hex(16), free_port()
-        options = deployment.engine | {
-            "speculative_config": deployment.drafter.speculative_config()
-        }
+        drafter = {"speculative_config": deployment.drafter.speculative_config()}
         arguments = ["draftgate.measure.launch.stock_vllm", "serve", str(deployment.model)]
-        for name, value in options.items():
+        for name, value in (deployment.engine | drafter).items():
             if value is not None and not name.startswith(_ACCESS_OPTIONS):
                 arguments += _flag(name, value)
         process = self._spawn(arguments, log, port, {**variables, "VLLM_API_KEY": key})
@@ -132,7 +133,7 @@ class Launcher:
         # Without -P, a `drafters` folder in the working directory would shadow ours.
         command = [sys.executable, "-P", "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
         # With one seed, every start draws nearly the same samples. A deployment whose draw is
-        # unlucky would then fail the sampled checks far more often than their stated rate.
+        # unlucky would then fail the sampled checks far more often than their nominal rate.
         command.append(f"--seed={randbits(31)}")
         environ = {k: v for k, v in self.environ.items() if not k.startswith("DRAFTGATE_")}
         secret_flags = []
@@ -140,9 +141,7 @@ class Launcher:
             if name == "hf_token":
                 environ["HF_TOKEN"] = str(value)
             elif name != "api_key":
-                secret_flags.append(
-                    f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
-                )
+                secret_flags.append(f"--{name}={_as_argument(value)}")
         with log.open("wb") as output:
             # Every process of the engine inherits this lock with its stderr. See `_stop`.
             with contextlib.suppress(OSError):
@@ -157,7 +156,7 @@ class Launcher:
                 bufsize=0,
             )
         assert process.stdin is not None
-        # Not on the command line, which every user of the machine can read.
+        # Secrets go through the pipe, because every user of the machine can read a command line.
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(secret_flags).encode() + b"\n")
         return process
@@ -171,13 +170,13 @@ class Launcher:
             if await _answers(endpoint, probe):
                 return endpoint
             if time.monotonic() > deadline:
-                raise _failure(log, "The engine was not ready within --start-timeout.")
+                raise _failure(log, "The engine was not ready within --start-timeout. Raise it.")
             await asyncio.sleep(0.25)
-        raise _failure(log, f"The engine ended as it started (exit status {process.returncode}).")
+        raise _failure(log, f"The engine exited with status {process.returncode} while starting.")
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """SIGTERM cancels `work` as Ctrl-C does, so that its engine is stopped in order."""
+    """Like `asyncio.run`, but SIGTERM cancels `work` as Ctrl-C does, so its engine is stopped."""
 
     def interrupt(*_: object) -> None:
         handler = signal.getsignal(signal.SIGINT)  # In a background job it is SIG_IGN.
@@ -203,21 +202,26 @@ async def _answers(endpoint: Endpoint, probe: str) -> bool:
         return False
 
 
-def _flag(name: str, value: Any) -> list[str]:
+def _flag(name: str, value: object) -> list[str]:
     name = name.replace("_", "-")
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}"]
     values = value if isinstance(value, list) else [value]
-    return [f"--{name}", *(one if isinstance(one, str) else json.dumps(one) for one in values)]
+    return [f"--{name}", *map(_as_argument, values)]
+
+
+def _as_argument(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _failure(log: Path, symptom: str) -> EngineFailed:
+    """The server's own last error, if its log has one, says more than the symptom does."""
     _, found, cause = log.read_text(errors="replace").rpartition(_ERROR_PREFIX)
     return EngineFailed(printable(f"{cause.strip()[:600] if found else symptom} Its log is {log}."))
 
 
 def terminate(process: subprocess.Popen[bytes], grace_seconds: float, group: bool) -> None:
-    """SIGTERM, and SIGKILL after `grace_seconds`. With `group`, to its children too."""
+    """Send SIGTERM, and SIGKILL after `grace_seconds`. `group` kills its children too."""
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(grace_seconds)
@@ -229,9 +233,10 @@ def terminate(process: subprocess.Popen[bytes], grace_seconds: float, group: boo
 
 
 def _stop(process: subprocess.Popen[bytes], log: Path, group: bool = False) -> None:
-    """Return once every process of the engine is gone: the next engine needs their memory.
+    """Return once every process of the engine is gone, as the next engine needs their memory.
 
-    It is synchronous, so that no cancellation can cut it short.
+    The lock on the log is free only then. Waiting for the gateway's children would not do, because
+    after a crash they are orphans. This is synchronous, so that no cancellation can cut it short.
     """
     assert process.stdin is not None
     with process.stdin:
@@ -240,6 +245,6 @@ def _stop(process: subprocess.Popen[bytes], log: Path, group: bool = False) -> N
     with contextlib.suppress(OSError), log.open("ab") as file:
         while time.monotonic() < deadline:
             with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
             time.sleep(0.05)
-    return None

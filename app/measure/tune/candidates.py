@@ -1,4 +1,4 @@
-"""What is to be tried: each candidate's whole deployment, and its values of K."""
+"""Turn --candidate, or the defaults, into whole deployments with the values of K to try."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,19 +27,19 @@ from ...config.sources.layer import OWN_OPTIONS, json_or_text, option_name
 from ...errors import UsageError
 from ...utils.text import nearest, printable
 from ..launch.fit import check_fit, lookup_obstacle
-from .results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, Tokens
+from .results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, K
 
-_K, _CEILING = "num_speculative_tokens", "max_speculative_tokens"
+_K, _MAX_K = "num_speculative_tokens", "max_speculative_tokens"
 _LOOKUP = ("lookup", "max_lookup_tokens")
-# No engine option begins like these, so they need no `drafter.` in front.
-_DRAFTERS_OWN = ("prompt_lookup_", "suffix_decoding_", "draft_", _ADAPTIVE, *_LOOKUP)
-_DEFAULT_CEILING = 8
+# An option that begins like this is the drafter's, even without `drafter.` in front.
+_DRAFTER_PREFIXES = ("prompt_lookup_", "suffix_decoding_", "draft_", _ADAPTIVE, *_LOOKUP)
+_DEFAULT_MAX_K = 8
 _BACKEND = "attention_backend"
 
 
 @dataclass(frozen=True)
 class CandidateSpec:
-    """A candidate as it was asked for: the settings that it lays over the base deployment."""
+    """A candidate as it was asked for: the settings that it changes in the user's deployment."""
 
     drafter: Mapping[str, Any]
     engine: Mapping[str, Any] = field(default_factory=dict)
@@ -50,11 +50,11 @@ class CandidateSpec:
 @dataclass(frozen=True)
 class CandidatePlanner:
     base: Deployment
-    secrets: Mapping[str, Any]
-    # The values of K that were asked for.
-    tokens: Sequence[int] | None
-    # From a ceiling, the values of K that the engine captures CUDA graphs for.
-    choices: Callable[[int], Sequence[int]]
+    secrets: Mapping[str, object]
+    # The values of --k.
+    given_k: Sequence[int] | None
+    # For a max K, the values that `auto` moves between. On a GPU, only they have CUDA graphs.
+    k_values: Callable[[int], Sequence[int]]
     gpu: bool = False
 
     def candidates(self, given: Sequence[str | CandidateSpec]) -> list[Candidate]:
@@ -71,7 +71,7 @@ class CandidatePlanner:
         return found
 
     @property
-    def stated_lookup(self) -> dict[str, Any]:
+    def explicit_lookup(self) -> dict[str, Any]:
         return _lookup_of(drafter_settings(self.base))
 
     @property
@@ -82,7 +82,7 @@ class CandidatePlanner:
         own = self.own_drafter
         specs = [CandidateSpec(own)]
         for preset in presets_for(str(self.base.model)):
-            if not _is_same(preset.drafter, own):
+            if any(preset.drafter.get(key) != own.get(key) for key in ("method", "model")):
                 specs.append(self._from_preset(preset))
         yield from specs
         for spec in specs if self.gpu else ():
@@ -95,7 +95,7 @@ class CandidatePlanner:
             yield from self._on_other_backends(drafting[0])
 
     def _on_other_backends(self, spec: CandidateSpec) -> Iterator[CandidateSpec]:
-        """Where Draftgate chooses ROCm's attention backend, that is from others' reports."""
+        """Draftgate chooses ROCm's attention backend from published reports, so try the others."""
         deployment = with_engine(self.base, spec.engine)
         deployment = deployment.model_copy(update={"drafter": Drafter(**spec.drafter)})
         report = check_fit(deployment, self.secrets)
@@ -107,9 +107,9 @@ class CandidatePlanner:
                 yield CandidateSpec({**own, **spec.drafter}, engine, details)
 
     def _from_preset(self, preset: Preset) -> CandidateSpec:
-        """Only its drafter and attention backend: other options must match the baseline's."""
-        engine = {k: v for k, v in preset.engine.items() if k == "attention_backend"}
-        if self.base.engine.keys() & {"attention_backend", "attention_config"}:
+        """Take only its drafter and attention backend, as other options must be the baseline's."""
+        engine = {k: v for k, v in preset.engine.items() if k == _BACKEND}
+        if self.base.engine.keys() & {_BACKEND, "attention_config"}:
             engine = {}
         return CandidateSpec(preset.drafter, engine, [f"{k}={v}" for k, v in engine.items()])
 
@@ -125,25 +125,29 @@ class CandidatePlanner:
         drafter, engine, details = dict(spec.drafter), dict(spec.engine), list(spec.details)
         for spelling, _, value in (pair.partition("=") for pair in pairs):
             key = option_name(spelling.removeprefix("drafter."))
-            if key in (_K, _CEILING, *OWN_OPTIONS) and key not in _LOOKUP:
+            if key in (_K, _MAX_K, *OWN_OPTIONS) and key not in _LOOKUP:
                 raise UsageError(f"A candidate cannot set {key}. Use --k, or a flag of `serve`.")
             if secrets_among({key: value}):
-                raise UsageError(f"A candidate's name would show {key}. Give it as a flag.")
-            own = spelling.startswith("drafter.") or key.startswith(_DRAFTERS_OWN)
+                raise UsageError(
+                    f"{key} is a secret, and a candidate's options are written to the report. "
+                    "Give it as a flag instead."
+                )
+            own = spelling.startswith("drafter.") or key.startswith(_DRAFTER_PREFIXES)
             (drafter if own else engine)[key] = json_or_text(value.strip())
             details.append(f"{spelling}={value}")
         return CandidateSpec(drafter, engine, details)
 
     def _planned(self, spec: CandidateSpec) -> Iterator[Candidate]:
+        """Yield one candidate for each engine that the spec needs, or one that is unfit."""
         own, drafter = self.own_drafter, dict(spec.drafter)
         if drafter.get("method") == own.get("method"):  # It inherits the base drafter's settings.
             drafter = own | drafter
-        lookup = {"lookup": "request"} | self.stated_lookup | _lookup_of(drafter)
-        if "lookup" in drafter:  # A candidate that states a mode is measured only in that mode.
+        lookup = {"lookup": "request"} | self.explicit_lookup | _lookup_of(drafter)
+        if "lookup" in drafter:  # A candidate that sets a mode is measured only in that mode.
             drafter, lookup = drafter | lookup, {"lookup": "off"}
         else:
             drafter = _without_lookup(drafter)
-        stated, ceiling = drafter.pop(_K, None), drafter.pop(_CEILING, own.get(_CEILING))
+        fixed_k, max_k = drafter.pop(_K, None), drafter.pop(_MAX_K, own.get(_MAX_K))
         method = drafters.find(drafter.get("method") or "unknown")
         try:
             validated = Drafter.model_validate({k: v for k, v in drafter.items() if v is not None})
@@ -156,14 +160,13 @@ class CandidatePlanner:
             ) from error
 
         deployment = with_engine(self.base, spec.engine).model_copy(update={"drafter": validated})
+        kind = NO_CHECKPOINT if method.checkpoint == "never" else MODEL_DRAFTER
         if method.name == "none":
-            deployment = without_drafter(deployment)
+            kind, deployment = NO_DRAFTER, without_drafter(deployment)
         short = PurePath(validated.model).name if validated.model else None
         name = printable(" ".join(filter(None, [method.name, short, *spec.details])))
-        weight = NO_CHECKPOINT if method.checkpoint == "never" else MODEL_DRAFTER
-        weight = NO_DRAFTER if method.name == "none" else weight
         plain = Candidate(
-            name=name, deployment=deployment, tokens=[0], complexity=(weight, len(spec.details))
+            name=name, deployment=deployment, tokens=[0], complexity=(kind, len(spec.details))
         )
         report = check_fit(deployment, self.secrets)
         if report.errors and not deployment.server.skip_check:
@@ -172,12 +175,12 @@ class CandidatePlanner:
         elif method.name == "none":
             yield plain
         else:
-            values = self._values(report, stated, ceiling)
-            if drafter.get(_ADAPTIVE) and not self.tokens:
+            values = self._values(report, fixed_k, max_k)
+            if drafter.get(_ADAPTIVE) and not self.given_k:
                 # Adaptive verification shortens the drafts itself, so one K will do.
                 start = report.lengths.start if report.lengths else None
-                values = [stated if isinstance(stated, int) else start or values[-1]]
-            for one in self._with_tokens(plain, values, report):
+                values = [fixed_k if isinstance(fixed_k, int) else start or values[-1]]
+            for one in self._by_engine(plain, values, report):
                 yield one if lookup["lookup"] == "off" else self._with_lookup_to_try(one, lookup)
 
     def _with_lookup_to_try(self, candidate: Candidate, lookup: dict[str, Any]) -> Candidate:
@@ -185,50 +188,41 @@ class CandidatePlanner:
             return candidate.model_copy(update={"lookup_unsafe": printable(obstacle)})
         return candidate.model_copy(update={"lookup_to_try": lookup})
 
-    def _values(self, report: Report, stated: Any, ceiling: int | None) -> list[int]:
+    def _values(self, report: Report, fixed_k: K | None, max_k: int | None) -> list[int]:
         method, lengths = drafters.find(report.method or "unknown"), report.lengths
-        fixed = [stated] if isinstance(stated, int) else []
-        ceiling = ceiling or max([method.ceiling(lengths) or _DEFAULT_CEILING, *fixed])
-        values = self.tokens or [k for k in (*self.choices(ceiling), *fixed) if 0 < k <= ceiling]
+        fixed = [fixed_k] if isinstance(fixed_k, int) else []
+        max_k = max_k or max([method.ceiling(lengths) or _DEFAULT_MAX_K, *fixed])
+        values = self.given_k or [k for k in (*self.k_values(max_k), *fixed) if 0 < k <= max_k]
         step = lengths.multiple_of if lengths else 1
         # The admin route takes any K, but vLLM starts only with a K up to `step` or a multiple.
         return sorted({k for k in values if k <= step or k % step == 0}) or [step]
 
-    def _with_tokens(
+    def _by_engine(
         self, plain: Candidate, values: list[int], report: Report
     ) -> Iterator[Candidate]:
+        """The values that the admin route can move between share one engine, along with `auto`."""
         steerable = drafters.is_known(drafters.find(report.method or "unknown")) and not any(
             finding.check == "auto" for finding in report.findings
         )
         shared = []
         if steerable and (in_range := [k for k in values if k <= MAX_STEERED_TOKENS]):
             # On a GPU, any other K would be measured without its CUDA graphs.
-            shared = [k for k in in_range if not self.gpu or k in self.choices(in_range[-1])]
-            deployment = with_tokens(plain.deployment, "auto", in_range[-1])
+            shared = [k for k in in_range if not self.gpu or k in self.k_values(in_range[-1])]
+            deployment = with_k(plain.deployment, "auto", in_range[-1])
             yield plain.model_copy(update={"deployment": deployment, "tokens": [*shared, "auto"]})
         for k in (k for k in values if k not in shared):  # Each needs an engine of its own.
-            name, deployment = f"{plain.name}, fixed {k}", with_tokens(plain.deployment, k)
+            name, deployment = f"{plain.name}, fixed {k}", with_k(plain.deployment, k)
             yield plain.model_copy(update={"name": name, "deployment": deployment, "tokens": [k]})
 
 
-def with_tokens(deployment: Deployment, tokens: Tokens, ceiling: int | None = None) -> Deployment:
-    """A fixed K has no ceiling, and `auto` keeps the one that it has."""
-    if tokens:
-        ceiling = deployment.drafter.max_speculative_tokens or ceiling
-        changes = {_K: tokens, _CEILING: ceiling if tokens == "auto" else None}
-        deployment = with_drafter(deployment, **changes)
-    return with_stated_lookup(deployment)
-
-
-def with_stated_lookup(deployment: Deployment) -> Deployment:
-    """`auto` turns the lookup on by default, so a candidate without it must state `off`.
-
-    That includes the candidates in results that a release with no lookup wrote.
-    """
+def with_k(deployment: Deployment, k: K, max_k: int | None = None) -> Deployment:
+    """K=0 is for a deployment with no drafter, which stays as it is."""
+    if k != "auto":
+        return with_drafter(deployment, **{_K: k, _MAX_K: None}) if k else deployment
     drafter = deployment.drafter
-    if drafter.num_speculative_tokens != "auto" or drafter.lookup:
-        return deployment
-    return with_drafter(deployment, lookup="off")
+    changes = {_K: k, _MAX_K: drafter.max_speculative_tokens or max_k}
+    # `auto` turns the lookup on by default, so a candidate without the lookup must say `off`.
+    return with_drafter(deployment, **changes, lookup=drafter.lookup or "off")
 
 
 def _without_lookup(drafter: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,24 +231,20 @@ def _without_lookup(drafter: Mapping[str, Any]) -> dict[str, Any]:
 
 def _lookup_of(drafter: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        stated = Drafter.model_validate({key: drafter.get(key) for key in _LOOKUP})
+        given = Drafter.model_validate({key: drafter.get(key) for key in _LOOKUP})
     except ValidationError as error:
         raise UsageError(
-            f"A candidate has a wrong {error.errors()[0]['loc'][0]}. Set lookup to request, shared "
-            f"or off, and max_lookup_tokens to a number from 1 to {MAX_LOOKUP_TOKENS}."
+            f"A candidate's {error.errors()[0]['loc'][0]} is not valid. Set lookup to request, "
+            f"shared or off, and max_lookup_tokens to a number from 1 to {MAX_LOOKUP_TOKENS}."
         ) from error
-    return stated.model_dump(exclude_none=True)
+    return given.model_dump(exclude_none=True)
 
 
 def _method(name: str) -> str:
     method, known = drafters.find(name), [method.name for method in drafters.methods()]
     meant = nearest(method.name, [*known, *presets()], cutoff=0.75)
-    may_be_vllms = not meant and re.fullmatch(r"[\w-]+", method.name)
-    if drafters.is_known(method) or may_be_vllms:
+    may_be_known_to_vllm = not meant and re.fullmatch(r"[\w-]+", method.name)
+    if drafters.is_known(method) or may_be_known_to_vllm:
         return method.name
     advice = f"Did you mean {meant!r}?" if meant else f"Use one of {', '.join(known)}."
-    raise UsageError(f"--candidate begins with a method or a preset, not {name!r}. {advice}")
-
-
-def _is_same(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    return all(one.get(key) == other.get(key) for key in ("method", "model"))
+    raise UsageError(f"--candidate must begin with a method or a preset, not {name!r}. {advice}")

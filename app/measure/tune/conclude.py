@@ -1,14 +1,23 @@
-"""Sum a finished run up: its points, and the recommendation."""
+"""Sum up a finished run as its points and its recommendation."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .comparison import NO_DRAFTER, Setting
+from ..client.counters import Counters
 from .objective import ByLevel, Objective
 from .ranking import Ranking, ScoredSetting
-from .results import BASELINE, Candidate, Gain, Point, Recommendation, Results, Run, label
-from .sweep import counters_of, drafted_share
+from .results import (
+    BASELINE,
+    BASELINE_SETTING,
+    Candidate,
+    Gain,
+    Point,
+    Recommendation,
+    Results,
+    Setting,
+    label,
+)
 
 _SAME = Gain(value=1, low=1, high=1)
 _VERIFIED = {
@@ -28,37 +37,43 @@ def describe_gain(gain: Gain) -> str:
     return f"{gain.value:.2f}\u00d7 ({gain.low:.2f} to {gain.high:.2f})"
 
 
+def drafted_share(counters: Counters) -> float | None:
+    """The share of the decode steps that had a draft. Both are counted for each request."""
+    return min(1, counters.drafts / counters.decode_steps) if counters.decode_steps else None
+
+
 def _points(ranking: Ranking) -> Iterator[Point]:
-    comparison = ranking.comparison
-    settings = [NO_DRAFTER]
+    settings = [BASELINE_SETTING]
     predicted: dict[Setting, ByLevel] = {}
     for candidate in ranking.results.candidates:
-        settings += [Setting(candidate.name, "sweep", tokens) for tokens in candidate.tokens]
-        settings += [Setting(candidate.name, "confirm", tokens) for tokens in candidate.tokens]
+        settings += [Setting(candidate.name, "sweep", k) for k in candidate.tokens]
+        settings += [Setting(candidate.name, "confirm", k) for k in candidate.tokens]
         for one in candidate.omitted:
             predicted[Setting(candidate.name, "sweep", one.tokens)] = dict(one.predicted.items())
     for setting in settings:
-        if figures := comparison.figures(setting) or predicted.get(setting):
+        if figures := ranking.comparison.figures(setting) or predicted.get(setting):
             yield from _points_of(ranking, setting, figures)
 
 
 def _points_of(ranking: Ranking, setting: Setting, figures: ByLevel) -> Iterator[Point]:
-    results, repeats = ranking.results, ranking.comparison.rounds_of(setting)
-    own = _undrafted_runs(results) if setting == NO_DRAFTER else results.runs_of(*setting)
+    results, repeats = ranking.results, ranking.comparison.repeats(setting)
+    stand_ins = []
+    if setting == BASELINE_SETTING:
+        stand_ins = [Setting(s.candidate, "sweep", 0) for s in results.starts if s.k0_is_baseline]
     for level in ranking.objective.levels:
-        at = replace(ranking, objective=ranking.objective.at(level))
-        baseline, score = at.baseline, at.objective.score(figures)
+        at_level = replace(ranking, objective=ranking.objective.at(level))
+        baseline, score = at_level.baseline, at_level.objective.score(figures)
         assert baseline is not None
         assert score is not None
-        gain = at.gain(ScoredSetting(setting, figures, score, repeats), baseline)
-        counters = counters_of([run for run in own if run.level == level])
+        gain = at_level.gain(ScoredSetting(setting, figures, score, repeats), baseline)
+        counters = results.counters(setting, *stand_ins, level=level)
         load = next(run for run in results.counted_runs() if run.level == level)
         yield Point(
             **setting._asdict(),
             **load.model_dump(include={"concurrency", "pace", "rate"}),
             repeats=repeats,
             figures=figures[level],
-            speedup=_SAME if setting == NO_DRAFTER else gain,
+            speedup=_SAME if setting == BASELINE_SETTING else gain,
             within_limits=ranking.objective.allows(figures[level]),
             acceptance_rate=counters.acceptance_rate,
             tokens_per_step=counters.tokens_per_step,
@@ -68,54 +83,28 @@ def _points_of(ranking: Ranking, setting: Setting, figures: ByLevel) -> Iterator
         )
 
 
-def _undrafted_runs(results: Results) -> list[Run]:
-    return [
-        run
-        for run in results.counted_runs()
-        if run.stage == "baseline"
-        or (run.tokens == 0 and run.start is not None and results.starts[run.start].k0_is_baseline)
-    ]
-
-
 def _recommendation(ranking: Ranking) -> Recommendation:
-    winner, baseline, results = ranking.winner(), ranking.baseline, ranking.results
-    if winner:
+    if winner := ranking.winner():
         return _for_winner(ranking, *winner)
-    if baseline is None:
-        sentence = "Nothing keeps to the limit at any concurrency. Raise it, or lower the load."
-        if ranking.objective.open_loop:
-            sentence = f"Nothing holds the lowest {results.settings.level_name}. Lower it"
-            sentence += ", or raise the limit." if _has_limit(ranking.objective) else "."
-        return Recommendation(sentence=sentence, candidate=None)
-    settings = [setting for _, setting in ranking.best_per_candidate()]
-    if best := max(settings, key=lambda setting: setting.score, default=None):
-        why = f"the best other setting, {label(best.candidate, best.tokens)}, "
-        if rate := _load(ranking, best).rate:
-            why += f"holds {_per_second(rate)}"
-        else:
-            gain = ranking.gain(best, baseline)
-            why += f"gives {describe_gain(gain)} its {_measure(ranking.objective)}"
-        why += f", which is {'a loss' if ranking.beats(baseline, best) else 'a tie'}"
-    else:
-        statuses = {one.status for one in results.candidates}
-        why = "no other setting keeps to the limit"
-        if not any(one.competes for one in results.candidates):
-            why = f"no candidate is left to compare ({', '.join(sorted(statuses))})"
-    load = _load(ranking, baseline)
-    sentence = f"Use no drafter{load}: {why}."
-    return Recommendation(sentence=sentence, candidate=BASELINE, tokens=0, **load._asdict())
+    if ranking.baseline:
+        return _for_baseline(ranking, ranking.baseline)
+    sentence = "No setting is within the limit at any concurrency. Raise it, or lower the load."
+    if ranking.objective.open_loop:
+        sentence = f"No setting holds the lowest {ranking.results.settings.level_name}. Lower it"
+        sentence += ", or raise the limit." if ranking.objective.has_limit else "."
+    return Recommendation(sentence=sentence, candidate=None)
 
 
 def _for_winner(ranking: Ranking, candidate: Candidate, best: ScoredSetting) -> Recommendation:
     assert candidate.verification is not None
-    baseline, load, gain = ranking.baseline, _load(ranking, best), None
+    baseline, load, gain = ranking.baseline, _Load.of(ranking, best), None
     if baseline is None:
-        why = f"it {'holds that' if load.rate else 'keeps to the limit'}, and no drafter does not"
-    elif rate := _load(ranking, baseline).rate:
-        why = f"no drafter holds only {_per_second(rate)}"
+        why = "the baseline holds no rate" if load.rate else "the baseline exceeds the limit"
+    elif rate := _Load.of(ranking, baseline).rate:
+        why = f"the baseline holds only {rate:.4g} requests/s"
     else:
         gain = ranking.gain(best, baseline)
-        why = f"it gives {describe_gain(gain)} the {_measure(ranking.objective)} of no drafter"
+        why = f"it gives {describe_gain(gain)} the baseline's {_quantity(ranking.objective)}"
     return Recommendation(
         sentence=f"Use {label(candidate.name, best.tokens)}{load}: {why}. "
         + _VERIFIED[candidate.verification.verdict],
@@ -126,34 +115,48 @@ def _for_winner(ranking: Ranking, candidate: Candidate, best: ScoredSetting) -> 
     )
 
 
+def _for_baseline(ranking: Ranking, baseline: ScoredSetting) -> Recommendation:
+    candidates = ranking.results.candidates
+    settings = [setting for _, setting in ranking.best_per_candidate()]
+    if best := max(settings, key=lambda setting: setting.score, default=None):
+        why = f"the best candidate, {label(best.candidate, best.tokens)}, "
+        if rate := _Load.of(ranking, best).rate:
+            why += f"holds {rate:.4g} requests/s"
+        else:
+            gain = ranking.gain(best, baseline)
+            why += f"gives {describe_gain(gain)} the baseline's {_quantity(ranking.objective)}"
+        why += f", which is {'a loss' if ranking.beats(baseline, best) else 'a tie'}"
+    elif any(one.competes for one in candidates):
+        why = "every candidate exceeds the limit"
+    else:
+        statuses = ", ".join(sorted({one.status for one in candidates}))
+        why = f"no candidate is left to compare ({statuses})"
+    load = _Load.of(ranking, baseline)
+    sentence = f"Serve without speculation{load}: {why}."
+    return Recommendation(sentence=sentence, candidate=BASELINE, tokens=0, **load._asdict())
+
+
 class _Load(NamedTuple):
+    """The one level at which a setting is scored. It is empty if all levels count."""
+
     concurrency: int | None = None
     rate: float | None = None
 
+    @classmethod
+    def of(cls, ranking: Ranking, setting: ScoredSetting) -> "_Load":
+        if not ranking.objective.counts_one_level:
+            return cls()
+        (level,) = ranking.objective.counted(setting.figures)
+        run = next(run for run in ranking.results.counted_runs() if run.level == level)
+        return cls(run.concurrency, run.rate)
+
     def __str__(self) -> str:
         if self.rate:
-            return f", at up to {_per_second(self.rate)}"
+            return f", at up to {self.rate:.4g} requests/s"
         return f", with a concurrency of {self.concurrency}" if self.concurrency else ""
 
 
-def _load(ranking: Ranking, setting: ScoredSetting) -> _Load:
-    """The one load at which the setting counts, if only one does."""
-    if not ranking.objective.limited:
-        return _Load()
-    (level,) = ranking.objective.counted(setting.figures)
-    run = next(run for run in ranking.results.counted_runs() if run.level == level)
-    return _Load(run.concurrency, run.rate)
-
-
-def _per_second(rate: float) -> str:
-    return f"{rate:.4g} requests/s"
-
-
-def _has_limit(objective: Objective) -> bool:
-    return bool(objective.token_limit or objective.first_token_limit)
-
-
-def _measure(objective: Objective) -> str:
+def _quantity(objective: Objective) -> str:
     if objective.latency:
-        return "speed per request"
-    return "throughput within the limit" if objective.limited else "throughput"
+        return "decode speed per request"
+    return "throughput within the limit" if objective.counts_one_level else "throughput"

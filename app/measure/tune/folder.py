@@ -1,4 +1,4 @@
-"""The folder that `--out` names. Nothing in it is overwritten unasked."""
+"""The folder that `--out` names. No file in it is replaced unless the user asks for that."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ from pathlib import Path
 from ...config.export import document_of
 from ...errors import UsageError
 from ...utils.files import read_text, write_text
-from .candidates import with_stated_lookup
+from . import migration
 from .results import VERSION, Results
 
 RESULTS, DEPLOYMENT, TABLE, REPORT = "results.json", "deployment.yaml", "results.csv", "report.html"
@@ -24,7 +24,7 @@ _HINT = "Choose another --out, or pass --overwrite."
 @dataclass(frozen=True)
 class OutputFolder:
     path: Path
-    # What to do about a folder that holds another run.
+    # The advice for a user whose folder holds another run.
     hint: str = _HINT
 
     @contextlib.contextmanager
@@ -32,7 +32,7 @@ class OutputFolder:
         with _making(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY)
-            os.stat(f"{self.path}/.")  # A folder may be read and still not be entered.
+            os.stat(f"{self.path}/.")  # This fails for a folder that may be read but not entered.
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -60,31 +60,30 @@ class OutputFolder:
         return place
 
     def resume(self, planned: Results) -> Results:
-        """The run that is saved here, if it is the one that is planned. Else `planned`."""
+        """Return the run that is saved here, or else `planned`. Refuse any other saved run."""
         present = [name for name in (DEPLOYMENT, TABLE, REPORT) if (self.path / name).exists()]
-        saved = read_results(self.path / RESULTS) if (self.path / RESULTS).exists() else None
+        saved = self.saved()
         if saved and saved.recommendation and REPORT in present:
             raise UsageError(f"{self.path} holds a finished run. {self.hint}")
         if present and not (saved and saved.recommendation):
-            raise UsageError(f"{self.path / present[0]} is there already. {self.hint}")
+            raise UsageError(f"{self.path / present[0]} already exists. {self.hint}")
         if saved is None or not saved.runs:  # With nothing measured, the options may change.
             return planned
-        was, now = (_identity(one, saved.paired) for one in (saved, planned))
+        migration.complete_from_plan(saved, planned)
+        was, now = _identity(saved), _identity(planned)
         if changed := [name for name in was if was[name] != now[name]]:
             others = " and ".join(changed)
             raise UsageError(f"{self.path} holds a run with other {others}. {self.hint}")
-        saved.own_file = planned.own_file  # It may have been edited, or not have been saved.
+        saved.own_file = planned.own_file  # The user may have edited it since.
         return saved
 
-    def began_unpaired(self) -> bool:
-        """Whether its run began under a release that took the first prompts, and paired no runs."""
-        saved = read_results(self.path / RESULTS) if os.path.isfile(self.path / RESULTS) else None
-        return saved is not None and any(run.start is None for run in saved.runs)
+    def saved(self) -> Results | None:
+        return read_results(self.path / RESULTS) if os.path.exists(self.path / RESULTS) else None
 
     def save(self, results: Results) -> None:
         write_text(self.path / RESULTS, json.dumps(results.model_dump(), indent=1) + "\n")
 
-    def add(self, name: str, text: str) -> None:
+    def write_if_missing(self, name: str, text: str) -> None:
         if not (self.path / name).exists():
             write_text(self.path / name, text)
 
@@ -111,37 +110,26 @@ def _making(path: Path) -> Iterator[None]:
 def read_results(path: Path) -> Results:
     try:
         data = json.loads(read_text(path, "results"))
-        if (
-            isinstance(data, dict)
-            and isinstance(data.get("version"), int)
-            and data["version"] > VERSION
-        ):
+        version = data.get("version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > VERSION:
             raise UsageError(
-                f"{path} has format version {data['version']}, and this Draftgate reads {VERSION}. "
+                f"{path} has format version {version}, but this Draftgate reads {VERSION}. "
                 "Upgrade Draftgate, or choose another --out."
             )
-        return Results.model_validate(data)
+        return migration.migrate(Results.model_validate(data))
     except ValueError as error:
         raise UsageError(f"{path} is not a file that `draftgate tune` wrote. {_HINT}") from error
 
 
-def _identity(results: Results, paired: bool) -> dict[str, object]:
+def _identity(results: Results) -> dict[str, object]:
     """What must be unchanged for the saved runs to be comparable with new ones."""
-    hardware = {k: v for k, v in results.hardware.items() if k != "memory_bytes"}
-    settings = results.settings
+    planned = (one for one in results.candidates if one.adds_lookup_to is None)
     return {
-        "hardware": hardware,
+        "hardware": {k: v for k, v in results.hardware.items() if k != "memory_bytes"},
         "versions": results.versions,
         "engine options": document_of(results.baseline),
-        # Releases that did not pair runs hashed the whole workload, and none of their runs counts.
-        "prompts": settings.workload_sha256 if paired else settings.workload,
-        "settings": settings.model_dump(
-            exclude={"workload", "workload_sha256", *([] if paired else ["seed"])}
-        ),
+        "prompts": results.settings.workload_sha256,
+        "settings": results.settings.model_dump(exclude={"workload", "workload_sha256"}),
         "lookup settings": results.stated_lookup,
-        "candidates": [
-            (one.name, document_of(with_stated_lookup(one.deployment)), one.tokens)
-            for one in results.candidates
-            if one.adds_lookup_to is None
-        ],
+        "candidates": [(one.name, document_of(one.deployment), one.tokens) for one in planned],
     }

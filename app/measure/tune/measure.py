@@ -1,9 +1,10 @@
-"""Put the same load on every engine."""
+"""Send an engine the requests of a tuning run. Every engine gets the same ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from secrets import token_hex
 
+from ...errors import DraftgateError
 from ...workloads import Prompt, Workload
 from ..bench.holding import Limits, why_not_held
 from ..bench.results import LoadResult, percentile
@@ -11,32 +12,54 @@ from ..bench.run import WARM_UP_TOKENS
 from ..client.arrivals import Arrivals
 from ..client.context_filter import fitting
 from ..client.load import run_load
-from ..client.spec import LoadSpec
+from ..client.spec import DEFAULT_MAX_TOKENS, LoadSpec
 from ..launch.launcher import Gateway
+from ..verify.cases import Case, VerifyOptions, cases_for
+from ..verify.collect import with_history
 from .results import Figures, Level, Prompts, TuneSettings
 
-_MIN_MS = 0.001  # A whole answer may come in one chunk.
-# For the runs that are not measured, where the others are an open loop.
+_MIN_MS = 0.001  # TPOT is 0 if an answer comes in one chunk, and 0 has no logarithm.
+# An open loop has no concurrency of its own, so its unmeasured requests are sent at this one.
 _OPEN_LOOP_CONCURRENCY = 16
 
 
 @dataclass(frozen=True)
 class Measured:
     load: LoadResult
-    # In an open loop: the requests a second, and why the engine did not keep up with them.
+    # Only an open loop has these: its requests per second, and why the engine fell behind.
     rate: float | None = None
     behind: str | None = None
+
+    @property
+    def figures(self) -> Figures:
+        samples = self.load.samples
+        ttft = [sample.first_token_seconds for sample in samples]
+        tpot = [sample.seconds_per_token or 0 for sample in samples]
+
+        def milliseconds(seconds: Sequence[float], share: float) -> float:
+            return max(_MIN_MS, 1000 * percentile(seconds, share))
+
+        return Figures(
+            tokens_per_second=self.load.tokens_per_second,
+            token_ms=milliseconds(tpot, 0.5),
+            token_ms_p95=milliseconds(tpot, 0.95),
+            first_token_ms=milliseconds(ttft, 0.5),
+            first_token_ms_p95=milliseconds(ttft, 0.95),
+            waiting_share=sum(ttft) / (sum(ttft) + sum(one.decode_seconds for one in samples)),
+            behind_share=self.behind is not None,
+        )
 
 
 class Meter:
     def __init__(self, gateway: Gateway, settings: TuneSettings, workload: Workload) -> None:
         self._gateway, self._settings, self._workload = gateway, settings, workload
-        self._widest = max(settings.requests, default=_OPEN_LOOP_CONCURRENCY)
+        self._max_concurrency = max(settings.requests, default=_OPEN_LOOP_CONCURRENCY)
 
     async def choose_prompts(self) -> Prompts:
-        """Run with no draft. Its answers fix the lengths that every setting generates.
+        """Call this while nothing is drafted. Its answers set the lengths for every setting.
 
-        Running to the limit would flatter a drafter: a model repeats itself past its end.
+        Generating up to the limit would flatter a drafter, because a model repeats itself once it
+        is past the end of its answer.
         """
         settings, gateway, workload = self._settings, self._gateway, self._workload
         count, server = max(settings.levels.values()), (gateway.endpoint, gateway.model)
@@ -44,7 +67,7 @@ class Meter:
         load = self._load(fitted.prompts)
         lengths = list(map(load.length, fitted.prompts))
         if not settings.ignore_eos:
-            run = await self._run(load, len(lengths), self._widest)
+            run = await self._run(load, len(lengths), self._max_concurrency)
             lengths = [
                 min(limit, max(2, sample.tokens // sample.answers))
                 for limit, sample in zip(lengths, run.samples, strict=True)
@@ -61,19 +84,19 @@ class Meter:
         )
 
     async def warm_up(self, prompts: Prompts) -> None:
-        """A full batch that shrinks to one."""
-        count = self._widest if self._settings.warm_up is None else self._settings.warm_up
+        """Send a full batch whose answers end one by one, so that each batch size is run."""
+        count = self._max_concurrency if self._settings.warm_up is None else self._settings.warm_up
         longest = min(WARM_UP_TOKENS, self._settings.max_tokens or WARM_UP_TOKENS)
         lengths = [
             min(length, max(1, longest // 2 - number % longest))
             for number, length in enumerate(prompts.output_tokens)
         ]
-        load = self._load(used_prompts(self._workload, prompts), lengths)
-        await self._run(load, count, self._widest)
+        load = self._load(self._used(prompts), lengths)
+        await self._run(load, count, self._max_concurrency)
 
     async def measure(self, prompts: Prompts, level: Level) -> Measured:
         settings, count = self._settings, self._settings.levels[level]
-        load = self._load(used_prompts(self._workload, prompts), prompts.output_tokens)
+        load = self._load(self._used(prompts), prompts.output_tokens)
         if not settings.open_requests:
             return Measured(await self._run(load, count, int(level)))
         if settings.arrivals:
@@ -82,6 +105,22 @@ class Meter:
             arrivals = Arrivals.at_rate(load, count, level, settings.seed or 0)
         run = await self._run(load, len(arrivals.times), arrivals)
         return Measured(run, arrivals.rate, why_not_held([run], arrivals, Limits()))
+
+    async def verification_cases(self, prompts: Prompts, options: VerifyOptions) -> dict[str, Case]:
+        """The cases all have one length, so a prompt that fitted its own answer may not fit now."""
+        length = self._settings.max_tokens or min(options.max_tokens, max(prompts.output_tokens))
+        server = self._gateway.endpoint, self._gateway.model
+        fitted = await fitting(*server, self._used(prompts), options.requests, length, options.chat)
+        try:
+            whole = await with_history(*server, fitted.prompts, length)
+        except DraftgateError as error:  # It fails this candidate, and not the whole run.
+            raise self._gateway.failed(str(error)) from error
+        return cases_for(whole, replace(options, max_tokens=length))
+
+    def _used(self, prompts: Prompts) -> list[Prompt]:
+        looked_at = self._workload.prompts[: len(prompts.used) + len(prompts.too_long)]
+        too_long = set(prompts.too_long)
+        return [prompt for prompt in looked_at if prompt.where not in too_long]
 
     def _load(self, prompts: Sequence[Prompt], lengths: Sequence[int] = ()) -> LoadSpec:
         settings = self._settings
@@ -93,43 +132,29 @@ class Meter:
             settings.chat,
             ignore_eos=bool(lengths),
             lengths=lengths,
-            salt=token_hex(8),
+            salt=token_hex(8),  # No run may gain from the caches that an earlier one filled.
         )
 
     async def _run(self, load: LoadSpec, count: int, pace: int | Arrivals) -> LoadResult:
         gateway = self._gateway
         run = await run_load(gateway.endpoint, load, count, pace)
         if run.failures:
-            # An open loop may fill the queue, and the refusals then only mean too high a rate.
+            # An open loop may fill the queue. Refusals then mean only that the rate is too high.
             overloaded = isinstance(pace, Arrivals) and run.samples and await gateway.is_ready()
             if not overloaded:
                 failed = f"{len(run.failures)} of {count} requests failed: {run.failures[0]}."
                 raise gateway.failed(failed)
         if run.counters.lookup_errors:
-            raise gateway.failed("An error turned the lookup off.")
+            raise gateway.failed("The lookup had an error, and turned itself off.")
         return run
 
 
-def used_prompts(workload: Workload, prompts: Prompts) -> list[Prompt]:
-    looked_at = workload.prompts[: len(prompts.used) + len(prompts.too_long)]
-    too_long = set(prompts.too_long)
-    return [prompt for prompt in looked_at if prompt.where not in too_long]
-
-
-def figures_of(measured: Measured) -> Figures:
-    run = measured.load
-    first = [sample.first_token_seconds for sample in run.samples]
-    each = [sample.seconds_per_token or 0 for sample in run.samples]
-
-    def milliseconds(seconds: Sequence[float], share: float) -> float:
-        return max(_MIN_MS, 1000 * percentile(seconds, share))
-
-    return Figures(
-        tokens_per_second=run.tokens_per_second,
-        token_ms=milliseconds(each, 0.5),
-        token_ms_p95=milliseconds(each, 0.95),
-        first_token_ms=milliseconds(first, 0.5),
-        first_token_ms_p95=milliseconds(first, 0.95),
-        waiting_share=sum(first) / (sum(first) + sum(s.decode_seconds for s in run.samples)),
-        behind_share=measured.behind is not None,
+def verify_options(settings: TuneSettings) -> VerifyOptions:
+    return VerifyOptions(
+        requests=min(VerifyOptions.requests, max(settings.levels.values())),
+        max_tokens=settings.max_tokens or DEFAULT_MAX_TOKENS,
+        samples=settings.samples,
+        tie_margin=settings.tie_margin,
+        chat=settings.chat,
+        show_prompts=settings.show_prompts,
     )

@@ -1,8 +1,8 @@
-"""What counts as better."""
+"""Score a setting's figures by the objective and the limits that the user gave."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import mean
 
 from ..bench.holding import highest_held
@@ -10,7 +10,7 @@ from .results import Figures, Level, TuneSettings
 
 ByLevel = Mapping[Level, Figures]
 
-# Of two settings that hold the same rate, this ranks the one with less time per token first.
+# Of two settings that hold the same rate, this ranks the one with the lower TPOT first.
 _TIE_BREAK = 0.001
 
 
@@ -18,8 +18,8 @@ _TIE_BREAK = 0.001
 class Objective:
     levels: Sequence[Level]
     latency: bool = False
-    token_limit: float | None = None
-    first_token_limit: float | None = None
+    tpot_limit: float | None = None
+    ttft_limit: float | None = None
     open_loop: bool = False
 
     @classmethod
@@ -29,36 +29,39 @@ class Objective:
         return cls(list(settings.levels), latency, *limits, bool(settings.open_requests))
 
     @property
-    def limited(self) -> bool:
-        """Whether only one load counts: the best that the setting holds."""
-        return not self.latency and bool(
-            self.token_limit or self.first_token_limit or self.open_loop
-        )
+    def has_limit(self) -> bool:
+        return bool(self.tpot_limit or self.ttft_limit)
+
+    @property
+    def counts_one_level(self) -> bool:
+        """Whether a setting is scored only at the best level that it holds."""
+        return not self.latency and (self.has_limit or self.open_loop)
+
+    @property
+    def ranks_by_rate(self) -> bool:
+        return self.open_loop and not self.latency
 
     @property
     def figure(self) -> str:
         """The figure that shows a setting's speed. In an open loop, the arrivals set throughput."""
         return "token_ms" if self.latency or self.open_loop else "tokens_per_second"
 
-    def at(self, *levels: Level) -> "Objective":
-        """The same measure at those loads, with no limit."""
-        latency = self.figure == "token_ms"
-        return replace(
-            self, levels=levels, latency=latency, token_limit=None, first_token_limit=None
-        )
+    def at(self, level: Level) -> "Objective":
+        """The same figure at one level, with no limit."""
+        return Objective([level], latency=self.figure == "token_ms")
 
     def allows(self, figures: Figures, slack: float = 0) -> bool:
         pairs = (
-            (figures.token_ms_p95, self.token_limit),
-            (figures.first_token_ms_p95, self.first_token_limit),
+            (figures.token_ms_p95, self.tpot_limit),
+            (figures.first_token_ms_p95, self.ttft_limit),
         )
         return figures.keeps_up and all(
             limit is None or value <= limit * (1 + slack) for value, limit in pairs
         )
 
     def counted(self, figures: ByLevel, slack: float = 0) -> Sequence[Level]:
-        """Every load. Under a limit, only the best one within it, if there is one."""
-        if not self.limited:
+        """The levels that enter the score. There are none if the setting holds no level."""
+        if not self.counts_one_level:
             return self.levels
         allowed = [level for level in self.levels if self.allows(figures[level], slack)]
         if self.open_loop:
@@ -67,7 +70,7 @@ class Objective:
         return sorted(allowed, key=lambda level: figures[level].tokens_per_second)[-1:]
 
     def score(self, figures: ByLevel, slack: float = 0) -> float | None:
-        """A logarithm, where more is better. None if no load keeps to the limit."""
+        """A logarithm, where more is better. It is None if no level is within the limits."""
         levels = self.counted(figures, slack)
         return mean(self._score(level, figures[level]) for level in levels) if levels else None
 

@@ -1,4 +1,4 @@
-"""A tuning run before any engine has started: the machine, the baseline and the candidates."""
+"""Plan a tuning run: check the baseline and the candidates, and describe the machine."""
 
 import contextlib
 import datetime
@@ -31,10 +31,16 @@ def plan(
     require_fit(baseline, planner.secrets)
     candidates = planner.candidates(given)
     if not candidates:
-        raise UsageError("No drafter is always measured. Give a --candidate to compare it with.")
+        raise UsageError(
+            "The only candidate is the baseline, which is always included. "
+            "Give a --candidate with a drafter to compare with it."
+        )
     if all(one.status == "unfit" for one in candidates):
         causes = "\n".join(f"{one.name}: {one.reason}" for one in candidates)
-        raise DraftgateError(f"No candidate fits.\n{causes}\nIf that is wrong, pass --skip-check.")
+        raise DraftgateError(
+            f"Every candidate fails `draftgate check`.\n{causes}\n"
+            "To try them anyway, pass --skip-check."
+        )
     return Results(
         began=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         hardware=hardware.describe(),
@@ -44,7 +50,7 @@ def plan(
         withheld=sorted(planner.secrets),
         own_file=own_file,
         candidates=candidates,
-        stated_lookup=planner.stated_lookup,
+        stated_lookup=planner.explicit_lookup,
     )
 
 
@@ -56,16 +62,8 @@ def workload_sha256(workload: Sequence[Prompt]) -> str:
 
 
 def _versions() -> dict[str, str]:
-    found = {
-        "python": platform.python_version(),
-        "draftgate": _version_of("draftgate"),
-        "vllm": installed_version(),
-        "torch": _version_of("torch"),
-    }
+    found = {"python": platform.python_version(), "vllm": installed_version()}
+    for package in ("draftgate", "torch"):
+        with contextlib.suppress(PackageNotFoundError):
+            found[package] = version(package)
     return {name: number for name, number in found.items() if number}
-
-
-def _version_of(package: str) -> str | None:
-    with contextlib.suppress(PackageNotFoundError):
-        return version(package)
-    return None

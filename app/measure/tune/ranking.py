@@ -1,11 +1,11 @@
-"""How the settings compare, how sure that is, and which one wins."""
+"""Rank the settings by their scores, and name the winner."""
 
 import math
 from dataclasses import dataclass
 
-from .comparison import NO_DRAFTER, Comparison, Setting
+from .comparison import Comparison
 from .objective import ByLevel, Objective
-from .results import Candidate, Gain, Results, Tokens
+from .results import BASELINE_SETTING, Candidate, Gain, K, Results, Setting
 
 # The simpler of two settings wins if it is behind by less than the noise, and by less than this.
 TIE_MARGIN = 0.03
@@ -23,7 +23,7 @@ class ScoredSetting:
         return self.setting.candidate
 
     @property
-    def tokens(self) -> Tokens:
+    def tokens(self) -> K:
         return self.setting.tokens
 
 
@@ -40,15 +40,15 @@ class Ranking:
         return cls(results, Objective.of(results.settings), Comparison(results))
 
     def scored(self, setting: Setting) -> ScoredSetting | None:
-        """None if the setting was not measured, or breaks the limit at every load."""
+        """None if the setting was not measured, or exceeds the limits at every level."""
         figures = self.comparison.figures(setting)
         if figures is None or (score := self.objective.score(figures)) is None:
             return None
-        return ScoredSetting(setting, figures, score, self.comparison.rounds_of(setting))
+        return ScoredSetting(setting, figures, score, self.comparison.repeats(setting))
 
     @property
     def baseline(self) -> ScoredSetting | None:
-        return self.scored(NO_DRAFTER)
+        return self.scored(BASELINE_SETTING)
 
     def swept(self, candidate: Candidate) -> list[ScoredSetting]:
         """The candidate's measured values of K, best first."""
@@ -60,12 +60,12 @@ class Ranking:
             return self.scored(Setting(candidate.name, "sweep", candidate.verified_tokens))
         swept = self.swept(candidate)
         if len(swept) > 1 and swept[0].tokens == "auto" and self.ties(swept[0], swept[1]):
-            return swept[1]  # A fixed K is simpler.
+            return swept[1]  # A fixed K is simpler, so it wins the tie.
         return next(iter(swept), None)
 
     def best_per_candidate(self) -> list[tuple[Candidate, ScoredSetting]]:
-        alive = (c for c in self.results.candidates if c.competes)
-        return [(candidate, best) for candidate in alive if (best := self.best_k(candidate))]
+        competing = (one for one in self.results.candidates if one.competes)
+        return [(candidate, best) for candidate in competing if (best := self.best_k(candidate))]
 
     def winner(self) -> tuple[Candidate, ScoredSetting] | None:
         """The simplest of the candidates that tie for first, if any clearly beats the baseline."""
@@ -87,7 +87,7 @@ class Ranking:
         )
 
     def beats(self, one: ScoredSetting, other: ScoredSetting) -> bool:
-        if self.objective.open_loop and self.objective.limited:  # A rate is held, or it is not.
+        if self.objective.ranks_by_rate:  # A rate is held or it is not, so there is no interval.
             return self.objective.counted(one.figures)[0] > self.objective.counted(other.figures)[0]
         return self.gain(one, other).low > 1
 
@@ -98,7 +98,3 @@ class Ranking:
         width = self.comparison.half_width(one.setting, other.setting, self.objective)
         gap = one.score - other.score
         return Gain(value=math.exp(gap), low=math.exp(gap - width), high=math.exp(gap + width))
-
-    @property
-    def noise(self) -> float:
-        return self.comparison.noise(self.objective)[0]

@@ -1,28 +1,40 @@
 """`results.json`, format version 1: the state of a tuning run, and at its end the outcome."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, PlainSerializer
 
 from ...config import Deployment
 from ...config.export import document_of
 from ...config.own_file import OwnFile
+from ..client.counters import Counters
 from ..verify.findings import Verification
 
 VERSION = 1
+# The baseline's name in results.json and results.csv. `label` gives the name that people read.
 BASELINE = "no drafter"
-# The first part of a candidate's complexity.
+# The kinds of drafter, from the simplest. This is the first part of a candidate's complexity.
 NO_DRAFTER, NO_CHECKPOINT, MODEL_DRAFTER = range(3)
 
-# 0 is no draft: a pinned K=0, or an engine with no drafter.
-Tokens = int | Literal["auto"]
-# A load: a concurrency, or in an open loop a value of --rate or --arrivals.
+# 0 means that nothing is drafted, because K is pinned to 0 or because the engine has no drafter.
+K = int | Literal["auto"]
+# A level of load is a concurrency or, in an open loop, a value of --rate or --arrivals.
 Level = float
+# A sweep tries a candidate's values of K. A confirmation starts the winner afresh to verify it.
 Stage = Literal["baseline", "sweep", "confirm"]
 Status = Literal["waiting", "unfit", "failed", "skipped", "swept", "rejected", "confirmed"]
-# Stored as the contents of a deployment file, so with no default spelt out.
+# A deployment is stored as the contents of its file, so no default is spelt out.
 StoredDeployment = Annotated[Deployment, PlainSerializer(document_of)]
+
+
+class Setting(NamedTuple):
+    candidate: str
+    stage: Stage
+    tokens: K
+
+
+BASELINE_SETTING = Setting(BASELINE, "baseline", 0)
 
 
 class TuneSettings(BaseModel):
@@ -30,13 +42,12 @@ class TuneSettings(BaseModel):
     workload_sha256: str
     # The number of requests, by concurrency.
     requests: dict[int, int]
-    # In their place, in an open loop: by rate, or with `arrivals` by speed factor.
+    # An open loop has these instead: by rate, or by speed factor if `arrivals` is set.
     open_requests: dict[float, int] = {}
     arrivals: bool = False
-    # Results with no seed are from a release that took the first prompts, and did not pair runs.
     seed: int | None = None
     in_order: bool = True
-    # For `max_tokens` and `temperature`, None is each record's own.
+    # For `max_tokens` and `temperature`, None means that each record's own value is used.
     max_tokens: int | None
     repeats: int
     warm_up: int | None
@@ -52,7 +63,7 @@ class TuneSettings(BaseModel):
 
     @property
     def levels(self) -> Mapping[Level, int]:
-        """The number of requests at each load."""
+        """The number of requests at each level."""
         return dict([*self.requests.items(), *self.open_requests.items()])
 
     @property
@@ -63,12 +74,13 @@ class TuneSettings(BaseModel):
 
     @property
     def baseline_repeats(self) -> int:
-        """In each baseline pass. There are two passes or more, so at least `repeats` in all."""
+        """The rounds on each start of the baseline. Two starts give at least `repeats`."""
         return max(2, (self.repeats + 1) // 2)
 
 
 class Figures(BaseModel):
     tokens_per_second: float
+    # TPOT, and then TTFT. Each has its median and its 95th percentile.
     token_ms: float
     token_ms_p95: float
     first_token_ms: float
@@ -86,11 +98,16 @@ class Figures(BaseModel):
 class AtLevel(BaseModel):
     candidate: str
     stage: Stage
-    tokens: Tokens
-    # None in an open loop, which has the value of --rate or --arrivals, and the requests a second.
+    tokens: K
+    # An open loop has no concurrency. It has the value of --rate or --arrivals as its `pace`, and
+    # the requests per second that this amounts to as its `rate`.
     concurrency: int | None
     pace: float | None = None
     rate: float | None = None
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.candidate, self.stage, self.tokens)
 
     @property
     def level(self) -> Level:
@@ -98,29 +115,29 @@ class AtLevel(BaseModel):
 
 
 class Run(AtLevel):
-    """One pass over the requests of one load."""
+    """One setting's answers to the requests of one level."""
 
-    # The number of its round. In a round, some settings take turns at every load.
+    # The number of its round, and the index of its engine in `Results.starts`.
     repeat: int
-    # Its place in `Results.starts`. None from a release that did not pair runs.
     start: int | None = None
     # Why the engine did not keep up with an open loop.
     behind: str | None = None
     seconds: float
     output_tokens: int
     figures: Figures
-    # The fields of `lab.client.counters.Counters`.
-    counters: dict[str, float | tuple[float, ...]]
+    counters: Counters
 
 
 class Start(BaseModel):
+    """One start of an engine."""
+
     candidate: str
     stage: Stage
     seconds_to_ready: float
     verify_seconds: float = 0
-    # How often the command had been resumed. The machine may be another from one time to the next.
+    # How often the command had been resumed. Each time, it may be on a different machine.
     resumption: int = 0
-    # Whether K=0 on this engine does the same work as an engine with no drafter.
+    # Whether K=0 on this engine does the same work as the baseline.
     k0_is_baseline: bool = False
     # The rounds that it finished.
     rounds: list[int] = []
@@ -129,7 +146,7 @@ class Start(BaseModel):
 class Omitted(BaseModel):
     """A value of K that was not measured."""
 
-    tokens: Tokens
+    tokens: K
     reason: Literal["pruned", "out of time"]
     predicted: dict[int, Figures] = {}
 
@@ -138,18 +155,18 @@ class Candidate(BaseModel):
     name: str
     deployment: StoredDeployment
     # The values of K. If there is only one, the engine starts with it fixed.
-    tokens: list[Tokens]
+    tokens: list[K]
     # The kind of drafter and the number of options. Of two candidates that tie, the lower wins.
     complexity: tuple[int, int]
     status: Status = "waiting"
     reason: str | None = None
     omitted: list[Omitted] = []
     verification: Verification | None = None
-    verified_tokens: Tokens | None = None
-    # The lookup settings to measure it with if it leads, or else why the lookup is unsafe.
+    verified_tokens: K | None = None
+    # If it leads, it is measured again with these lookup settings, unless the lookup is unsafe.
     lookup_to_try: dict[str, Any] = {}
     lookup_unsafe: str | None = None
-    # For a candidate that the run added: the name of the planned one, without the lookup.
+    # The candidate that is added for that has the name of the one without the lookup here.
     adds_lookup_to: str | None = None
 
     @property
@@ -158,6 +175,7 @@ class Candidate(BaseModel):
 
     @property
     def steered(self) -> bool:
+        """Whether its values of K share one engine, on which the admin route moves K."""
         return len(self.tokens) > 1
 
     @property
@@ -166,7 +184,7 @@ class Candidate(BaseModel):
 
     @property
     def competes(self) -> bool:
-        """It was measured, and has not failed since."""
+        """Whether it was measured, and has not failed since."""
         return self.status in ("swept", "confirmed")
 
 
@@ -180,7 +198,7 @@ class Prompts(BaseModel):
     # The requests in the whole workload, and how these were chosen from them.
     total: int | None = None
     sample: str | None = None
-    # How many of their records have each field: of those that are sent, and of those overridden.
+    # For each field, in how many records it was sent as it is, and in how many a flag replaced it.
     from_records: dict[str, int] = {}
     overridden: dict[str, int] = {}
 
@@ -194,15 +212,15 @@ class Gain(BaseModel):
 
 
 class Point(AtLevel):
-    """The runs of one setting at one load, summed up."""
+    """The runs of one setting at one level, summed up."""
 
-    # 0 for a point that was pruned. Its figures are predicted.
+    # A point that was pruned has no repeats, and its figures are predicted.
     repeats: int
     figures: Figures
     speedup: Gain
     within_limits: bool
     acceptance_rate: float | None
-    tokens_per_step: float | None
+    tokens_per_step: float | None  # The acceptance length.
     prefix_cache_hit_rate: float | None
     acceptance_by_position: list[float | None]
     # The share of the steps that verified a draft.
@@ -213,11 +231,11 @@ class Recommendation(BaseModel):
     sentence: str
     # None if nothing met the limits.
     candidate: str | None
-    tokens: Tokens | None = None
+    tokens: K | None = None
     speedup: Gain | None = None
-    # Under a limit: the load at which it served the most.
+    # Under a latency limit, the concurrency at which its throughput was highest.
     concurrency: int | None = None
-    # In an open loop: the most requests a second that it held.
+    # In an open loop, the most requests per second that it held.
     rate: float | None = None
 
 
@@ -232,41 +250,31 @@ class Results(BaseModel):
     baseline: StoredDeployment
     # The names of the engine options that hold a secret, and so are in no file.
     withheld: list[str]
-    # The written deployment opens no more than this did.
+    # The user's --config file. The deployment that is written allows no more access than it does.
     own_file: OwnFile = OwnFile()
     candidates: list[Candidate]
-    # What the operator's deployment says of the lookup.
+    # The lookup settings that the user's deployment sets explicitly.
     stated_lookup: dict[str, Any] = {}
     prompts: Prompts | None = None
     starts: list[Start] = []
     runs: list[Run] = []
     # These are filled in at the end.
     points: list[Point] = []
-    # The speed with no draft in the last round / that in the first.
+    # The baseline's speed in its last round, divided by that in its first.
     drift: float | None = None
     recommendation: Recommendation | None = None
 
-    @property
-    def paired(self) -> bool:
-        return self.settings.seed is not None
-
-    def runs_of(self, candidate: str, stage: Stage, tokens: Tokens | None = None) -> list[Run]:
-        return [
-            run
-            for run in self.counted_runs()
-            if (run.candidate, run.stage) == (candidate, stage) and tokens in (None, run.tokens)
-        ]
-
     def counted_runs(self) -> list[Run]:
-        """Those of finished rounds: half a round cannot be compared with the rest of it later."""
-        if not self.paired:
-            return self.runs
-        return [
-            run
-            for run in self.runs
-            if run.start is not None and run.repeat in self.starts[run.start].rounds
-        ]
+        """The runs of finished rounds. The rest have nothing that they can be compared with."""
+        finished = {(n, repeat) for n, start in enumerate(self.starts) for repeat in start.rounds}
+        return [run for run in self.runs if (run.start, run.repeat) in finished]
+
+    def counters(self, *settings: Setting, level: Level | None = None) -> Counters:
+        """The sum over the runs of these settings, at one level or at all."""
+        runs = (run for run in self.counted_runs() if run.setting in settings)
+        return sum((run.counters for run in runs if level in (None, run.level)), Counters())
 
 
-def label(candidate: str, tokens: Tokens) -> str:
-    return f"{candidate} at K={tokens}" if tokens else candidate
+def label(candidate: str, k: K = 0) -> str:
+    name = "baseline" if candidate == BASELINE else candidate
+    return f"{name} at K={k}" if k else name

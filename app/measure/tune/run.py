@@ -1,18 +1,29 @@
-"""A tuning run from its plan to its files."""
+"""Carry out a tuning run: start the engines, measure and verify on them, and save each result."""
 
 import asyncio
+import contextlib
 import logging
 import shlex
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 
+from ...config import Deployment
 from ...errors import DraftgateError
 from ...workloads import Workload
-from ..launch.launcher import Launcher, run_to_end
+from ..client.context_filter import describe_too_long
+from ..launch.launcher import EngineFailed, Gateway, Launcher, run_to_end
+from ..verify.collect import collect_drafting, collect_reference
+from ..verify.compare import Comparator
+from .candidates import with_k
 from .conclude import conclude
-from .folder import DEPLOYMENT, REPORT, RESULTS, TABLE, OutputFolder
-from .report.outputs import deployment_file, summary, table_file
+from .decisions import Decisions
+from .folder import DEPLOYMENT, REPORT, TABLE, OutputFolder
+from .measure import Meter, verify_options
+from .report.files import deployment_file, table_file
 from .report.page import PLAIN, Page, report_file
-from .results import Results
-from .tuner import Tuner
+from .report.text import summary
+from .results import BASELINE, Candidate, K, Level, Prompts, Results, Run, Stage, Start, label
+from .schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -32,18 +43,13 @@ def tune(
         return results
     if results.runs:
         logger.info("Resuming after %d runs.", len(results.runs))
-    if not results.paired:
-        logger.warning(
-            "An earlier release measured them one K after another, and they cannot be compared "
-            "with new runs. They stay in %s, and the candidates are measured again.",
-            RESULTS,
-        )
-        results = _for_paired_runs(results, planned)
-    tuner = Tuner(results, folder, launcher, workload, budget)
+    if lost := len(results.runs) - len(results.counted_runs()):
+        logger.info("%d of them are not part of a finished round, so they do not count.", lost)
+    tuner = _Tuner(results, folder, launcher, workload, Schedule(results, budget))
     try:
         run_to_end(asyncio.wait_for(tuner.run(), budget))
     except TimeoutError as error:
-        raise DraftgateError(f"The budget ran out before there was an answer. {_RESUME}") from error
+        raise DraftgateError(f"The budget ran out before there was a winner. {_RESUME}") from error
     except KeyboardInterrupt:
         logger.info("%d runs are saved. %s", len(results.runs), _RESUME)
         raise
@@ -52,21 +58,203 @@ def tune(
     return results
 
 
-def _for_paired_runs(saved: Results, planned: Results) -> Results:
-    """A candidate that has failed stays out."""
-    out = {one.name: one for one in saved.candidates if one.status in ("failed", "rejected")}
-    candidates = [out.get(one.name, one) for one in planned.candidates]
-    kept = {"began": saved.began, "seconds": saved.seconds, "runs": saved.runs}
-    return planned.model_copy(update=kept | {"candidates": candidates, "starts": saved.starts})
-
-
 def write_outputs(results: Results, folder: OutputFolder, page: Page = PLAIN) -> list[str]:
     """Return the lines to print: the summary, and where the files are."""
     lines = [*summary(results), f"Report: {folder.path / REPORT}"]
     if deployment := deployment_file(results):
-        folder.add(DEPLOYMENT, deployment)
+        folder.write_if_missing(DEPLOYMENT, deployment)
         path = shlex.quote(str(folder.path / DEPLOYMENT))
         lines.append(f"Serve:  draftgate serve --config {path}")
-    folder.add(TABLE, table_file(results))
-    folder.add(REPORT, report_file(results, page))  # Last: it marks the run as finished.
+    folder.write_if_missing(TABLE, table_file(results))
+    # The report comes last, because it marks the run as finished.
+    folder.write_if_missing(REPORT, report_file(results, page))
     return lines
+
+
+class _Tuner:
+    """One engine runs at a time, so the last of `results.starts` is always the running one."""
+
+    def __init__(
+        self,
+        results: Results,
+        folder: OutputFolder,
+        launcher: Launcher,
+        workload: Workload,
+        schedule: Schedule,
+    ) -> None:
+        self._results, self._settings, self._folder = results, results.settings, folder
+        self._launcher, self._workload, self._schedule = launcher, workload, schedule
+        self._decisions = Decisions(results, schedule)
+
+    async def run(self) -> None:
+        for line in self._schedule.describe_plan():
+            logger.info("%s", line)
+        try:
+            while step := self._decisions.next_step():
+                if step.candidate is None:
+                    async with self._engine(
+                        BASELINE, "baseline", self._results.baseline
+                    ) as gateway:
+                        await self._fixed_rounds(gateway, 0, self._settings.baseline_repeats)
+                elif step.stage == "sweep":
+                    with self._dropping_on_failure(step.candidate):
+                        await self._sweep(step.candidate)
+                else:
+                    await self._confirm(step.candidate, step.k)
+                self._save()
+        finally:
+            self._save()
+
+    async def _sweep(self, candidate: Candidate) -> None:
+        decisions, began, steered = self._decisions, self._schedule.seconds, candidate.steered
+        if decisions.is_worth_a_start(candidate):
+            async with self._engine(
+                candidate.name, "sweep", candidate.deployment, steered
+            ) as gateway:
+                if steered:
+                    skips_drafter = (await gateway.speculation(pin=0))[
+                        "baseline"
+                    ] == "k0_drafter_off"
+                    is_baseline = skips_drafter and decisions.k0_may_be_baseline(candidate)
+                    self._results.starts[-1].k0_is_baseline = is_baseline
+                # The last value is `auto`, and the largest K before it warms the drafter up too.
+                await self._warm_up(gateway, pin=candidate.tokens[-2] if steered else None)
+                while values := decisions.next_round(candidate, began):
+                    await self._round(gateway, values, pin=steered)
+        decisions.end_sweep(candidate)
+        for one in candidate.omitted:
+            logger.info("%s: %s.", label(candidate.name, one.tokens), one.reason)
+
+    async def _confirm(self, candidate: Candidate, k: K) -> None:
+        """Start the deployment that will be written, and verify it against the baseline."""
+        rounds, baseline_rounds = self._decisions.rounds_to_confirm(candidate, k)
+        deployment, auto = with_k(candidate.deployment, k), k == "auto"
+        options = verify_options(self._settings)
+        options = replace(options, assume_drafting=not k, lookup=candidate.looks_up)
+        with self._dropping_on_failure(candidate):
+            async with self._engine(candidate.name, "confirm", deployment, auto) as gateway:
+                await self._fixed_rounds(gateway, k, rounds)
+                prompts = await self._prompts(gateway)
+                cases = await self._meter(gateway).verification_cases(prompts, options)
+                with self._timing_verification():
+                    actual = await collect_drafting(gateway, cases, auto)
+        if candidate.status == "failed":
+            return
+        async with self._engine(BASELINE, "baseline", self._results.baseline) as gateway:
+            await self._fixed_rounds(gateway, 0, baseline_rounds)
+            with self._timing_verification():
+                expected = await collect_reference(gateway.endpoint, gateway.model, cases)
+            if failure := next((one.failure for one in expected.values() if one.failure), None):
+                raise gateway.failed(f"The baseline gave no answers to verify against: {failure}.")
+        verification = Comparator(cases, actual, expected, options).verification()
+        candidate.verification, candidate.verified_tokens = verification, k
+        if failed := next((one for one in verification.checks if one.verdict == "fails"), None):
+            reason = f"It failed the check {failed.name!r}. {failed.message}"
+            self._decisions.drop(candidate, "rejected", reason)
+        else:
+            candidate.status = "confirmed"
+        logger.info("%s: verification %s.", candidate.name, verification.verdict)
+
+    @contextlib.asynccontextmanager
+    async def _engine(
+        self, name: str, stage: Stage, deployment: Deployment, admin: bool = False
+    ) -> AsyncIterator[Gateway]:
+        purpose = {"baseline": "", "sweep": " to sweep K", "confirm": " to confirm it"}[stage]
+        logger.info("Starting %s%s.%s", label(name), purpose, self._schedule.describe_time_left())
+        began, resumption = self._schedule.seconds, self._decisions.resumption
+        async with self._launcher.serving(
+            deployment, self._folder.next_log(name), admin
+        ) as gateway:
+            ready = self._schedule.seconds - began
+            self._results.starts.append(
+                Start(candidate=name, stage=stage, seconds_to_ready=ready, resumption=resumption)
+            )
+            yield gateway
+
+    def _meter(self, gateway: Gateway) -> Meter:
+        return Meter(gateway, self._settings, self._workload)
+
+    async def _prompts(self, gateway: Gateway) -> Prompts:
+        """The first engine chooses them. That is the baseline, or a candidate pinned to K=0."""
+        if self._results.prompts is None:
+            self._results.prompts = await self._meter(gateway).choose_prompts()
+            logger.info("Sample: %s.", self._results.prompts.sample)
+            if too_long := self._results.prompts.too_long:
+                logger.warning("%s", describe_too_long(too_long))
+        return self._results.prompts
+
+    async def _warm_up(self, gateway: Gateway, pin: K | None = None) -> None:
+        """One K is enough, because a gateway runs each of its values once as it starts."""
+        prompts = await self._prompts(gateway)
+        if pin is not None:
+            await gateway.speculation(pin=pin)
+        await self._meter(gateway).warm_up(prompts)
+
+    async def _fixed_rounds(self, gateway: Gateway, k: K, count: int) -> None:
+        """Measure an engine at the K that it was started with."""
+        if count:
+            await self._warm_up(gateway)
+        for _ in range(count):
+            await self._round(gateway, [k], pin=False)
+
+    async def _round(self, gateway: Gateway, values: Sequence[K], pin: bool) -> None:
+        """The values take turns at each level. Their order reverses, to cancel a steady drift."""
+        start = self._results.starts[-1]
+        alike = (run for run in self._results.runs if run.candidate == start.candidate)
+        repeat = max((run.repeat + 1 for run in alike if run.stage == start.stage), default=0)
+        order = [k for k in values if k != 0]
+        if 0 in values:  # In the middle, K=0 is nearest in time to all the others.
+            order.insert(len(order) // 2, 0)
+        for place, level in enumerate(self._settings.levels):
+            for k in order[:: -1 if (repeat + place) % 2 else 1]:
+                if pin:
+                    await gateway.speculation(pin=k)
+                await self._measure(gateway, k, level, repeat)
+        start.rounds.append(repeat)
+        self._save()
+
+    async def _measure(self, gateway: Gateway, k: K, level: Level, repeat: int) -> None:
+        results, settings, start = self._results, self._settings, self._results.starts[-1]
+        measured = await self._meter(gateway).measure(await self._prompts(gateway), level)
+        run = Run(
+            candidate=start.candidate,
+            stage=start.stage,
+            tokens=k,
+            concurrency=None if settings.open_requests else int(level),
+            pace=level if settings.open_requests else None,
+            rate=measured.rate,
+            repeat=repeat,
+            start=len(results.starts) - 1,
+            behind=measured.behind,
+            seconds=measured.load.seconds,
+            output_tokens=measured.load.tokens,
+            figures=measured.figures,
+            counters=measured.load.counters,
+        )
+        results.runs.append(run)
+        self._save()
+        name = label(BASELINE) if start.stage == "baseline" else f"{start.candidate} at K={k}"
+        logger.info(
+            "Run %d, %s, %s %g: %.1f tokens/s, TPOT %.1f ms.%s",
+            *(len(results.runs), name, settings.level_name, level),
+            *(run.figures.tokens_per_second, run.figures.token_ms),
+            self._schedule.describe_time_left(),
+        )
+
+    @contextlib.contextmanager
+    def _timing_verification(self) -> Iterator[None]:
+        began = self._schedule.seconds
+        yield
+        self._results.starts[-1].verify_seconds = self._schedule.seconds - began
+
+    @contextlib.contextmanager
+    def _dropping_on_failure(self, candidate: Candidate) -> Iterator[None]:
+        try:
+            yield
+        except EngineFailed as failure:
+            logger.warning("%s failed, so tuning goes on without it. %s", candidate.name, failure)
+            self._decisions.drop(candidate, "failed", str(failure))
+
+    def _save(self) -> None:
+        self._results.seconds = self._schedule.seconds
+        self._folder.save(self._results)

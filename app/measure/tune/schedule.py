@@ -1,47 +1,51 @@
-"""The plan, the time that is left, and the budget."""
+"""Estimate the work that is left, and share the budget out among the sweeps."""
 
 import math
 import time
 from collections.abc import Iterator
 from statistics import mean
 
-from ..verify.cases import VerifyOptions, rough_tokens
-from .results import BASELINE, Candidate, Results, Run
+from ..verify.cases import rough_tokens
+from .measure import verify_options
+from .results import Candidate, Results, Run
 
 # It takes two settings to compare.
 MIN_IN_A_ROUND = 2
 
 
 class Schedule:
-    """Time is counted in starts and in passes. A pass is one setting's run at each load."""
+    """Work is counted in engine starts and in passes. A pass is one setting at every level."""
 
-    def __init__(self, results: Results, verify: VerifyOptions, budget: float | None) -> None:
-        self._results, self._verify = results, verify
-        self._began, self._earlier = time.monotonic(), results.seconds
-        self._deadline = self._began + (budget or math.inf)
+    def __init__(self, results: Results, budget: float | None) -> None:
+        self._results = results
+        self._origin = time.monotonic() - results.seconds
+        self._deadline = results.seconds + (budget or math.inf)
 
     @property
     def seconds(self) -> float:
-        return self._earlier + time.monotonic() - self._began
+        """The time spent tuning, over all resumptions. This is the package's only clock."""
+        return time.monotonic() - self._origin
 
-    def plan(self) -> Iterator[str]:
+    def describe_plan(self) -> Iterator[str]:
         results, settings = self._results, self._results.settings
         loads = ", ".join(f"{at:g} ({count} requests)" for at, count in settings.levels.items())
         yield f"The plan for {results.baseline.model}, at {settings.level_name} {loads}:"
         for one in results.candidates:
-            values = f"K = {', '.join(map(str, one.tokens))}" if any(one.tokens) else "as it is"
+            values = (
+                f"K = {', '.join(map(str, one.tokens))}" if any(one.tokens) else "no speculation"
+            )
             values += ", in turn with K = 0" * one.steered
             state = " ".join(filter(None, [f"{one.status}.", one.reason]))
             yield f"  {one.name}: {values if one.status == 'waiting' else state}"
         if self._lookup_is_to_come():
-            yield "  the leader, and the best model drafter: again, with the lookup"
-        yield "  the winner: on a fresh start, and verified"
-        yield f"  {BASELINE}: as the reference for that, and measured where K = 0 cannot stand in"
+            yield "  the leader and the best model drafter: measured again, with the lookup"
+        yield "  the winner: started afresh, and verified against the baseline"
+        yield "  the baseline (no speculation): measured too, unless K = 0 does the same work"
         starts, passes = self._work_left()
         runs = passes * len(settings.levels)
-        yield f"That is about {starts} engine starts and {runs} runs, less what is pruned."
+        yield f"That is about {starts} engine starts and {runs} runs, before pruning."
 
-    def time_left(self) -> str:
+    def describe_time_left(self) -> str:
         if not self._pass_seconds():
             return ""
         seconds = min(self._cost(*self._work_left()) + self._verify_seconds(), self._remaining())
@@ -51,33 +55,37 @@ class Schedule:
         return self._spare() >= self._cost(1, MIN_IN_A_ROUND)
 
     def passes_that_fit(self, began: float) -> float:
-        """In the share of the budget of a sweep that `began` then."""
+        """How many more passes fit into the share of a sweep that `began` at that time.
+
+        The spare time is shared evenly, but a share is never less than a start and a first round.
+        """
         waiting = sum(one.status == "waiting" for one in self._results.candidates)
-        spent, spare = time.monotonic() - began, self._spare()
+        spent, spare = self.seconds - began, self._spare()
         share = max((spare + spent) / (waiting + self._lookup_is_to_come()), self._cost(1, 3))
         return min(spare, share - spent) / (self._pass_seconds() or math.ulp(1))
 
     def _spare(self) -> float:
         """The time that is not needed to confirm the winner."""
         starts = self._results.starts
-        crossing = not all(one.k0_is_baseline for one in starts)
-        unmeasured = crossing and not any(one.stage == "baseline" for one in starts)
-        passes = crossing * self._last_passes()
-        passes += unmeasured * self._results.settings.baseline_repeats
-        return self._remaining() - self._cost(2 + unmeasured, passes) - self._verify_seconds()
+        compares_starts = not all(one.k0_is_baseline for one in starts)
+        baseline_is_due = compares_starts and not any(one.stage == "baseline" for one in starts)
+        passes = compares_starts * self._passes_to_confirm()
+        passes += baseline_is_due * self._results.settings.baseline_repeats
+        return self._remaining() - self._cost(2 + baseline_is_due, passes) - self._verify_seconds()
 
     def _remaining(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - self.seconds
 
     def _work_left(self) -> tuple[int, int]:
+        """The starts and the passes, if nothing is pruned."""
         results = self._results
         waiting = [one for one in results.candidates if one.status == "waiting"]
-        starts = sum(not results.runs_of(one.name, "sweep") for one in waiting)
+        starts = sum(not self._passes_done(one) for one in waiting)
         passes = sum(map(self._passes_left, waiting))
         if self._lookup_is_to_come():
             starts, passes = starts + 1, passes + 3 * results.settings.repeats
-        # The last two starts: the winner's, and the baseline's.
-        return starts + 2 - self._servers_verified(), passes + self._last_passes()
+        # Verification takes two starts: the winner's and the baseline's.
+        return starts + 2 - self._servers_verified(), passes + self._passes_to_confirm()
 
     def _lookup_is_to_come(self) -> bool:
         candidates = self._results.candidates
@@ -85,13 +93,16 @@ class Schedule:
         return able and not any(one.adds_lookup_to for one in candidates)
 
     def _passes_left(self, candidate: Candidate) -> int:
-        """Each value once, K=0 twice, and the repeats of two contenders."""
-        settings, values = self._results.settings, len(candidate.tokens)
-        done = len(self._results.runs_of(candidate.name, "sweep")) // len(settings.levels)
-        planned = values + 2 * candidate.steered + min(values, 2) * (settings.repeats - 1)
-        return max(0, planned - done)
+        """A sweep runs each value once and K=0 twice, and repeats two contenders."""
+        repeats, values = self._results.settings.repeats, len(candidate.tokens)
+        planned = values + 2 * candidate.steered + min(values, 2) * (repeats - 1)
+        return max(0, planned - self._passes_done(candidate))
 
-    def _last_passes(self) -> int:
+    def _passes_done(self, candidate: Candidate) -> int:
+        runs = (run for run in self._results.counted_runs() if run.candidate == candidate.name)
+        return sum(run.stage == "sweep" for run in runs) // len(self._results.settings.levels)
+
+    def _passes_to_confirm(self) -> int:
         return self._results.settings.repeats + self._results.settings.baseline_repeats
 
     def _cost(self, starts: int, passes: float) -> float:
@@ -112,7 +123,7 @@ class Schedule:
 
     def _verify_seconds(self) -> float:
         speeds = [run.figures.tokens_per_second for run in self._undrafted_runs()]
-        alone, batched = rough_tokens(self._verify)
+        alone, batched = rough_tokens(verify_options(self._results.settings))
         servers = 2 - self._servers_verified()
         return servers * (alone / min(speeds) + batched / max(speeds)) if speeds else 0
 

@@ -1,48 +1,47 @@
-"""Which values of K take turns in a candidate's next round. It follows from the results alone."""
+"""Choose the values of K for a candidate's next round, and prune those that cannot win."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ..client.counters import Counters
-from .comparison import NO_DRAFTER, Setting
 from .objective import ByLevel
-from .predict import StepCostLine
 from .ranking import TIE_MARGIN, Ranking, ScoredSetting
-from .results import Candidate, Level, Omitted, Results, Run, Tokens
+from .results import BASELINE_SETTING, Candidate, Figures, K, Level, Omitted, Results, Setting
 
 # A K is pruned if its predicted score trails the best by more than this, beyond the noise. The
 # prediction errs by a median 3%, and two starts of one engine differ by as much again.
 _PRUNE_MARGIN, _PRUNE_MARGIN_ACROSS_ENGINES = 0.05, 0.10
 # Each new K improves the prediction for its neighbours, so only a few join in one round.
 _NEW_IN_A_ROUND = 2
-# The settings that are repeated: at most so many, within so much of the leader.
+# At most this many settings are repeated, and only those within this margin of the leader.
 _CONTENDERS, _CLOSE_MARGIN = 3, 0.04
 
 
 class KSweep:
-    """The smallest and largest K, then the unpruned others, then repeats of the closest.
+    """A snapshot of one candidate's sweep, so make a new one after a round.
 
-    It is a snapshot. Every round has K=0 or a K of an earlier round, which links it to the rest.
+    A sweep measures the smallest and the largest K, then the values between them that are not
+    pruned, and then repeats the best few. Every round has K=0 or a K of an earlier round, so that
+    it can be compared with the other rounds.
     """
 
     def __init__(self, results: Results, candidate: Candidate, resumption: int) -> None:
         self._results, self._candidate, self._resumption = results, candidate, resumption
         self._ranking = Ranking.of(results)
         self._swept = self._ranking.swept(candidate)
-        self._fixed = [tokens for tokens in candidate.tokens if tokens != "auto"]
+        self._fixed = [k for k in candidate.tokens if k != "auto"]
         self._measured = {
-            tokens: figures
-            for tokens in candidate.tokens
-            if (figures := self._ranking.comparison.figures(self._setting(tokens)))
+            k: figures
+            for k in candidate.tokens
+            if (figures := self._ranking.comparison.figures(self._setting(k)))
         }
-        self._unmeasured = [tokens for tokens in candidate.tokens if tokens not in self._measured]
-        # Lookup drafts exceed K, and a queue is not linear, so there the prediction does not hold.
+        self._unmeasured = [k for k in candidate.tokens if k not in self._measured]
+        # The prediction fails with the lookup, whose drafts exceed K, and where requests queue.
         self._predicts = not candidate.looks_up and not results.settings.open_requests
 
-    def next_round(self) -> list[Tokens]:
-        """Most needed first, and empty once the sweep is over."""
+    def next_round(self) -> list[K]:
+        """The most needed value comes first. The list is empty once the sweep is over."""
         if not self._candidate.steered:
-            due = not self._measured or self._repeats_due() or self.is_stranded()
+            due = not self._measured or self._repeats_due() or self.lacks_baseline()
             return list(self._candidate.tokens) if due or self.gain_is_in_doubt() else []
         if ends := [k for k in self._ends() if k in self._unmeasured]:
             return [0, *(ends if self._predicts else self._unmeasured)]
@@ -52,37 +51,38 @@ class KSweep:
         if (due := self._repeats_due()) or new:
             chosen = [*dict.fromkeys([*(one.tokens for one in self._swept[:1]), *new, *due])]
             return chosen if len(chosen) > 1 and self._leads_widely() else [0, *chosen]
-        if self.gain_is_in_doubt() or self.is_stranded():
+        if self.gain_is_in_doubt() or self.lacks_baseline():
             return [0, self._swept[0].tokens if self._swept else self._fixed[0]]
         return []
 
     def omitted(self) -> list[Omitted]:
         if not self._predicts or any(k in self._unmeasured for k in self._ends()):
-            return [Omitted(tokens=tokens, reason="out of time") for tokens in self._unmeasured]
+            return [Omitted(tokens=k, reason="out of time") for k in self._unmeasured]
         return list(map(self._omitted, self._unmeasured))
 
-    def _omitted(self, tokens: Tokens) -> Omitted:
-        if self._predicted_score(tokens) > self._threshold():
-            return Omitted(tokens=tokens, reason="out of time")
-        predicted = {int(level): figures for level, figures in self._predicted(tokens).items()}
-        return Omitted(tokens=tokens, reason="pruned", predicted=predicted)
+    def _omitted(self, k: K) -> Omitted:
+        if self._predicted_score(k) > self._threshold():
+            return Omitted(tokens=k, reason="out of time")
+        predicted = {int(level): figures for level, figures in self._predicted(k).items()}
+        return Omitted(tokens=k, reason="pruned", predicted=predicted)
 
-    def _setting(self, tokens: Tokens) -> Setting:
-        return Setting(self._candidate.name, "sweep", tokens)
+    def _setting(self, k: K) -> Setting:
+        return Setting(self._candidate.name, "sweep", k)
 
-    def _ends(self) -> list[Tokens]:
+    def _ends(self) -> list[K]:
         return list(dict.fromkeys([self._fixed[0], self._fixed[-1]]))
 
-    def _unpruned(self) -> list[Tokens]:
+    def _unpruned(self) -> list[K]:
+        """The most promising of the values that have not been measured."""
         if not self._predicts:
             return self._unmeasured
-        scores = {tokens: self._predicted_score(tokens) for tokens in self._unmeasured}
+        scores = {k: self._predicted_score(k) for k in self._unmeasured}
         threshold = self._threshold()
         ranked = sorted((k for k in scores if scores[k] > threshold), key=lambda k: -scores[k])
         fixed = [k for k in ranked if k != "auto"][:_NEW_IN_A_ROUND]
         return [*fixed, *(k for k in ranked if k == "auto")]
 
-    def _repeats_due(self) -> list[Tokens]:
+    def _repeats_due(self) -> list[K]:
         """The leader and those close to it, until the leader has had its repeats."""
         if not self._swept:
             return []
@@ -100,12 +100,12 @@ class KSweep:
         return [one for one in (self._ranking.baseline, *rivals) if one]
 
     def _leads_widely(self) -> bool:
-        """Then only its own values of K are left to compare, which takes no run at K=0."""
+        """If it does, only its own values of K are left to compare, which needs no K=0."""
         best = max((one.score for one in self._rivals()), default=math.inf)
         return bool(self._swept) and self._swept[0].score > best + _PRUNE_MARGIN_ACROSS_ENGINES
 
     def gain_is_in_doubt(self) -> bool:
-        """A leader that seems to beat no drafter gets up to twice the repeats to show it."""
+        """A leader that seems to beat the baseline gets up to twice the repeats to show it."""
         baseline = self._ranking.baseline
         if not self._swept or not baseline:
             return False
@@ -117,58 +117,76 @@ class KSweep:
             and leader.repeats < 2 * self._results.settings.repeats
         )
 
-    def is_stranded(self) -> bool:
-        """It was interrupted before no drafter had run, so it cannot be compared with that."""
+    def lacks_baseline(self) -> bool:
+        """Whether every earlier resumption that measured it ended before the baseline ran."""
         comparison = self._ranking.comparison
         own = comparison.resumptions(comparison.reference(self._setting(self._fixed[0])))
-        comparable = {self._resumption, *comparison.resumptions(NO_DRAFTER)}
+        comparable = {self._resumption, *comparison.resumptions(BASELINE_SETTING)}
         return bool(own) and comparable.isdisjoint(own)
 
     def _threshold(self) -> float:
+        """The score below which a value of K is pruned."""
         margins = [(one, _PRUNE_MARGIN) for one in self._swept[:1]]
         margins += [(one, _PRUNE_MARGIN_ACROSS_ENGINES) for one in self._rivals()]
         return max((one.score - self._widened(by) for one, by in margins), default=-math.inf)
 
     def _widened(self, margin: float) -> float:
-        """Independent errors add up as squares."""
-        return math.hypot(margin, self._ranking.noise)
+        """Add the noise to a margin. They are independent errors, so their squares add."""
+        noise, _ = self._ranking.comparison.noise(self._ranking.objective)
+        return math.hypot(margin, noise)
 
-    def _predicted_score(self, tokens: Tokens) -> float:
+    def _predicted_score(self, k: K) -> float:
         objective = self._ranking.objective
-        score = objective.score(self._predicted(tokens), slack=_PRUNE_MARGIN_ACROSS_ENGINES)
+        score = objective.score(self._predicted(k), slack=_PRUNE_MARGIN_ACROSS_ENGINES)
         return -math.inf if score is None else score
 
-    def _predicted(self, tokens: Tokens) -> ByLevel:
+    def _predicted(self, k: K) -> ByLevel:
         levels, comparison = self._ranking.objective.levels, self._ranking.comparison
-        if tokens != "auto":
-            return {level: self._line(tokens, level).at(tokens) for level in levels}
-        # `auto` does about as well as the best K at each load, which may be 0.
-        idle = comparison.figures(comparison.reference(self._setting(self._fixed[0])))
-        options = [self._measured.get(k) or self._predicted(k) for k in self._fixed]
-        options += [idle] if idle else []
+        if k != "auto":
+            return {level: self._predicted_at(k, level) for level in levels}
+        # `auto` does about as well as the best K at each level, which may be 0.
+        at_k0 = comparison.figures(comparison.reference(self._setting(self._fixed[0])))
+        options = [self._measured.get(one) or self._predicted(one) for one in self._fixed]
+        options += [at_k0] if at_k0 else []
         at = self._ranking.objective.at
         return {
             level: max(options, key=lambda one: at(level).score(one) or 0)[level]
             for level in levels
         }
 
-    def _line(self, tokens: int, level: Level) -> StepCostLine:
-        """Through the nearest values that were measured."""
-        measured = [k for k in self._fixed if k in self._measured]
-        low, high = max(k for k in measured if k < tokens), min(k for k in measured if k > tokens)
-        runs = self._results.runs_of(self._candidate.name, "sweep", high)
-        counters = counters_of([run for run in runs if run.level == level])
-        accepted = [
-            count / max(1, counters.decode_steps) for count in counters.accepted_by_position
-        ]
-        below, above = (self._measured[k][level] for k in (low, high))
-        return StepCostLine((low, below), (high, above), accepted)
+    def _predicted_at(self, k: int, level: Level) -> Figures:
+        measured = {one: self._measured[one][level] for one in self._fixed if one in self._measured}
+        above = min(one for one in measured if one > k)
+        counters = self._results.counters(self._setting(above), level=level)
+        steps = max(1, counters.decode_steps)
+        return predict(k, measured, [count / steps for count in counters.accepted_by_position])
 
 
-def counters_of(runs: Sequence[Run]) -> Counters:
-    return sum((Counters(**run.counters) for run in runs), Counters())  # type: ignore[arg-type]
+def predict(k: int, measured: Mapping[int, Figures], accepted: Sequence[float]) -> Figures:
+    """Predict the figures at `k` from the nearest measured values below and above it.
 
+    A step's cost is close to a straight line in K. `accepted` has the tokens accepted per decode
+    step at each position, at the value above. That gives the acceptance length at any smaller K,
+    since a shorter draft is the start of a longer one.
+    """
+    low, high = max(one for one in measured if one < k), min(one for one in measured if one > k)
+    a, b = measured[low], measured[high]
+    length = {one: 1 + sum(accepted[:one]) for one in (low, k, high)}
 
-def drafted_share(counters: Counters) -> float | None:
-    """Of the decode steps. Both are counted for each request."""
-    return min(1, counters.drafts / counters.decode_steps) if counters.decode_steps else None
+    def between(x: float, y: float) -> float:
+        return x + (y - x) * (k - low) / (high - low)
+
+    def per_token(x: float, y: float) -> float:
+        return between(x * length[low], y * length[high]) / length[k]
+
+    # Prefill takes as long at any K, so it is no part of a step's cost.
+    prefill = between(*(one.waiting_share / one.tokens_per_second for one in (a, b)))
+    decode = per_token(*((1 - one.waiting_share) / one.tokens_per_second for one in (a, b)))
+    return Figures(
+        tokens_per_second=1 / (prefill + decode),
+        token_ms=per_token(a.token_ms, b.token_ms),
+        token_ms_p95=per_token(a.token_ms_p95, b.token_ms_p95),
+        first_token_ms=between(a.first_token_ms, b.first_token_ms),
+        first_token_ms_p95=between(a.first_token_ms_p95, b.first_token_ms_p95),
+        waiting_share=prefill / (prefill + decode),
+    )

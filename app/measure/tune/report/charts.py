@@ -2,12 +2,11 @@
 
 import html
 from collections.abc import Sequence
-from typing import Any
 
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
-from ..results import BASELINE, Point, Results, label
+from ..results import BASELINE, K, Point, Results, label
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -15,7 +14,7 @@ _GREY = "#555555"
 _COLUMNS = 3
 
 
-def speedup_by_k(results: Results) -> Any:
+def speedup_by_k(results: Results) -> go.Figure:
     levels = list(results.settings.levels)
     columns = min(_COLUMNS, len(levels))
     rows = -(-len(levels) // columns)
@@ -27,7 +26,7 @@ def speedup_by_k(results: Results) -> Any:
         {p.tokens for p in results.points if p.tokens != "auto" and p.stage != "baseline"}
     )
     # `auto` has a place of its own, to the right of the numbers.
-    places: dict[Any, float] = {k: k for k in fixed} | {"auto": max(fixed, default=0) * 1.2 + 1}
+    places: dict[K, float] = {k: k for k in fixed} | {"auto": max(fixed, default=0) * 1.2 + 1}
     for number, level in enumerate(levels):
         cell = {"row": number // columns + 1, "col": number % columns + 1}
         for name, colour in _colours(results).items():
@@ -44,12 +43,12 @@ def speedup_by_k(results: Results) -> Any:
                 figure.add_trace(trace, **cell)
     figure.add_hline(y=1, line={"color": _GREY, "dash": "dash", "width": 1})
     figure.update_xaxes(title="K", tickvals=list(places.values()), ticktext=list(map(str, places)))
-    figure.update_yaxes(title="Speed-up over no drafter", col=1)
+    figure.update_yaxes(title="Speed-up over the baseline", col=1)
     return styled(figure, 110 + 270 * rows)
 
 
-def acceptance_by_position(results: Results) -> Any:
-    """From each candidate's largest K."""
+def acceptance_by_position(results: Results) -> go.Figure:
+    """A row for each candidate and level. A larger K comes later, and replaces a smaller one."""
     rows: dict[str, Sequence[float | None]] = {}
     for point in results.points:
         if point.stage == "sweep" and point.tokens not in (0, "auto") and point.repeats:
@@ -76,12 +75,13 @@ def acceptance_by_position(results: Results) -> Any:
     return styled(figure, 130 + 30 * len(rows))
 
 
-def throughput_against_latency(results: Results) -> Any:
-    """A line for each setting, through its loads."""
+def throughput_against_latency(results: Results) -> go.Figure:
+    """A line for each setting, through its levels."""
     figure, limit, chosen = go.Figure(), results.settings.latency_limit_ms, results.recommendation
     colours = _colours(results) | {BASELINE: _GREY}
-    lines: dict[tuple[str, Any], dict[float, Point]] = {}
-    for point in (point for point in results.points if point.repeats):  # A fresh start comes last.
+    lines: dict[tuple[str, K], dict[float, Point]] = {}
+    # The points of the winner's fresh start come after those of its sweep, and replace them.
+    for point in (point for point in results.points if point.repeats):
         lines.setdefault((point.candidate, point.tokens), {})[point.level] = point
     for (name, tokens), by_level in lines.items():
         points = [by_level[level] for level in sorted(by_level)]
@@ -102,12 +102,14 @@ def throughput_against_latency(results: Results) -> Any:
         figure.add_trace(trace)
     if limit:
         figure.add_vline(x=limit, line={"color": _GREY, "dash": "dash", "width": 1})
-    figure.update_xaxes(title=f"Milliseconds a token ({'p95' if limit else 'median'})")
-    figure.update_yaxes(title="Output tokens a second", rangemode="tozero")
+    figure.update_xaxes(title=f"{'p95' if limit else 'Median'} TPOT (ms)")
+    figure.update_yaxes(title="Output tokens/s", rangemode="tozero")
     return styled(figure, 430).update_layout(legend={"orientation": "v", "y": 1, "yanchor": "top"})
 
 
-def _speedups(points: Sequence[Point], places: dict[Any, float], colour: str, symbol: str) -> Any:
+def _speedups(
+    points: Sequence[Point], places: dict[K, float], colour: str, symbol: str
+) -> go.Scatter:
     return go.Scatter(
         x=[places[p.tokens] for p in points],
         y=[p.speedup.value for p in points],
@@ -135,7 +137,7 @@ def _hover(point: Point) -> str:
     return (
         f"{_text(label(point.candidate, point.tokens))}, {_load(point)}<br>"
         f"{point.speedup.value:.2f}\u00d7, {figures.tokens_per_second:.1f} tokens/s, "
-        f"{figures.token_ms:.1f} ms a token ({runs})"
+        f"TPOT {figures.token_ms:.1f} ms ({runs})"
     )
 
 
@@ -148,11 +150,11 @@ def _colours(results: Results) -> dict[str, str]:
 
 
 def _text(words: str) -> str:
-    """Plotly reads tags, and links among them, in every label."""
+    """Plotly would read HTML tags in a label, links included."""
     return html.escape(words, quote=False)
 
 
-def styled(figure: Any, height: int) -> Any:
+def styled(figure: go.Figure, height: int) -> go.Figure:
     return figure.update_layout(
         template="plotly_white",
         height=height,

@@ -1,12 +1,12 @@
-"""`report.html`: one file, which needs no network."""
+"""Render `report.html`, a single file that needs no network."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jinja2
+from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 from ...verify import render
@@ -14,7 +14,8 @@ from ..conclude import describe_gain
 from ..results import Results, label
 from ..schedule import as_time
 from . import charts
-from .outputs import deployment_file, not_held, notes
+from .files import deployment_file
+from .text import not_held, notes
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 
@@ -24,8 +25,8 @@ class Page:
     """Another command's template may extend report.html, with values and charts of its own."""
 
     template: Path = _TEMPLATE
-    values: Mapping[str, Any] = field(default_factory=dict)
-    figures: Mapping[str, Any] = field(default_factory=dict)
+    values: Mapping[str, object] = field(default_factory=dict)
+    figures: Mapping[str, Figure] = field(default_factory=dict)
 
 
 PLAIN = Page()
