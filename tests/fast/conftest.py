@@ -10,6 +10,7 @@ import pytest
 import uvicorn
 
 from app.measure.launch.launcher import Launcher
+from app.measure.verify.cases import VerifyOptions
 from tests.checkpoints import write_checkpoints
 from tests.fast.world import World
 
@@ -88,7 +89,13 @@ def world(serve, monkeypatch, prompt_counters):
 
 
 @pytest.fixture
-def tune(draftgate, world, checkpoints, write, tmp_path):
+def few_samples(monkeypatch):
+    """Sampling is slow. A test of a sampled fault or of a budget passes --samples=64."""
+    monkeypatch.setattr(VerifyOptions, "samples", 16)
+
+
+@pytest.fixture
+def tune(draftgate, world, few_samples, checkpoints, write, tmp_path):
     """`draftgate tune` on made-up engines, with its results."""
     lines = [f"private {'x' * number}" for number in range(4)]
     workload, out = write("\n".join([*lines, "x" * 999]), "w.txt"), tmp_path / "out"
@@ -96,7 +103,6 @@ def tune(draftgate, world, checkpoints, write, tmp_path):
     def tune(*flags, candidates=("ngram", f"eagle3:{checkpoints / 'eagle3'}")):
         given = [f"--candidate={candidate}" for candidate in candidates]
         load = ["--concurrency=1,8", "--requests=2,8", "--max-tokens=12", f"--workload={workload}"]
-        load.append("--samples=16")  # Verification takes most of a test's time.
         outcome = draftgate("tune", checkpoints / "qwen3", *given, *load, f"--out={out}", *flags)
         saved = out / "results.json"
         outcome.results = json.loads(saved.read_text()) if saved.exists() else None

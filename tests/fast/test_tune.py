@@ -75,7 +75,8 @@ def test_what_was_pruned_behind_a_leader_is_run_if_the_leader_is_out(
     tune, world, checkpoints, fault
 ):
     vars(world.drafters["eagle3"]).update(fault)
-    outcome = tune("--k=1,2,8", candidates=[f"eagle3:{checkpoints / 'eagle3'}", "ngram"])
+    candidates = [f"eagle3:{checkpoints / 'eagle3'}", "ngram"]
+    outcome = tune("--k=1,2,8", "--samples=64", candidates=candidates)
     assert chosen(outcome) == ("ngram", 1)
     assert methods(world).count("ngram") == 3  # Two sweeps, and the start that confirms it.
 
@@ -165,7 +166,7 @@ def test_a_crash_is_recorded_and_the_rest_go_on(tune, world, start):
 
 def test_a_winner_that_changes_the_output_is_never_recommended(tune, world):
     world.drafters["eagle3"].faults = {"lost": ["top_k"]}
-    outcome = tune()
+    outcome = tune("--samples=64")
     assert (chosen(outcome)[0], statuses(outcome)) == ("ngram", ["confirmed", "rejected"])
     assert "It failed the check 'sampled, top_k'" in outcome.out
 
@@ -200,7 +201,7 @@ def test_an_interrupted_run_resumes_and_keeps_its_runs(tune, world, loads):
 
 
 def test_a_budget_leaves_time_to_confirm_and_says_what_it_left_out(tune, world):
-    outcome = tune("--budget=400s", "--k=1,2,3,4,5,6")
+    outcome = tune("--budget=400s", "--samples=64", "--k=1,2,3,4,5,6")
     assert world.now <= 400
     assert "confirmed" in statuses(outcome)
     assert "no room" in outcome.out

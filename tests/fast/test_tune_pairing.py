@@ -114,7 +114,7 @@ def test_a_leader_whose_gain_is_in_doubt_gets_more_repeats(tune_in_doubt, write,
 
 
 def test_a_gain_stays_in_doubt_if_the_budget_has_no_room_for_more_repeats(tune_in_doubt, world):
-    results = tune_in_doubt("--budget=300s").results
+    results = tune_in_doubt("--budget=300s", "--samples=64").results
     assert "which is a tie" in results["recommendation"]["sentence"]
     assert [start["stage"] for start in results["starts"]].count("sweep") == 1
     assert results["candidates"][0]["status"] == "swept"

@@ -11,7 +11,7 @@ TOOLS = [{"type": "function", "function": {"name": "private_tool"}}]
 
 
 @pytest.fixture
-def tune(draftgate, world, checkpoints, write, tmp_path):
+def tune(draftgate, world, few_samples, checkpoints, write, tmp_path):
     """200 logged requests, one every two seconds."""
     world.drafters = {"ngram": Drafting(0.8, {1: 0.05, 8: 0.05})}
     records = (
@@ -27,7 +27,7 @@ def tune(draftgate, world, checkpoints, write, tmp_path):
     log, out = write("\n".join(map(json.dumps, records)), "log.jsonl"), tmp_path / "out"
 
     def tune(*flags, workload=log):
-        plan = ["--candidate=ngram", "--k=1,6", "--spec-lookup=off", "--repeats=2", "--samples=16"]
+        plan = ["--candidate=ngram", "--k=1,6", "--spec-lookup=off", "--repeats=2"]
         files = [f"--workload={workload}", f"--out={out}"]
         outcome = draftgate("tune", checkpoints / "qwen3", *plan, *files, *flags)
         saved = out / "results.json"
