@@ -1,4 +1,4 @@
-"""Errors for the operator, which `cli.main` shows, and for the client, which `api` sends."""
+"""Errors for the operator, which `cli.main` shows, and for the client, which `server` sends."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ Reason = Literal[
 
 
 class DraftgateError(Exception):
-    """The run failed. The message is one sentence of cause and one of fix."""
+    """The run failed. The message is one sentence of cause and one of cure."""
 
     exit_code = 1
 
@@ -32,7 +32,7 @@ class UsageError(DraftgateError):
 
 
 class MisfitError(DraftgateError):
-    """The fit check found errors. `causes` has one to a line."""
+    """The fit check found errors. `causes` lists them, one on each line."""
 
     def __init__(self, causes: str) -> None:
         super().__init__(f"{causes}\nIf this check is wrong, pass --skip-check.")

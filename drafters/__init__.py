@@ -23,7 +23,7 @@ def is_known(method: Method) -> bool:
 
 
 def find(spelling: str) -> Method:
-    """The method of that name, ours or vLLM's. An unknown one is left for vLLM to judge."""
+    """Find a method by Draftgate's name or by vLLM's. An unknown name is left to vLLM."""
     name = fold(spelling)
     matches = [method for method in methods() if method.answers_to(name)]
     if matches:

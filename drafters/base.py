@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.fit import heads
 from drafters.fit.pair import Findings, Lengths, Pair, Plan, Rule
 
@@ -18,7 +18,7 @@ class DrafterError(ValueError):
 
 
 def fold(spelling: str) -> str:
-    """Letter case, and the choice between `-` and `_`, mean nothing in a method's name."""
+    """Normalize a name, so that letter case and the choice of `-` or `_` do not matter."""
     return spelling.strip().lower().replace("_", "-")
 
 
@@ -29,9 +29,9 @@ class Method:
     summary: str
     # Whether the method reads a checkpoint other than the target's.
     checkpoint: Literal["required", "optional", "never"]
-    # Where `auto` starts, and K where it cannot be used. None lets vLLM work it out.
+    # The K at which `auto` starts, or stays if K must be fixed. None leaves it to vLLM.
     default_tokens: int | None
-    # How far `auto` may go. A block drafter's checkpoint says so itself.
+    # The default max K. A block drafter takes it from its checkpoint instead.
     default_ceiling: int = 6
     # Set where two methods share a `vllm_name`: the `model_type` that vLLM gives this drafter.
     model_type: str | None = None
@@ -42,7 +42,7 @@ class Method:
     needs_v2_runner: bool = False
     # Whether it takes the target's attention backend when it is given none.
     inherits_backend: bool = False
-    # What users report of it on ROCm's default attention backend, and their fix.
+    # The trouble that users report with it on ROCm's default attention backend, and the cure.
     on_rocm_attn: str | None = None
 
     def recognises(self, drafter: Checkpoint) -> bool:
@@ -50,7 +50,7 @@ class Method:
         return False
 
     def is_loaded_as(self, model_type: str | None, architectures: Sequence[str]) -> bool:
-        """Where two methods share a `vllm_name`: whether the drafter that vLLM loaded is ours."""
+        """Tell apart two methods that share a `vllm_name`, from what vLLM loaded."""
         return model_type is not None and model_type == self.model_type
 
     def rules(self, pair: Pair) -> Sequence[Rule]:
@@ -60,22 +60,23 @@ class Method:
         """`inherits_backend`, for a method where that depends on the checkpoint."""
         return self.inherits_backend
 
-    def lengths(self, drafter: Checkpoint) -> Lengths:
+    def lengths(self, drafter: HfConfig) -> Lengths:
+        """The values of K that suit this drafter, and the one to start with."""
         return Lengths(self.default_tokens)
 
-    def allowed_tokens(self, drafter: Checkpoint) -> range | None:
+    def allowed_tokens(self, drafter: HfConfig) -> range | None:
         """The only values of K that vLLM can build this drafter for, if it is bound to some."""
         return None
 
     def ceiling(self, lengths: Lengths | None) -> int | None:
-        """The highest K for `auto`, unless it starts higher. `lengths` are the checkpoint's."""
+        """The default max K for a checkpoint with these `lengths`."""
         if self.drafts_a_block:
             return lengths.trained if lengths else None
         step = lengths.multiple_of if lengths else 1
         return max(step, self.default_ceiling // step * step)
 
     def requirements(self, plan: Plan) -> Findings:
-        """What it needs beside vLLM."""
+        """Report any package that the method needs beside vLLM, if it is missing."""
         yield from ()
 
     def answers_to(self, spelling: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.dflash2 import METHOD as DFLASH2
 from drafters.dspark import METHOD as DSPARK
 from drafters.fit.heads import block_lengths
@@ -19,12 +19,12 @@ class DFlash(Method):
         built_on = DSPARK.recognises(drafter) or DFLASH2.recognises(drafter)
         return bool(marked or "dflash_config" in drafter.config) and not built_on
 
-    def lengths(self, drafter: Checkpoint) -> Lengths:
+    def lengths(self, drafter: HfConfig) -> Lengths:
         if (allowed := self.allowed_tokens(drafter)) and len(allowed) == 1:
             return Lengths(allowed[0], allowed[0])
         return block_lengths(drafter, from_anchor=False, usual=self.default_tokens)
 
-    def allowed_tokens(self, drafter: Checkpoint) -> range | None:
+    def allowed_tokens(self, drafter: HfConfig) -> range | None:
         block = drafter.number("block_size")
         if "xpress" in drafter.kind:  # Its weights have a row for each position of the block.
             steps = drafter.number("num_speculative_steps") or 15

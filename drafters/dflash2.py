@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.fit.heads import block_lengths
 from drafters.fit.pair import Lengths
 
@@ -15,7 +15,7 @@ class DFlash2(Method):
     def is_loaded_as(self, model_type: str | None, architectures: Sequence[str]) -> bool:
         return any(name.startswith("DFlash2") for name in architectures)
 
-    def lengths(self, drafter: Checkpoint) -> Lengths:
+    def lengths(self, drafter: HfConfig) -> Lengths:
         return block_lengths(drafter, from_anchor=False, usual=self.default_tokens)
 
 

@@ -12,7 +12,7 @@ _HEADS = re.compile("eagle|draft|dflash|dspark|medusa|speculat|assistant|target|
 
 
 def own_mtp(pair: Pair) -> Findings:
-    if native.declared_depth(pair.drafter):
+    if native.declared_layers(pair.drafter):
         cause = f"{pair.drafter} has MTP layers, and vLLM may take it for an MTP drafter."
         yield "warning", f"{cause} If it does not start, use the method mtp with no drafter model."
 
@@ -21,7 +21,7 @@ class DraftModel(Method):
     def recognises(self, drafter: Checkpoint) -> bool:
         plain = not _HEADS.search(drafter.marks) and not native.may_have_mtp(drafter)
         # An unmarked checkpoint of a layer or two may well be a head.
-        return plain and (drafter.depth or 0) >= 4
+        return plain and (drafter.num_layers or 0) >= 4
 
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return [vocabulary.vocabulary, vocabulary.tokenizer, own_mtp]

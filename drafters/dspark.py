@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.fit.heads import block_lengths
 from drafters.fit.pair import Findings, Lengths, Pair, Rule
 
@@ -31,10 +31,10 @@ class DSpark(Method):
         # Only DeepSeek-V4's and V4.1's do, because they share the layout of the target's cache.
         return self.inherits_backend and "deepseek_v4" in drafter.kind
 
-    def lengths(self, drafter: Checkpoint) -> Lengths:
+    def lengths(self, drafter: HfConfig) -> Lengths:
         return block_lengths(drafter, from_anchor=not drafter.is_speculators, usual=None)
 
-    def allowed_tokens(self, drafter: Checkpoint) -> range | None:
+    def allowed_tokens(self, drafter: HfConfig) -> range | None:
         block = drafter.number("block_size")
         return range(1, block + 1) if block and "cohere" in drafter.kind else None
 

@@ -3,7 +3,7 @@
 import re
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.fit.heads import suggested_tokens
 from drafters.fit.pair import Lengths
 
@@ -19,7 +19,7 @@ class Eagle3(Method):
         # The authors' own checkpoints call themselves plain Llamas.
         return drafter.get("draft_vocab_size", "eagle_aux_hidden_state_layer_ids") is not None
 
-    def lengths(self, drafter: Checkpoint) -> Lengths:
+    def lengths(self, drafter: HfConfig) -> Lengths:
         return Lengths(suggested_tokens(drafter) or self.default_tokens)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from drafters.base import Method, fold
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.fit import native
 from drafters.fit.pair import Lengths, Pair, Rule
 
@@ -25,10 +25,11 @@ class Mtp(Method):
             native.mtp_quantization,
         ]
 
-    def lengths(self, drafter: Checkpoint) -> Lengths:
-        # For MiMo V2, vLLM has a depth of its own and does not read the config's.
-        depth = None if "mimov2" in drafter.kind else native.declared_depth(drafter)
-        return Lengths(self.default_tokens, multiple_of=depth or 1)
+    def lengths(self, drafter: HfConfig) -> Lengths:
+        # For MiMo V2, vLLM ignores the config's count and uses one layer.
+        layers = None if "mimov2" in drafter.kind else native.declared_layers(drafter)
+        # In a config that vLLM has loaded, `n_predict` is the count that it settled on.
+        return Lengths(self.default_tokens, multiple_of=drafter.number("n_predict") or layers or 1)
 
 
 METHOD = Mtp(
@@ -36,6 +37,6 @@ METHOD = Mtp(
     vllm_name="mtp",
     summary="Extra layers in the target's own checkpoint draft the next tokens.",
     checkpoint="optional",
-    default_tokens=2,  # Above the head's depth K must be a multiple of it; 2 suits every depth.
+    default_tokens=2,  # vLLM accepts this K with any number of MTP layers.
     is_head=True,
 )

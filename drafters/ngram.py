@@ -1,4 +1,4 @@
-"""N-gram drafting, also called prompt lookup."""
+"""vLLM's n-gram method. It is a drafter, and is not Draftgate's lookup, which runs beside one."""
 
 from drafters.base import Method, fold
 

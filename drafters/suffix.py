@@ -14,7 +14,7 @@ ARCTIC = (
 class Suffix(Method):
     def requirements(self, plan: Plan) -> Findings:
         if plan.release.suffix_needs_arctic and find_spec("arctic_inference") is None:
-            cause = f"On vLLM {plan.release}, suffix needs arctic-inference, which is not here."
+            cause = f"On vLLM {plan.release}, suffix needs arctic-inference, which is missing."
             yield "warning", f"{cause} {ARCTIC}"
 
 
@@ -23,6 +23,6 @@ METHOD = Suffix(
     vllm_name="suffix",
     summary="Drafts the most frequent continuation seen in the prompt and in earlier answers.",
     checkpoint="never",
-    # vLLM's own: on V1 the tree's depth, as it cuts each draft, and 8 on V2, which pads each to K.
+    # vLLM chooses: the tree's depth on V1, which trims each draft, and 8 on V2, which pads each.
     default_tokens=None,
 )

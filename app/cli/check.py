@@ -1,4 +1,4 @@
-"""`draftgate check`"""
+"""`draftgate check`: judge a deployment before any weights load."""
 
 import argparse
 import dataclasses
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from drafters import releases
-from drafters.fit.check import Finding, Report, check
+from drafters.fit.check import Finding, Report
 from drafters.fit.platforms import PLATFORMS
 
 from ..utils.text import printable
@@ -27,46 +27,40 @@ def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from ..config import load_deployment
-    from ..config.exposure import KEY_NEEDED, lacks_required_key
-    from ..config.fit import plan_of
-    from ..config.keys import read_admin_key
-    from ..config.names import refuse_near_misses, refuse_unknown_names
+    from ..config.fit import fit_of
+    from ..config.keys import KEY_NEEDED, lacks_required_key, read_admin_key
+    from ..config.refused import refuse_near_misses, refuse_without_vllm
 
     deployment = load_deployment(rest, os.environ)
     refuse_near_misses(deployment.engine_flags, list(vars(args)))
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    version = args.vllm_version or _likely_version(args.platform)
+    # The installed vLLM counts unless the deployment is for another release or other hardware.
+    for_here = not args.vllm_version and args.platform in (None, releases.installed_platform())
+    installed = releases.installed_version() if for_here else None
+    version = args.vllm_version or installed or str(releases.RELEASES[-1])
     release = releases.nearest_release(version)
     warning = releases.untested(version)
-    if not warning:  # Another release may have other flags.
-        refuse_unknown_names(deployment, os.environ, release)
+    if not warning:  # The table of names does not cover an untested release.
+        refuse_without_vllm(deployment, os.environ, release)
     read_admin_key(os.environ)
-    report = check(plan_of(deployment, os.environ, args.platform, release))
+    fit = fit_of(deployment, release)
+    report = fit.on(args.platform)
     if warning:
         report.findings.append(Finding("warning", "version", warning))
-    # It is no error, because a key is often given only to the container that serves.
+    # This is only a warning, because a key is often given only to the container that serves.
     if lacks_required_key(deployment, os.environ):
         report.findings.append(Finding("warning", "access", f"`serve` would refuse. {KEY_NEEDED}"))
-    if not (report.errors or args.vllm_version) and _is_for_here(args.platform):
-        from .dry_start import dry_start
+    if installed and not report.errors:
+        from .preflight import dry_start
 
-        report.findings.append(dry_start(deployment, report, args.platform))
+        # `serve` applies the rules for this machine, even if the report is for any hardware.
+        report.findings.append(dry_start(deployment, fit.on(releases.installed_platform())))
     summary = _summary(report, args.platform, str(release))
     if args.json:
         print(json.dumps(summary, indent=2))
     else:
         print("\n".join(map(printable, _lines(report, summary))))
     return 1 if report.errors else 0
-
-
-def _is_for_here(platform: str | None) -> bool:
-    return bool(releases.installed_version()) and platform in (None, releases.installed_platform())
-
-
-def _likely_version(platform: str | None) -> str:
-    """The vLLM here, unless the deployment is for other hardware. Else the newest."""
-    here = releases.installed_version()
-    return here if here and _is_for_here(platform) else str(releases.RELEASES[-1])
 
 
 def _summary(report: Report, platform: str | None, release: str) -> dict[str, Any]:

@@ -33,7 +33,7 @@ COMMANDS = {
 def entry_point() -> NoReturn:
     """The installed command. Python's own teardown is skipped once every exit hook has run.
 
-    With vLLM loaded it takes seconds, and Triton then prints a page of leaks below our last line.
+    With vLLM loaded it takes seconds, and Triton prints a page of leak reports after our output.
     """
     code: int | None = None
 

@@ -1,4 +1,4 @@
-"""Numbers on the command line."""
+"""Argparse types for numbers, factors and durations."""
 
 import argparse
 import math
@@ -24,12 +24,12 @@ def several(convert: Callable[[str], float]) -> Callable[[str], list[float]]:
 
 
 def factor(text: str) -> float:
-    """As in 2 or 2x."""
+    """Read a factor such as 2 or 2x."""
     return at_least(0.001, float)(text.strip().rstrip("xX\N{MULTIPLICATION SIGN}"))
 
 
 def duration(text: str) -> float:
-    """Seconds."""
+    """Read a duration such as 45m, and return it in seconds."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", text.strip().lower())
     if not match or not float(match[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 45m or 1.5h")

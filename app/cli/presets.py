@@ -1,4 +1,4 @@
-"""`draftgate presets`"""
+"""`draftgate presets`: list the published deployments."""
 
 import argparse
 import dataclasses
@@ -54,7 +54,7 @@ def _lines(found: Sequence[Preset]) -> Iterator[str]:
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     if any(preset.speedup for preset in found):
         yield f"\n{CREDIT}"
-        yield "The ranges are over GSM8K, MATH500 and HumanEval. Under 1.00x, the drafter lost."
+        yield "The ranges are over GSM8K, MATH500 and HumanEval. Under 1.00x is a slowdown."
     if unmeasured := [preset for preset in found if not preset.speedup]:
         yield "\nThese sources give no speed-up. `draftgate tune --preset NAME` measures yours."
         yield from (f"  {preset.name}: {preset.source}" for preset in unmeasured)

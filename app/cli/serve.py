@@ -1,4 +1,4 @@
-"""`draftgate serve`"""
+"""`draftgate serve`: load the deployment, check it, and start the gateway."""
 
 import contextlib
 import logging
@@ -33,10 +33,11 @@ options:
   --spec-method METHOD       one below, or any that vLLM knows; default: from the checkpoint
   --spec-model MODEL         the drafter's checkpoint
   --spec-tokens K|auto       tokens drafted in each step; default auto, which follows the load
-  --max-spec-tokens K        the ceiling for auto and for the admin route
-  --spec-lookup MODE         also draft from the text: request, shared (others' answers too) or off;
-                             default request with auto, and off with a number for K
-  --max-lookup-tokens N      the widest such draft; \
+  --max-spec-tokens K        the highest K that auto or the admin route may choose
+  --spec-lookup MODE         copy drafts from earlier text, beside the drafter: request (its own
+                             text), shared (other answers too) or off. The default is request
+                             with auto, and off with a fixed K
+  --max-lookup-tokens N      the most tokens in such a draft; \
 default {CPU_WIDTH} on a CPU and {GPU_WIDTH} on a GPU
   --speculative-config JSON  the drafter, written as for vLLM
   --host HOST                default {defaults.HOST} (`vllm serve` listens on every interface)
@@ -46,14 +47,14 @@ default {CPU_WIDTH} on a CPU and {GPU_WIDTH} on a GPU
   --help=all, --help=WORD    vLLM's own flags: all, or those that match
 
 access, limits and the log:
-  --api-key KEY ...          close every route but /health, /ready and /metrics
+  --api-key KEY ...          require a key on every route but /health, /ready and /metrics
   --api-key-file FILE        more keys, with names and limits; read again when it changes
   --no-auth                  let a container that is open to the network start with no key
-  --close-metrics            all of /metrics needs a key, not only the series of each key
+  --close-metrics            require a key for all of /metrics, not only for its per-key series
   --close-adapters           only the admin key may load and unload LoRA adapters
   --share-cache              keys of different names share the prefix cache
   --max-body-bytes SIZE      default {defaults.MAX_BODY_BYTES >> 20}MiB
-  --max-total-body-bytes SIZE  of all requests together; \
+  --max-total-body-bytes SIZE  for all requests together; \
 default {defaults.MAX_TOTAL_BODY_BYTES >> 20}MiB
   --max-json-depth N         default {defaults.MAX_JSON_DEPTH}
   --max-json-items N         strings, objects and arrays in a body; \
@@ -69,12 +70,12 @@ and at least {defaults.MIN_PROMPT_CHARS}
 default {defaults.CLIENT_TIMEOUT}
   --stall-timeout SECONDS    for one step of the engine; default {defaults.STALL_TIMEOUT}
   --shutdown-timeout SECONDS for running requests after SIGTERM; default {defaults.SHUTDOWN_TIMEOUT}
-  --log-format text|json     of the line for each request
+  --log-format text|json     the format of the line that is logged for each request
 
 recording, for `tune --workload DIR`:
   --record DIR               keep the requests and their answers' tokens; default off
-  --record-sample-rate SHARE of the requests; default 1
-  --record-max-bytes SIZE    of the folder, whose oldest files go first; \
+  --record-sample-rate SHARE the share of requests to keep; default 1
+  --record-max-bytes SIZE    the folder's size; the oldest files go first; \
 default {defaults.RECORD_MAX_BYTES >> 30}GiB
 
 methods:
@@ -100,9 +101,8 @@ def run(argv: Sequence[str]) -> int:
     log_queue.install()
 
     from ..config import load_deployment
-    from ..config.exposure import KEY_NEEDED, lacks_required_key
     from ..config.fallback import NO_FALLBACK_VARIABLE, DefaultsFailed
-    from ..config.keys import read_admin_key
+    from ..config.keys import KEY_NEEDED, lacks_required_key, read_admin_key
     from ..engine.lifecycle.subprocesses import EngineProcesses
     from ..keys.file import read_key_file
     from ..keys.metrics_key import MetricsKeyFile

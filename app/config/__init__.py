@@ -1,4 +1,7 @@
-"""File, environment and flags, merged into one validated `Deployment`."""
+"""Merge a preset, a file, the environment and the flags into one validated `Deployment`.
+
+Start at `load`. Nothing in this package imports vLLM.
+"""
 
 from .deployment import Deployment
 from .load import load_deployment

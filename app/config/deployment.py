@@ -1,6 +1,6 @@
 """The schema of a deployment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -10,7 +10,6 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
-    PrivateAttr,
     StringConstraints,
     TypeAdapter,
     ValidationError,
@@ -19,7 +18,7 @@ from pydantic import (
 
 import drafters
 from drafters.base import fold
-from drafters.fit.pair import Lengths
+from drafters.fit.pair import Lengths, Settings
 from drafters.presets import presets
 
 from .. import defaults
@@ -58,7 +57,7 @@ class Drafter(BaseModel):
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod
-    def _length(cls, value: Any) -> Any:
+    def _k(cls, value: Any) -> Any:
         if value is None or str(value).strip().lower() == "auto":
             return value and "auto"
         if str(value) == "0":
@@ -79,19 +78,18 @@ class Drafter(BaseModel):
         return name
 
     @property
-    def asks_for_lookup(self) -> bool:
-        return self.lookup not in (None, "off")
+    def settings(self) -> Settings:
+        k, max_k = self.num_speculative_tokens, self.max_speculative_tokens
+        return Settings(k, max_k, self.lookup, self.max_lookup_tokens)
 
     @property
-    def asks_for_auto(self) -> bool:
-        """Whether `auto` was stated. Unlike the default, it may not fall back to a fixed K."""
-        return self.num_speculative_tokens == "auto"
+    def asks_for_lookup(self) -> bool:
+        return self.settings.asks_for_lookup
 
     @property
     def fixed_tokens(self) -> int | None:
-        """None if K is auto, whether stated or by default."""
-        tokens = self.num_speculative_tokens
-        return tokens if isinstance(tokens, int) else None
+        """K, or None if it is auto, explicitly or by default."""
+        return self.settings.fixed_k
 
     @property
     def options(self) -> dict[str, Any]:
@@ -120,7 +118,7 @@ class Server(BaseModel):
     close_adapters: bool = False
     share_cache: bool = False
     max_body_bytes: Size = ByteSize(defaults.MAX_BODY_BYTES)
-    # See `body_budget`.
+    # `body_budget` gives the default.
     max_total_body_bytes: Size | None = None
     # Python and pydantic hit their own recursion limits a little beyond 200.
     max_json_depth: Whole = Field(default=defaults.MAX_JSON_DEPTH, ge=4, le=200)
@@ -160,70 +158,31 @@ class Deployment(BaseModel):
     preset: Annotated[str, AfterValidator(fold)] | None = None
     model: Name | None = None
     drafter: Drafter = Drafter()
-    # `vllm serve` options. Only the installed vLLM knows them, so `engine` checks them.
+    # The options of `vllm serve`. Only vLLM knows them all, so its parser checks them.
     engine: dict[str, Any] = Field(default_factory=dict, repr=False)
     server: Server = Server()
 
-    _engine_flags: tuple[str, ...] = PrivateAttr(default=())
-    _origins: dict[tuple[str, ...], str] = PrivateAttr(default_factory=dict)
-    _lengths: Lengths | None = PrivateAttr(default=None)
-    _attention_backend: str | None = PrivateAttr(default=None)
-
-    @classmethod
-    def from_sources(
-        cls,
-        data: Mapping[str, Any],
-        origins: Mapping[tuple[str, ...], str],
-        engine_flags: Sequence[str],
-    ) -> "Deployment":
-        """Validate `data`. The other two are not fields, because no file may set them."""
-        deployment = cls.model_validate(data)
-        deployment._origins, deployment._engine_flags = dict(origins), tuple(engine_flags)
-        return deployment
-
-    def fitted(self, method: str | None, lengths: Lengths) -> "Deployment":
-        """A copy, with what the fit check read from the checkpoints."""
-        drafter = self.drafter.model_copy(update={"method": method})
-        fitted = self.model_copy(update={"drafter": drafter})
-        fitted._lengths = lengths
-        return fitted
-
-    def with_attention_backend(self, backend: str | None) -> "Deployment":
-        """A copy in which the target and the drafter get this backend, unless they name one."""
-        chosen = self.model_copy()
-        chosen._attention_backend = backend
-        return chosen
-
-    @property
-    def attention_backend(self) -> str | None:
-        return self._attention_backend
+    # The other fields are no part of the file: `read_file` refuses them, and no dump has them.
+    # The flags that are left for vLLM's parser. They beat `engine`.
+    engine_flags: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
+    origins: dict[tuple[str, ...], str] = Field(default_factory=dict, exclude=True, repr=False)
+    # `preflight` sets these two from the fit check.
+    lengths: Lengths | None = Field(default=None, exclude=True)
+    attention_backend: str | None = Field(default=None, exclude=True)
 
     @property
     def preset_tokens(self) -> int | None:
-        """The preset's K, if its drafter is the one in use. `auto` starts there."""
+        """The preset's K, at which `auto` starts, if the preset's drafter is the one in use."""
         drafter = presets()[self.preset].drafter if self.preset else {}
         if any(drafter.get(key) != getattr(self.drafter, key) for key in ("method", "model")):
             return None
         return drafter.get("num_speculative_tokens")
 
     @property
-    def lengths(self) -> Lengths | None:
-        return self._lengths
-
-    @property
-    def engine_flags(self) -> tuple[str, ...]:
-        """The part of the command line that is vLLM's to parse. It beats `engine`."""
-        return self._engine_flags
-
-    @property
     def environment(self) -> Mapping[str, str]:
-        """The preset's variables. One that is already set beats them."""
+        """The preset's variables. A variable that is already set beats them."""
         return presets()[self.preset].environment if self.preset else {}
-
-    @property
-    def opt_ins(self) -> tuple[str, ...]:
-        return presets()[self.preset].opt_in if self.preset else ()
 
     def origin(self, *key: str) -> str:
         """Where a setting was written: a file and line, a variable or a flag."""
-        return self._origins.get(key, ".".join(key))
+        return self.origins.get(key, ".".join(key))

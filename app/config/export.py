@@ -22,7 +22,7 @@ _SECRET = re.compile(
 
 
 def document_of(deployment: Deployment) -> Document:
-    """It omits `engine_flags`, which only vLLM can turn into options."""
+    """The result omits `engine_flags`, which `flags_as_options` can turn into options."""
     return {
         "version": 1,
         **({"preset": deployment.preset} if deployment.preset else {}),

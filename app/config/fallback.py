@@ -1,4 +1,4 @@
-"""A default never stops a start: the gateway starts once more, without what nobody asked for."""
+"""If a start fails with features that are on only by default, it is retried without them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

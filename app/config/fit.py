@@ -1,23 +1,20 @@
 """Run the fit check of `drafters` on a deployment. It needs no vLLM."""
 
 import os
-from collections.abc import Mapping
 
 from drafters import releases
-from drafters.fit.check import Report, check
+from drafters.fit.check import Fit, Report
 from drafters.fit.pair import Plan
 from drafters.releases import Release
 
 from ..errors import MisfitError, UsageError
 from ..utils.text import printable
 from .deployment import Deployment
-from .names import refuse_near_misses as refuse_near_misses
-from .vllm_flags import engine_options
+from .flags import engine_options
+from .refused import refuse_near_misses as refuse_near_misses
 
 
-def plan_of(
-    deployment: Deployment, environ: Mapping[str, str], platform: str | None, release: Release
-) -> Plan:
+def fit_of(deployment: Deployment, release: Release) -> Fit:
     if deployment.model is None:
         raise UsageError("No model was given. Put MODEL first, or use --config or --preset.")
     engine = engine_options(deployment, release)
@@ -29,28 +26,23 @@ def plan_of(
     if str(engine.get("hf_token")).lower() == "true":  # To vLLM, `true` means the stored token.
         del engine["hf_token"]
     drafter = deployment.drafter
-    return Plan(
+    plan = Plan(
         target=deployment.model,
         method=drafter.method,
         drafter=drafter.model,
-        tokens=drafter.fixed_tokens,
-        auto=drafter.asks_for_auto,
-        ceiling=drafter.max_speculative_tokens,
+        settings=drafter.settings,
+        start_k=deployment.preset_tokens,
         options=drafter.options,
-        lookup=drafter.lookup,
-        width=drafter.max_lookup_tokens,
-        start=deployment.preset_tokens,
         engine=engine,
-        environ={**deployment.environment, **environ},
-        platform=platform,
+        environ={**deployment.environment, **os.environ},
         release=release,
     )
+    return Fit(plan)
 
 
 def check_here(deployment: Deployment) -> Report:
-    """The fit check, for the vLLM and the hardware of this machine."""
-    platform, release = releases.installed_platform(), releases.installed_release()
-    return check(plan_of(deployment, os.environ, platform, release))
+    """Run the fit check for the installed vLLM and the hardware that it was built for."""
+    return fit_of(deployment, releases.installed_release()).on(releases.installed_platform())
 
 
 def refuse_misfit(report: Report) -> None:

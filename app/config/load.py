@@ -1,4 +1,4 @@
-"""Merge the sources and validate the result."""
+"""Merge the layers of a preset, a file, the environment and the flags, and validate the result."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,17 +9,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from drafters import DrafterError, find
-from drafters.fit.lookup import NEEDS_DRAFTER
+from drafters.fit.features import NEEDS_DRAFTER
 
 from ..errors import UsageError
 from ..utils.text import nearest, suggest
 from .deployment import Deployment, Drafter, Server
+from .file import read_file
+from .flags import CommandLine, split_flags
 from .keys import check_api_keys
-from .sources.environment import CONFIG_VARIABLE, read_environment
-from .sources.file import read_file
-from .sources.flags import split_flags
-from .sources.layer import METHOD, PRESET, Layer, Setting
-from .sources.preset import read_preset
+from .layers import CONFIG_VARIABLE, METHOD, PRESET, Layer, Setting, read_environment, read_preset
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +25,8 @@ logger = logging.getLogger(__name__)
 def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployment:
     """Flags beat `DRAFTGATE_*` variables, which beat the file, which beats a preset."""
     flags = split_flags(argv)
-    path = environ.get(CONFIG_VARIABLE, "").strip() or None
-    if flags.config is not None:
-        path = flags.config
-    file = Layer() if path is None else read_file(Path(path).expanduser())
+    path = config_path(flags, environ)
+    file = Layer() if path is None else read_file(path)
     layers = [file, read_environment(environ), flags.layer]
     if named := [layer.settings[PRESET] for layer in layers if PRESET in layer.settings]:
         layers.insert(0, read_preset(named[-1]))
@@ -44,6 +40,13 @@ def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployme
     return deployment
 
 
+def config_path(flags: CommandLine, environ: Mapping[str, str]) -> Path | None:
+    if flags.config is not None:
+        return Path(flags.config).expanduser()
+    name = environ.get(CONFIG_VARIABLE, "").strip()
+    return Path(name).expanduser() if name else None
+
+
 def _warn_if_overridden(preset: Layer, merged: Layer, name: Setting) -> None:
     """A file that names its own model and drafter, such as deploy/rocm.yaml, beats a preset."""
     keys = [key for key in preset.settings if key in (("model",), METHOD, ("drafter", "model"))]
@@ -52,19 +55,19 @@ def _warn_if_overridden(preset: Layer, merged: Layer, name: Setting) -> None:
         return
     if any(one is None or one.value != preset.settings[key].value for key, one in used.items()):
         logger.warning(
-            "%s: the preset's model and drafter are both overridden (%s). Remove one of the two.",
+            "%s: the preset's model and drafter are both overridden by %s. Remove one of the two.",
             name.origin,
             merged.settings[("model",)].origin,
         )
 
 
-def _validate(layer: Layer, engine_flags: Sequence[str]) -> Deployment:
+def _validate(layer: Layer, engine_flags: tuple[str, ...]) -> Deployment:
     data: dict[str, Any] = {}
     for (*section, name), setting in layer.settings.items():
         (data.setdefault(section[0], {}) if section else data)[name] = setting.value
     origins = {key: setting.origin for key, setting in layer.settings.items()}
     try:
-        return Deployment.from_sources(data, origins, engine_flags)
+        return Deployment(**data, origins=origins, engine_flags=engine_flags)
     except ValidationError as error:
         raise UsageError("\n".join(_explain(item, layer) for item in error.errors())) from error
 
@@ -85,19 +88,18 @@ def _explain(error: Mapping[str, Any], layer: Layer) -> str:
 def _check_drafter(deployment: Deployment) -> None:
     for key in deployment.drafter.options:
         where = deployment.origin("drafter", key)
-        # None of vLLM's own keys is this close, so there is no need to wait for vLLM.
+        # None of vLLM's own keys is this close to one of ours, so this must be a misspelling.
         if meant := nearest(key, Drafter.model_fields, cutoff=0.8):
             raise UsageError(f"{where}: unknown drafter key {key!r}. Did you mean {meant!r}?")
     method = deployment.drafter.method
     if deployment.drafter.asks_for_lookup and method and find(method).name == "none":
         raise UsageError(f"{deployment.origin('drafter', 'lookup')}: {NEEDS_DRAFTER}")
-    tokens, ceiling = deployment.drafter.fixed_tokens, deployment.drafter.max_speculative_tokens
-    if tokens and ceiling and tokens > ceiling:
+    k, max_k = deployment.drafter.fixed_tokens, deployment.drafter.max_speculative_tokens
+    if k and max_k and k > max_k:
         raise UsageError(
-            f"{deployment.origin('drafter', 'max_speculative_tokens')}: the ceiling is {ceiling}, "
-            f"but K is fixed at {tokens} "
-            f"({deployment.origin('drafter', 'num_speculative_tokens')}). "
-            "Raise the ceiling, or set K to auto."
+            f"{deployment.origin('drafter', 'max_speculative_tokens')}: max K is {max_k}, but K is "
+            f"fixed at {k} ({deployment.origin('drafter', 'num_speculative_tokens')}). "
+            "Raise max K, or set K to auto."
         )
     try:
         deployment.drafter.speculative_config()

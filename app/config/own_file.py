@@ -1,25 +1,23 @@
-"""A deployment file that Draftgate writes never opens more than the user's own file did.
+"""Keep a deployment file that Draftgate writes from granting more access than the user's own.
 
-Flags and variables are for one run, and for the place that it runs in: the image's host is safe
-only behind the container's ports, and its key is in no file. So a written file has the `server`
-section of the user's file, and takes another value only where a rule here shows that it opens
-nothing. A setting that has no rule is therefore safe from the day that it is added.
+Flags and variables suit one run in one place: the image's host is safe only behind the container's
+ports, and its key is in no file. So a written file has the `server` section of the user's file,
+and takes a flag's or a variable's value only where a rule here shows that it grants nothing more.
+A new setting has no rule, and so is safe by default.
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from .deployment import Deployment, Server
-from .sources.environment import CONFIG_VARIABLE
-from .sources.file import read_file
-from .sources.flags import split_flags
+from .file import read_file
+from .flags import split_flags
+from .load import config_path
 
-# It stands where the user's file had its key. `serve` refuses it until a key is given over it.
+# This replaces the key of the user's file. `serve` refuses it unless a real key overrides it.
 KEY_PLACEHOLDER = "${DRAFTGATE_API_KEY}"
 
 # These give nobody access to anything.
@@ -46,13 +44,13 @@ _OPENS_NO_MORE: dict[str, Callable[[Any, Any], bool]] = {
 
 
 class OwnFile(BaseModel):
-    """What the user's own file says of access. With no file, it says nothing."""
+    """The access settings of the user's own file. They are empty if there is no file."""
 
     server: dict[str, Any] = {}
     has_api_key: bool = False
 
     def confine(self, deployment: Deployment) -> Deployment:
-        """`deployment` has no secrets in it. The result is fit to be written."""
+        """Make a deployment, whose secrets have been removed, safe to write to a file."""
         left_out = set(self.left_out(deployment))
         taken = deployment.server.model_dump(exclude_unset=True, exclude=left_out)
         server, engine = Server.model_validate(self.server | taken), deployment.engine
@@ -72,11 +70,10 @@ class OwnFile(BaseModel):
 
 
 def read_own_file(argv: Sequence[str], environ: Mapping[str, str]) -> OwnFile:
-    """The file that `load_deployment` has read for these arguments, with nothing laid over it."""
-    name = split_flags(argv).config or environ.get(CONFIG_VARIABLE, "").strip()
-    if not name:
+    """Read the file that these arguments name, without the flags and variables over it."""
+    if (path := config_path(split_flags(argv), environ)) is None:
         return OwnFile()
-    if not os.path.isfile(path := Path(name).expanduser()):
+    if not path.is_file():
         return OwnFile(has_api_key=True)  # A pipe cannot be read twice, and may have held a key.
     settings = read_file(path).settings
     server: dict[str, Any] = {}

@@ -1,14 +1,26 @@
-"""Options that `vllm serve` once had or still has, and that Draftgate refuses."""
+"""Refuse the options that Draftgate does not support, and the names that vLLM does not have.
 
-from collections.abc import Mapping
+`check` takes vLLM's names from the table of a release, and `serve` from the installed vLLM.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import drafters
+from drafters.releases import Release
+from drafters.vllm_names import all_names, names_in
 
 from ..errors import UsageError
+from ..utils.text import nearest, suggest
+from .deployment import Deployment
+from .flags import engine_options, read_flags
+from .layers import OWN_OPTIONS, flag_of, option_name
 
+LIST_OPTIONS = "`draftgate serve --help=all` lists the options."
 _ONE_PROCESS = "Draftgate runs one HTTP process for each engine. Remove it, or start more gateways."
 _HTTP_ONLY = "Draftgate serves HTTP only. Remove it."
 _NO_ROUTES = "Draftgate does not serve the routes that it is for. Remove it."
 
-# What only vLLM's own launcher, or a route that we leave out, would act on.
+# Only vLLM's own launcher, or a route that Draftgate leaves out, would act on these options.
 REFUSED = {
     "headless": "A gateway always has a front end. Run `vllm serve --headless` on that node.",
     "api_server_count": _ONE_PROCESS,
@@ -27,11 +39,16 @@ REFUSED = {
     "enable_flash_late_interaction": _NO_ROUTES,
     "cohere_is_reasoning_model": _NO_ROUTES,
 }
+# A refused option may be given its default, which for a switch is false unless it is listed here.
+_HARMLESS = {
+    "api_server_count": "1",
+    "enable_flash_late_interaction": "true",
+    "cohere_is_reasoning_model": "true",
+}
 REFUSED_VARIABLES = {
     "VLLM_USE_RUST_FRONTEND": "Draftgate is the front end.",
     "VLLM_SERVER_DEV_MODE": "Draftgate does not serve vLLM's development routes.",
 }
-
 
 _IN_DRAFTER = "`{}` in --speculative-config"
 # What took the place of each flag that vLLM has dropped.
@@ -74,21 +91,96 @@ _GONE = (
 )
 
 
-def successor(name: str) -> str | None:
-    """The hint, for an option that the vLLM in question does not have."""
-    if name in _REPLACED:
-        return f"vLLM has dropped it. Use {_REPLACED[name]}."
-    return "vLLM has dropped it, and nothing takes its place. Remove it." if name in _GONE else None
+def refuse_without_vllm(
+    deployment: Deployment, environ: Mapping[str, str], release: Release
+) -> None:
+    """Refuse, from the table of names, what `serve` would refuse on that release."""
+    names = names_in(release)
+    for flag in read_flags(deployment.engine_flags, release):
+        if flag.row is None:
+            raise unknown_flag(flag.spelling, names, release)
+    refuse_unknown_options(deployment, names, release)
+    keys, methods = (
+        [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        for prefix in ("drafter.", "method.")
+    )
+    refuse_unknown_drafter(deployment, keys, methods, str(release))
+    refuse_unsupported(deployment, environ, release)
 
 
-def refuse_option(name: str, value: object) -> None:
-    """For a value that is not vLLM's default."""
-    if name in REFUSED and (name, str(value)) != ("api_server_count", "1"):
-        flag = ("--no-" if value is False else "--") + name.replace("_", "-")
-        raise UsageError(f"{flag} cannot be honoured. {REFUSED[name]}")
-
-
-def refuse_variables(environ: Mapping[str, str]) -> None:
+def refuse_unsupported(
+    deployment: Deployment, environ: Mapping[str, str], release: Release
+) -> None:
+    for name, value in engine_options(deployment, release).items():
+        if name in REFUSED and str(value).lower() not in ("none", _HARMLESS.get(name, "false")):
+            flag = flag_of(f"no_{name}" if str(value).lower() == "false" else name)
+            raise UsageError(f"{flag} is not supported. {REFUSED[name]}")
     for variable, reason in REFUSED_VARIABLES.items():
         if environ.get(variable, "0") not in ("", "0"):
-            raise UsageError(f"{variable} cannot be honoured. {reason} Unset it.")
+            raise UsageError(f"{variable} is not supported. {reason} Unset it.")
+
+
+def unknown_flag(flag: str, vllm_flags: Iterable[str], release: Release) -> UsageError:
+    known = [*_long(vllm_flags), *map(flag_of, OWN_OPTIONS)]
+    hint = _history(flag, release) or suggest(flag, known, LIST_OPTIONS)
+    return UsageError(f"Neither Draftgate nor vLLM {release} has the flag {flag}. {hint}")
+
+
+def refuse_unknown_options(
+    deployment: Deployment, vllm_flags: Iterable[str], release: Release
+) -> None:
+    """Refuse a key under `engine` that is not one of vLLM's flags."""
+    known = set(map(option_name, _long(vllm_flags))) - {"config", "help"}
+    for key in deployment.engine:
+        if (name := key.partition(".")[0]) not in known:
+            hint = _history(flag_of(name), release) or suggest(
+                name, [*known, *OWN_OPTIONS], "Remove it."
+            )
+            where = deployment.origin("engine", key)
+            raise UsageError(f"{where}: vLLM {release} has no option {name!r} for a file. {hint}")
+
+
+def refuse_unknown_drafter(
+    deployment: Deployment, vllm_keys: Collection[str], vllm_methods: Collection[str], version: str
+) -> None:
+    drafter = deployment.drafter
+    for key in drafter.options:
+        if key not in vllm_keys:
+            hint = suggest(key, vllm_keys, f"vLLM {version} has none like it, so remove it.")
+            where = deployment.origin("drafter", key)
+            raise UsageError(f"{where}: unknown drafter key {key!r}. {hint}")
+    method = drafters.find(drafter.method or "none")
+    if method.name != "none" and method.vllm_name not in vllm_methods:
+        ours = [known.name for known in drafters.methods()]
+        hint = suggest(method.name, ours, f"Upgrade vLLM, or choose one of {', '.join(ours)}.")
+        where = deployment.origin("drafter", "method")
+        raise UsageError(
+            f"{where}: vLLM {version} has no drafting method {drafter.method!r}. {hint}"
+        )
+
+
+def refuse_near_misses(flags: Sequence[str], others: Sequence[str] = ()) -> None:
+    """Refuse a misspelt flag of Draftgate's, which would otherwise pass for one of vLLM's."""
+    names = {*OWN_OPTIONS, "config", *others} - {"log_format"}  # vLLM has --load-format.
+    ours = list(map(flag_of, names))
+    for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
+        if meant := nearest(flag.replace("_", "-"), ours, cutoff=0.82):
+            raise UsageError(f"There is no flag {flag}. Did you mean {meant!r}?")
+
+
+def _long(flags: Iterable[str]) -> list[str]:
+    return [flag for flag in flags if flag.startswith("--")]
+
+
+def _history(flag: str, release: Release) -> str | None:
+    """The hint for a flag that another vLLM release has, or had."""
+    if (name := option_name(flag)) in _REPLACED:
+        return f"vLLM has dropped it. Use {_REPLACED[name]}."
+    if name in _GONE:
+        return "vLLM has dropped it, and nothing takes its place. Remove it."
+    for row in all_names():
+        if row.name == flag and not row.is_in(release):
+            if row.last:
+                return f"vLLM {row.last} was the last to have it. Remove it."
+            return f"It came with vLLM {row.first}. Remove it, or upgrade vLLM."
+    return None

@@ -1,4 +1,4 @@
-"""A checkpoint's config and tensor names, whichever of the usual layouts it has."""
+"""Read a checkpoint's config and tensor names, in any of the usual layouts."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def load_checkpoint(
         if any(name == "params.json" or name.endswith(".gguf") for name in source.names()):
             raise Unreadable(f"{source.name} is in a format that has no config.json.")
         raise Broken(f"{source.name} has no config.json. Name the folder that holds one.")
-    checkpoint = Checkpoint(source, _merged(config, overrides or {}))
+    checkpoint = Checkpoint(_merged(config, overrides or {}), source)
     for key in ("hidden_size", "vocab_size", "num_hidden_layers"):
         if not isinstance(value := checkpoint.get(key), int | None):
             raise Broken(f"config.json of {source.name} gives {key} as {value!r}. Write a number.")
@@ -61,16 +61,14 @@ def load_checkpoint(
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    source: Source
-    config: Mapping[str, Any]
+class HfConfig:
+    """A model's config: the contents of its config.json, or vLLM's `hf_config.to_dict()`."""
 
-    def __str__(self) -> str:
-        return self.source.name
+    config: Mapping[str, Any]
 
     @cached_property
     def sections(self) -> list[Mapping[str, Any]]:
-        """The language model's section first: a multimodal top level may have the same keys."""
+        """The language model's section is first, since a multimodal top level may repeat keys."""
         sections = [self.config]
         for name in _LANGUAGE_MODEL:
             if isinstance(inner := sections[0].get(name), Mapping):
@@ -78,6 +76,7 @@ class Checkpoint:
         return sections + [s for name in _METHOD if isinstance(s := self.config.get(name), Mapping)]
 
     def get(self, *keys: str) -> Any:
+        """The value of the first of `keys` that any section sets."""
         values = (section.get(key) for key in keys for section in self.sections)
         return next((value for value in values if value is not None), None)
 
@@ -102,21 +101,34 @@ class Checkpoint:
 
     @property
     def marks(self) -> str:
-        """Its kind and its keys, which often tell what it is when the kind does not."""
+        """`kind` and the config's keys, which often identify a model when its names do not."""
         return " ".join([self.kind, *(key for section in self.sections for key in section)])
 
     @property
-    def width(self) -> int | None:
+    def hidden_size(self) -> int | None:
         return self.number("hidden_size", "n_embd", "d_model")
 
     @property
-    def depth(self) -> int | None:
+    def num_layers(self) -> int | None:
         return self.number("num_hidden_layers", "n_layer", "num_layers")
+
+    @property
+    def head_size(self) -> int:
+        heads = self.number("num_attention_heads") or 1
+        return self.number("head_dim") or (self.hidden_size or 0) // heads
 
     @property
     def is_speculators(self) -> bool:
         """Whether it is in the format of vLLM's `speculators` library."""
         return "speculators_config" in self.config
+
+
+@dataclass(frozen=True)
+class Checkpoint(HfConfig):
+    source: Source
+
+    def __str__(self) -> str:
+        return self.source.name
 
     @cached_property
     def tensor_files(self) -> Mapping[str, str]:

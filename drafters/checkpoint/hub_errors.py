@@ -17,7 +17,7 @@ _OTHER = ("refused the request for", "Check HF_ENDPOINT and any proxy.")
 
 
 def hub_refusal(name: str, error: BaseException) -> str | None:
-    """The cause and the fix, or None if no answer of the hub's led to this error."""
+    """Explain an error that the hub's answer caused. Return None for any other error."""
     from huggingface_hub import errors
 
     status = getattr(getattr(error, "response", None), "status_code", None)

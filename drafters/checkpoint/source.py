@@ -13,11 +13,11 @@ _LARGEST_HEADER = 100_000_000  # The safetensors format's own limit.
 
 
 class Unreadable(Exception):
-    """It could not be read from here, which says nothing about the checkpoint."""
+    """The check cannot read the file, although vLLM may be able to."""
 
 
 class Broken(Exception):
-    """vLLM will not be able to read it either."""
+    """The file is missing or damaged, so vLLM will fail on it too."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def read_json(source: Source, file: str) -> dict[str, Any] | None:
         if error.pos >= len(error.doc.rstrip()) or not error.doc.rstrip().endswith(("}", "]")):
             raise Broken(f"{where} is cut short, after {len(data)} bytes. {hint}") from error
         raise Broken(
-            f"{where} is not valid JSON, at line {error.lineno} ({error.msg}). Mend it there."
+            f"{where} is not valid JSON, at line {error.lineno} ({error.msg}). Correct that line."
         ) from error
     except (ValueError, RecursionError) as error:
         raise Broken(f"{where} is not JSON text. {hint}") from error
@@ -111,7 +111,7 @@ class Hub:
         with self._explained():
             try:
                 if hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None:
-                    # Asked once first, because a download would retry for half a minute.
+                    # This fails at once with no network, where a download retries for 30 s.
                     url = hub.hf_hub_url(self.name, file, revision=self.revision)
                     hub.get_hf_file_metadata(url, token=self.token, timeout=10)
                 return Path(hub.hf_hub_download(self.name, file, **self._options())).read_bytes()
@@ -150,7 +150,7 @@ class Hub:
             raise Broken(hub_refusal(self.name, error)) from error
         except errors.HFValidationError as error:
             raise Unreadable(f"{self.name} is neither a folder nor a hub name.") from error
-        except Exception as error:  # Which one depends on the hub client's HTTP library.
+        except Exception as error:  # The error's type depends on the hub client's HTTP library.
             if constants.HF_HUB_OFFLINE:
                 raise Unreadable(
                     f"{self.name} is not all in the cache, and HF_HUB_OFFLINE is set."

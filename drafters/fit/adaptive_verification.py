@@ -1,23 +1,19 @@
-"""Where vLLM's `enable_adaptive_verification` can run. It trims each request's draft on the GPU."""
+"""Rules for vLLM's `enable_adaptive_verification`, which trims each request's draft on the GPU."""
 
 from collections.abc import Iterator, Mapping
 
 from drafters.base import Method
-from drafters.fit.pair import Findings, Plan
+from drafters.fit.pair import Findings, Plan, is_on
 from drafters.fit.platforms import uses_v1_runner
 
 OPTION = "enable_adaptive_verification"
-# Their full graphs take only batches in which every request has as many tokens.
+# The full graphs of these backends need every request in a batch to have the same width.
 _UNIFORM_BACKENDS = ("ROCM_AITER_FA", "ROCM_OCTAVE")
 _REFUSED_WITH = {
     "enable_lora": "does not work with LoRA adapters",
     "enable_return_routed_experts": "does not work with --enable-return-routed-experts",
     "return_sampling_mask": "does not work with --return-sampling-mask",
 }
-
-
-def is_on(value: object) -> bool:
-    return str(value).lower() in ("true", "1")
 
 
 def findings(plan: Plan, method: Method) -> Findings:
@@ -45,7 +41,7 @@ def _obstacles(plan: Plan, method: Method) -> Iterator[str]:
     if mode is None and (level := str(engine.get("optimization_level"))) in ("0", "1"):
         yield f"needs full CUDA graphs, which -O{level} turns off"
     yield from (reason for name, reason in _REFUSED_WITH.items() if is_on(engine.get(name)))
-    if str(engine.get("pipeline_parallel_size", 1)) != "1":
+    if plan.ranks("pipeline_parallel_size") != 1:
         yield "does not work with pipeline parallelism"
     if (backend := str(engine.get("attention_backend")).upper()) in _UNIFORM_BACKENDS:
         yield f"needs graphs for drafts of several lengths, which {backend} does not have"

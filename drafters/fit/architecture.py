@@ -1,4 +1,4 @@
-"""Whether a release of vLLM has the code for a head: for its architecture, and for its tensors.
+"""Check that a release of vLLM has the code for a head's architecture and for its tensors.
 
 Newer kinds of head often call themselves DFlash or EAGLE-3, and add modules of their own.
 """
@@ -6,7 +6,7 @@ Newer kinds of head often call themselves DFlash or EAGLE-3, and add modules of 
 import contextlib
 from collections.abc import Iterator
 
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.checkpoint.source import Unreadable
 from drafters.fit.pair import Findings, Pair
 from drafters.releases import RELEASES, Release
@@ -35,13 +35,13 @@ _BY_ALGORITHM = {
     "dspine": "DSpineDraftModel",
     "dspark": "Qwen3DSparkModel",
 }
-# vLLM puts its method in front of an architecture that does not have it.
+# vLLM adds these prefixes to an architecture's name if it lacks them.
 _PREFIXES = {"eagle3": "Eagle3", "dflash": "DFlash"}
 _OTHER_DRAFTER = "Choose another drafter."
 
 
-def resolved(drafter: Checkpoint, vllm_method: str) -> str | None:
-    """The architecture that vLLM would load it as. None if no supported release has one."""
+def resolved(drafter: HfConfig, vllm_method: str) -> str | None:
+    """The architecture that vLLM loads the drafter as, or None if no supported release has it."""
     known = (name for name in _spellings(drafter, vllm_method) if any(_releases_with(name)))
     return next(known, None)
 
@@ -49,8 +49,8 @@ def resolved(drafter: Checkpoint, vllm_method: str) -> str | None:
 def findings(pair: Pair, vllm_method: str) -> Findings:
     drafter, release = pair.drafter, pair.plan.release
     if (name := resolved(drafter, vllm_method)) is None:
-        stated = next(_spellings(drafter, vllm_method), "head with no architecture")
-        cause = f"{drafter} is a {stated}, which vLLM {RELEASES[0]} to {RELEASES[-1]} do not have."
+        claimed = next(_spellings(drafter, vllm_method), "head with no architecture")
+        cause = f"{drafter} is a {claimed}, which vLLM {RELEASES[0]} to {RELEASES[-1]} do not have."
         yield "not checked", f"{cause} It loads only if a plug-in or a newer vLLM adds it."
     elif release not in (releases := list(_releases_with(name))):
         cure = f"Use vLLM {releases[0]} or later."
@@ -67,7 +67,8 @@ def findings(pair: Pair, vllm_method: str) -> Findings:
         yield from _tensors(drafter, name, release)
 
 
-def _spellings(drafter: Checkpoint, vllm_method: str) -> Iterator[str]:
+def _spellings(drafter: HfConfig, vllm_method: str) -> Iterator[str]:
+    """The names under which vLLM may look this drafter up."""
     if drafter.is_speculators:
         algorithm = str(drafter.get("speculators_model_type", "algorithm")).lower()
         if algorithm == "eagle3":
@@ -78,6 +79,8 @@ def _spellings(drafter: Checkpoint, vllm_method: str) -> Iterator[str]:
         else:
             yield _BY_ALGORITHM.get(algorithm, f"{algorithm} head")
         return
+    if vllm_method == "dspark" and drafter.config.get("model_type") == "deepseek_v4":
+        yield "DSparkDraftModel"  # This drafter has its target's config.
     names = drafter.config.get("architectures")
     for name in map(str, names if isinstance(names, list) else ()):
         if name == "DSparkDraftModel" and drafter.config.get("model_type") == "qwen3":
@@ -90,7 +93,7 @@ def _releases_with(architecture: str) -> Iterator[Release]:
 
 
 def _drafts_in_parallel(pair: Pair) -> bool:
-    """vLLM sets the option itself only where the head is given as the model."""
+    """vLLM sets the option itself only if the head is served as the model."""
     return pair.plan.drafter is None or bool(pair.plan.options.get("parallel_drafting"))
 
 

@@ -1,4 +1,4 @@
-"""Read both checkpoints, settle the method, and run its rules."""
+"""Read both checkpoints, settle the method, and run the rules."""
 
 import codecs
 from collections.abc import Callable
@@ -10,24 +10,17 @@ import drafters
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint, load_checkpoint
 from drafters.checkpoint.source import Broken, Subfolder, Unreadable, open_source
-from drafters.fit import (
-    adaptive_verification,
-    architecture,
-    context,
-    lookup,
-    parallel,
-    platforms,
-    rocm_attention,
-    steering,
-)
+from drafters.fit import adaptive_verification, architecture, context, platforms, rocm_attention
+from drafters.fit.facts import Setup, model_facts
+from drafters.fit.features import Features, decide
 from drafters.fit.memory import Memory, memory_of
-from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan
+from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan, is_on
 
 T = TypeVar("T")
 
 # The methods whose heads come in many architectures.
-_MANY_KINDS = ("eagle3", "dflash", "dspark")
-_MAX_DFLY_TOKENS = 16
+_MANY_ARCHITECTURES = ("eagle3", "dflash", "dspark")
+_DFLY_K_VALUES = range(1, 17)
 
 
 @dataclass(frozen=True)
@@ -44,13 +37,16 @@ class Report:
     method: str | None
     # Whether both configs could be read.
     read: bool = False
-    # False for a drafter of a kind that the rules do not know, so that they say little about it.
+    # False for a kind of drafter that Draftgate has no rules for.
     understood: bool = True
-    # The attention backend that Draftgate chooses where the deployment names none.
+    # The attention backend that Draftgate chooses if the deployment names none.
     attention_backend: str | None = None
     lengths: Lengths | None = None
     context_length: int | None = None
     memory: Memory | None = None
+    # The description of the deployment, and what `features.decide` made of it.
+    setup: Setup | None = None
+    features: Features | None = None
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -58,6 +54,7 @@ class Report:
         return [finding for finding in self.findings if finding.level == "error"]
 
     def attempt(self, name: str, read: Callable[[], T]) -> T | None:
+        """Call `read`, and turn a failure to read a file into a finding."""
         try:
             return read()
         except (Broken, Unreadable) as error:
@@ -71,34 +68,42 @@ class Report:
         self.attempt(name, partial(self.findings.extend, found))
 
 
-def check(plan: Plan) -> Report:
-    stated = None if plan.method is None else drafters.find(plan.method)
-    if stated is None and plan.drafter and drafters.find(plan.drafter).checkpoint == "never":
-        stated = drafters.find(plan.drafter)  # vLLM lets `ngram` stand in for the model.
-    if stated and stated.checkpoint == "never":
-        plan = replace(plan, drafter=None, options={} if stated.name == "none" else plan.options)
-    plan = replace(plan, method=stated.name if stated else None)
-    report = Report(plan.target, plan.drafter, plan.method)
-    report.run("output", platforms.output(plan))
-    report.run("data parallelism", parallel.front_end(plan))
+class Fit:
+    """The constructor reads the checkpoints, and runs the rules that hold on any hardware."""
 
-    pair = _read(plan, report)
-    report.read = pair is not None
-    method = stated
-    if pair is not None:
-        report.run("method", _method(pair, stated))
-        method = _settle_method(pair, stated)
-        report.understood = pair.built_in or (method is not None and drafters.is_known(method))
-    if method is None:
+    def __init__(self, plan: Plan) -> None:
+        given = None if plan.method is None else drafters.find(plan.method)
+        if given is None and plan.drafter and drafters.find(plan.drafter).checkpoint == "never":
+            given = drafters.find(plan.drafter)  # vLLM lets `ngram` stand in for the model.
+        if given and given.checkpoint == "never":
+            plan = replace(plan, drafter=None, options={} if given.name == "none" else plan.options)
+        self._plan = plan = replace(plan, method=given.name if given else None)
+        self._report = report = Report(plan.target, plan.drafter, plan.method)
+        self._pair = pair = _read(plan, report)
+        self._method = method = _settle_method(pair, given) if pair else given
+        if pair:
+            report.read = True
+            report.run("method", _method(pair, given))
+            report.understood = pair.built_in or (method is not None and drafters.is_known(method))
+        if method:
+            report.method = method.name
+            report.run("requirements", method.requirements(plan))
+            report.run("path", _path(plan, method))
+        if pair and method:
+            _inspect_checkpoints(pair, method, report)
+
+    def on(self, platform: str | None) -> Report:
+        """The whole report for one kind of hardware, or for any. This reads no file."""
+        plan, method = replace(self._plan, platform=platform), self._method
+        report = replace(self._report, findings=list(self._report.findings))
+        report.run("output", platforms.output(plan))
+        report.run("data parallelism", platforms.data_parallelism(plan))
+        if method:
+            report.run("runner", platforms.runner(plan, method))
+            report.run("adaptive verification", adaptive_verification.findings(plan, method))
+        if self._pair and method:
+            _inspect_engine(replace(self._pair, plan=plan), method, report)
         return report
-    report.method = method.name
-    report.run("runner", platforms.runner(plan, method))
-    report.run("adaptive verification", adaptive_verification.findings(plan, method))
-    report.run("requirements", method.requirements(plan))
-    report.run("path", _path(plan, method))
-    if pair is not None:
-        _inspect(pair, method, report)
-    return report
 
 
 def _read(plan: Plan, report: Report) -> Pair | None:
@@ -106,7 +111,7 @@ def _read(plan: Plan, report: Report) -> Pair | None:
         role: str, name: str, revision: Any, overrides: Any = None, subfolder: str | None = None
     ) -> Checkpoint | None:
         def load() -> Checkpoint:
-            if plan.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
+            if is_on(plan.environ.get("VLLM_USE_MODELSCOPE")):
                 raise Unreadable("VLLM_USE_MODELSCOPE is set, and only Hugging Face is read.")
             source = open_source(name, revision and str(revision), plan.engine.get("hf_token"))
             source = Subfolder(source, subfolder) if subfolder else source
@@ -140,31 +145,29 @@ def _encoding(checkpoint: Checkpoint) -> Findings:
         yield "warning", f"{cause} Save it as plain UTF-8."
 
 
-def _settle_method(pair: Pair, stated: Method | None) -> Method | None:
-    if stated and not drafters.is_known(stated):
-        return stated
+def _settle_method(pair: Pair, given: Method | None) -> Method | None:
+    if given and not drafters.is_known(given):
+        return given
     if pair.built_in:
-        return stated or drafters.find("none")
-    return drafters.recognise(pair.drafter) or stated
+        return given or drafters.find("none")
+    return drafters.recognise(pair.drafter) or given
 
 
-def _method(pair: Pair, stated: Method | None) -> Findings:
+def _method(pair: Pair, given: Method | None) -> Findings:
     found = drafters.recognise(pair.drafter)
     fact = f"{pair.drafter} is a checkpoint for {found and found.name}."
-    if stated and not drafters.is_known(stated):
+    if given and not drafters.is_known(given):
         names = ", ".join(method.name for method in drafters.methods())
-        yield (
-            "warning",
-            f"{stated.name} is left to vLLM, unchecked, with a fixed K. Draftgate knows {names}.",
-        )
+        cause = f"Draftgate has no rules for {given.name}, and passes it to vLLM with a fixed K."
+        yield "warning", f"{cause} The methods that it knows are {names}."
     elif pair.built_in:
-        plan = pair.plan
-        if stated is None and (plan.tokens or plan.auto or plan.ceiling or plan.options):
+        settings = pair.plan.settings
+        if given is None and (settings.k or settings.max_k or pair.plan.options):
             yield "error", "The drafter has settings, but no method or model. Give one of the two."
     elif found is None:
         yield "not checked", f"The config of {pair.drafter} does not show its method."
-    elif stated and stated.vllm_name != found.vllm_name:
-        yield "error", f"The method is {stated.name}, but {fact} Leave the method out."
+    elif given and given.vllm_name != found.vllm_name:
+        yield "error", f"The method is {given.name}, but {fact} Leave the method out."
     else:
         yield "ok", fact
 
@@ -178,53 +181,80 @@ def _path(plan: Plan, method: Method) -> Findings:
         yield "error", f"{cause} Move or link the checkpoint to a path without that word."
 
 
-def _inspect(pair: Pair, method: Method, report: Report) -> None:
+def _inspect_checkpoints(pair: Pair, method: Method, report: Report) -> None:
     limits = context.context_of(pair, method.is_head)
     report.context_length = limits.effective
-    report.attention_backend = rocm_attention.choose(pair, method)
-    report.run("attention", platforms.attention(pair, method, report.attention_backend))
-    report.run("tensor parallelism", parallel.findings(pair, method))
     if method.name == "none":
-        if pair.plan.lookup not in (None, "off"):
-            report.findings.append(Finding("error", "lookup", lookup.NEEDS_DRAFTER))
         return
     for rule in method.rules(pair):
         report.run(rule.__name__.replace("_", " "), rule(pair))
     # vLLM is built for the largest K that may be used.
-    tokens = pair.plan.ceiling or pair.plan.tokens
+    k = pair.plan.settings.max_k or pair.plan.settings.fixed_k
     if not drafters.is_known(method):
-        allowed = range(1, _MAX_DFLY_TOKENS + 1) if method.name == "dfly" else None
-        report.run("K", _length(tokens, Lengths(None), allowed))
-        report.run("lookup", lookup.findings(pair, method, Lengths(None)))
+        report.run("K", _k(k, Lengths(None), _DFLY_K_VALUES if method.name == "dfly" else None))
         return
-    if method.vllm_name in _MANY_KINDS and not pair.built_in:
+    if method.vllm_name in _MANY_ARCHITECTURES and not pair.built_in:
         report.understood = architecture.resolved(pair.drafter, method.vllm_name) is not None
         report.run("architecture", architecture.findings(pair, method.vllm_name))
     lengths = method.lengths(pair.drafter)
-    report.lengths = replace(lengths, start=pair.plan.start or lengths.start)
-    report.run("K", _length(tokens, report.lengths, method.allowed_tokens(pair.drafter)))
-    report.run("K", steering.range_of_auto(pair, method, report.lengths))
-    report.run("auto", steering.findings(pair, method))
-    report.run("lookup", lookup.findings(pair, method, report.lengths))
+    report.lengths = replace(lengths, start=pair.plan.start_k or lengths.start)
+    report.run("K", _k(k, lengths, method.allowed_tokens(pair.drafter)))
     report.run("context", context.findings(pair, limits))
-    report.run("platform", platforms.cpu_state(pair, method))
     report.memory = Memory()
     if method.checkpoint != "never":
-        estimate = partial(memory_of, pair, method.is_head, method.has_cache)
-        report.memory = report.attempt("weights", estimate)
+        report.memory = report.attempt("weights", partial(memory_of, pair, method))
 
 
-def _length(tokens: int | None, lengths: Lengths, allowed: range | None) -> Findings:
+def _k(k: int | None, lengths: Lengths, allowed: range | None) -> Findings:
     step, trained = lengths.multiple_of, lengths.trained
-    if tokens and allowed and tokens not in allowed:
+    if k and allowed and k not in allowed:
         values = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else allowed[0]
-        cause = f"K or its ceiling is {tokens}, and vLLM builds this drafter only for {values}."
+        cause = f"K or max K is {k}, but vLLM builds this drafter only for {values}."
         yield "error", f"{cause} Leave it out, or give {allowed[-1]}."
-    elif tokens and tokens > step and tokens % step:
-        yield (
-            "error",
-            f"K is {tokens}, which vLLM refuses with {step} MTP layers. Choose {lengths}.",
-        )
-    elif tokens and trained and tokens > trained:
-        cause = f"K is {tokens}, and the drafter was trained to draft {trained}."
+    elif k and k > step and k % step:
+        yield "error", f"K is {k}, which vLLM refuses with {step} MTP layers. Choose {lengths}."
+    elif k and trained and k > trained:
+        cause = f"K is {k}, but the drafter was trained to draft {trained}."
         yield "warning", f"{cause} Acceptance may fall sharply; measure it against K={trained}."
+
+
+def _inspect_engine(pair: Pair, method: Method, report: Report) -> None:
+    report.attention_backend = rocm_attention.choose(pair, method)
+    report.run("attention", rocm_attention.findings(pair, method, report.attention_backend))
+    report.run("tensor parallelism", platforms.tensor_parallelism(pair, method))
+
+    settings = pair.plan.settings
+    # This is None for a method such as suffix, whose K only vLLM knows.
+    start_k = settings.fixed_k or (report.lengths.start if report.lengths else None)
+    models = model_facts(method, pair.target, pair.drafter)
+    engine = platforms.expected_engine(pair, method, report.context_length)
+    report.setup = setup = Setup(method, settings, start_k or 1, report.lengths, models, engine)
+    report.features = features = decide(setup)
+    if features.auto.on and start_k:
+        because = f", because {features.max_k.why}" if features.max_k.why else ""
+        message = f"K will follow the load, from 0 to {features.max_k.value}{because}."
+        report.findings.append(Finding("ok", "K", message))
+    report.run("auto", _auto(features))
+    report.run("lookup", _lookup(features, settings.lookup))
+    if method.name != "none" and drafters.is_known(method):
+        report.run("platform", platforms.cpu_state(setup))
+
+
+def _auto(features: Features) -> Findings:
+    if features.auto.refusal:
+        yield "error", features.auto.refusal
+    elif features.auto.blocked:
+        yield "ok", f"K will be fixed, because {features.auto.why}."
+
+
+def _lookup(features: Features, mode: str | None) -> Findings:
+    lookup, width = features.lookup, features.max_width
+    if lookup.refusal:
+        yield "error", lookup.refusal
+    elif lookup.blocked:
+        yield "ok", f"The lookup will be off, because {lookup.why}."
+    elif width.why:
+        yield "ok", f"The lookup will draft at most {width.value} tokens, because {width.why}."
+    if lookup.on and mode == "shared":
+        cause = "With `shared`, clients of one key name can infer each other's answers by timing."
+        yield "warning", f"{cause} To keep two apart, give each its own key name or cache_salt."

@@ -1,13 +1,12 @@
-"""How long a request may be, and how far into it the drafter reaches."""
+"""Compare the drafter's context length with the target's."""
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from drafters.checkpoint.checkpoint import Checkpoint
 from drafters.fit.pair import Findings, Pair
 
-# With these, vLLM can stretch a head's table of positions to the target's length.
+# With these kinds of RoPE, vLLM can extend a head's positions to the target's length.
 _STRETCHABLE = ("default", "linear", "llama3", "ntk", "proportional")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
@@ -44,8 +43,8 @@ def findings(pair: Pair, context: Context) -> Findings:
     yield "warning", f"{cause} {effect} Choose a longer drafter, or set --max-model-len."
 
 
-def length(value: Any) -> int | None:
-    """As vLLM reads `--max-model-len`. None for `auto`."""
+def length(value: object) -> int | None:
+    """Read a number such as 32k, as vLLM reads `--max-model-len`. Return None for `auto`."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(value).strip())
     return int(float(match[1]) * _UNITS[match[2]]) if match else None
 

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from functools import partial
 
+from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint
 from drafters.checkpoint.source import Unreadable
 from drafters.fit import heads, native
@@ -17,16 +18,17 @@ class Memory:
     cache_bytes_per_token: int = 0
 
 
-def memory_of(pair: Pair, is_head: bool, has_cache: bool) -> Memory | None:
-    drafter, engine = pair.drafter, pair.plan.engine
-    inside_a_model = pair.built_in or (is_head and native.declared_depth(drafter))
-    layers = (native.declared_depth(drafter) or 1) if inside_a_model else drafter.depth
-    if not layers or not drafter.width:
+def memory_of(pair: Pair, method: Method) -> Memory | None:
+    drafter, engine, is_head = pair.drafter, pair.plan.engine, method.is_head
+    inside_a_model = pair.built_in or (is_head and native.declared_layers(drafter))
+    layers = (native.declared_layers(drafter) or 1) if inside_a_model else drafter.num_layers
+    if not layers or not drafter.hidden_size:
         return None
     # vLLM runs the drafter in the target's dtype, and takes 16 bits unless told otherwise.
     size = 4 if engine.get("dtype") in ("float32", "float") else 2
     cache_dtype = pair.plan.options.get("kv_cache_dtype") or engine.get("kv_cache_dtype")
-    cache = has_cache * layers * _cache_values(drafter) * (1 if "8" in str(cache_dtype) else size)
+    cache_size = 1 if "8" in str(cache_dtype) else size
+    cache = layers * _cache_values(drafter) * cache_size if method.has_cache else 0
 
     with contextlib.suppress(Unreadable):
         if inside_a_model:
@@ -36,40 +38,35 @@ def memory_of(pair: Pair, is_head: bool, has_cache: bool) -> Memory | None:
         stored_size = 4 if drafter.get("dtype", "torch_dtype") == "float32" else 2
         if stored:
             return Memory(stored * size // stored_size, "headers", cache)
-    values = layers * _layer_values(drafter) + _outer_values(pair, drafter.width, is_head)
+    values = layers * _layer_values(drafter) + _outer_values(pair, drafter.hidden_size, is_head)
     quantized = drafter.section("quantization_config")
     return Memory(values * (1 if quantized else size), "config", cache)
 
 
-def _head_size(checkpoint: Checkpoint) -> int:
-    count = checkpoint.number("num_attention_heads") or 1
-    return checkpoint.number("head_dim") or (checkpoint.width or 0) // count
-
-
 def _cache_values(checkpoint: Checkpoint) -> int:
-    """For one token in one layer. Latent attention keeps one short vector."""
+    """The KV cache's values for one token in one layer. MLA keeps one short vector."""
     if rank := checkpoint.number("kv_lora_rank"):
         return rank + (checkpoint.number("qk_rope_head_dim") or 0)
     count = checkpoint.number("num_key_value_heads", "num_attention_heads") or 1
-    return 2 * count * _head_size(checkpoint)
+    return 2 * count * checkpoint.head_size
 
 
 def _layer_values(checkpoint: Checkpoint) -> int:
-    queries = (checkpoint.number("num_attention_heads") or 1) * _head_size(checkpoint)
+    queries = (checkpoint.number("num_attention_heads") or 1) * checkpoint.head_size
     experts = checkpoint.number("n_routed_experts", "num_experts", "num_local_experts")
     inner = checkpoint.number("intermediate_size") or 0
     if experts:
         inner = experts * (checkpoint.number("moe_intermediate_size") or inner)
-    return (checkpoint.width or 0) * (2 * queries + _cache_values(checkpoint) + 3 * inner)
+    return (checkpoint.hidden_size or 0) * (2 * queries + _cache_values(checkpoint) + 3 * inner)
 
 
 def _outer_values(pair: Pair, width: int, is_head: bool) -> int:
-    """A head has a projection of the hidden states, and shares what it can of the embeddings."""
+    """The weights outside the layers. A head shares the target's embeddings where it can."""
     drafter = pair.drafter
     tokens = drafter.number("vocab_size") or 0
     if not is_head:
         return tokens * width * (1 if drafter.get("tie_word_embeddings") else 2)
-    target_width = pair.target.width or width
+    target_width = pair.target.hidden_size or width
     own_tokens = drafter.number("draft_vocab_size") or (tokens if width != target_width else 0)
     inputs = len(heads.tapped_layers(drafter)) or (2 if pair.built_in else 3)
     return width * (inputs * target_width + own_tokens)

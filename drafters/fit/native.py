@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
 from drafters.checkpoint.source import Unreadable, read_json
 from drafters.fit.pair import Findings, Pair
 
-# Families that have MTP layers without their config having to say so.
+# These families may have MTP layers that their config does not declare.
 _UNDECLARED = ("qwen3_next", "longcat", "mimo_v2", "mimov2", "step3p", "minimax_m3", "nemotron_h")
 _EXCLUDE_LISTS = re.compile("ignore|exclude|not_convert|skip|dynamic")
 _QUANTIZED = re.compile("scale|qweight|packed|absmax")
 
 
-def declared_depth(checkpoint: Checkpoint) -> int | None:
+def declared_layers(checkpoint: HfConfig) -> int | None:
     return checkpoint.number("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
 
 
@@ -24,11 +24,11 @@ def may_have_mtp(checkpoint: Checkpoint) -> bool:
 
 
 def is_mtp_tensor(checkpoint: Checkpoint, name: str) -> bool:
-    """Some families name them, and DeepSeek's numbers them on from the last layer."""
+    """Some families mark these by name. DeepSeek numbers them after the target's last layer."""
     if re.search("mtp|nextn|eh_proj", name):
         return True
     layer = re.fullmatch(r"(?:model\.|language_model\.)*layers\.(\d+)\..*", name)
-    return bool(layer and checkpoint.depth and int(layer[1]) >= checkpoint.depth)
+    return bool(layer and checkpoint.num_layers and int(layer[1]) >= checkpoint.num_layers)
 
 
 def _mtp_tensors(checkpoint: Checkpoint) -> list[str]:
@@ -36,11 +36,11 @@ def _mtp_tensors(checkpoint: Checkpoint) -> list[str]:
 
 
 def mtp_layers(pair: Pair) -> Findings:
-    checkpoint, depth = pair.drafter, declared_depth(pair.drafter)
-    if depth:
-        yield "ok", f"The config declares {depth} MTP layer{'s' * (depth > 1)}."
+    checkpoint, count = pair.drafter, declared_layers(pair.drafter)
+    if count:
+        yield "ok", f"The config declares {count} MTP layer{'s' * (count > 1)}."
         return
-    if depth is None and may_have_mtp(checkpoint):
+    if count is None and may_have_mtp(checkpoint):
         yield "not checked", "The config does not say how many MTP layers there are."
         return
     with contextlib.suppress(Unreadable):
@@ -55,7 +55,7 @@ def mtp_layers(pair: Pair) -> Findings:
 
 def mtp_weights(pair: Pair) -> Findings:
     checkpoint = pair.drafter
-    if not declared_depth(checkpoint) or not pair.built_in:
+    if not declared_layers(checkpoint) or not pair.built_in:
         return
     if tensors := _mtp_tensors(checkpoint):
         yield "ok", f"The weights have {len(tensors)} MTP tensors."
@@ -72,14 +72,14 @@ def mtp_weights(pair: Pair) -> Findings:
 def mtp_quantization(pair: Pair) -> Findings:
     checkpoint = pair.drafter
     quantization = checkpoint.section("quantization_config")
-    if not quantization or not declared_depth(checkpoint):
+    if not quantization or not declared_layers(checkpoint):
         return
     tensors = _mtp_tensors(checkpoint)
     if not tensors or any(_QUANTIZED.search(name) for name in tensors):
         return
     excluded = _excluded([quantization, read_json(checkpoint.source, "hf_quant_config.json")])
-    # A checkpoint's patterns are searched as text, never run.
-    named = rf"mtp|nextn|layers\W+{checkpoint.depth}\b"
+    # The checkpoint's patterns are untrusted, so they are searched as text and never run.
+    named = rf"mtp|nextn|layers\W+{checkpoint.num_layers}\b"
     if not any(re.search(named, pattern) for pattern in excluded):
         cause = (
             "The MTP layers are not quantized, and the quantization config does not exclude them."

@@ -1,4 +1,4 @@
-"""What a rule is given, and what it says."""
+"""The types that the fit rules take and return."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,40 +7,66 @@ from typing import Any, Literal
 from drafters.checkpoint.checkpoint import Checkpoint
 from drafters.releases import RELEASES, Release
 
-# error: it will fail, change the output, or never draft a right token. warning: it is doubtful.
+# An error means that the deployment will fail, change the output, or never draft a right token.
 Level = Literal["error", "warning", "not checked", "ok"]
 Findings = Iterator[tuple[Level, str]]
 
 
+def is_on(value: object) -> bool:
+    """Read a switch, which a file, a flag or a variable may give as text."""
+    return str(value).lower() in ("true", "1")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user set for K and the lookup. None leaves the choice to Draftgate."""
+
+    k: int | Literal["auto"] | None = None
+    max_k: int | None = None
+    lookup: str | None = None
+    max_width: int | None = None
+
+    @property
+    def fixed_k(self) -> int | None:
+        return self.k if isinstance(self.k, int) else None
+
+    @property
+    def asks_for_lookup(self) -> bool:
+        return self.lookup not in (None, "off")
+
+
 @dataclass(frozen=True)
 class Plan:
-    """A deployment, as far as the fit depends on it."""
+    """The parts of a deployment that the fit rules read."""
 
     target: str
     method: str | None = None
     drafter: str | None = None
-    # A fixed K, whether `auto` was asked for by name, and the ceiling for it.
-    tokens: int | None = None
-    auto: bool = False
-    ceiling: int | None = None
-    # The rest of vLLM's speculative config, and some of its engine options.
+    settings: Settings = Settings()
+    # The K at which `auto` starts, if a preset gives one.
+    start_k: int | None = None
+    # The rest of vLLM's speculative config, and vLLM's engine options.
     options: Mapping[str, Any] = field(default_factory=dict)
     engine: Mapping[str, Any] = field(default_factory=dict, repr=False)
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # None stands for any hardware.
     platform: str | None = None
     release: Release = RELEASES[-1]
-    # The lookup's mode and its widest draft, if they were stated.
-    lookup: str | None = None
-    width: int | None = None
-    # Where `auto` starts, if not at the method's own K.
-    start: int | None = None
+
+    def ranks(self, option: str) -> int | None:
+        """The value of an option such as `tensor_parallel_size`, or None if it is malformed."""
+        return whole_number(self.engine.get(option, 1))
+
+
+def whole_number(value: object) -> int | None:
+    return int(text) or None if (text := str(value)).isdecimal() and len(text) < 9 else None
 
 
 @dataclass(frozen=True)
 class Pair:
     plan: Plan
     target: Checkpoint
-    # The target itself, if the method has no checkpoint of its own.
+    # This is the target itself if the method has no checkpoint of its own.
     drafter: Checkpoint
 
     @property
@@ -53,12 +79,12 @@ Rule = Callable[[Pair], Findings]
 
 @dataclass(frozen=True)
 class Lengths:
-    """The values of K that suit a pair."""
+    """The values of K that suit a drafter."""
 
     start: int | None
-    # The longest draft that it was trained for.
+    # The largest K that the drafter was trained for.
     trained: int | None = None
-    # Above this, vLLM takes only its multiples.
+    # vLLM accepts a K above this number only if K is a multiple of it.
     multiple_of: int = 1
 
     def __str__(self) -> str:

@@ -1,21 +1,40 @@
-"""Rules for the hardware, and for settings that change the output. None overrides a choice."""
+"""Rules for the hardware, the model runner and parallelism, and for settings that change output."""
 
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import Checkpoint
-from drafters.fit.pair import Findings, Pair, Plan
-from drafters.releases import Release
+from drafters.fit.context import length
+from drafters.fit.facts import EngineFacts, LoraBudget, Setup
+from drafters.fit.pair import Findings, Pair, Plan, is_on, whole_number
 
 PLATFORMS = ("rocm", "cuda", "cpu")
-UNIFIED = "ROCM_AITER_UNIFIED_ATTN"
-_NVIDIA_ONLY = ("FLASHINFER", "CUTLASS", "FLASHMLA", "FLASH_ATTN_MLA")
-_USE_TRITON = "Set `attention_backend: TRITON_ATTN` under `drafter`."
+_DRAFT_RANKS = "draft_tensor_parallel_size"
+# vLLM's defaults on an MI300X, on a CPU and on an H100. Smaller GPUs have the H100's ratio.
+_LORA_BUDGETS = {"rocm": LoraBudget(16384, 1024), "cpu": LoraBudget(2048, 128)}
+_H100_BUDGET = LoraBudget(8192, 1024)
 
 
-def _backends(plan: Plan) -> tuple[str, str]:
-    """The target's and the drafter's. Empty where vLLM chooses."""
-    chosen = (plan.engine.get("attention_backend"), plan.options.get("attention_backend"))
-    target, drafter = (str(name or "").upper().removeprefix("AUTO") for name in chosen)
-    return target, drafter
+def expected_engine(pair: Pair, method: Method, context_length: int | None) -> EngineFacts:
+    """Predict what vLLM will make of the options. A check for any hardware assumes a GPU."""
+    plan, engine, cpu = pair.plan, pair.plan.engine, pair.plan.platform == "cpu"
+    batched_tokens = length(engine.get("max_num_batched_tokens"))
+    default = _LORA_BUDGETS.get(str(plan.platform), _H100_BUDGET)
+    tokens = batched_tokens or default.max_num_batched_tokens
+    seqs = length(engine.get("max_num_seqs")) or min(default.max_num_seqs, tokens)
+    can_be_async = not cpu and method.checkpoint != "never"
+    return EngineFacts(
+        plan.release,
+        {"parallel_drafting": "peagle" in pair.drafter.kind, **plan.options},
+        cpu=cpu,
+        v1_runner=uses_v1_runner(plan, method),
+        async_scheduling=can_be_async and is_on(engine.get("async_scheduling", True)),
+        data_parallel=plan.ranks("data_parallel_size") != 1,
+        pipeline_parallel=plan.ranks("pipeline_parallel_size") != 1,
+        custom_scheduler=bool(engine.get("scheduler_cls")),
+        replays_ssm=is_on(engine.get("use_replayssm")),
+        watermarked=bool(engine.get("watermark_config")),
+        token_budget=min(filter(None, [context_length, batched_tokens]), default=None),
+        lora=LoraBudget(tokens, seqs) if is_on(engine.get("enable_lora")) else None,
+    )
 
 
 def output(plan: Plan) -> Findings:
@@ -39,86 +58,52 @@ def runner(plan: Plan, method: Method) -> Findings:
 
 
 def uses_v1_runner(plan: Plan, method: Method) -> bool:
-    """As far as that is known without vLLM. A CPU is taken to have no Triton."""
+    """Predict vLLM's choice of runner, assuming that a CPU has no Triton."""
     asked = plan.environ.get("VLLM_USE_V2_MODEL_RUNNER")
     by_default = plan.platform == "cpu" and asked != "1" and not method.needs_v2_runner
     return plan.release.has_v1_runner and (asked == "0" or by_default)
 
 
-def has_cpu_state_fault(kind: str, platform: str | None, release: Release) -> bool:
-    affected = any(name in kind for name in ("qwen3_5", "qwen3_next"))
-    return platform == "cpu" and release.has_cpu_state_fault and affected
+def cpu_state(setup: Setup) -> Findings:
+    by_batch_size = setup.engine.options.get("num_speculative_tokens_per_batch_size")
+    if setup.corrupts_state and (setup.method.checkpoint == "never" or by_batch_size):
+        cause = f"On a CPU, vLLM {setup.engine.release} corrupts this model's state"
+        cure = "Use a model drafter with a fixed K, or upgrade vLLM."
+        yield "error", f"{cause} when a draft is shorter than K. {cure}"
 
 
-def cpu_state(pair: Pair, method: Method) -> Findings:
+def tensor_parallelism(pair: Pair, method: Method) -> Findings:
+    """vLLM reports some of these mistakes only after its workers have started."""
     plan = pair.plan
-    varies = method.checkpoint == "never" or plan.options.get(
-        "num_speculative_tokens_per_batch_size"
-    )
-    if varies and has_cpu_state_fault(pair.target.kind, plan.platform, plan.release):
-        cause = (
-            f"On a CPU, vLLM {plan.release} corrupts this model's state when a draft is under K."
-        )
-        yield "error", f"{cause} Use a model drafter with a fixed K, or upgrade vLLM."
-
-
-def attention(pair: Pair, method: Method, default: str | None) -> Findings:
-    """`default` is Draftgate's choice for the target and the drafter, where they name none."""
-    platform, chosen = pair.plan.platform, _backends(pair.plan)
-    if default:
-        cause = "vLLM's default, ROCM_ATTN, verifies drafts in a slow prefill kernel"
-        yield "ok", f"The backend will be {default}, because {cause}."
-    if platform == "rocm":
-        yield from _rocm_target(pair, chosen[0])
-        yield from _rocm_drafter(pair, method, *(name or default or "" for name in chosen))
-    for name in dict.fromkeys(chosen):
-        if platform in ("cuda", "cpu") and name.startswith("ROCM_"):
-            yield "error", f"{name} runs on ROCm only. Remove it, and vLLM chooses a backend."
-        elif platform == "rocm" and name.startswith(_NVIDIA_ONLY):
-            other = "TRITON_MLA" if "MLA" in name else "TRITON_ATTN"
-            yield "error", f"{name} runs on NVIDIA only. Remove it, or use {other}."
-        elif platform == "rocm" and name == "FLASH_ATTN":
-            yield "warning", "FLASH_ATTN is reported not to start on ROCm. Use TRITON_ATTN."
-
-
-def _rocm_target(pair: Pair, backend: str) -> Findings:
-    if "gemma4" not in pair.target.kind or backend in ("", "TRITON_ATTN"):
+    if (ranks := plan.ranks("tensor_parallel_size")) is None:
         return
-    size, hint = pair.target.number("global_head_dim") or 0, "Use --attention-backend TRITON_ATTN."
-    if size > 256 and backend in ("ROCM_ATTN", "ROCM_AITER_FA"):
-        yield "error", f"{backend} cannot run Gemma 4's attention heads of size {size}. {hint}"
-    else:
-        yield "warning", f"Gemma 4 is known to run on TRITON_ATTN, not on {backend}. {hint}"
+    yield from _heads(pair.target, ranks)
+    if "tensor_parallel_size" in plan.options:
+        yield "error", f"vLLM refuses tensor_parallel_size for a drafter. Use {_DRAFT_RANKS}."
+    own = whole_number(plan.options.get(_DRAFT_RANKS, ranks))
+    if method.checkpoint == "never" or own is None:
+        return
+    cause = f"{_DRAFT_RANKS} is {own}, and the target's tensor parallelism is {ranks}."
+    if own not in (1, ranks):
+        yield "error", f"{cause} vLLM takes only 1 or the target's, so remove it."
+    elif method.vllm_name == "draft_model":
+        yield from _heads(pair.drafter, own)
+        if own != ranks and uses_v1_runner(plan, method):
+            yield "error", f"{cause} vLLM's V1 runner needs them equal, so remove it."
 
 
-def _inherits_backend(pair: Pair, method: Method) -> bool:
-    # V2 loads EAGLE-3 with the target's attention config, and V1 chooses again.
-    as_eagle = method.vllm_name == "eagle3" and not uses_v1_runner(pair.plan, method)
-    return as_eagle or method.takes_target_backend(pair.drafter)
+def data_parallelism(plan: Plan) -> Findings:
+    if (engines := plan.ranks("data_parallel_size") or 1) == 1:
+        return
+    yield (
+        "warning",
+        f"One process will tokenize and stream for all {engines} data-parallel engines, where "
+        "`vllm serve` starts one for each, so it may limit their throughput. Unless the engines "
+        "share experts, run a gateway for each behind a router: see docs/deployment.md.",
+    )
 
 
-def _rocm_drafter(pair: Pair, method: Method, target: str, own: str) -> Findings:
-    backend = own or (target if _inherits_backend(pair, method) else "")
-    if method.drafts_a_block and not _is_causal(pair.drafter) and (own or target) == UNIFIED:
-        cause = f"{UNIFIED} cannot run the non-causal attention of {method.name}"
-        if backend:
-            yield "error", f"{cause}. {_USE_TRITON}"
-        else:
-            effect = "so vLLM chooses another backend for the drafter, which names none"
-            yield "warning", f"{cause}, {effect}. {_USE_TRITON}"
-    elif (
-        backend in ("", "ROCM_ATTN")
-        and method.on_rocm_attn
-        and not pair.drafter.get("kv_lora_rank")
-    ):
-        yield "warning", f"On ROCM_ATTN{'' if backend else ', the default'}, {method.on_rocm_attn}"
-
-
-def _is_causal(drafter: Checkpoint) -> bool:
-    """As vLLM decides it for a block drafter."""
-    if (stated := drafter.get("is_causal", "causal")) is not None:
-        return bool(stated)
-    if (non_causal := drafter.get("sliding_window_non_causal")) is not None:
-        return not non_causal
-    kinds = drafter.items("layer_types")
-    return bool(kinds) and all(kind == "sliding_attention" for kind in kinds)
+def _heads(model: Checkpoint, ranks: int) -> Findings:
+    if (heads := model.number("num_attention_heads")) and heads % ranks:
+        cause = f"{model} has {heads} attention heads, which vLLM cannot split among {ranks} ranks."
+        yield "error", f"{cause} Choose a tensor parallelism that divides {heads}."

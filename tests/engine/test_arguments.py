@@ -28,14 +28,13 @@ import drafters
 from app.cli.preflight import preflight
 from app.config import load_deployment
 from app.config.export import as_yaml
+from app.config.flags import engine_options, read_flags, split_flags
+from app.config.layers import OWN_OPTIONS, option_name
 from app.config.refused import REFUSED, REFUSED_VARIABLES
-from app.config.sources.flags import split_flags
-from app.config.sources.layer import OWN_OPTIONS, option_name
-from app.config.vllm_flags import engine_options, read_flags
 from app.cpu import settings as cpu
 from app.engine.config import arguments
+from app.engine.config.arguments import flags_as_options
 from app.engine.config.process import configure_process
-from app.engine.config.to_file import flags_as_options
 from app.engine.engine import Engine
 from app.errors import DraftgateError, UsageError
 from app.measure.launch.launcher import free_port
@@ -101,7 +100,7 @@ def test_every_front_end_flag_is_acted_on_or_refused():
     source += "".join(map(inspect.getsource, functions))
     names = {field.name for field in dataclasses.fields(compat.cli_args.FrontendArgs)}
     used = set(re.findall(r'(?:args\.|")(\w+)', source))
-    assert names - used - set(arguments.REFUSED) == set()
+    assert names - used - set(REFUSED) == set()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def test_every_front_end_flag_is_acted_on_or_refused():
     ["--headless", "--api-server-count 2", "--grpc", "--no-enable-flash-late-interaction"],
 )
 def test_a_flag_that_we_cannot_honour_is_refused_by_name(parse, flags):
-    with pytest.raises(UsageError, match=f"^{flags.split()[0]} cannot be honoured"):
+    with pytest.raises(UsageError, match=f"^{flags.split()[0]} is not supported"):
         parse(f"m {flags}")
 
 
@@ -226,8 +225,8 @@ def test_a_socket_file_is_taken_over_only_if_no_one_listens(tiny_model, tmp_path
 )
 def test_cpu_choices_give_way_to_the_user(parse, write, flags, eager, sizes_cache):
     line = "m " + flags.format(file=write("no-enforce-eager: yes\ndevice-memory-utilization: 0.5"))
-    stated = engine_options(load_deployment(line.split(), {}), compat.RELEASE)
-    choices = cpu.choose_for_cpu(parse(line), stated)
+    given = engine_options(load_deployment(line.split(), {}), compat.RELEASE)
+    choices = cpu.choose_for_cpu(parse(line), given)
     assert (choices.enforce_eager, choices.sizes_cache) == (eager, sizes_cache)
 
 
@@ -244,13 +243,15 @@ def test_parsing_changes_no_variable_and_adds_nothing_to_the_namespace(parse):
     assert dict(os.environ) == before
 
 
-def test_the_method_is_told_from_the_checkpoint_when_none_is_stated(tiny_model):
+def test_the_method_is_told_from_the_checkpoint_when_none_is_given(tiny_model):
     argv = [str(tiny_model), f"--spec-model={tiny_model}", "--spec-tokens=2", "--port=0"]
     with contextlib.closing(Engine(load_deployment(argv, {}))) as engine:
         assert str(engine.drafter) == f"draft-model ({tiny_model}), K=2"
 
 
-@pytest.mark.skipif(not compat.RELEASE.overriding_words, reason="this vLLM keeps a stated method")
+@pytest.mark.skipif(
+    not compat.RELEASE.overriding_words, reason="this vLLM keeps an explicit method"
+)
 def test_a_method_that_vllm_would_override_is_refused(draftgate, tiny_model, tmp_path):
     drafter = shutil.copytree(tiny_model, tmp_path / "eagle3-runs")
     flags = ["--spec-method=draft-model", f"--spec-model={drafter}", "--port=0"]

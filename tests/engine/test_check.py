@@ -1,23 +1,29 @@
 """`check` refuses whatever `serve` would refuse before it loads weights, and nothing else."""
 
+import csv
 import json
 import os
 import random
 import shlex
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 
-from app.config.names import read_flags
+from app.config.flags import read_flags
+from app.config.layers import option_name
 from app.config.refused import _GONE, _REPLACED
-from app.config.sources.layer import option_name
 from app.engine.config import arguments
 from app.errors import UsageError
 from app.patching import compat
 from app.server import server
 from drafters import vllm_names
-from tests.engine import names
+from tests.checkpoints import write_checkpoints
+from tests.engine import names, same_facts
+from tests.engine.releases import on_v2
+from tests.support import ENVIRON, ROOT, shared_data
 
 GOOD = [
     "--max-model-len 64",
@@ -70,6 +76,45 @@ def test_the_two_agree_on(draftgate, tiny_model, monkeypatch, line):
     served = draftgate("serve", *argv)
     assert bool(checked.code) == bool(served.code) == line.endswith(tuple(BAD)), checked
     assert checked.code == 2 or json.loads(checked.out)["findings"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "qwen3 --spec-model=eagle3",
+        "qwen3 --spec-model=eagle3 --enable-lora --max-num-seqs=256",
+        "qwen3 --spec-model=dflash",
+        "qwen3 --spec-method=ngram --spec-tokens=2 --spec-lookup=request",
+        "mimo --spec-method=mtp",
+        "qwen3_5 --spec-method=mtp",
+    ],
+)
+def test_the_two_have_the_same_facts_and_features_on_a_cpu(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(write_checkpoints(tmp_path))
+    checked, served = same_facts.both_views([*line.split(), "--dtype=float32"])
+    assert checked == served
+
+
+def test_the_two_have_the_same_facts_and_features_for_each_published_pair(tmp_path):
+    root = shared_data("checkpoints")
+    with (root / "pairs.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    cases = [
+        [
+            str(root / row["target"]),
+            f"--spec-model={root / row['drafter']}" if row["drafter"] else "--spec-method=mtp",
+            "--language-model-only",
+            "--skip-tokenizer-init",
+        ]
+        for row in rows
+    ]
+    files = tmp_path / "cases.json", tmp_path / "results.json"
+    files[0].write_text(json.dumps(cases))
+    command = [sys.executable, "-m", "tests.engine.same_facts", *files]
+    subprocess.run(command, env=ENVIRON | on_v2(), cwd=ROOT, check=True)
+    checked, served = zip(*json.loads(files[1].read_text()), strict=True)
+    assert checked == served
+    assert {view["recurrent"] for view in served} == {True, False}
 
 
 def test_without_vllm_a_flag_is_read_as_its_parser_reads_it():

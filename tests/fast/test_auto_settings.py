@@ -1,4 +1,4 @@
-"""How `auto` and its ceiling are written, and what `check` says of them."""
+"""How `auto` and max K are written, and what `check` says of them."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from drafters.fit.pair import Lengths
 ADAPTIVE = ["-sc.enable_adaptive_verification", "true"]
 
 
-def test_auto_and_its_ceiling_come_from_a_file_a_variable_or_a_flag(write):
+def test_auto_and_max_k_come_from_a_file_a_variable_or_a_flag(write):
     text = "drafter: {method: ngram, num_speculative_tokens: Auto, max-speculative-tokens: 5}"
     for argv, environ in [
         (["m", "--config", write(text)], {}),
@@ -34,13 +34,13 @@ def test_a_preset_stays_fixed_unless_auto_is_asked_for():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--spec-tokens=5", "--max-spec-tokens=4"], "ceiling is 4, but K is fixed at 5"),
+        (["--spec-tokens=5", "--max-spec-tokens=4"], "max K is 4, but K is fixed at 5"),
         (["--max-spec-tokens=0"], "--max-spec-tokens: .*equal to 1"),
         (["--max-spec-tokens=129"], "--max-spec-tokens: .*128"),
         (["--spec-tokens=-2"], "--spec-tokens: .*auto, or a whole number"),
     ],
 )
-def test_a_wrong_k_or_ceiling_is_refused(flags, message):
+def test_a_wrong_k_or_max_k_is_refused(flags, message):
     with pytest.raises(UsageError, match=message):
         load_deployment(["m", "--spec-method=ngram", *flags], {})
 
@@ -55,7 +55,7 @@ def test_a_wrong_k_or_ceiling_is_refused(flags, message):
         ("mtp", Lengths(2, multiple_of=8), 8),
     ],
 )
-def test_the_usual_ceiling_is_one_that_the_checkpoint_can_draft(method, lengths, ceiling):
+def test_the_usual_max_k_is_one_that_the_checkpoint_can_draft(method, lengths, ceiling):
     assert drafters.find(method).ceiling(lengths) == ceiling
 
 
@@ -110,3 +110,8 @@ def test_adaptive_verification_does_nothing_for_ngram(check, checkpoints):
 def test_replicas_of_a_dense_model_may_be_auto(check, checkpoints):
     pair = [checkpoints / "qwen3", "--spec-model", checkpoints / "eagle3"]
     assert check(*pair, "-dp", "2", "--spec-tokens=auto").code == 0
+
+
+def test_check_refuses_auto_for_a_method_that_it_does_not_know(check, checkpoints):
+    pair = [checkpoints / "qwen3", "--spec-method=dfly", "--spec-model", checkpoints / "dflash"]
+    assert "K cannot be auto here" in check(*pair, "--spec-tokens=auto").said("error")

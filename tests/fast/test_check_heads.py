@@ -35,8 +35,8 @@ def test_dflash2_is_a_method_of_its_own(check):
     assert (checked.report["method"], checked.report["verdict"]) == ("dflash2", "fits")
     assert "for all of its modules" in checked.said("ok")
     # vLLM's name for it is dflash, which deployments may state.
-    stated = check("qwen3", "--spec-model=dflash2", "--spec-method=dflash")
-    assert (stated.code, stated.report["method"]) == (0, "dflash2")
+    explicit = check("qwen3", "--spec-model=dflash2", "--spec-method=dflash")
+    assert (explicit.code, explicit.report["method"]) == (0, "dflash2")
 
 
 def test_tensors_that_vllm_has_no_module_for_are_an_error(check, edited):

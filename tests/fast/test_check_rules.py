@@ -58,12 +58,14 @@ def test_a_head_against_its_target(check, edited, drafter, changes, level, patte
     assert_only(check("qwen3", "--spec-model", edited(drafter, **changes)), level, pattern)
 
 
-@pytest.mark.parametrize("stated", ["mtp", "eagle3", "dflash", "dspark", "draft-model"])
-def test_a_stated_method_that_contradicts_the_checkpoint(check, edited, stated):
+@pytest.mark.parametrize("given_method", ["mtp", "eagle3", "dflash", "dspark", "draft-model"])
+def test_an_explicit_method_that_contradicts_the_checkpoint(check, edited, given_method):
     drafters = {name: name for name in ("eagle3", "dflash", "dspark")}
     for found, drafter in (drafters | {"draft-model": edited("qwen3")}).items():
-        checked = check("qwen3", "--spec-method", stated, "--spec-model", drafter)
-        assert_only(checked, None if found == stated else "error", f"is a checkpoint for {found}")
+        checked = check("qwen3", "--spec-method", given_method, "--spec-model", drafter)
+        assert_only(
+            checked, None if found == given_method else "error", f"is a checkpoint for {found}"
+        )
 
 
 def test_what_shows_no_method_is_taken_at_its_word(check, edited):
@@ -239,7 +241,7 @@ def test_a_misspelt_flag_of_ours_is_not_taken_for_one_of_vllm(draftgate, flag, m
 
 
 @pytest.mark.parametrize(
-    ("line", "ceiling", "width"),
+    ("line", "max_k", "width"),
     [
         ("--platform=cuda", 6, 7),
         ("--platform=cuda --max-num-batched-tokens=5120", 4, 4),
@@ -247,10 +249,10 @@ def test_a_misspelt_flag_of_ours_is_not_taken_for_one_of_vllm(draftgate, flag, m
         ("--platform=rocm", 6, None),
     ],
 )
-def test_with_lora_the_drafts_are_narrowed_to_the_steps_budget(check, line, ceiling, width):
+def test_with_lora_the_drafts_are_narrowed_to_the_steps_budget(check, line, max_k, width):
     checked = check(*flags("eagle3"), "--enable-lora", *line.split())
     assert_only(checked, None, "")
-    assert f"K will follow the load, from 0 to {ceiling}" in checked.said("ok")
+    assert f"K will follow the load, from 0 to {max_k}" in checked.said("ok")
     narrowed = re.search(r"at most (\d+) tokens, because with LoRA", checked.said("ok"))
     assert (narrowed and int(narrowed[1])) == width
 
@@ -303,8 +305,9 @@ def test_any_config_gets_a_report_in_plain_text(draftgate, edited, method, ours,
         ("--max-modle-len 5", "Did you mean '--max-model-len'"),
         ("--mamba-cache-mode all", "vLLM 0.34 was the last"),
         ("--max-tokenize-tokens 5 --vllm-version 0.33", "came with vLLM 0.35"),
-        ("--headless", "--headless cannot be honoured"),
-        ("-asc 2", "--api-server-count cannot be honoured"),
+        ("--headless", "--headless is not supported"),
+        ("--grpc-port 9", "--grpc-port is not supported"),
+        ("-asc 2", "--api-server-count is not supported"),
         ("--spec-method medusa --spec-model d", "no drafting method 'medusa'"),
         ("--spec-method ngram -sc.prompt_lokup_max 3", "Did you mean 'prompt_lookup_max'"),
     ],

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from app.config import load_deployment
-from app.config.vllm_flags import engine_options
+from app.config.flags import engine_options
 from app.errors import UsageError
 from drafters.releases import RELEASES
 

@@ -98,13 +98,33 @@ def test_mtp_with_several_layers_has_no_lookup(check, edited):
 @pytest.mark.parametrize(
     "changes", [{"layer_types": ["linear_attention", "full_attention"]}, {"kv_lora_rank": 8}]
 )
-def test_some_targets_keep_the_depth_unless_a_width_is_stated(check, edited, changes):
+def test_some_targets_stay_at_max_k_unless_a_width_is_set(check, edited, changes):
     flags = [edited("qwen3", **changes), "--spec-method=ngram"]
     assert "at most 12 tokens" in said(check(*flags))
     assert said(check(*flags, "--max-lookup-tokens=20")) == ""
 
 
-def test_a_drafter_built_for_one_k_keeps_it_whatever_is_stated(check, checkpoints, edited):
+def test_a_hybrid_family_with_attention_layers_only_is_not_recurrent(check, edited):
+    target = edited("qwen3", mamba_d_state=16, layer_types=["attention"] * 4)
+    assert said(check(target, "--spec-method=ngram")) == ""
+
+
+def test_a_recurrent_draft_model_narrows_the_lookup_too(check, checkpoints, edited):
+    drafter = edited("qwen3", layer_types=["linear_attention", "full_attention"])
+    assert "keeps a state" in said(check(checkpoints / "qwen3", "--spec-model", drafter))
+
+
+def test_the_models_own_context_limits_the_width(check, edited):
+    target = edited("qwen3", max_position_embeddings=56)
+    assert "at most 14 tokens" in said(check(target, "--spec-method=ngram"))
+
+
+def test_deepseeks_own_dspark_drafter_takes_a_width_that_is_set(check, edited):
+    target = edited("qwen3", model_type="deepseek_v4", dspark_block_size=3)
+    assert said(check(target, "--spec-method=dspark", "--max-lookup-tokens=9")) == ""
+
+
+def test_a_drafter_built_for_one_k_keeps_it_whatever_is_set(check, checkpoints, edited):
     target = [checkpoints / "qwen3", "--max-lookup-tokens=30", "--spec-model"]
     second = edited("dflash", architectures=["DFlash2DraftModel"])
     assert "model for one K" in said(check(*target, second))

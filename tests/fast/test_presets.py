@@ -10,7 +10,7 @@ import pytest
 
 from app.cli.preflight import preflight
 from app.config import load_deployment
-from app.config.sources.layer import option_name
+from app.config.layers import option_name
 from app.errors import UsageError
 from drafters import find
 from drafters.presets import presets
@@ -154,8 +154,8 @@ def test_each_supported_vllm_has_every_presets_flags_and_method(check, release):
 @pytest.mark.parametrize("name", presets())
 def test_nothing_in_a_preset_keeps_its_k_fixed(check, checkpoints, name):
     """On a tiny target, since only the preset's own settings are in question."""
-    stated = presets()[name].drafter
-    head = checkpoints / ("dspark" if stated["method"] == "dspark" else "eagle")
-    drafter = [f"--spec-model={head}"] * ("model" in stated)
+    own = presets()[name].drafter
+    head = checkpoints / ("dspark" if own["method"] == "dspark" else "eagle")
+    drafter = [f"--spec-model={head}"] * ("model" in own)
     checked = check(checkpoints / "mimo", f"--preset={name}", *drafter, "--spec-tokens=auto")
     assert "K will follow the load" in checked.said("ok")

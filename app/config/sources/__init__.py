@@ -1,1 +1,1 @@
-"""Where settings come from: a preset, a file, the environment and flags."""
+"""Kept until its importers use `config.layers`."""

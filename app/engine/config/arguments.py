@@ -3,16 +3,17 @@
 import argparse
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ... import defaults
 from ...config import Deployment
-from ...config.names import LIST_OPTIONS, refuse_unknown_options, unknown_flag
-from ...config.refused import REFUSED, refuse_option, refuse_variables
-from ...config.sources.layer import flag_of
+from ...config.flags import options_of, read_flags
+from ...config.layers import flag_of
+from ...config.refused import LIST_OPTIONS, refuse_unknown_options, refuse_unsupported, unknown_flag
 from ...errors import UsageError
 from ...patching.compat import RELEASE, cli_args
 from ...speculation.config.drafter import speculative_config
@@ -42,9 +43,9 @@ def make_parser() -> Parser:
 
 
 def parse_arguments(deployment: Deployment, parser: Parser) -> argparse.Namespace:
-    """This has no side effects. `process.configure_process` has them."""
+    """Parse the file's options and the flags, without changing the state of this process."""
     refuse_unknown_options(deployment, parser.actions, RELEASE)
-    # The port ends a list among the file's options, which would otherwise take the next word too.
+    # The port comes last, so that a list among the file's options cannot swallow the next word.
     words = [*_file_options(deployment, parser), f"--port={deployment.server.port}"]
     try:
         args: argparse.Namespace = parser.parse_args([*words, *deployment.engine_flags])
@@ -54,11 +55,26 @@ def parse_arguments(deployment: Deployment, parser: Parser) -> argparse.Namespac
     args.model = args.model_tag or deployment.model
     if not args.model:
         raise UsageError("No model was given. Run `draftgate serve MODEL`, or use --config FILE.")
-    _refuse_what_we_cannot_honour(args, parser.get_default)
+    refuse_unsupported(deployment, os.environ, RELEASE)
     args.host = deployment.server.host
     args.api_server_count = None
     args.speculative_config = speculative_config(deployment)
     return args
+
+
+def flags_as_options(deployment: Deployment) -> tuple[str | None, dict[str, Any]]:
+    """Turn vLLM's flags into a file's `engine` section, for `tune` and `verify`.
+
+    The model is returned too, if it follows a flag that only the installed vLLM knows.
+    """
+    # Parsing now reports a wrong value before any engine starts. The last word keeps vLLM's parser
+    # from reading past a dotted flag that has no value.
+    model = make_parser().parse_args([*deployment.engine_flags, "--port=0"]).model_tag
+    flags = (
+        flag if flag.row else replace(flag, values=tuple(v for v in flag.values if v != model))
+        for flag in read_flags(deployment.engine_flags, RELEASE)
+    )
+    return model, options_of(flags)
 
 
 def _file_options(deployment: Deployment, parser: Parser) -> Iterator[str]:
@@ -97,10 +113,3 @@ def _words(flag: str, value: Any, actions: dict[str, argparse.Action]) -> list[s
 
 def _text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
-
-
-def _refuse_what_we_cannot_honour(args: argparse.Namespace, default: Callable[[str], Any]) -> None:
-    for name in REFUSED:
-        if (value := getattr(args, name, None)) != default(name):
-            refuse_option(name, value)
-    refuse_variables(os.environ)

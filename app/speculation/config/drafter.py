@@ -11,7 +11,7 @@ from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 import drafters
 
 from ...config import Deployment
-from ...config.names import refuse_unknown_drafter
+from ...config.refused import refuse_unknown_drafter
 from ...errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -22,11 +22,11 @@ class RunningDrafter:
     method: str = "none"
     model: str | None = None
     tokens: int = 0
-    # The highest K. None unless K is steered.
+    # Max K, or None if K is not steered.
     ceiling: int | None = None
     auto: bool = False
     lookup: str = "off"
-    # The lookup's widest draft. None if the lookup is off.
+    # The max width, or None if the lookup is off.
     widest: int | None = None
 
     def __str__(self) -> str:
@@ -48,23 +48,23 @@ def speculative_config(deployment: Deployment) -> dict[str, Any] | None:
             "Draftgate does not know the method %r, and passes it to vLLM.", method.vllm_name
         )
     start = deployment.lengths.start if deployment.lengths else None
-    if start and (ceiling := deployment.drafter.max_speculative_tokens):
-        start = min(start, ceiling)
+    if start and (max_k := deployment.drafter.max_speculative_tokens):
+        start = min(start, max_k)
     return deployment.drafter.speculative_config(start)
 
 
 def running_drafter(deployment: Deployment, config: VllmConfig) -> RunningDrafter:
-    """What the engine will run. Refuses a stated method that vLLM has silently overridden."""
+    """Describe what the engine will run, and refuse it if vLLM has overridden the method."""
     resolved = config.speculative_config
     if resolved is None:
         return RunningDrafter()
     hf_config = getattr(resolved.draft_model_config, "hf_config", None)
     names = getattr(hf_config, "model_type", None), getattr(hf_config, "architectures", None) or ()
     method = drafters.identify(resolved.method, *names)
-    stated = deployment.drafter.method
-    if stated is not None and drafters.find(stated).vllm_name != method.vllm_name:
+    given = deployment.drafter.method
+    if given is not None and drafters.find(given).vllm_name != method.vllm_name:
         raise UsageError(
-            f"{deployment.origin('drafter', 'method')}: the method is {stated}, but vLLM takes "
+            f"{deployment.origin('drafter', 'method')}: the method is {given}, but vLLM takes "
             f"{resolved.model} for {method.name}, going by its path or its config. "
             f"Set the method to {method.name}, or move the checkpoint to a path without that word."
         )

@@ -1,51 +1,96 @@
 """Read a deployment file, or the flat YAML of `vllm serve --config`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from drafters import vllm_names
 
-from ...errors import UsageError
-from ...utils.text import nearest, suggest
-from ..deployment import Deployment, Server
-from .bounded_yaml import Loader
-from .layer import METHOD, Layer, flag_of, option_name
+from ..errors import UsageError
+from ..utils.files import read_text
+from ..utils.text import nearest, suggest
+from .deployment import Server
+from .layers import METHOD, Layer, flag_of, option_name
 
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 20_000, 32
 _SECTIONS = ("drafter", "engine", "server")
-# No vLLM option is named anything like these, so even a misspelt one tells the formats apart.
+# No vLLM option has a name like these, so even a misspelt one tells the two formats apart.
 _MARKS = ("version", *_SECTIONS)
 _OWN_TEXTS = ("preset", "method", "api_key_file", "record")
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     name: str
     value: Any
     origin: str
     node: yaml.Node
 
 
-class _Document:
-    """YAML that keeps the line of each key."""
+class _Size(NamedTuple):
+    """The size of a node with its aliases expanded."""
+
+    values: int
+    characters: int
+    depth: int
+
+
+class _Document(yaml.SafeLoader):
+    """YAML that keeps each key's line. It is bounded, since aliases can expand to gigabytes."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.loader = Loader(path)
-        self.root = self.loader.get_single_node()
+        super().__init__(read_text(path, "config file", MAX_BYTES))
+        self._path = path
+        self._sizes: dict[yaml.Node, _Size] = {}
+        self._depth = self._values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        line = self.peek_event().start_mark.line + 1  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        self._values += 1
+        self._check(_Size(self._values, 0, self._depth), line)
+        node = super().compose_node(parent, index)
+        assert node is not None
+        self._depth -= 1
+        if not is_alias:
+            self._sizes[node] = self._size(node)
+        elif node not in self._sizes:
+            raise UsageError(f"{self._path}, line {line}: this alias contains itself. Remove it.")
+        self._check(self._sizes[node], line)
+        return node
+
+    def _size(self, node: yaml.Node) -> _Size:
+        if isinstance(node, yaml.ScalarNode):
+            return _Size(1, len(node.value), 1)
+        pairs = node.value if isinstance(node, yaml.MappingNode) else [node.value]
+        parts = [self._sizes[part] for pair in pairs for part in pair]
+        return _Size(
+            1 + sum(part.values for part in parts),
+            sum(part.characters for part in parts),
+            1 + max((part.depth for part in parts), default=0),
+        )
+
+    def _check(self, size: _Size, line: int) -> None:
+        where = f"{self._path}, line {line}"
+        if size.depth > MAX_DEPTH:
+            raise UsageError(f"{where}: this is nested more than {MAX_DEPTH} deep. Flatten it.")
+        if size.values > MAX_VALUES or size.characters > MAX_BYTES:
+            raise UsageError(
+                f"{where}: with its aliases expanded, the file has over {MAX_VALUES:,} values "
+                f"or {MAX_BYTES >> 20} MiB of text. Make it smaller."
+            )
 
     def entries(self, node: yaml.MappingNode) -> Iterator[_Entry]:
         own = [pair for pair in node.value if pair[0].value != "<<"]
         own_names = {option_name(key.value) for key, _ in own}
-        self.loader.flatten_mapping(node)
+        self.flatten_mapping(node)
         for pair in node.value:
             key, value = pair
             name = option_name(key.value)
-            if pair in own or name not in own_names:  # A key beats one merged in with `<<`.
-                origin = f"{self.path}, line {key.start_mark.line + 1}"
+            if pair in own or name not in own_names:  # A mapping's own key beats a `<<` merge.
+                origin = f"{self._path}, line {key.start_mark.line + 1}"
                 yield _Entry(name, self._value(name, value), origin, value)
 
     def _value(self, name: str, node: yaml.Node) -> Any:
@@ -54,13 +99,13 @@ class _Document:
             return [self._value(name, item) for item in node.value]
         if isinstance(node, yaml.ScalarNode) and _is_text(name):
             kind = node.tag.rpartition(":")[2]
-            # A key that a template left blank is a mistake, where any other blank is not set.
+            # A key that a template left blank is a mistake, while other blanks mean unset.
             blank_key = name.startswith("api_key") and not node.value
             # vLLM takes `hf_token: true` for the stored token.
             switch = kind == "bool" and name == "hf_token"
             if blank_key or (kind in ("int", "float", "bool", "timestamp") and not switch):
                 return node.value
-        return self.loader.construct_object(node, deep=True)
+        return self.construct_object(node, deep=True)
 
 
 def _is_text(name: str) -> bool:
@@ -70,7 +115,7 @@ def _is_text(name: str) -> bool:
 
 def read_file(path: Path) -> Layer:
     try:
-        return _read(_Document(path))
+        return _read(path)
     except (yaml.YAMLError, ValueError) as error:  # ValueError: a date such as 2026-13-01.
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
@@ -81,14 +126,15 @@ def read_file(path: Path) -> Layer:
         ) from error
 
 
-def _read(document: _Document) -> Layer:
-    if not isinstance(document.root, yaml.MappingNode):
+def _read(path: Path) -> Layer:
+    document = _Document(path)
+    if not isinstance(root := document.get_single_node(), yaml.MappingNode):
         raise UsageError(
-            f"{document.path} holds no settings. "
+            f"{path} holds no settings. "
             "Write one `key: value` to a line, such as `model: Qwen/Qwen3-8B`."
         )
     # As in Compose, a key that begins with `x-` is only a place for anchors.
-    entries = [one for one in document.entries(document.root) if not one.name.startswith("x_")]
+    entries = [one for one in document.entries(root) if not one.name.startswith("x_")]
     layer = Layer()
     if not any(nearest(entry.name, _MARKS, cutoff=0.8) for entry in entries):
         # As in vLLM, the last of a repeated key wins.
@@ -96,7 +142,8 @@ def _read(document: _Document) -> Layer:
             _set_option(document, layer, entry)
         return layer
 
-    for entry in entries:  # First, because a later format's keys would all look misspelt.
+    # The version is checked first, because a later format's keys would all look misspelt.
+    for entry in entries:
         if entry.name == "version" and str(entry.value) not in ("1", "1.0"):
             raise UsageError(
                 f"{entry.origin}: this Draftgate reads format version 1, not {entry.value!r}. "
@@ -142,4 +189,4 @@ def _place(name: str) -> str:
     if name in ("method", "num_speculative_tokens", "lookup", "max_lookup_tokens"):
         return "It belongs under `drafter`."
     otherwise = "An option of `vllm serve` belongs under `engine`."
-    return suggest(name, Deployment.model_fields, otherwise)
+    return suggest(name, ("model", "preset", *_MARKS), otherwise)
