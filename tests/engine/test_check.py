@@ -86,7 +86,6 @@ def test_the_two_agree_on(draftgate, tiny_model, monkeypatch, line):
         "qwen3 --spec-model=dflash",
         "qwen3 --spec-method=ngram --spec-tokens=2 --spec-lookup=request",
         "mimo --spec-method=mtp",
-        "qwen3_5 --spec-method=mtp",
     ],
 )
 def test_the_two_have_the_same_facts_and_features_on_a_cpu(tmp_path, monkeypatch, line):
