@@ -2,15 +2,14 @@
 
 import re
 from fractions import Fraction
-from typing import Any
 
 _LONGEST = 100
 _NUMBER = re.compile(r"(?<![\d.])(?:(?<!\w)-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 _DECORATION = re.compile(r"\\(?:left|right|[!,;$%])|\^\{?\\circ\}?|[\s$%]")
 
 
-def expected_answer(value: Any) -> str | None:
-    """GSM8K's follows `####`. A long one is a model answer, which cannot be marked by a match."""
+def expected_answer(value: object) -> str | None:
+    """Return a short answer, or what follows GSM8K's `####`. A long one cannot be matched."""
     if not isinstance(value, str | int | float):
         return None
     answer = str(value).rpartition("####")[2].strip()
@@ -18,7 +17,7 @@ def expected_answer(value: Any) -> str | None:
 
 
 def is_right(output: str, answer: str) -> bool:
-    """By the last `\\boxed{}`, else the last number, else the whole output."""
+    """Compare the last `\\boxed{}`, or else the last number, or else the whole output."""
     given, wanted = _boxed(output), _plain(answer)
     if given is None and isinstance(wanted, Fraction):
         given = next(reversed(_NUMBER.findall(output)), None)

@@ -3,13 +3,15 @@
 They differ mostly in their names, so each reader lists the names, and not the frameworks.
 """
 
+import contextlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
-from .fields import Fields, parsed, snake_case, text_of, words
-from .losses import is_label, lost
+from .faults import is_label, lost
+from .fields import Fields, first_value, parsed, snake_case, snake_keys, text_of, words
 
 _KINDS = words("type part_kind block_type kind content_type")
 # A part that names its kind with a key, as in {"toolUse": {...}}.
@@ -23,7 +25,7 @@ _REASONING = re.compile(r"(redacted_)?(thinking|reasoning|thought)(_content|_tex
 _RESULT = re.compile(r".*(tool|function|call|execution)_(result|response|output|return)(_content)?")
 _CALL = re.compile(r"(.*_)?(call|tool_use)(_content)?|function|custom|tool_invocation|dynamic_tool")
 _MEDIA = re.compile(r"(input_)?image(_url)?|blob|uri|binary|media|file|inline_data|file_data")
-# These mark a place, and hold nothing.
+# These kinds of part only mark a place, and hold nothing.
 _MARKS = words("cache_point step_start")
 _CHAT_PARTS = words("image_url input_audio audio_url video_url file refusal")
 
@@ -34,6 +36,9 @@ _NAMES = words("name tool_name function_name")
 _ARGUMENTS = words("arguments args input tool_args tool_kwargs parameters")
 _OUTPUTS = words("response result output content error_text")
 _LOCATIONS = words("url uri file_uri image_url image data bytes base64 content")
+
+# A message's content in the chat API: a text, or a list of texts and images.
+Content = str | list[Fields]
 
 
 @dataclass(frozen=True)
@@ -52,31 +57,24 @@ class Call:
 class Result:
     id: str | None
     name: str | None
-    content: Any
+    content: Content
 
 
 # `Fields` is a content part of the chat API.
 Part = Fields | Reasoning | Call | Result
 
 
-def named(value: Fields) -> Fields:
-    """Unlike `fold_keys`, it keeps an empty text, which differs from one that was not logged."""
-    return {snake_case(str(key)): item for key, item in value.items()}
-
-
-def first_of(fields: Fields, keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
-
-
 def id_of(fields: Fields) -> str | None:
-    given = first_of(fields, _IDS)
-    if isinstance(given, list) and given:  # Microsoft's is a run's id and the call's.
+    given = first_value(fields, _IDS)
+    if (
+        isinstance(given, list) and given
+    ):  # Microsoft's frameworks list a run's id, then the call's.
         given = given[-1]
     return str(given) if given else None
 
 
-def read_part(block: Any) -> list[Part] | None:
-    """None for a part of no known kind."""
+def read_part(block: object) -> list[Part] | None:
+    """Return None for a part of no known kind."""
     if isinstance(block, str):
         return [text_part(block)]
     if not isinstance(block, dict):
@@ -84,7 +82,8 @@ def read_part(block: Any) -> list[Part] | None:
     kind, fields = _opened(block)
     if kind in _MARKS or "cache_point" in fields:
         return []
-    if kind in _CHAT_PARTS and _is_chat_part(block, kind):
+    in_chat_form = isinstance(block.get(kind), str if kind == "refusal" else dict)
+    if kind in _CHAT_PARTS and block.get("type") == kind and in_chat_form:
         return [block]
     if _REASONING.fullmatch(kind) or fields.get("thought") is True:
         thoughts = [plain_content(fields[key]) for key in _THOUGHTS if fields.get(key)]
@@ -105,9 +104,9 @@ def read_part(block: Any) -> list[Part] | None:
             return read_parts(blocks)
         case {"part_kind": "retry-prompt", "content": errors}:
             return [text_part(text_of(errors))]
-    text = first_of(fields, _TEXTS)
+    text = first_value(fields, _TEXTS)
     if isinstance(text, dict):
-        text = first_of(text, _TEXTS)
+        text = first_value(text, _TEXTS)
     return [text_part(text)] if _TEXT.fullmatch(kind) and isinstance(text, str) else None
 
 
@@ -118,7 +117,7 @@ def is_result(block: Fields) -> bool:
     return bool(_RESULT.fullmatch(kind) or (kind == "retry_prompt" and fields.get("tool_name")))
 
 
-def read_parts(blocks: list[Any]) -> list[Part]:
+def read_parts(blocks: Sequence[object]) -> list[Part]:
     parts = []
     for block in blocks:
         if (read := read_part(block)) is None:
@@ -130,15 +129,15 @@ def read_parts(blocks: list[Any]) -> list[Part]:
     return parts
 
 
-def read_call(call: Any) -> list[Part]:
-    """An item of a list that holds only calls, so it need not say that it is one."""
+def read_call(call: object) -> list[Part]:
+    """Read an item of a list of calls, which need not say that it is a call."""
     if not isinstance(call := parsed(call), dict):
         raise lost("a tool call that is no object")
     return _call("", _opened(call)[1])
 
 
-def plain_content(value: Any) -> Any:
-    """One text, unless there are images. Many chat templates need that of a system or a tool.
+def plain_content(value: Any) -> Content:
+    """Return one text unless there are images, as many chat templates need of a system or a tool.
 
     A tool may return any JSON, so what is not wholly a list of parts is sent as JSON.
     """
@@ -162,11 +161,11 @@ def text_part(text: str) -> Fields:
     return {"type": "text", "text": text}
 
 
-def _is_json(block: Any) -> bool:
+def _is_json(block: object) -> TypeGuard[Fields]:
     return isinstance(block, dict) and block.keys() == {"json"}
 
 
-def _is_content(block: Any) -> bool:
+def _is_content(block: object) -> bool:
     if not isinstance(block, dict) or _is_json(block):
         return isinstance(block, str | dict)
     kind, fields = _opened(block)
@@ -180,15 +179,10 @@ def _is_content(block: Any) -> bool:
     return bool(_TEXT.fullmatch(kind)) and given in ([], ["text"], ["content"])
 
 
-def _is_chat_part(block: Fields, kind: str) -> bool:
-    inner = block.get(kind)
-    return block.get("type") == kind and isinstance(inner, str if kind == "refusal" else dict)
-
-
 def _opened(block: Fields) -> tuple[str, Fields]:
-    """Its kind, and its fields with those of any object that wraps them."""
-    fields = named(block)
-    kind = first_of(fields, _KINDS) or fields.get("$type")
+    """Return a part's kind, and its fields together with those of any wrapper inside it."""
+    fields = snake_keys(block)
+    kind = first_value(fields, _KINDS) or fields.get("$type")
     kind = snake_case(kind) if isinstance(kind, str) else ""
     for key in (*_WRAPPERS, *([kind] if kind == "custom" else [])):
         if isinstance(fields.get(key), dict):
@@ -200,35 +194,33 @@ def _opened(block: Fields) -> tuple[str, Fields]:
 
 
 def _has_arguments(fields: Fields) -> bool:
-    return bool(first_of(fields, _NAMES)) and first_of(fields, _ARGUMENTS) is not None
+    return bool(first_value(fields, _NAMES)) and first_value(fields, _ARGUMENTS) is not None
 
 
 def _call(kind: str, fields: Fields) -> list[Part]:
     """A call that a provider ran is named by its kind, and may hold its result."""
-    name = first_of(fields, _NAMES)
+    name = first_value(fields, _NAMES)
     if name is None and not re.fullmatch(r"|(tool|function)(_call|_use)?", kind):
         name = str(fields.get("type", kind)).removesuffix("_call").removeprefix("tool-")
     if not isinstance(name, str) or not name:
         raise lost("a tool call with no name")
-    arguments = first_of(fields, _ARGUMENTS)
+    arguments = first_value(fields, _ARGUMENTS)
     if arguments is None:
         known = (*_NAMES, *_OUTPUTS)
         given = ((key, value) for key, value in fields.items() if value is not None)
         arguments = {key: value for key, value in given if key not in known and not is_label(key)}
     call = Call(id_of(fields), name, _as_json(arguments))
-    if (output := first_of(fields, _OUTPUTS)) is None:
+    if (output := first_value(fields, _OUTPUTS)) is None:
         return [call]
     return [call, Result(call.id, name, plain_content(output))]
 
 
-def _as_json(arguments: Any) -> str:
+def _as_json(arguments: object) -> str:
     """vLLM parses the arguments for the chat template, and refuses what is not JSON."""
     if isinstance(arguments, str):
-        try:
+        with contextlib.suppress(ValueError):
             if not arguments or isinstance(json.loads(arguments), dict):
                 return arguments
-        except ValueError:
-            pass
     found = parsed(arguments)
     return text_of(found if isinstance(found, dict) else {"input": arguments})
 
@@ -238,18 +230,18 @@ def _result(kind: str, fields: Fields) -> Result:
     if fields.keys().isdisjoint(_OUTPUTS) and not may_be_empty:
         raise lost("a tool's result that was logged without its text")
     origin = fields.get("origin")  # Haystack repeats the call.
-    call = named(origin) if isinstance(origin, dict) else fields
-    output, name = first_of(fields, _OUTPUTS), first_of(call, _NAMES)
+    call = snake_keys(origin) if isinstance(origin, dict) else fields
+    output, name = first_value(fields, _OUTPUTS), first_value(call, _NAMES)
     content = "" if output is None else plain_content(output)
     return Result(id_of(call), name if isinstance(name, str) else None, content)
 
 
 def _image(kind: str, fields: Fields) -> Fields:
     if isinstance(source := fields.get("source"), dict):
-        fields = fields | named(source)
-    media_type = first_of(fields, ("mime_type", "media_type", "image_mimetype"))
+        fields = fields | snake_keys(source)
+    media_type = first_value(fields, ("mime_type", "media_type", "image_mimetype"))
     is_image = "image" in f"{kind} {media_type} {fields.get('modality')}"
-    if not is_image or not isinstance(url := first_of(fields, _LOCATIONS), str):
+    if not is_image or not isinstance(url := first_value(fields, _LOCATIONS), str):
         raise lost(f'a "{kind}" part')
     if ":" not in url[:20]:
         url = f"data:{media_type or 'image/' + str(fields.get('format', 'jpeg'))};base64,{url}"

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .fields import text_of
+from .fields import Fields, text_of
 
-Conversation = list[dict[str, Any]]
-# /v1/completions would ignore these, or read them as something else.
+Conversation = list[Fields]
+# /v1/completions would ignore these fields, or read them as something else.
 CHAT_ONLY = ("tools", "tool_choice", "chat_template_kwargs", "logprobs", "top_logprobs")
 
 
 @dataclass(frozen=True)
 class Prompt:
     messages: Conversation
-    # Its place in the file. Outputs name a prompt by this, and so need not quote it.
+    # Its place in the file, such as "line 3". Reports name a prompt by this, and do not quote it.
     where: str
+    # The right answer, against which `verify` marks the output.
     answer: str | None = None
     # The record's other request fields, as /v1/chat/completions takes them.
     extra: Mapping[str, Any] = field(default_factory=dict)
@@ -23,7 +24,7 @@ class Prompt:
     answer_tokens: int | None = None
     # Unix time, in seconds.
     arrived_at: float | None = None
-    # The same for turns that are sent one after the other.
+    # Prompts with the same value are turns of one conversation, and are sent one after the other.
     conversation: str | None = None
     # A /v1/completions request, which takes no chat template. Its one message holds text or ids.
     raw: bool = False
@@ -32,5 +33,5 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        """The last turn."""
+        """The text of the last turn."""
         return text_of(self.messages[-1].get("content"))

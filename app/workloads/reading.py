@@ -9,15 +9,14 @@ from typing import Any
 
 from ..errors import UsageError
 from ..utils.text import printable
+from .faults import SHAPES, BadFile, BadRecord, NoRequest
 from .fields import Fields
-from .files import read_records
-from .prompt import Prompt
-from .recordings import is_recorded, recorded_prompts
-from .records import SHAPES, BadFile, BadRecord, NoRequest
-from .shapes import layers_of, prompts_of
+from .files import read_rows
+from .hub import find
+from .logs import layers_of, split_traces
+from .prompt import Conversation, Prompt
+from .requests import Converter
 from .times import Clock
-from .traces import spans_of
-from .turns import Turns
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +26,30 @@ _FAULTS_NAMED = 5
 _FIELDS_NAMED = 30
 
 
+def open_workload(name: str) -> "Reading":
+    return Reading(find(name))
+
+
+def read_workload(name: str) -> list[Prompt]:
+    """Return every request of a workload that is known to be small."""
+    reading = open_workload(name)
+    prompts = [prompt for requests in reading for prompt in requests]
+    reading.warn()
+    return prompts
+
+
+def load_workload(name: str) -> list[Conversation]:
+    return [prompt.messages for prompt in read_workload(name)]
+
+
 class Reading:
     def __init__(self, path: Path) -> None:
-        self.requests = 0
-        self.timed_requests = 0
+        self.path = path
+        self.requests = self.timed_requests = 0
         self.clock = Clock(self._all_layers)
-        self._path = path
-        self._turns = Turns()
-        self._good = 0
-        self._bad = 0
-        self._unasked = 0
-        self._as_tokens: Counter[str] = Counter()
+        self._converter = Converter(self.clock)
+        # How many records are good, are bad, and ask for no text.
+        self._good = self._bad = self._unasked = 0
         self._faults: list[str] = []
         self._first_unasked = ""
         self._unsent: Counter[str] = Counter()
@@ -50,72 +62,61 @@ class Reading:
         return (prompts for _, prompts in self.with_records())
 
     def with_records(self) -> Iterator[tuple[Any, list[Prompt]]]:
-        """Each record, and its requests. At the end, it refuses a file that is mostly bad."""
-        for where, record in spans_of(read_records(self._path)):
+        """Yield each record with its requests. At the end, refuse a file that is mostly bad."""
+        for where, record in split_traces(read_rows(self.path)):
             unsent: set[str] = set()
             try:
-                if isinstance(record, BadRecord):
-                    raise record
-                prompts = self._prompts_of(record, where, unsent)
+                prompts = self._converter.prompts_of(record, where, unsent)
             except BadFile as error:
-                raise UsageError(f"{self._path}, {error}") from error
+                raise UsageError(f"{self.path}, {error}") from error
+            except NoRequest as reason:
+                self._unasked += 1
+                self._first_unasked = self._first_unasked or f"{where}: {reason}"
             except BadRecord as fault:
-                self._skip(where, fault)
+                self._count_bad(where, str(fault))
             except RecursionError:
-                self._skip(where, BadRecord("this record is nested too deeply. Flatten it."))
+                self._count_bad(where, "this record is nested too deeply. Flatten it.")
             else:
-                self._count(prompts, unsent)
+                self._count_good(prompts, unsent)
                 yield record, prompts
         if self._bad > self._good:
             raise self._refusal(f"{self._bad:,} of {self._bad + self._good:,} records are bad")
         if not self._good:
             first = f" At {self._first_unasked}" if self._unasked else ""
-            raise UsageError(f"{self._path} holds no prompts.{first} {SHAPES}")
+            raise UsageError(f"{self.path} holds no prompts.{first} {SHAPES}")
 
     def warn(self) -> None:
-        warnings = []
+        for warning in self._warnings():
+            logger.warning("%s", printable(f"{self.path}: {warning}"))
+
+    def _warnings(self) -> Iterator[str]:
         if self._bad:
             faults = " ".join(f"At {fault}" for fault in self._faults)
             records = self._good + self.skipped
-            warnings.append(f"bad records are skipped: {self._bad:,} of {records:,}. {faults}")
+            yield f"bad records are skipped: {self._bad:,} of {records:,}. {faults}"
         if self._unasked:
-            warnings.append(
+            yield (
                 f"records that ask for no text are left out: {self._unasked:,}, "
                 f"the first at {self._first_unasked}"
             )
-        if self._as_tokens:
-            warnings.append(
+        if models := self._converter.sent_as_tokens:
+            yield (
                 "recorded requests that have no form in chat are sent as their prompts' token ids: "
-                f"{self._as_tokens.total():,}. Only {', '.join(self._as_tokens)} can read those."
+                f"{models.total():,}. Only {', '.join(models)} can read those."
             )
         if self.clock.fault:
-            warnings.append(
-                f"records whose time cannot be read: {self.clock.faults:,}. At {self.clock.fault}"
-            )
+            yield f"records whose time cannot be read: {self.clock.faults:,}. At {self.clock.fault}"
         if self._unsent:
             fields = ", ".join(f"{name} ({n:,})" for name, n in self._unsent.most_common())
-            warnings.append(f"these fields are not replayed, in this many records: {fields}.")
-        for warning in warnings:
-            logger.warning("%s", printable(f"{self._path}: {warning}"))
-
-    def _prompts_of(self, record: Any, where: str, unsent: set[str]) -> list[Prompt]:
-        def convert(record: Any) -> list[Prompt]:
-            return prompts_of(record, where, self._turns, self.clock, unsent)
-
-        if not is_recorded(record, where):
-            return convert(record)
-        prompts, as_tokens = recorded_prompts(record, where, unsent, convert)
-        if as_tokens:
-            self._as_tokens[str(record.get("target"))[:100]] += 1
-        return prompts
+            yield f"these fields are not replayed, in this many records: {fields}."
 
     def _all_layers(self) -> Iterator[list[Fields]]:
-        """A second pass, which a pipe does not allow."""
-        for _, record in spans_of(read_records(self._path)) if self._path.is_file() else ():
+        """Read the file a second time, unless it is a pipe."""
+        for _, record in split_traces(read_rows(self.path)) if self.path.is_file() else ():
             with contextlib.suppress(BadRecord, RecursionError):
                 yield layers_of(record)
 
-    def _count(self, prompts: list[Prompt], unsent: set[str]) -> None:
+    def _count_good(self, prompts: list[Prompt], unsent: set[str]) -> None:
         self._good += 1
         self.requests += len(prompts)
         self.timed_requests += len(prompts) if prompts[0].arrived_at is not None else 0
@@ -123,19 +124,15 @@ class Reading:
             named = name in self._unsent or len(self._unsent) < _FIELDS_NAMED
             self._unsent[name if named else "others"] += 1
 
-    def _skip(self, where: str, fault: BadRecord) -> None:
-        if isinstance(fault, NoRequest):
-            self._unasked += 1
-            self._first_unasked = self._first_unasked or f"{where}: {fault}"
-            return
+    def _count_bad(self, where: str, fault: str) -> None:
         self._bad += 1
+        if self._faults:  # Only the first fault keeps its cure, so that the warning stays short.
+            fault = fault.partition(". ")[0].removesuffix(".") + "."
         if len(self._faults) < _FAULTS_NAMED:
-            # Only the first has its fix, to keep the warning short.
-            cause = str(fault).partition(". ")[0].removesuffix(".") + "." if self._faults else fault
-            self._faults.append(f"{where}: {cause}")
+            self._faults.append(f"{where}: {fault}")
         if self._bad == _HOPELESS and not self._good:
             raise self._refusal(f"The first {_HOPELESS:,} records are bad")
 
     def _refusal(self, extent: str) -> UsageError:
-        text = f"{self._path}, {self._faults[0]}"
+        text = f"{self.path}, {self._faults[0]}"
         return UsageError(printable(f"{text} {extent}." if self._bad > 1 else text))

@@ -1,12 +1,18 @@
 """Choose requests from a workload that is too large to hold."""
 
 import heapq
+import logging
 import math
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from ..errors import UsageError
+from ..utils.text import printable
 from .prompt import Prompt
+from .reading import Reading, open_workload
+
+logger = logging.getLogger(__name__)
 
 # Turns are drawn in runs of this many. Whole conversations would leave a small sample with only
 # one or two, and single turns would never meet the prefix cache as they do in production.
@@ -32,19 +38,47 @@ class Workload:
         return f"{text}; records skipped: {self.skipped:,}" if self.skipped else text
 
 
-def first(records: Requests, count: int) -> list[Prompt]:
-    """The rest are read too, so that they are counted."""
+def sample_workload(
+    name: str, count: int, *, seed: int = 0, in_order: bool = False, contiguous: bool = False
+) -> Workload:
+    """Draw at most `count` requests. `contiguous` takes consecutive arrivals, sorted by time."""
+    reading = open_workload(name)
+    path, method = reading.path, "the first in order" if in_order else f"drawn with seed {seed}"
+    if not contiguous:
+        prompts = _first(reading, count) if in_order else _drawn(reading, count, seed)
+    elif in_order:
+        prompts, method = _window(reading, count), "the earliest arrivals"
+    elif path.is_file() or path.is_dir():
+        prompts = _window(Reading(path), count, _window_start(reading, count, seed))
+        method = f"consecutive arrivals, {method}"
+    else:
+        raise UsageError(f"A pipe such as {path} cannot be read twice for its times. Name a file.")
+    if contiguous and reading.clock.fault and reading.clock.faults >= reading.timed_requests:
+        raise UsageError(printable(f"{path}, {reading.clock.fault}"))
+    reading.warn()
+    if contiguous and not reading.timed_requests:
+        raise UsageError(
+            f"The workload {name} has no arrival times for --arrivals to replay. Use --rate, "
+            'give each record a "timestamp", or record traffic with `draftgate serve --record DIR`.'
+        )
+    if contiguous and (untimed := reading.requests - reading.timed_requests):
+        logger.warning("%s: requests with no time are left out: %d.", printable(name), untimed)
+    return Workload(prompts, reading.requests, reading.skipped, method)
+
+
+def _first(records: Requests, count: int) -> list[Prompt]:
+    """Read the other records too, so that they are counted."""
     prompts: list[Prompt] = []
     for requests in records:
         prompts += requests[: count - len(prompts)]
     return prompts
 
 
-def drawn(records: Requests, count: int, seed: int) -> list[Prompt]:
-    """The runs with the lowest random keys, so a smaller sample is a prefix of a larger one."""
+def _drawn(records: Requests, count: int, seed: int) -> list[Prompt]:
+    """Keep the runs with the lowest random keys, so that a small sample starts a larger one."""
     key = random.Random(seed).random
     runs = (run for requests in records for run in _runs(requests))
-    return first(heapq.nsmallest(count, runs, key=lambda _: key()), count)
+    return _first(heapq.nsmallest(count, runs, key=lambda _: key()), count)
 
 
 def _runs(requests: list[Prompt]) -> Iterator[list[Prompt]]:
@@ -58,8 +92,8 @@ def _runs(requests: list[Prompt]) -> Iterator[list[Prompt]]:
             yield [replace(prompt, conversation=run[0].where) for prompt in run]
 
 
-def window_start(records: Requests, count: int, seed: int) -> tuple[float, int]:
-    """A random arrival that `count` - 1 others follow, or else the earliest."""
+def _window_start(records: Requests, count: int, seed: int) -> tuple[float, int]:
+    """Choose a random arrival that `count` - 1 others follow, or else the earliest."""
     chance = random.Random(seed).random
     latest: list[tuple[tuple[float, int], bool]] = []
     start, candidates = _EARLIEST, 0
@@ -73,7 +107,7 @@ def window_start(records: Requests, count: int, seed: int) -> tuple[float, int]:
     return start
 
 
-def window(records: Requests, count: int, start: tuple[float, int] = _EARLIEST) -> list[Prompt]:
+def _window(records: Requests, count: int, start: tuple[float, int] = _EARLIEST) -> list[Prompt]:
     later = (arrival for arrival in _arrivals(records) if arrival[0] >= start)
     return [prompt for _, prompt in heapq.nsmallest(count, later, key=lambda one: one[0])]
 

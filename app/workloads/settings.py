@@ -1,12 +1,34 @@
-"""A request's fields other than its messages, as /v1/chat/completions takes them."""
+"""Convert a request's sampling settings and tools to those of /v1/chat/completions."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .fields import SYSTEM, Fields, integer_of, is_bookkeeping, number_of, object_of, parsed, words
+from .faults import require_kept
+from .fields import (
+    SYSTEM,
+    Fields,
+    first_value,
+    integer_of,
+    number_of,
+    object_of,
+    parsed,
+    snake_keys,
+    words,
+)
 
+# Fields that say who asked, or what came back. They do not change the work of a request.
+_BOOKKEEPING = re.compile(
+    r"|(.*_)?(id|ids|idx|index|key|token|secret|url|time|at|name|cost|status|latency|ms|type)"
+    r"|(.*_)?(answers?|solutions?|outputs?|responses?|completions?|references?|labels?|usage)"
+    r"|(prompt|input|total)_tokens|usage_details|model|stream|stream_options|user|store|metadata"
+    r"|headers|extra_headers|authorization|timeout|max_retries|service_tier|safety_identifier"
+    r"|cache_control|anthropic_version|method|route|path|endpoint|object|version|tags|source"
+    r"|category|subject|level|difficulty|split|language|code|entry_point|(.*_)?test(_.*)?"
+)
+_SCHEMAS = words("parameters input_schema parameters_json_schema parameter_definitions schema")
 # Objects in which logs and other APIs keep the settings.
-GROUPS = words(
+_GROUPS = words(
     "model_parameters optional_params invocation_params sampling_params generation_config "
     "inference_config parameters params options settings extra_body output_config config "
     "model_settings model_kwargs kwargs tool_config function_calling_config"
@@ -24,18 +46,18 @@ _RENAMED = {
     "format": "response_format",
     "effort": "reasoning_effort",
 }
-# Langfuse's unset length is inf, and OpenTelemetry's empty list reaches it as an object.
-_UNSET: tuple[Any, ...] = ([], {}, "[]", "{}", "null", "None", "inf", '{"arrayValue":{}}')
+# These mean that a setting is absent. The last two are Langfuse's, for a length and for a list.
+_UNSET: tuple[object, ...] = ([], {}, "[]", "{}", "null", "None", "inf", '{"arrayValue":{}}')
 
-# It gives None for a value that the field does not take.
-Convert = Callable[[Any], Any]
+# A converter returns None for a value that its field does not take.
+Convert = Callable[[object], Any]
 
 
 def _at_least(least: int, convert: Convert) -> Convert:
     return lambda value: n if (n := convert(value)) is not None and n >= least else None
 
 
-def _flag(value: Any) -> bool | None:
+def _flag(value: object) -> bool | None:
     return {"true": True, "false": False}.get(str(value).strip().lower())
 
 
@@ -43,11 +65,11 @@ def _of_type(*kinds: type) -> Convert:
     return lambda value: found if isinstance(found := parsed(value), kinds) else None
 
 
-def _text(value: Any) -> str | None:
+def _text(value: object) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _response_format(value: Any) -> Fields | None:
+def _response_format(value: object) -> Fields | None:
     match value := parsed(value):
         case {"type": "json_schema", "schema": _}:  # Only chat nests the schema.
             schema = {key: item for key, item in value.items() if key != "type"}
@@ -59,13 +81,13 @@ def _response_format(value: Any) -> Fields | None:
     return None
 
 
-def _prediction(value: Any) -> Fields | None:
+def _prediction(value: object) -> Fields | None:
     if isinstance(found := parsed(value), dict) and found.get("type") == "content":
         return found
     return {"type": "content", "content": value} if isinstance(value, str) else None
 
 
-def _tool_choice(value: Any) -> Any:
+def _tool_choice(value: object) -> object:
     match parsed(value):
         case ("auto" | "none" | "required" as kind) | {"type": "auto" | "none" as kind}:
             return kind
@@ -114,7 +136,7 @@ _CONVERSIONS: dict[str, Convert] = {
     ),
     **dict.fromkeys(words("stop_token_ids allowed_token_ids bad_words documents"), _of_type(list)),
     **dict.fromkeys(words("reasoning_effort cache_salt chat_template truncation_side"), _text),
-    # A flag in chat, and a number in completions.
+    # This is a flag in chat, and a number in completions.
     "logprobs": lambda value: integer_of(value) if _flag(value) is None else _flag(value),
     "stop": lambda value: _of_type(list)(value) or _text(value),
     "tools": _of_type(list),
@@ -125,15 +147,19 @@ _CONVERSIONS: dict[str, Convert] = {
 SETTINGS = frozenset(_CONVERSIONS)
 
 
-def chat_settings(fields: Fields, unsent: set[str], *, name_unknown: bool) -> Fields:
-    """What cannot be sent is named in `unsent`. A log's own columns need not be."""
+def is_bookkeeping(name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(name[:100]))
+
+
+def chat_settings(fields: Fields, unsent: set[str], *, name_unknown: bool = False) -> Fields:
+    """A setting with a wrong value goes in `unsent`, and with `name_unknown` other fields too."""
     settings: Fields = {}
-    # A stable sort, which lets max_completion_tokens override max_tokens, as vLLM does.
+    # Other names come last, so that max_completion_tokens overrides max_tokens, as in vLLM.
     for key in sorted(fields, key=_RENAMED.__contains__):
         value, name = fields[key], _RENAMED.get(key, key)
         if value in _UNSET:
             continue
-        if key in (*GROUPS, "text", "reasoning") and (group := object_of(value)):
+        if key in (*_GROUPS, "text", "reasoning") and (group := object_of(value)):
             settings = chat_settings(group, unsent, name_unknown=True) | settings
         elif name not in _CONVERSIONS:
             if name_unknown and not is_bookkeeping(key) and key not in SYSTEM:
@@ -151,18 +177,70 @@ def chat_settings(fields: Fields, unsent: set[str], *, name_unknown: bool) -> Fi
 
 
 def with_groups(fields: Fields, depth: int = 0) -> Iterator[Fields]:
-    """The fields, then each object of settings inside them."""
+    """Yield the fields, then each object of settings inside them."""
     yield fields
-    for key in GROUPS if depth < _DEEPEST else ():
+    for key in _GROUPS if depth < _DEEPEST else ():
         if key in fields:
             yield from with_groups(object_of(fields[key]), depth + 1)
 
 
 def other_fields(fields: Fields) -> Fields:
-    """Those that are no setting, at any depth."""
+    """Return the fields that are no setting, at any depth."""
     return {
         key: value
         for group in with_groups(fields)
         for key, value in group.items()
-        if _RENAMED.get(key, key) not in SETTINGS and not (key in GROUPS and object_of(value))
+        if _RENAMED.get(key, key) not in SETTINGS and not (key in _GROUPS and object_of(value))
     }
+
+
+def with_chat_tools(settings: Fields, unsent: set[str]) -> Fields:
+    """vLLM refuses an empty list of tools, and a choice among none."""
+    tools = [tool for given in settings.get("tools", []) for tool in _chat_tools(given, unsent)]
+    if tools:
+        return settings | {"tools": tools}
+    if settings.get("tool_choice", "auto") not in ("auto", "none"):
+        unsent.add("tool_choice")
+    return {key: value for key, value in settings.items() if key not in ("tools", "tool_choice")}
+
+
+def _chat_tools(tool: object, unsent: set[str]) -> list[Fields]:
+    """Convert one entry of `tools`, which for Gemini declares several."""
+    given = parsed(tool)
+    fields = snake_keys(given) if isinstance(given, dict) else {}
+    described = first_value(fields, ("description", *_SCHEMAS)) is not None
+    match fields:
+        case {"function_declarations": list(several)} | {"tools": list(several)}:
+            return [one for entry in several for one in _chat_tools(entry, unsent)]
+        case {"tool_spec": dict(inner)} | {"tool": {"json_schema": inner}}:
+            return _chat_tools(inner, unsent)
+        case {"function": dict()}:
+            return [{"type": "function", **given}]
+        case {"name": _} if described or fields.get("type", "function") == "function":
+            sent = {"type": "function", "function": _function(fields)}
+            require_kept(fields, sent, "tools", only_prose=True)
+            return [sent]
+        case {"type": "function"}:
+            return [given]
+    # The provider runs this tool, such as a web search, so the request has no definition of it.
+    require_kept(given, [], "tools", only_prose=True)
+    unsent.add(f"{fields.get('type', 'other')} tools")
+    return []
+
+
+def is_tool_definition(value: object) -> bool:
+    match value:
+        case {"type": "function", "function": dict()} | {"function_declarations": list()}:
+            return True
+        case {"name": _, "input_schema": _} | {"name": _, "description": _, "parameters": _}:
+            return True
+    return False
+
+
+def _function(fields: Fields) -> Fields:
+    given = ("name", "description", "strict")
+    function = {key: fields[key] for key in given if fields.get(key) is not None}
+    match parsed(first_value(fields, _SCHEMAS)):
+        case {"json": schema} | {"jsonSchema": schema} | schema if schema:
+            function["parameters"] = parsed(schema)
+    return function

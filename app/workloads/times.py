@@ -5,7 +5,8 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any
+
+from dateutil import parser
 
 from .fields import Fields, integer_of, number_of, words
 
@@ -13,7 +14,7 @@ TIMES = words(
     "arrived_at arrival_time start_time start_time_unix_nano started_at request_time received_at "
     "timestamp timestamp_ms time ts created_at created datetime date_time date"
 )
-_FIX = "Write the times as ISO 8601, like 2026-01-31T09:00:00Z."
+_CURE = "Write the times as ISO 8601, like 2026-01-31T09:00:00Z."
 # Hours from UTC. A name that stands for several zones, such as IST, is left out.
 _ZONES = {
     **dict.fromkeys(words("UTC UT GMT Z WET"), 0),
@@ -21,7 +22,7 @@ _ZONES = {
     **{"BST": 1, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "MSK": 3},
     **{"SGT": 8, "HKT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13},
 }
-# What dateutil would refuse or misread.
+# dateutil would refuse or misread these spellings.
 _RESPELLINGS = (
     (r"\(.*\)$| m=\S+$|^\[|\]$|@", " "),  # From JavaScript, Go, Apache and Kibana.
     (r"(GMT|UTC)(?=[+-]\d)", " "),  # dateutil would turn the sign round, as POSIX does.
@@ -35,7 +36,7 @@ _ORDERS = frozenset((_DAY_FIRST, _MONTH_FIRST, _YEAR_FIRST))
 
 
 class BadTime(ValueError):
-    """The message is one sentence of cause and one of fix."""
+    """The message is one sentence of cause and one of cure."""
 
 
 class Clock:
@@ -58,17 +59,17 @@ class Clock:
         self.faults += fault is not None
         return None
 
-    def _seconds(self, key: str, value: Any) -> float:
+    def _seconds(self, key: str, value: object) -> float:
         readings = _readings(key, value)
         if len(set(readings.values())) > 1:
             readings = {order: readings[order] for order in self._orders & readings.keys()}
         if len(seconds := set(readings.values())) != 1:
-            raise BadTime(f"and nothing tells its day from its month. {_FIX}")
+            raise BadTime(f"and nothing tells its day from its month. {_CURE}")
         return seconds.pop()
 
     @functools.cached_property
     def _orders(self) -> frozenset[int]:
-        """Those in which all of the file's dates can be read."""
+        """The orders of day, month and year in which all of the file's dates can be read."""
         orders = _ORDERS
         for layers in self._whole_file():
             for key, value in _times(layers):
@@ -77,7 +78,7 @@ class Clock:
         return orders
 
 
-def _times(layers: list[Fields]) -> Iterator[tuple[str, Any]]:
+def _times(layers: list[Fields]) -> Iterator[tuple[str, object]]:
     for fields in reversed(layers):
         for key in TIMES:
             if (value := fields.get(key)) is None:
@@ -89,33 +90,31 @@ def _times(layers: list[Fields]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _readings(key: str, value: Any) -> dict[int, float]:
-    """Unix time, for each order of day, month and year in which the value can be read."""
+def _readings(key: str, value: object) -> dict[int, float]:
+    """Return the Unix time for each order of day, month and year in which the value can be read."""
     match value:
         case {"$date": inner} | {"$numberLong": inner}:  # MongoDB.
             return _readings(key, inner)
         case {"seconds": int(seconds), "nanos": int(nanos)}:
             value = seconds + nanos / 10**9 if abs(seconds) + abs(nanos) < 10**12 else None
     text = str(value).strip(' "')[:100]
-    # 20260131090000 is no Unix time of this century, in any unit.
-    compact = re.fullmatch(r"20\d{12}" if "date" not in key else r"20\d{6}(\d{6})?", text)
-    if not compact and (number := number_of(value)) is not None:
-        return dict.fromkeys(_ORDERS, _unix_time(key, value, number))
-    if not compact and (number := integer_of(value)) is not None and number < 10**20:
-        return dict.fromkeys(_ORDERS, _unix_time(key, value, number))
-    with contextlib.suppress(ValueError, OverflowError):
-        if not compact:
+    # 20260131090000 is a date, since it is no Unix time of this century in any unit.
+    if not re.fullmatch(r"20\d{6}(\d{6})?" if "date" in key else r"20\d{12}", text):
+        number = number_of(value)
+        if number is not None or ((number := integer_of(value)) is not None and number < 10**20):
+            return dict.fromkeys(_ORDERS, _unix_time(key, value, number))
+        with contextlib.suppress(ValueError, OverflowError):  # This is far faster than dateutil.
             return dict.fromkeys(_ORDERS, _timestamp(datetime.fromisoformat(text)))
     return _spelt(text)
 
 
-def _unix_time(key: str, value: Any, number: float) -> float:
+def _unix_time(key: str, value: object, number: float) -> float:
     if key.endswith("_ms"):
         return number / 1000
-    if isinstance(value, str) and 40_000 < number < 55_000 and "date" in key:
-        raise BadTime(f"a spreadsheet's count of days, which it saves rounded. {_FIX}")
     if isinstance(value, str) and 40_000 < number < 55_000:
-        raise BadTime(f"which may be a spreadsheet's count of days, or seconds. {_FIX}")
+        if "date" in key:
+            raise BadTime(f"a spreadsheet's count of days, which it saves rounded. {_CURE}")
+        raise BadTime(f"which may be a spreadsheet's count of days, or seconds. {_CURE}")
     while number > 1e11:  # In seconds, that is after the year 5000: it is ms, µs or ns.
         number /= 1000
     return number
@@ -124,9 +123,11 @@ def _unix_time(key: str, value: Any, number: float) -> float:
 def _spelt(text: str) -> dict[int, float]:
     for pattern, spelling in _RESPELLINGS:
         text = re.sub(pattern, spelling, text).strip()
-    moment = _parse(text, 2000)
-    if moment != _parse(text, 2004):  # What is missing has come from the default.
-        raise BadTime(f"which is not a whole date. {_FIX}")
+    # dateutil fills in what is missing from a default, so two defaults show a partial date.
+    moment = _parse(text, datetime(2000, 1, 1))
+    if moment != _parse(text, datetime(2004, 3, 2)):
+        raise BadTime(f"which is not a whole date. {_CURE}")
+    # dateutil would guess the order of 01/02/2026, so each order that is possible is kept.
     if not (numbers := re.search(r"(?<![\d:./-])(\d\d?)([./-])(\d\d?)\2(\d\d(?:\d\d)?)\b", text)):
         return dict.fromkeys(_ORDERS, _timestamp(moment))
     first, second, last = (int(numbers[group]) for group in (1, 3, 4))
@@ -141,21 +142,18 @@ def _spelt(text: str) -> dict[int, float]:
     return readings or dict.fromkeys(_ORDERS, _timestamp(moment))
 
 
-def _parse(text: str, year: int) -> datetime:
-    from dateutil import parser
-
-    default = datetime(year, 1, 1) if year == 2000 else datetime(year, 3, 2)
+def _parse(text: str, default: datetime) -> datetime:
     try:
         return parser.parse(text, default=default, tzinfos=_offset)
     except BadTime:
         raise
     except (ValueError, ArithmeticError):
-        raise BadTime(f"which is no date. {_FIX}") from None
+        raise BadTime(f"which is no date. {_CURE}") from None
 
 
 def _offset(name: str | None, seconds: int | None) -> int:
     if seconds is None and name and name not in _ZONES:
-        raise BadTime(f"and {name} does not name one time zone. {_FIX}")
+        raise BadTime(f"and {name} does not name one time zone. {_CURE}")
     if seconds is not None and abs(seconds) >= 24 * 3600:
         raise ValueError
     return 3600 * _ZONES.get(name or "UTC", 0) if seconds is None else seconds

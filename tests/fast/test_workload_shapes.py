@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gzip
 import io
 import json
 import random
@@ -309,6 +310,13 @@ def test_a_recorded_request_may_be_larger_than_any_other_record(tmp_path):
     line = recorded("/v1/completions", {"prompt": "x" * (17 << 20)}, 1)
     (tmp_path / new_file_name()).write_bytes(line)
     assert [len(prompt.text) for prompt in read_workload(str(tmp_path))] == [17 << 20]
+
+
+@pytest.mark.parametrize("name", [f"{new_file_name()}.gz", "renamed.jsonl.gz"])
+def test_a_long_line_of_a_packed_recording_is_one_request(write, name):
+    line = recorded("/v1/completions", {"prompt": "x" * (3 << 20)}, 1)
+    (prompt,) = read_workload(write(gzip.compress(line), name))
+    assert (len(prompt.text), prompt.answer_tokens) == (3 << 20, 1)
 
 
 def test_an_empty_folder_and_a_later_recording_get_their_cause(tmp_path):

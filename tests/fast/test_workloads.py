@@ -14,6 +14,7 @@ from fastapi import FastAPI, Response
 
 from app.errors import UsageError
 from app.measure.client.spec import LoadSpec
+from app.utils.files import PIECE
 from app.workloads import built_in, load_workload, read_workload, sample_workload
 from app.workloads.answers import is_right
 from tests.support import ENVIRON, as_saved, shared_data
@@ -176,7 +177,6 @@ def test_a_table_reads_with_any_separator(write, text):
         ("w.csv", 'prompt,id\na,1\n"b,2\nc,3\n', "line 3: a quotation mark"),
         ("w.txt", "id\tmy text\n1\ta\n".encode("utf-16"), 'no column is headed "prompt"'),
         ("w.txt", "a\n".encode("utf-16")[:-1], "not whole UTF-16 text"),
-        ("w.txt", "a\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("w.jsonl.gz", gzip.compress(b'"a"', mtime=0)[:-4], "cannot be unpacked"),
         ("w.jsonl", '{"messages": [{"role": "user"}]}', "line 1: a user's message has no"),
         ("w.parquet", "PAR1", "not a whole Parquet file"),
@@ -202,6 +202,7 @@ INDENTED = json.dumps([{"prompt": text, "tags": ["x"]} for text in "abc"], inden
         ("w.json", '[\n"a",\n"c",\n', "line 4, item 3: this is not valid JSON"),
         ("w.json", '["a", "c", {"prompt": "d', "line 1, item 3: this is not valid JSON"),
         ("w.json", INDENTED.replace('"b",', '"b"'), "line 8, item 2: this is not valid JSON"),
+        ("w.json", '[{\n "prompt": "a"\n}, {\n "prompt": "c"\n}, {\n "tags": [\n  "x"', "item 3"),
         ("w.jsonl", '"a"\n{"prompt":\n{"prompt": "c"}\n', "line 2: this is not valid JSON"),
         ("w.jsonl", '"a"\n[INFO] "started"\n"c"', "line 2: this is not valid JSON"),
         ("w.jsonl", '"a"\n2026-01-01 "started"\n"c"', "line 2: this is not valid JSON"),
@@ -221,6 +222,7 @@ def test_one_bad_record_is_skipped_counted_and_named(write, caplog, name, conten
     [
         ('id\tprompt\r\n1\ta, b\r\n2\t"c\nd"\r\n'.encode("utf-16"), ["a, b", "c\nd"]),
         ('Prompt\r\na, b\r\n"c\nd"\r\n'.encode("utf-16"), ["a, b", "c\nd"]),
+        ("a\nb\n".encode("utf-16-le"), ["a", "b"]),
         ("My prompts\t\nid\tprompt\n1\ta\n", ["a"]),
         ('{"prompt": "a"}\n{"prompt": "b"}\n', ["a", "b"]),
         ('pt": "z"}\n{"prompt": "a"}\n{"prompt": "b"}\n', ["a", "b"]),
@@ -244,6 +246,31 @@ def test_records_are_found_in_a_list_and_in_an_object_of_any_size(write, size, i
         )
         assert [{"prompt": prompt.text} for prompt in workload.prompts] == records
         assert (workload.total, workload.skipped) == (size, 0)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '[\n  "a",\n  "b",\n]',
+        '[{"author": "user", "text": "z", "prompt": "a"}, {"prompt": "b"}]',
+        '[\n  {"prompt": "a"}\n  {"prompt": "b"}]',
+        '{"prompt": "a",\n "id": 1}\n{"prompt": "b"}',
+        '{\n "prompt": "a"\n}{\n "prompt": "b"\n}',
+        '[\n "a"\n][\n "b"\n]\n\ufeff[]',
+        '{\n "examples": [{"prompt": "z"}],\n "prompt": "a"\n}\n"b"',
+    ],
+)
+def test_json_that_was_edited_by_hand_or_joined_reads_whole(write, caplog, content):
+    assert [prompt.text for prompt in read_workload(write(content, "w.json"))] == ["a", "b"]
+    assert "bad" not in caplog.text
+
+
+@pytest.mark.parametrize("padding", range(PIECE - 32, PIECE - 18))
+def test_pythons_nan_is_a_number_in_a_streamed_list_and_a_word_in_a_prompt(write, padding):
+    records = [{"prompt": "x" * padding, "id": float("nan")}]
+    records += [{"prompt": "[NaN, -Infinity]", "id": -float("inf"), "seed": 10**30, "top_p": 0.1}]
+    _, last = read_workload(write(json.dumps(records), "w.json"))
+    assert (last.text, last.extra) == ("[NaN, -Infinity]", {"seed": 10**30, "top_p": 0.1})
 
 
 @pytest.mark.parametrize(
