@@ -1,4 +1,4 @@
-"""`draftgate bench`"""
+"""`draftgate bench` measures the throughput, TTFT and TPOT of any OpenAI-compatible server."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..measure.client.arrivals import Arrivals
 from ..measure.client.spec import DEFAULT_MAX_TOKENS, LoadSpec
@@ -20,9 +20,6 @@ from .load_options import (
     requests_of,
     sample_json,
 )
-
-if TYPE_CHECKING:
-    from ..measure.bench.run import Level
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +38,14 @@ def run(argv: Sequence[str]) -> int:
 
 async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from ..measure.bench.holding import Limits, highest_held
-    from ..measure.bench.run import bench
+    from ..measure.bench.run import Level, bench
     from ..measure.client.context_filter import fitting
     from ..measure.client.endpoint import Endpoint
 
     paced = open_requests_of(args)
     requests = {} if paced else requests_of(args)
     most = max([*paced.values(), *requests.values()])
-    # In a closed loop twice as many, so that the warm-up has prompts of its own.
+    # A closed loop draws twice as many, so that the warm-up has prompts of its own.
     count = most if paced else 2 * most
     workload = read_prompts(args, count)
     key = args.api_key or os.environ.get("DRAFTGATE_API_KEY", "")
@@ -61,7 +58,11 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     load = LoadSpec(
         model, fitted.prompts, args.max_tokens, args.temperature, chat, args.ignore_eos, salt=salt
     )
-    levels = _open_levels(args, load, paced) if paced else _closed_levels(load, requests)
+    if paced:
+        levels = [Level(len(one.times), one) for one in _schedules(args, load, paced)]
+    else:
+        _warn_if_few_conversations(load, requests)
+        levels = [Level(number, concurrency) for concurrency, number in requests.items()]
     limits = Limits(args.latency_limit, args.first_token_limit)
     results = await bench(endpoint, load, levels, args.repeats, args.warm_up, limits)
 
@@ -93,24 +94,19 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _closed_levels(load: LoadSpec, requests: Mapping[int, int]) -> list["Level"]:
-    from ..measure.bench.run import Level
-
+def _warn_if_few_conversations(load: LoadSpec, requests: Mapping[int, int]) -> None:
     for concurrency, count in requests.items():
-        if (width := len(load.conversations(count))) < concurrency:
+        if (in_flight := len(load.conversations(count))) < concurrency:
             logger.warning(
-                "A conversation's turns go one by one, so these %d requests keep only %d in "
+                "A conversation's turns are sent one by one, so these %d requests keep only %d in "
                 "flight, not %d. Raise --requests.",
-                *(count, width, concurrency),
+                *(count, in_flight, concurrency),
             )
-    return [Level(count, concurrency) for concurrency, count in requests.items()]
 
 
-def _open_levels(
+def _schedules(
     args: argparse.Namespace, load: LoadSpec, requests: Mapping[float, int]
-) -> list["Level"]:
-    from ..measure.bench.run import Level
-
+) -> list[Arrivals]:
     schedules = [
         Arrivals.at_rate(load, count, pace, args.seed or 0)
         if args.rate
@@ -119,7 +115,7 @@ def _open_levels(
     ]
     seconds = args.repeats * sum(max(one.times) for one in schedules)
     logger.info("Sending the requests will take %s s.", f"{seconds:,.0f}")
-    return [Level(len(one.times), one) for one in schedules]
+    return schedules
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -131,6 +127,6 @@ def _parser() -> argparse.ArgumentParser:
     add_workload(parser)
     add_load(parser, levels=[1], min_repeats=1)
     add_limits(parser)
-    add("--model", help="(default: the first that the server lists)")
-    add("--api-key", metavar="KEY", help="(default: $DRAFTGATE_API_KEY)")
+    add("--model", help="the model to ask for (default: the first that the server lists)")
+    add("--api-key", metavar="KEY", help="the server's key (default: $DRAFTGATE_API_KEY)")
     return parser

@@ -34,16 +34,18 @@ def add_workload(parser: argparse.ArgumentParser, default: str | None = None) ->
         "--seed",
         type=int,
         metavar="N",
-        help="of the sample, and of any deployment file that is written (default 0)",
+        help="the seed of the sample, and of any deployment file that is written (default 0)",
     )
     add("--in-order", action="store_true", help="take the first requests in place of a sample")
-    add("--endpoint", choices=("chat", "completions"), default="chat", help="(default chat)")
+    add(
+        "--endpoint", choices=("chat", "completions"), default="chat", help="the API (default chat)"
+    )
     add(
         "--timeout",
         type=at_least(0.001, float),
         default=600,
         metavar="SECONDS",
-        help="silence after which a request has failed (default 600)",
+        help="a request fails if the server is silent for this long (default 600)",
     )
     add("--json", action="store_true", help="print JSON in place of the text")
 
@@ -73,18 +75,18 @@ def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], min_repeats
         "--requests",
         type=several(COUNT),
         metavar="N[,N]",
-        help="in a run, or one number for each concurrency, rate or factor (default 4 x "
-        f"concurrency, or 8; in an open loop {_OPEN_LOOP_REQUESTS}, or {_OPEN_LOOP_SECONDS} s of "
-        "--rate if that is more)",
+        help="requests in a run: one number, or one for each concurrency, rate or factor "
+        "(default: 4 x concurrency and at least 8; with --rate or --arrivals "
+        f"{_OPEN_LOOP_REQUESTS}, or {_OPEN_LOOP_SECONDS} s of --rate if that is more)",
     )
     add(
         "--max-tokens",
         type=COUNT,
         metavar="N",
-        help=f"in an answer (default: the record's length, or {DEFAULT_MAX_TOKENS})",
+        help=f"the most tokens in an answer (default: the record's, or {DEFAULT_MAX_TOKENS})",
     )
     repeats = at_least(min_repeats, int)
-    add("--repeats", type=repeats, default=3, metavar="N", help="runs of each (default 3)")
+    add("--repeats", type=repeats, default=3, metavar="N", help="runs of each load (default 3)")
     add(
         "--warm-up",
         "--warmup",
@@ -92,14 +94,19 @@ def add_load(parser: argparse.ArgumentParser, levels: Sequence[int], min_repeats
         metavar="N",
         help="short requests that are not measured (default: the concurrency)",
     )
-    add("--temperature", type=at_least(0, float), metavar="T", help="(default: the record's, or 0)")
+    add(
+        "--temperature",
+        type=at_least(0, float),
+        metavar="T",
+        help="the temperature of every request (default: each record's own, or 0)",
+    )
     add("--ignore-eos", action="store_true", help="always generate the whole length (vLLM, SGLang)")
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
     add, limit = parser.add_argument, at_least(0.001, float)
-    add("--latency-limit", type=limit, metavar="MS", help="on the p95 time per token")
-    add("--first-token-limit", type=limit, metavar="MS", help="on the p95 time to the first token")
+    add("--latency-limit", type=limit, metavar="MS", help="the highest p95 TPOT to accept")
+    add("--first-token-limit", type=limit, metavar="MS", help="the highest p95 TTFT to accept")
 
 
 def add_verification(parser: argparse.ArgumentParser) -> None:
@@ -109,14 +116,14 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
         type=at_least(VerifyOptions.samples, int),
         default=VerifyOptions.samples,
         metavar="N",
-        help="for each sampled check, at least %(default)s (the default); more find smaller faults",
+        help="samples for each check (default and minimum %(default)s); more find smaller faults",
     )
     add(
         "--tie-margin",
         type=at_least(0, float),
         default=VerifyOptions.tie_margin,
         metavar="NATS",
-        help="the widest margin that rounding may overturn (default %(default)s)",
+        help="the largest gap between logprobs that rounding may overturn (default %(default)s)",
     )
     add("--show-prompts", action="store_true", help="quote the prompts whose answers differ")
     add(
@@ -124,14 +131,14 @@ def add_verification(parser: argparse.ArgumentParser) -> None:
         type=duration,
         default=3600,
         metavar="TIME",
-        help="for an engine to become ready (default 1h)",
+        help="how long to wait for an engine to become ready (default 1h)",
     )
 
 
 def read_prompts(args: argparse.Namespace, count: int) -> Workload:
-    """A sample with spares beyond `count`, or with --arrivals that many consecutive arrivals.
+    """Draw `count` prompts and some spares, or with --arrivals `count` consecutive arrivals.
 
-    One that does not suit the flags is refused now, not once an engine has started.
+    A workload that does not suit the flags is refused now, not once an engine has started.
     """
     timed = bool(getattr(args, "arrivals", None))
     workload = sample_workload(
@@ -160,7 +167,7 @@ def sample_json(args: argparse.Namespace, workload: Workload, used: int) -> dict
 
 
 def open_requests_of(args: argparse.Namespace) -> dict[float, int]:
-    """The number of requests for each --rate, or each factor of --arrivals. Empty with neither."""
+    """Return the number of requests for each --rate or factor of --arrivals, if there are any."""
     paces = args.rate or args.arrivals or []
     counts = args.requests or [
         max(_OPEN_LOOP_REQUESTS, round(_OPEN_LOOP_SECONDS * pace) if args.rate else 0)
@@ -170,12 +177,12 @@ def open_requests_of(args: argparse.Namespace) -> dict[float, int]:
     if paces and len(counts) not in (1, len(paces)):
         raise UsageError(f"--requests takes one number, or one for each of {flag}. Match them.")
     if paces and min(counts) < 2:
-        raise UsageError("One request has no rate. Raise --requests.")
+        raise UsageError("A rate needs at least two requests. Raise --requests.")
     return dict(zip(paces, itertools.cycle(counts)))
 
 
 def requests_of(args: argparse.Namespace) -> dict[int, int]:
-    """The number of requests for each concurrency."""
+    """Return the number of requests for each concurrency."""
     levels = args.concurrency
     counts = args.requests or [max(8, 4 * level) for level in levels]
     if len(counts) not in (1, len(levels)):

@@ -407,15 +407,20 @@ def test_a_rate_over_a_servers_capacity_is_not_held(seed, rate, reason):
     ("count", "failures", "limits", "reason"),
     [
         (16, [], Limits(10, 20), None),
-        (16, [], Limits(9, 20), "the p95 time per token is 10.0 ms, over the limit of 9"),
+        (16, [], Limits(9, 20), "the p95 TPOT is 10.0 ms, over the limit of 9 ms"),
         (
             16,
             [],
             Limits(10, 19),
-            "the p95 time to the first token is 20.0 ms, over the limit of 19",
+            "the p95 TTFT is 20.0 ms, over the limit of 19 ms",
         ),
         (16, ["HTTP 503"], Limits(), "1 of its requests failed"),
-        (15, [], Limits(), "it takes 16 requests to tell. Raise --requests"),
+        (
+            15,
+            [],
+            Limits(),
+            "it takes 16 requests to tell whether a backlog grows. Raise --requests",
+        ),
     ],
 )
 def test_what_else_a_held_rate_needs(count, failures, limits, reason):

@@ -1,4 +1,4 @@
-"""The report of `bench` in words."""
+"""Render the report of `bench` as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -46,10 +46,9 @@ def _holding(report: Mapping[str, Any]) -> Iterator[str]:
     highest = next((one for one in results if one[kind] == report[f"highest_{kind}_held"]), None)
     if highest is None:
         yield f"The lowest {kind} is not held."
-    elif all(result["held"] for result in results):
-        yield f"The highest load held is {_name(highest)}. No higher one was tried."
     else:
-        yield f"The highest load held is {_name(highest)}."
+        more = " No higher one was tried." if all(result["held"] for result in results) else ""
+        yield f"The highest load held is {_name(highest)}.{more}"
 
 
 def _name(result: Summary) -> str:
@@ -61,11 +60,11 @@ def _name(result: Summary) -> str:
 
 def _table(results: Sequence[Summary]) -> list[str]:
     rows = [
-        ("", "output", "", "first token, ms", "per token, ms", "", "tokens", ""),
+        ("", "output", "", "TTFT, ms", "TPOT, ms", "acceptance", "acceptance", ""),
         (
             "requests/s" if results[0]["rate"] else "concurrency",
             "tokens/s", "spread", "median / p95", "median / p95",
-            "acceptance", "per step", "failures",
+            "rate", "length", "failures",
         ),
         *map(_row, results),
     ]  # fmt: skip

@@ -1,11 +1,12 @@
-"""What a run measured, summed up."""
+"""What one run measured, and the summary of its repeats that `bench --json` prints."""
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy
 
 from ..client.arrivals import Arrivals
 from ..client.counters import Counters
@@ -17,7 +18,7 @@ class LoadResult:
     """One pass over the requests, at one concurrency or rate."""
 
     seconds: float
-    # In the order of the requests.
+    # The samples are in the order of the requests.
     samples: list[Sample]
     failures: list[str]
     counters: Counters
@@ -32,11 +33,7 @@ class LoadResult:
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    """Between the two nearest values, as numpy does it."""
-    ordered = sorted(values)
-    place = (len(ordered) - 1) * share
-    low, high = ordered[math.floor(place)], ordered[math.ceil(place)]
-    return low + (high - low) * (place % 1)
+    return float(numpy.quantile(values, share))
 
 
 def summarise(pace: int | Arrivals, runs: Sequence[LoadResult]) -> dict[str, Any]:
@@ -74,5 +71,6 @@ def _milliseconds(seconds: Sequence[float | None]) -> dict[str, float | None]:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lay rows out as a table whose columns are aligned on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]

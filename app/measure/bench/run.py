@@ -20,6 +20,8 @@ _OPEN_LOOP_WARM_UP = 4
 
 @dataclass(frozen=True)
 class Level:
+    """One load to measure."""
+
     requests: int
     # The concurrency, or the arrival times.
     pace: int | Arrivals
@@ -43,17 +45,19 @@ async def bench(
     def salted(spec: LoadSpec) -> LoadSpec:
         return replace(spec, salt=spec.salt and f"{spec.salt}-{token_hex(4)}")
 
-    widths = [one.pace for one in levels if isinstance(one.pace, int)] or [_OPEN_LOOP_WARM_UP]
-    warm_ups = {width: width if warm_up is None else warm_up for width in widths}
-    # Last prompts first, so that the warm-up leaves the measured ones out of the prefix cache.
+    concurrencies = [one.pace for one in levels if isinstance(one.pace, int)] or [
+        _OPEN_LOOP_WARM_UP
+    ]
+    warm_ups = {one: one if warm_up is None else warm_up for one in concurrencies}
+    # The warm-up takes the last prompts, so that the measured ones stay out of the prefix cache.
     alone = [replace(prompt, conversation=None) for prompt in reversed(load.prompts)]
     lengths = [min(load.length(prompt), WARM_UP_TOKENS) for prompt in alone]
     short = replace(load, prompts=alone, lengths=lengths)
     runs: list[list[LoadResult]] = [[] for _ in levels]
     total = sum(warm_ups.values()) + repeats * sum(level.requests for level in levels)
     with tqdm(total=total, unit="request", desc="warm-up", leave=False, mininterval=0.5) as bar:
-        for width, count in warm_ups.items():
-            await run_load(endpoint, salted(short), count, width, bar.update)
+        for concurrency, count in warm_ups.items():
+            await run_load(endpoint, salted(short), count, concurrency, bar.update)
         # Each repeat visits every level, so that a drifting machine treats them alike.
         for repeat in range(repeats):
             for level, results in zip(levels, runs, strict=True):

@@ -11,9 +11,9 @@ from .spec import LoadSpec
 
 @dataclass(frozen=True)
 class Arrivals:
-    # For each request, in seconds from the start.
+    # When each request is sent, in seconds from the start.
     times: Sequence[float]
-    # Requests a second.
+    # In requests per second.
     rate: float
     # The factor by which recorded times are sped up. None at a fixed rate.
     speed: float | None = None
@@ -39,7 +39,7 @@ class Arrivals:
 
 
 def recorded_times(prompts: Sequence[Prompt]) -> list[float]:
-    """In seconds from the first."""
+    """Return each arrival in seconds from the first."""
     times = [prompt.arrived_at or 0 for prompt in prompts]
     first = min(times)
     if first == max(times):

@@ -31,7 +31,7 @@ async def fitting(
     tokens: int | None,
     chat: bool,
 ) -> Fitted:
-    """The first `count` prompts that leave room for an answer of `tokens`, or of their own length.
+    """Keep the first `count` prompts that leave room for `tokens`, or for their own answer.
 
     A server with no /tokenize is sent them all, and its refusals count as failed requests.
     """

@@ -17,7 +17,7 @@ class Counters:
     drafts: float = 0
     cache_hits: float = 0
     cache_queries: float = 0
-    # Only Draftgate has these.
+    # Only Draftgate has the fields from here on.
     accepted_by_position: tuple[float, ...] = ()
     verified_by_position: tuple[float, ...] = ()
     # Draft tokens that the lookup found in the request's text, and in its prediction.
@@ -26,7 +26,7 @@ class Counters:
     prediction_verified: float = 0
     prediction_accepted: float = 0
     lookup_errors: float = 0
-    # A gauge, so it means nothing in a sum or a difference.
+    # This is a gauge, so it means nothing in a sum or a difference.
     lookup_active: float = 0
 
     def __add__(self, other: "Counters") -> "Counters":
@@ -53,6 +53,7 @@ class Counters:
 
     @property
     def tokens_per_step(self) -> float | None:
+        """The acceptance length."""
         return _ratio(self.decode_tokens, self.decode_steps)
 
     @property
@@ -65,7 +66,7 @@ def _ratio(part: float, whole: float) -> float | None:
 
 
 def parse_counters(text: str) -> Counters | None:
-    """Draftgate's counters, or else vLLM's. None for any other server."""
+    """Read Draftgate's counters, or else vLLM's. Return None for any other server."""
     sums: defaultdict[str, float] = defaultdict(float)
     positions: defaultdict[str, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
     for family in text_string_to_metric_families(text):

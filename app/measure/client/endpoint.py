@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, as the lab sees it."""
+"""The address and key of an OpenAI-compatible server, and the clients that talk to it."""
 
 import httpx
 
@@ -41,7 +41,7 @@ class Endpoint:
         self._base = httpx.URL(scheme=parsed.scheme, netloc=parsed.netloc, path=path)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = timeout
-        self._tls = httpx.create_ssl_context()  # Slow to make, so the clients share one.
+        self._tls = httpx.create_ssl_context()  # It is slow to make, so the clients share one.
 
     @property
     def url(self) -> str:
@@ -49,7 +49,7 @@ class Endpoint:
 
     @property
     def root(self) -> str:
-        """Where the probes and the metrics are."""
+        """The URL under which the probes and the metrics are."""
         return self.url.removesuffix("/v1")
 
     def client(self) -> httpx.AsyncClient:
@@ -69,7 +69,7 @@ class Endpoint:
             response = await self._get_models()
         if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise DraftgateError(
-                f"{self.url} refused us ({describe_refusal(response)}). "
+                f"{self.url} refused the request ({describe_refusal(response)}). "
                 f"Give its key with {self._key_flag} or DRAFTGATE_API_KEY."
             )
         try:

@@ -38,7 +38,7 @@ async def run_load(
             run = _Run(endpoint, load, on_done, vllm)
             await run.on_schedule(conversations, pace.times)
         else:
-            # A client each: one shared pool scans all its connections on every request.
+            # Each has its own client, since a shared pool scans all connections on every request.
             clients = [await stack.enter_async_context(endpoint.client()) for _ in range(pace)]
             run, waiting = _Run(endpoint, load, on_done, vllm), iter(conversations)
             await asyncio.gather(*(run.in_turn(client, waiting) for client in clients))
@@ -54,6 +54,7 @@ class _Run:
     endpoint: Endpoint
     load: LoadSpec
     on_done: Callable[[], object]
+    # Whether the server has vLLM's counters, and so takes its extensions of the API.
     vllm: bool
     started: float = field(default_factory=time.perf_counter)
     answered: dict[int, Sample] = field(default_factory=dict)
@@ -74,7 +75,7 @@ class _Run:
             answered_at = 0.0
             for number in turns:
                 await asyncio.sleep(times[number] - self.now())
-                # A connection each, since the server may close an idle one just as it is reused.
+                # The connection is new, since the server may close an idle one as it is reused.
                 async with self.endpoint.client() as client:
                     due = max(times[number], answered_at)
                     history = await self._send(client, number, history, due)
@@ -95,10 +96,10 @@ class _Run:
                 raise RequestFailed(_NO_HISTORY)
             body = self.load.body(number, history or ())
             if self.vllm and body.get("tools"):
-                # vLLM's tool parsers hold text back, which would shorten the time per token.
+                # vLLM's tool parsers hold text back, which would lower the TPOT.
                 # With the token ids, each step sends a chunk.
                 body["return_token_ids"] = True
-            # A client that falls behind must not hide the wait, so latency counts from `due`.
+            # A client that falls behind must not hide the wait, so the TTFT counts from `due`.
             late = max(0, self.now() - due)
             sample = await timed_request(client, self.endpoint.url + route_of(body), body)
         except RequestFailed as failure:

@@ -2,7 +2,7 @@
 
 import re
 
-# By words of vLLM's and Draftgate's messages. The first that matches applies.
+# The patterns match vLLM's and Draftgate's messages. The first that matches gives the hint.
 _HINTS = (
     (
         r"tool.call.parser|enable.auto.tool.choice",

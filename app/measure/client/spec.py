@@ -21,12 +21,12 @@ _SET_BY_THE_CLIENT = ("model", "messages", "prompt", "stream", "stream_options")
 class LoadSpec:
     model: str
     prompts: Sequence[Prompt]
-    # For these two, None is each record's own, or else the default.
+    # Where one of these two is None, a request has its record's value, or else the default.
     max_tokens: int | None = None
     temperature: float | None = None
     chat: bool = True
     ignore_eos: bool = False
-    # A `max_tokens` for each prompt, which comes before any other.
+    # A `max_tokens` for each prompt, which overrides every other limit.
     lengths: Sequence[int] = ()
     # With a new salt, vLLM's prefix cache holds nothing from an earlier run. The requests of a run
     # share it, so a system prompt and a conversation's earlier turns are cached as in production.
@@ -45,7 +45,7 @@ class LoadSpec:
         return self.prompts[number % len(self.prompts)]
 
     def conversations(self, count: int) -> list[list[int]]:
-        """The numbers of the first `count` requests, grouped into those that go one by one."""
+        """Group the numbers of the first `count` requests by the conversation they belong to."""
         groups: dict[object, list[int]] = {}
         for number in range(count):
             name = self.prompt(number).conversation
@@ -85,7 +85,7 @@ class LoadSpec:
         return self.max_tokens or _own_length(prompt) or self.default_tokens
 
     def fields_used(self) -> tuple[dict[str, int], dict[str, int]]:
-        """How many records have each field: of those that are sent, and of those overridden."""
+        """Count the records that have each field: first those sent, then those overridden."""
         kept: Counter[str] = Counter()
         overridden: Counter[str] = Counter()
         for prompt in self.prompts:
@@ -97,7 +97,7 @@ class LoadSpec:
         return dict(sorted(kept.items())), dict(sorted(overridden.items()))
 
     def defaults_used(self) -> dict[str, int]:
-        """How many requests get each default, since neither their record nor a flag has a value."""
+        """Count the requests that get each default, because no record or flag gives a value."""
         used: Counter[str] = Counter()
         for number, prompt in enumerate(self.prompts):
             if not (self.max_tokens or _own_length(prompt)):

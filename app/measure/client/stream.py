@@ -11,7 +11,7 @@ import httpx
 from ...utils.text import printable
 from .refusals import with_hint
 
-# vLLM streams no request with one of these.
+# vLLM does not stream a request that has one of these fields.
 UNSTREAMED = ("use_beam_search", "prompt_logprobs")
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
@@ -19,7 +19,10 @@ _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 @dataclass(frozen=True)
 class Sample:
+    """The timing of one request."""
+
     tokens: int
+    # The TTFT, and the time from the first token to the last.
     first_token_seconds: float
     decode_seconds: float
     # A request with `n` has several answers, which are decoded side by side.
@@ -28,13 +31,13 @@ class Sample:
     due_seconds: float = 0
     # The first answer, without its reasoning, for the conversation's next turn.
     text: str = field(default="", repr=False)
-    # If not, the whole answer came with its first token.
+    # An answer that is not streamed comes whole, so its TTFT is all of its time.
     streamed: bool = True
 
     @property
     def seconds_per_token(self) -> float | None:
-        """By token, not by chunk: with a drafter, one chunk carries several."""
-        if not self.streamed:  # Its prefill cannot be told from its decoding.
+        """The TPOT. With a drafter one chunk carries several tokens, so it is not the ITL."""
+        if not self.streamed:  # Its prefill cannot be told from its decode.
             return self.seconds * self.answers / self.tokens if self.tokens else None
         decoded = self.tokens / self.answers - 1
         return self.decode_seconds / decoded if decoded > 0 else None
@@ -98,7 +101,7 @@ async def _as_one_event(response: httpx.Response) -> AsyncIterator[Any]:
 
 
 async def events_of(response: httpx.Response) -> AsyncIterator[Any]:
-    # Not aiter_lines(), which also splits at U+2028 and others that a model may write.
+    # aiter_lines() would also split at U+2028 and other characters that a model may write.
     pending = b""
     async for chunk in response.aiter_bytes():
         *lines, pending = (pending + chunk).split(b"\n")
