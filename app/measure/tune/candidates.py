@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -143,36 +143,19 @@ class CandidatePlanner:
         if drafter.get("method") == own.get("method"):  # It inherits the base drafter's settings.
             drafter = own | drafter
         lookup = {"lookup": "request"} | self.explicit_lookup | _lookup_of(drafter)
-        if "lookup" in drafter:  # A candidate that sets a mode is measured only in that mode.
-            drafter, lookup = drafter | lookup, {"lookup": "off"}
-        else:
-            drafter = _without_lookup(drafter)
+        # A candidate that sets a mode is measured only in that mode. Any other is swept without
+        # the lookup, and gets it later if it leads.
+        sets_mode = "lookup" in drafter
+        drafter = drafter | lookup if sets_mode else _without_lookup(drafter)
+        tries_lookup = not sets_mode and lookup["lookup"] != "off"
         fixed_k, max_k = drafter.pop(_K, None), drafter.pop(_MAX_K, own.get(_MAX_K))
-        method = drafters.find(drafter.get("method") or "unknown")
-        try:
-            validated = Drafter.model_validate({k: v for k, v in drafter.items() if v is not None})
-            validated.speculative_config()
-        except (drafters.DrafterError, ValidationError) as error:
-            raise UsageError(
-                f"The candidate {method.name} "
-                f"{'takes no' if drafter.get('model') else 'needs a'} checkpoint. "
-                "Write METHOD or METHOD:MODEL, as in ngram or eagle3:owner/name."
-            ) from error
 
-        deployment = with_engine(self.base, spec.engine).model_copy(update={"drafter": validated})
-        kind = NO_CHECKPOINT if method.checkpoint == "never" else MODEL_DRAFTER
-        if method.name == "none":
-            kind, deployment = NO_DRAFTER, without_drafter(deployment)
-        short = PurePath(validated.model).name if validated.model else None
-        name = printable(" ".join(filter(None, [method.name, short, *spec.details])))
-        plain = Candidate(
-            name=name, deployment=deployment, tokens=[0], complexity=(kind, len(spec.details))
-        )
-        report = check_fit(deployment, self.secrets)
-        if report.errors and not deployment.server.skip_check:
+        plain = self._without_k(replace(spec, drafter=drafter))
+        report = check_fit(plain.deployment, self.secrets)
+        if report.errors and not self.base.server.skip_check:
             reason = printable(" ".join(finding.message for finding in report.errors))
             yield plain.model_copy(update={"status": "unfit", "reason": reason, "tokens": []})
-        elif method.name == "none":
+        elif plain.deployment.drafter.method == "none":
             yield plain
         else:
             values = self._values(report, fixed_k, max_k)
@@ -181,7 +164,28 @@ class CandidatePlanner:
                 start = report.lengths.start if report.lengths else None
                 values = [fixed_k if isinstance(fixed_k, int) else start or values[-1]]
             for one in self._by_engine(plain, values, report):
-                yield one if lookup["lookup"] == "off" else self._with_lookup_to_try(one, lookup)
+                yield self._with_lookup_to_try(one, lookup) if tries_lookup else one
+
+    def _without_k(self, spec: CandidateSpec) -> Candidate:
+        method = drafters.find(spec.drafter.get("method") or "unknown")
+        try:
+            drafter = Drafter(**{k: v for k, v in spec.drafter.items() if v is not None})
+            drafter.speculative_config()
+        except (drafters.DrafterError, ValidationError) as error:
+            raise UsageError(
+                f"The candidate {method.name} "
+                f"{'takes no' if spec.drafter.get('model') else 'needs a'} checkpoint. "
+                "Write METHOD or METHOD:MODEL, as in ngram or eagle3:owner/name."
+            ) from error
+        deployment = with_engine(self.base, spec.engine).model_copy(update={"drafter": drafter})
+        kind = NO_CHECKPOINT if method.checkpoint == "never" else MODEL_DRAFTER
+        if method.name == "none":
+            kind, deployment = NO_DRAFTER, without_drafter(deployment)
+        checkpoint = PurePath(drafter.model).name if drafter.model else None
+        name = printable(" ".join(filter(None, [method.name, checkpoint, *spec.details])))
+        return Candidate(
+            name=name, deployment=deployment, tokens=[0], complexity=(kind, len(spec.details))
+        )
 
     def _with_lookup_to_try(self, candidate: Candidate, lookup: dict[str, Any]) -> Candidate:
         if obstacle := lookup_obstacle(with_drafter(candidate.deployment, **lookup), self.secrets):
