@@ -13,7 +13,8 @@ def migrate(results: Results) -> Results:
     """Add what the file lacks. Every value that it has stays as it is."""
     for one in results.candidates:
         # `auto` now turns the lookup on by default, but this candidate was measured without it.
-        if one.deployment.drafter.asks_for_auto and not one.deployment.drafter.lookup:
+        drafter = one.deployment.drafter
+        if drafter.num_speculative_tokens == "auto" and not drafter.lookup:
             one.deployment = with_drafter(one.deployment, lookup="off")
     if results.settings.seed is None and results.recommendation:
         _give_each_setting_a_start(results)
