@@ -3,8 +3,8 @@
 No message quotes a line, because any part of a wrong line may be a key.
 """
 
-import codecs
 import hashlib
+import json
 import os
 import re
 import secrets
@@ -22,7 +22,6 @@ UNNAMED = "unnamed"
 HASH_PREFIX = "sha256:"
 
 _MAX_FILE_BYTES = 16 << 20
-_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _MAX_MESSAGES = 10
 _MAX_NUMBER = 10**12
 _LOWEST = {
@@ -178,7 +177,10 @@ def _append(path: Path, text: str) -> None:
     try:
         with path.open("a+b") as file:
             file.seek(0)
-            file.write(text.encode(_UTF_16.get(file.read(2), "utf-8")))
+            encoding = json.detect_encoding(start := file.read(4)).removesuffix("-sig")
+            if encoding in ("utf-16", "utf-32"):  # Keep the byte order, and write no second mark.
+                encoding += "-le" if start[0] == 0xFF else "-be"
+            file.write(text.encode(encoding))
     except OSError as error:
         raise DraftgateError(
             f"Cannot write {path}: {error.strerror}. Check its permissions and the free space."

@@ -295,6 +295,14 @@ def test_a_successor_is_added_to_the_file_with_the_limits_of_its_name(draftgate,
     assert Path(path).read_bytes().startswith(saved)
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_new_key_is_added_in_the_encoding_of_the_file(draftgate, write, mark, encoding):
+    path = write((mark + KEYS).encode(encoding))
+    key = draftgate("keys", "new", "a", "--file", path).out.strip()
+    assert Path(path).read_bytes() == f"{mark}{KEYS}{hashed(key)} name=a\n".encode(encoding)
+
+
 def test_the_first_key_makes_the_file_and_check_lists_it(draftgate, tmp_path):
     path = tmp_path / "keys"
     key = draftgate("keys", "new", "a", "--file", path, "max_sequences=2").out.strip()

@@ -92,7 +92,7 @@ def divide_responses(handler: OpenAIServingResponses) -> None:
     initialize = handler._initialize_tool_sessions
 
     async def initialize_tool_sessions(
-        request: ResponsesRequest, *args: Any, **kwargs: Any
+        request: ResponsesRequest, *args: object, **kwargs: object
     ) -> None:
         """A response's id also names its session, such as a container, on a `--tool-server`."""
         if (team := current_team()) is not None:
