@@ -35,6 +35,9 @@ _LIST_KEYS = words(
 # Python writes these two words as numbers, and ijson refuses them. So it is given a number that
 # is too large for a float in place of each, and inside a string the word is put back.
 _STAND_INS = {"NaN": "9.2718281828e31415", "Infinity": "9.1414213562e31415"}
+# ijson 3.6 crashes the process on an integer of over 4,300 digits. So this mark breaks up long
+# runs of digits: in a number it is a syntax error, and from a string it is taken out again.
+_BREAK = "~2718281828~"
 
 
 def is_json(head: str) -> bool:
@@ -136,6 +139,21 @@ def _invalid(error: Exception) -> BadRecord:
     )
 
 
+def _for_ijson(text: str) -> bytes:
+    text = re.sub("[0-9][0-9]{1999}", rf"\g<0>{_BREAK}", text)
+    for word, stand_in in _STAND_INS.items():
+        text = text.replace(word, stand_in)
+    return text.encode(errors="surrogatepass")
+
+
+def _from_ijson(value: Any) -> Any:
+    if not isinstance(value, str):
+        return float(value) if isinstance(value, Decimal) else value
+    for word, stand_in in _STAND_INS.items():
+        value = value.replace(stand_in, word)
+    return value.replace(_BREAK, "")
+
+
 class _Source(Iterator[Piece]):
     """The pieces of a file. Those that were read too far are put back, since it may be a pipe."""
 
@@ -230,7 +248,7 @@ class _Stream:
                 is_page = True
                 yield from self._items()
             else:
-                record[self._value("string", key)] = self._value(event, value)
+                record[_from_ijson(key)] = self._value(event, value)
         if not (is_page and _may_be_page(record)):
             yield where, record
 
@@ -240,9 +258,7 @@ class _Stream:
             return {self._value(*key): self._value(*next(self._events)) for key in keys}
         if event == "start_array":
             return [self._value(*item) for item in self._until("end_array")]
-        for word, stand_in in _STAND_INS.items() if isinstance(value, str) else ():
-            value = value.replace(stand_in, word)
-        return float(value) if isinstance(value, Decimal) else value
+        return _from_ijson(value)
 
     def _until(self, end: str) -> Iterator[tuple[str, Any]]:
         return itertools.takewhile(lambda event: event[0] != end, self._events)
@@ -258,10 +274,8 @@ class _Stream:
             text = letters + piece
             end = max(len(text.rstrip(ascii_letters)), len(text) - len("Infinity"))
             text, letters = text[:end], text[end:]
-            for word, stand_in in _STAND_INS.items():
-                text = text.replace(word, stand_in)
             try:
-                parser.send(text.encode(errors="surrogatepass") or b" ")
+                parser.send(_for_ijson(text) or b" ")
             except Exception:
                 yield from events  # The records before a fault are sound.
                 raise

@@ -273,6 +273,12 @@ def test_pythons_nan_is_a_number_in_a_streamed_list_and_a_word_in_a_prompt(write
     assert (last.text, last.extra) == ("[NaN, -Infinity]", {"seed": 10**30, "top_p": 0.1})
 
 
+def test_an_integer_too_long_for_python_costs_only_its_record(write):
+    digits = "9" * 5000
+    workload = sample_workload(write(f'[\n{{"id": {digits}}},\n"a"]\n[\n"{digits}"]', "w.json"), 9)
+    assert (sorted(one.text for one in workload.prompts), workload.skipped) == ([digits, "a"], 1)
+
+
 @pytest.mark.parametrize(
     ("name", "start", "piece"),
     [("w.txt", "a\n", "x"), ("w.jsonl", '"a"\n"', "x"), ("w.csv", 'prompt\n"', "x" * 999 + "\n")],
