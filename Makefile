@@ -4,24 +4,24 @@ BIN := .venv/bin
 export PYTHON MODEL
 
 SUFFIX_PYTHON ?= $(BIN)/python
-# One more than two cores, because a test often waits for its engine. WORKERS=0 runs in series.
+# Three workers suit two cores, because a test often waits for its engine. WORKERS=0 runs in series.
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: run smoke setup suffix test test-fast test-vllm test-deploy test-image test-compose \
+.PHONY: run smoke setup suffix test test-fast test-slow test-vllm test-deploy test-image test-compose \
 	test-h100 test-shipped lint benchmark soak dashboard lock vllm-names gpu-test gpu-test-compose train-compose
 
 run: setup
 	@$(BIN)/python -m scripts.trial $(ARGS)
 
-# After `docker compose up -d`.
+# Checks the stack that `docker compose up -d` started.
 smoke:
 	docker compose exec -T gateway draftgate smoke \
 		--prometheus http://prometheus:9090 --grafana http://grafana:3000 $(ARGS)
 
-# With the vLLM of $(PYTHON), or with that of .venv if there is no other. What Draftgate needs
-# besides goes into an environment that reads the user's packages, and so cannot change them.
-# It uses the user's pip if there is one, since a new pip brings a setuptools that hides theirs.
+# This uses the vLLM of $(PYTHON), or that of .venv if there is no other. Draftgate's dependencies
+# go into a separate environment that reads the user's packages, and so cannot change them.
+# The user's pip is used if there is one, because a new pip brings a setuptools that hides theirs.
 BESIDE := build/beside-vllm
 gpu-test:
 	@if $(PYTHON) -c 'import importlib.util as u; exit(not u.find_spec("vllm").origin)' 2>/dev/null; then \
@@ -39,13 +39,13 @@ gpu-test:
 		$(MAKE) --no-print-directory setup && exec $(BIN)/draftgate gpu-test $(ARGS); \
 	fi
 
-# The container's user is not the host's, so anyone may write in the folder.
+# The container runs as another user than the host's, so the folder is writable by all.
 gpu-test-compose:
 	install -d -m 777 build/gpu-test
 	docker compose run --rm --volume "$(CURDIR)/build/gpu-test:/etc/draftgate/build/gpu-test" \
 		--entrypoint draftgate gateway gpu-test --out /etc/draftgate/build/gpu-test/gpu-test.json $(ARGS)
 
-# In the gateway's place, with its deployment and volumes. Stop it first if it holds the only GPU.
+# Trains with the gateway's deployment and volumes. Stop the gateway first if it holds the only GPU.
 train-compose:
 	docker compose run --rm --entrypoint sh gateway deploy/image/train.sh $(ARGS)
 
@@ -64,9 +64,16 @@ lint: setup
 suffix: $(if $(filter $(BIN)/python,$(SUFFIX_PYTHON)),setup)
 	@bash scripts/install_suffix.sh '$(SUFFIX_PYTHON)'
 
-# Without a C++ compiler, the one test that needs arctic-inference skips.
-test: lint $(if $(shell command -v c++),suffix)
-	$(PYTEST) $(ARGS)
+# Without a C++ compiler, the tests that need arctic-inference skip.
+SUFFIX := $(if $(shell command -v c++),suffix)
+
+# tests/suites.py divides tests/engine between `test` and `test-slow`.
+test: lint $(SUFFIX)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# make test-slow [SUITE=name]
+test-slow: setup $(SUFFIX)
+	$(PYTEST) -m 'slow$(if $(SUITE),(suite="$(SUITE)"))' tests/engine $(ARGS)
 
 test-fast: lint
 	$(PYTEST) tests/fast $(ARGS)

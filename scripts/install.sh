@@ -41,7 +41,7 @@ explain() {
     fail "The disk is full, so free 5 GB for the packages, then run make again."
   fi
   grep -v '^WARNING' "$log" >&2 || true
-  fail "The install failed for the reason above; run make again once that is mended."
+  fail "The install failed for the reason above. Fix that, then run make again."
 }
 
 if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
@@ -52,14 +52,14 @@ fi
 echo '[1/3] Installing the locked packages, vLLM among them. This takes a few minutes.'
 pip_install --require-hashes -r requirements/cpu.lock || explain 'the package index'
 
-# PyTorch's index is for torch alone: as an extra index it would be asked for every package.
+# Only torch comes from PyTorch's index. As an extra index, it would be asked for every package.
 echo "[2/3] Installing $torch."
 pip_install "$torch" || pip_install --index-url "$torch_index" "$torch" || explain "$torch_index"
 
 echo '[3/3] Installing Draftgate.'
 pip_install --quiet --no-build-isolation --editable . || explain 'the package index'
 # Python compiles a module when it is first imported, and a start imports only a third of them.
-# If it may not keep the result, compile them all now. Some files are not meant to compile.
+# If Python may not keep the bytecode, compile them all now, and ignore files that do not compile.
 if [[ -n ${PYTHONDONTWRITEBYTECODE:-} ]]; then
   "$venv/bin/python" -W ignore -m compileall -qq -j 0 "$venv"/lib/python*/site-packages || true
 fi

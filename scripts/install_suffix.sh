@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install what suffix decoding needs on vLLM 0.32 and 0.33. Usage: install_suffix.sh PYTHON
 #
-# A plain `pip install arctic-inference` would download a CUDA build of torch only to build with.
+# A plain `pip install arctic-inference` would download a CUDA build of torch, just for the build.
 set -euo pipefail
 
 python=$1

@@ -22,7 +22,7 @@ nginx=$(grep -oP 'nginx:\K[0-9.]+' deploy/compose/router.yml)
   'docker-compose=5' 'kubernetes-helm=4' 'actionlint=1' "nginx=$nginx"
 ln -sf "$tools"/conda/bin/{docker-compose,helm,actionlint} "$tools/conda/sbin/nginx" "$tools/bin"
 
-# conda-forge's has no promtool. Unpacked and not installed, so that no service starts.
+# conda-forge's Prometheus has no promtool. The system's is only unpacked, so no service starts.
 echo '[2/3] Unpacking Prometheus.'
 mkdir -p "$tools"/debian/lists/partial
 apt=(-qq -o "Dir::State::Lists=$tools/debian/lists" -o "Dir::Cache=$tools/debian" -o "APT::Sandbox::User=$(id -un)")

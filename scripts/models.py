@@ -14,7 +14,7 @@ from huggingface_hub import (
 from app.errors import DraftgateError
 from drafters.checkpoint.hub_errors import hub_refusal
 
-# Hub repositories also hold ONNX copies, several times the size.
+# Only these are downloaded, because a repository may also hold much larger ONNX copies.
 FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.safetensors"]
 
 
@@ -25,7 +25,8 @@ def local_copy(model: str) -> Path | None:
         folder = Path(snapshot_download(model, allow_patterns=FILES, local_files_only=True))
     except (OSError, ValueError):
         return None
-    return folder if any(folder.glob("*.safetensors")) else None  # Else it was interrupted.
+    # An interrupted download leaves a folder with no weights.
+    return folder if any(folder.glob("*.safetensors")) else None
 
 
 def hub_confirms(model: str) -> bool:
@@ -33,7 +34,7 @@ def hub_confirms(model: str) -> bool:
     folder = local_copy(model)
     try:
         return folder is not None and model_info(model, timeout=10).sha == folder.name
-    except Exception:  # Which one depends on the HTTP library of this huggingface_hub.
+    except Exception:  # The error's type depends on the release of huggingface_hub.
         return False
 
 
@@ -42,7 +43,7 @@ def weight_bytes(model: str) -> int:
         return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     try:
         names = [file.rfilename for file in model_info(model, timeout=30).siblings]
-        # Asked file by file, because a mirror may list the files without their sizes.
+        # Each file is asked for its size, because a mirror may list the files without their sizes.
         urls = [hf_hub_url(model, name) for name in names if name.endswith(".safetensors")]
         return sum(get_hf_file_metadata(url).size or 0 for url in urls)
     except Exception as error:

@@ -17,14 +17,14 @@ SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def serve_arguments(model: str, flags: Sequence[str]) -> list[str]:
-    """The 135M drafts for the 1.7B. It is too large a share of a smaller target to pay."""
+    """SmolLM2-135M drafts for the 1.7B. Any other target gets ngram, which needs no drafter."""
     if model in ("", load_deployment(["--config", str(PAIR)], {}).model):
         return ["--config", str(PAIR), *flags]
     return [f"--model={model}", "--config", str(DEPLOY / "cpu-ngram.yaml"), *flags]
 
 
 def check_memory(model: str, weights: int, available: int) -> None:
-    # Beside the weights: a KV cache for one full context, and two Python processes with torch.
+    # This allows for the weights, a KV cache for one full context, and two processes with torch.
     needed = 1.65 * weights + 2 * hardware.GIB
     if available < needed:
         smaller = f" or run `make run MODEL={SMALLER}`" if weights > hardware.GIB else ""
@@ -35,7 +35,7 @@ def check_memory(model: str, weights: int, available: int) -> None:
 
 
 def prepare(arguments: Sequence[str]) -> list[str]:
-    """The models, which are then all on disk."""
+    """Check the memory and download what is missing. Returns the models' names."""
     deployment = load_deployment(arguments, os.environ)
     names = [str(deployment.model)]
     method, drafter = deployment.drafter.method, deployment.drafter.model

@@ -21,7 +21,7 @@ unpack() {
   mkdir -p "$folder"/{bin,packages/lists/partial}
   local apt=(-qq -o "Dir::State::Lists=$folder/packages/lists" -o "Dir::Cache=$folder/packages" -o APT::Sandbox::User=root)
   (cd "$folder/packages" && apt-get "${apt[@]}" update && apt-get "${apt[@]}" download "${packages[@]}") ||
-    fail "The private engine is made of Debian 12's packages, which apt did not give. Start a Docker engine."
+    fail "apt could not download the Debian 12 packages that a private Docker engine needs. Start a Docker engine of your own."
   for package in "$folder"/packages/*.deb; do dpkg-deb --extract "$package" "$root"; done
   ln -sf "$root/usr/sbin/xtables-nft-multi" "$folder/bin/iptables"
   ln -sf "$root/usr/bin/tini-static" "$folder/bin/docker-init"

@@ -12,7 +12,8 @@ from tests.support import ENVIRON
 
 pytest_plugins = ["tests.parallel"]
 
-gc.set_threshold(200_000, 50, 100)  # As in startup/sitecustomize.py: each worker imports vLLM.
+# Each worker imports vLLM, which is quicker with fewer collections. See startup/sitecustomize.py.
+gc.set_threshold(200_000, 50, 100)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -7,15 +7,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 DRAFTGATE = Path(sys.executable).with_name("draftgate")
-# Taken before any test imports vLLM, and without the developer's own settings.
+# The environment of every test. It is copied before vLLM's import can change it, and it leaves out
+# the developer's own settings.
 ENVIRON = {k: v for k, v in os.environ.items() if not k.startswith(("DRAFTGATE_", "VLLM_API_KEY"))}
 STARTUP = str(ROOT / "tests/startup")
 ENVIRON["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, ENVIRON.get("PYTHONPATH")]))
 # Tests run in parallel, and an OpenMP thread spins while it waits for one that has no core.
 ENVIRON["OMP_NUM_THREADS"] = "1"
-# Else each engine spends seconds on compiling a few small functions of its sampler.
+# Without this, each engine spends seconds compiling a few small functions of its sampler.
 ENVIRON["TORCHDYNAMO_DISABLE"] = "1"
-# Else every process compiles Draftgate, and any other release of vLLM, from source.
+# Without bytecode, every process would compile Draftgate and any other vLLM release from source.
 ENVIRON.pop("PYTHONDONTWRITEBYTECODE", None)
 # The one real model is downloaded before its first engine, so no start depends on the hub.
 OFFLINE = {"HF_HUB_OFFLINE": "1"}

@@ -33,7 +33,7 @@ def _answers(secret):
 
 @contextlib.contextmanager
 def cluster_with(secret, folder):
-    """Gives the path of its kubeconfig."""
+    """Serve a cluster that holds this Secret, and give the path of its kubeconfig."""
     answers = _answers(secret)
 
     class Handler(BaseHTTPRequestHandler):

@@ -10,7 +10,7 @@ from tests.support import ENVIRON
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """With a head for each of two tensor-parallel workers."""
+    """It has an attention head for each of two tensor-parallel workers."""
     return write_tiny_model(tmp_path_factory.mktemp("tiny"), heads=2)
 
 

@@ -56,8 +56,8 @@ NO_DRAFTER = {
     for name, growth in counters(drafts=0, tokens=6000).items()
     if not name.startswith("position")
 }
-# What grows, the values of `up` and of `draftgate_ready`, and what then fires.
-# The method is eagle3, unless the name begins with another.
+# A case gives the series that grow, the values of `up` and `draftgate_ready`, and the alerts that
+# then fire. The method is eagle3, unless the case's name begins with another.
 CASES = {
     "healthy": (counters(), UP, UP, []),
     "idle": (counters(0, 0, 0, 0), UP, UP, []),

@@ -44,7 +44,7 @@ def started_by(accepted, gateway, folder):
 
 
 def base_image(arguments):
-    """What FROM comes to. A shell expands variables as Docker does."""
+    """The image that FROM names with these build arguments. A shell expands them as Docker does."""
     defaults = dict(re.findall(r"^ARG (\w+)=(.*)$", DOCKERFILE, re.MULTILINE))
     assert arguments.keys() <= defaults.keys()
     (base,) = re.findall(r"^FROM (.+)$", DOCKERFILE, re.MULTILINE)
@@ -77,7 +77,7 @@ def test_the_gateways_start_and_have_time_to_drain(services, overrides, accepted
 
 def test_the_default_is_the_whole_product(tmp_path, accepted):
     deployment, args = started_by(accepted, compose(tmp_path)["gateway"], tmp_path)
-    # With neither stated, `auto` and the lookup are on, and a start that fails falls back.
+    # With neither set, `auto` and the lookup are on, and a start that fails falls back.
     assert (deployment.drafter.num_speculative_tokens, deployment.drafter.lookup) == (None, None)
     assert args.max_model_len is None
     assert (args.reasoning_parser, args.tool_call_parser) == ("qwen3", "hermes")
@@ -169,23 +169,23 @@ def test_each_gateway_gets_its_hardware_and_no_other(services, overrides):
 
 
 @pytest.mark.parametrize("hardware", BASES)
-@pytest.mark.parametrize("stated", ["example.com/mine:1", ""])
-def test_a_base_image_in_dotenv_wins_unless_it_is_empty(tmp_path, hardware, stated):
-    services = compose(tmp_path, *hardware, "router", dotenv=f"BASE_IMAGE={stated}")
+@pytest.mark.parametrize("given", ["example.com/mine:1", ""])
+def test_a_base_image_in_dotenv_wins_unless_it_is_empty(tmp_path, hardware, given):
+    services = compose(tmp_path, *hardware, "router", dotenv=f"BASE_IMAGE={given}")
     bases = [base_image(gateway["build"]["args"]) for gateway in gateways(services).values()]
-    assert bases == [stated or BASES[hardware].format(VERSION)] * 2
+    assert bases == [given or BASES[hardware].format(VERSION)] * 2
 
 
-def test_the_images_vllm_is_stated_once():
+def test_the_images_vllm_is_given_once():
     names = ["Dockerfile.rocm", "docker-compose.yml", ".github/workflows/images.yml"]
     paths = [ROOT / name for name in (*names, "docs/deployment.md")]
-    stated = [
+    given = [
         line
         for path in (*paths, *(ROOT / "deploy/compose").iterdir())
         for line in path.read_text().splitlines()
         if VERSION in line or re.search(r"vllm-openai[\w-]*:v?\d|VLLM_VERSION[=:] ?.?\d", line)
     ]
-    assert stated == [f"ARG VLLM_VERSION={VERSION}"]
+    assert given == [f"ARG VLLM_VERSION={VERSION}"]
 
 
 def test_services_are_pinned_restarted_and_on_loopback(services):

@@ -17,12 +17,18 @@ import pytest
 from scripts import dashboard
 from testkit.process import started
 from tests.deploy.tools import BIN
-from tests.engine.gateway import KEY, assert_gauges_agree_with_vllm, eventually, starting
+from tests.engine.gateway import (
+    KEY,
+    assert_gauges_agree_with_vllm,
+    eventually,
+    starting,
+    wait_until,
+)
 from tests.support import DRAFTGATE, ENVIRON, ROOT
 
 PANELS = [one for one in json.loads(dashboard.PATH.read_text())["panels"] if one["type"] != "row"]
 QUERIES = {panel["title"]: [target["expr"] for target in panel["targets"]] for panel in PANELS}
-# Long enough to share a block of the prefix cache.
+# The prompts are long enough to share a block of the prefix cache.
 PROMPTS = [f"{'The same beginning. ' * 8}{n}{'abc' * n}" for n in range(1, 9)]
 
 
@@ -35,7 +41,7 @@ class Prometheus:
         return httpx.get(f"{self.url}/api/v1/{route}", params=params).raise_for_status().json()
 
     def values(self, query, at=None, **variables):
-        """With the variables filled in as Grafana would."""
+        """Run a query, with its variables filled in as Grafana would."""
         variables = {"model": ".*", "method": ".*", "instance": ".*"} | variables
         query = re.sub(r"\$(\w+)", lambda m: variables.get(m[1], "5m"), query)
         result = self.get("query", query=query, time=at or time.time())["data"]["result"]
@@ -106,7 +112,7 @@ def prometheus(etc, gateways):
             return prometheus.values("increase(draftgate_estimated_seconds_total[5m]) > 0")
 
         eventually(both_have_grown)
-        eventually(speed_up_is_known)
+        wait_until(speed_up_is_known)  # If it never is, only the tests that read it fail.
         tokens = sum(one.total("draftgate_decode_tokens_total") for one in gateways.values())
         eventually(lambda: prometheus.values("sum(draftgate_decode_tokens_total)") == [tokens])
         prometheus.after_load = time.time()

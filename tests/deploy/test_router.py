@@ -46,8 +46,17 @@ class Replica:
         self.gateway = self._stack.enter_context(launch)
 
     def stop_with_work_running(self):
-        eventually(lambda: self.gateway.total("draftgate_queue_length"))
-        self.gateway.process.terminate()
+        """The engine is suspended meanwhile, so that the work cannot end before the signal."""
+        core = self.gateway.server.engine_core()
+        core.suspend()
+        try:
+            # With every client waiting here, no answer is still on its way out.
+            eventually(lambda: self.gateway.total("draftgate_queue_length") == CLIENTS)
+            self.gateway.process.terminate()
+            eventually(lambda: self.gateway.probes() == (200, 503))
+            assert self.gateway.total("draftgate_queue_length") == CLIENTS
+        finally:
+            core.resume()
         assert self.gateway.process.wait(120) == 0
 
     def served(self, method):
@@ -172,7 +181,7 @@ def test_a_request_keeps_its_id_and_its_wish_not_to_be_recorded(stack):
     body = plain_request("/v1/responses", "tiny", PROMPT, 1)
     for headers in [{"x-request-id": "private", "x-draftgate-record": "off"}] * 2:
         stack.proxy.http.post("/v1/responses", json=body, headers=headers).raise_for_status()
-    for number in range(2):  # One for each replica, which writes its records in order.
+    for number in range(2):  # Each replica gets one, and writes its records in order.
         stack.proxy.http.post("/v1/responses", json=body, headers={"x-request-id": f"open{number}"})
         eventually(lambda number=number: f'"id":"open{number}"' in recorded())
     assert "private" not in recorded()
@@ -232,6 +241,6 @@ def assert_none_failed(clients):
     answers = [client.result() for client in clients]
     print(f"{sum(one.total() for one in answers)} requests")
     assert [text for one in answers for text in one if text.startswith("failed: ")] == []
-    # The same greedy text from either drafter, streamed or not.
+    # Both drafters give the same greedy text, streamed or not.
     assert [len(text) for text in answers[0] + answers[2]] == [96]
     assert [len(text) for text in answers[1] + answers[3]] == [96]

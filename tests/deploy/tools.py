@@ -10,7 +10,7 @@ BIN = ROOT / "build/tools/bin"
 
 
 def tool(name, *arguments, cwd=ROOT, text=None, **variables):
-    # Without the developer's variables, which Compose would read.
+    # The developer's variables are left out, because Compose would read them.
     environ = {name: ENVIRON[name] for name in ENVIRON.keys() & {"PATH", "HOME"}} | variables
     result = subprocess.run(
         [BIN / name, *arguments], cwd=cwd, env=environ, input=text, capture_output=True, text=True

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import pytest
 
+from app.errors import DraftgateError
 from scripts import models
 from testkit.tiny_model import write_tiny_model
 from tests.engine.gateway import (
@@ -13,6 +15,7 @@ from tests.engine.gateway import (
     PLUGINS,
     REASONING,
     TARGET,
+    Gateway,
     Reference,
     moving,
     starting,
@@ -21,7 +24,7 @@ from tests.engine.pruned import write_pruned
 from tests.parallel import group_of
 from tests.support import DRAFTGATE
 
-# float32, because in bfloat16 the width of a step can tip a near tie between two tokens.
+# The dtype is float32 because, in bfloat16, a step's width can tip a near tie between two tokens.
 DEPLOYMENT = f"""\
 version: 1
 model: {TARGET}
@@ -42,46 +45,72 @@ DRAFTERS = {
     "prompt_lookup_min: 2, prompt_lookup_max: 4}",
     "draft_model": "{method: draft-model, num_speculative_tokens: 2}",
 }
-# A block of 128 tokens for each of the 32 sequences, and a few more.
+# Each cache holds a block of 128 tokens for each of the 32 sequences, and a few more.
 KV_CACHE = {"plain": "256M", "ngram": "256M", "draft_model": "450M"}
 _ENGINES = pytest.StashKey()
 
 
+@dataclass
+class _Running:
+    recipe: tuple
+    gateway: Gateway
+    stack: contextlib.ExitStack
+    was_ready: bool = False
+
+
 class Engines:
-    """Those that run between tests: one with no drafter and one with, each in its slot."""
+    """The engines that outlive a test. The slot "plain" has no drafter, and "drafting" has one."""
 
     def __init__(self, tmp_path_factory):
         self._tmp_path_factory = tmp_path_factory
         self._running = {}
+        # There is a limit because a fault that ends every engine would cost a start for each test.
+        self._restarts_left = 3
 
     def get(self, slot, command, files, **options):
-        """The engine in this slot is replaced if it was started with another command."""
-        if slot in self._running and self._running[slot][0] != command:
+        """The engine in this slot is replaced if it was started in another way, or has died."""
+        recipe = command, files, options
+        if slot in self._running and self._running[slot].recipe != recipe:
             self.stop(slot)
         if slot not in self._running:
             folder, stack = self._tmp_path_factory.mktemp(slot), contextlib.ExitStack()
             for name, text in files.items():
                 (folder / name).write_text(text)
             gateway = stack.enter_context(starting(command, folder, **options))
-            self._running[slot] = command, gateway, stack
-        gateway = self._running[slot][1]
-        gateway.server.wait_for("/ready")
-        return gateway
+            self._running[slot] = _Running(recipe, gateway, stack)
+        running = self._running[slot]
+        try:
+            running.gateway.server.wait_for("/ready")
+        except DraftgateError:
+            if not (running.was_ready and self._restarts_left):
+                raise
+            # An earlier test ended the engine. That test has failed for it, and this one need not.
+            self._restarts_left -= 1
+            self.stop(slot)
+            return self.get(slot, command, files, **options)
+        running.was_ready = True
+        return running.gateway
 
     def stop(self, *slots):
         for slot in slots or list(self._running):
-            self._running.pop(slot)[2].close()
+            self._running.pop(slot).stack.close()
 
 
 @pytest.fixture(scope="session")
 def engines(pytestconfig, tmp_path_factory):
-    models.download(TARGET)
     engines = pytestconfig.stash[_ENGINES] = Engines(tmp_path_factory)
     yield engines
     engines.stop()
 
 
-@pytest.hookimpl(trylast=True)  # After the fixtures' own teardown, which may use the engine.
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of TARGET, which is downloaded first because the engines run offline."""
+    models.download(TARGET)
+    return models.local_copy(TARGET)
+
+
+@pytest.hookimpl(trylast=True)  # The fixtures' own teardown comes first, and may use the engine.
 def pytest_runtest_teardown(item, nextitem):
     """An engine holds 2 GB or more, so it ends with its group and not with the session."""
     if nextitem and group_of(nextitem) != group_of(item) and _ENGINES in item.config.stash:
@@ -96,35 +125,36 @@ def with_fixed_k(engines, name, *flags, **options):
 
 
 @pytest.fixture
-def plain(engines):
+def plain(engines, real_model):
     return with_fixed_k(engines, "plain", client=Reference)
 
 
 @pytest.fixture
-def ngram(engines):
+def ngram(engines, real_model):
     return with_fixed_k(engines, "ngram", FAULTS, "--record=traffic", PYTHONPATH=PLUGINS)
 
 
 @pytest.fixture(scope="session")
-def pruned_target(engines, tmp_path_factory):
+def pruned_target(real_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pruned") / "model"
-    return write_pruned(models.local_copy(TARGET), folder, dropped=(8, 12, 16, 20))
+    return write_pruned(real_model, folder, dropped=(8, 12, 16, 20))
 
 
 @pytest.fixture
 def draft_model(engines, pruned_target):
-    return with_fixed_k(engines, "draft_model", f"--spec-model={pruned_target}")
+    flags = [FAULTS, f"--spec-model={pruned_target}"]
+    return with_fixed_k(engines, "draft_model", *flags, PYTHONPATH=PLUGINS)
 
 
 @pytest.fixture
 def drafter():
-    """That of `steered`, unless a test is parametrized with another."""
+    """The drafter of `steered`, unless a test is parametrized with another."""
     return "draft-model"
 
 
 @pytest.fixture
-def steered(engines, drafter):
-    """Gives the engine that runs this command under `moving`, with these of its switches on."""
+def steered(engines, real_model, drafter):
+    """Gives the engine that runs a command under `moving`, with the named switches on."""
     if drafter == "suffix" and find_spec("arctic_inference") is None:
         pytest.skip("arctic-inference is not installed; `make suffix` builds it")
 

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -25,7 +26,7 @@ FAULTS = "--worker-extension-cls=faults.Extension"
 
 
 def moving(variables=ENVIRON):
-    """These variables too, with the admin route on, and K changing in every step of `auto`."""
+    """Add the variables that turn the admin route on and make `auto` change K in every step."""
     paths = filter(None, [variables.get("PYTHONPATH"), f"{ROOT}/tests/engine/moving"])
     return variables | {"PYTHONPATH": os.pathsep.join(paths), "DRAFTGATE_ADMIN_KEY": ADMIN_KEY}
 
@@ -54,7 +55,7 @@ class Gateway:
         return self.http.get("/health").status_code, self.http.get("/ready").status_code
 
     def total(self, name, **labels):
-        """Only its own lines are parsed, which is many times quicker than a whole scrape."""
+        """Sum a metric. Parsing only its own lines is many times quicker than a whole scrape."""
         lines = self.http.get("/metrics").raise_for_status().text.split("\n")
         own = "".join(f"{line}\n" for line in lines if line.startswith(name))
         return math.fsum(Scrape(own).values(name, **labels))
@@ -64,13 +65,20 @@ class Gateway:
 
     @contextlib.contextmanager
     def fault(self, name):
-        """One of those in plugins/faults.py, or in moving/."""
+        """Turn on a switch of plugins/faults.py, moving/ or as_on_gpu/ for the block."""
         switch = self.server.log.with_name(name)
         switch.touch()
         try:
             yield
         finally:
             switch.unlink()
+
+    def together(self, ask, inputs):
+        """Call `ask` on each input so that the requests share their steps. It needs FAULTS."""
+        with ThreadPoolExecutor(len(inputs)) as clients, self.fault("pause"):
+            answers = [clients.submit(ask, one) for one in inputs]
+            eventually(lambda: self.total("draftgate_queue_length") == len(inputs))
+        return [answer.result() for answer in answers]
 
     def passes(self, tokens):
         """How often each attention layer runs for one request at that K. It needs `moving`."""
@@ -92,7 +100,7 @@ class Gateway:
         return self.speculation("PUT", json={"num_speculative_tokens": tokens})
 
     def tokens(self, prompt, max_tokens, extra=None, **options):
-        """The token ids of each answer. Greedy unless told otherwise."""
+        """The token ids of each answer. Decoding is greedy unless the options say otherwise."""
         response = self.openai.completions.create(
             model=self.model,
             prompt=prompt,
@@ -104,7 +112,7 @@ class Gateway:
 
     @contextlib.contextmanager
     def must_accept_and_reject(self):
-        """Else a test of speculation could pass with none having happened."""
+        """Without this check, a test of speculation could pass though nothing was drafted."""
         names = ("draftgate_accepted_tokens_total", "draftgate_verified_tokens_total")
         before = self.scrape()
         yield
@@ -114,7 +122,7 @@ class Gateway:
 
 
 class Reference(Gateway):
-    """One with no drafter, whose greedy or seeded answers are computed once for all drafters."""
+    """A baseline gateway, whose greedy or seeded answers are computed once for all drafters."""
 
     def __init__(self, server):
         super().__init__(server)
@@ -145,17 +153,25 @@ def serving(command, folder, tls=None, **variables):
         yield gateway
 
 
-def eventually(condition):
+def wait_until(condition):
+    """Whether the condition came true within two minutes."""
     deadline = time.monotonic() + 120
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        if time.monotonic() > deadline:
+            return False
         time.sleep(0.1)
+    return True
+
+
+def eventually(condition):
+    assert wait_until(condition), "The condition did not come true in two minutes."
 
 
 def assert_gauges_agree_with_vllm(seen, k=None, padded=False, **labels):
-    """For a gateway whose window holds its whole life. `k` is K now, if under the ceiling.
+    """Compare our metrics with vLLM's, in a scrape whose window holds the gateway's whole life.
 
-    Where drafts are `padded`, vLLM also counts one that has no token but padding.
+    Give `k` if K is below max K. Where drafts are `padded`, vLLM also counts a draft that
+    is all padding.
     """
     drafts, drafted, accepted = (
         seen.value(f"vllm:spec_decode_num_{name}_total")

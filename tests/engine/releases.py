@@ -1,7 +1,7 @@
-"""`make test-vllm`: another release's official Python sources, on the V2 runner.
+"""`make test-vllm` runs tests on another release's Python sources, on the V2 runner.
 
-They run on the installed CPU build's binaries. vLLM does not support that mix; it tests our side
-of the contract.
+The sources use the installed CPU build's binaries. vLLM does not support that mix, but it is
+enough to test how Draftgate calls that release.
 """
 
 import os
@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from tests.support import ENVIRON, ROOT
 
-# Those that use tiny models: Triton's interpreter is too slow for a real one.
+# These modules use tiny models, because Triton's interpreter is too slow for a real one.
 TESTS = [
     f"test_{name}.py" for name in ("methods", "drop_in", "arguments", "check", "token_by_token")
 ]
@@ -31,6 +31,7 @@ def on_v2(*first):
 
 
 def sources(version):
+    """The folder with that release's sources, which are downloaded on first use."""
     folder = ROOT / "build" / f"vllm-{version}"
     folder.parent.mkdir(exist_ok=True)
     with FileLock(f"{folder}.lock"):  # Tests run in parallel.

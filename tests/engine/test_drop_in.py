@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from tests.engine.gateway import KEY, PLUGINS, serving
+from tests.engine.gateway import KEY, PLUGINS, eventually, serving
 from tests.engine.installing import environment_with_vllm, pip_install, repository
 from tests.support import ENVIRON
 
@@ -52,7 +52,7 @@ def gateway(tmp_path_factory, tiny_model):
     environment = environment_with_vllm(folder / "venv")
     url = f"git+{repository(tmp_path_factory.mktemp('repository')).as_uri()}"
     assert pip_install(environment, url) == ["draftgate"]
-    (folder / "app").mkdir()  # The operator's own.
+    (folder / "app").mkdir()  # The operator has a package of this name too.
     (folder / "app/__init__.py").write_text("raise SystemExit('This is not Draftgate.')")
     (folder / "model").symlink_to(tiny_model)
     (folder / "vllm.yaml").write_text(FLAT_YAML)
@@ -72,17 +72,22 @@ def gateway(tmp_path_factory, tiny_model):
     command += ["--worker-extension-cls", "operators_own.Extension"]
     (folder / "keys").write_text("# Team A\r\nfrom-the-file\r\n", encoding="utf-8-sig")
     variables = {"DRAFTGATE_API_KEY_FILE": "keys", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    # As a user has them, and unlike the other tests' engines.
+    # The other tests' engines set these two, and a user does not.
     variables |= {"OMP_NUM_THREADS": None, "TORCHDYNAMO_DISABLE": None}
     with serving(command, folder, PYTHONPATH=PLUGINS, **variables) as gateway:
         gateway.before_any_request = gateway.scrape()
-        gateway.tokens(*PAPER["request"])
-        gateway.after_first_request = gateway.scrape()
         yield gateway
 
 
-def test_the_gauges_match_a_case_worked_out_on_paper_under_disable_log_stats(gateway):
-    seen = gateway.after_first_request
+@pytest.fixture(scope="module")
+def after_first_request(gateway):
+    """The tests that use this come before any other that sends a request."""
+    gateway.tokens(*PAPER["request"])
+    return gateway.scrape()
+
+
+def test_the_gauges_match_a_case_worked_out_on_paper_under_disable_log_stats(after_first_request):
+    seen = after_first_request
     labels = {"model": "tiny", "method": PAPER["drafter"]["method"]}
     assert [seen.value(f"draftgate_{n}_total", **labels) for n in COUNTERS] == PAPER["counters"]
     assert [seen.value(f"draftgate_{name}", **labels) for name in GAUGES] == PAPER["gauges"]
@@ -94,14 +99,16 @@ def test_the_warm_up_drafted_and_is_in_no_exported_figure(gateway):
     # one that drafts for itself is sure to accept. `make run` shows acceptance with n-gram.
     tally = re.search("Warm-up: ([0-9]+) of ([0-9]+) draft tokens were accepted", gateway.log)
     accepted, verified = map(int, tally.groups())
-    assert 0 < accepted <= verified if INTERPRETED else accepted <= verified
+    assert accepted <= verified > 0
+    assert accepted > 0 or not INTERPRETED
     counted = re.compile(r"(vllm:|draftgate_).*(tokens|steps|drafts|queries|success)_total")
     samples = [s for s in gateway.before_any_request.samples if counted.fullmatch(s.name)]
     assert len(samples) > 15
     assert [sample for sample in samples if sample.value] == []
 
 
-def test_the_log_line_matches_the_case_on_paper(gateway):
+def test_the_log_line_matches_the_case_on_paper(gateway, after_first_request):
+    eventually(lambda: "route=/v1/completions" in gateway.log)
     line = next(line for line in gateway.log.splitlines() if "route=/v1/completions" in line)
     fields = dict(word.split("=") for word in line.split())
     prompt, tokens = PAPER["request"][:2]
@@ -171,5 +178,5 @@ def test_a_browser_preflight_needs_no_key(gateway):
 
 def test_the_operator_keeps_their_worker_extension_beside_our_patches(gateway):
     assert gateway.http.get("/own/greet").json() == ["hello from the worker"]
-    if not INTERPRETED:  # Unpatched, this would end the engine.
+    if not INTERPRETED:  # Without our patch, this request would end the engine.
         assert len(gateway.tokens("xyz", 4, {"top_k": 5}, temperature=1)[0]) == 4

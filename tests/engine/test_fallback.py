@@ -1,4 +1,4 @@
-"""A start that fails with a default on is made once more without it. Each test has an engine."""
+"""If a start fails with `auto` or the lookup on by default, it is tried again without them."""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""What pyproject.toml declares is enough. Serving at the floors is in test_start_and_stop."""
+"""The dependencies in pyproject.toml are enough, even at their floors (the oldest allowed).
+
+test_start_and_stop.py serves at the floors.
+"""
 
 import ast
 import subprocess
@@ -12,11 +15,11 @@ from packaging.utils import canonicalize_name
 from tests.engine.floors import at_the_floors, declared
 from tests.support import ENVIRON, ROOT
 
-# pydantic pins the last, and the others are vLLM or come with it.
+# pydantic pins pydantic_core. The other third-party packages are vLLM or come with it.
 UNDECLARED = {"drafters", "vllm", "torch", "triton", "numba", "tokenizers", "pydantic_core"}
 # The trainer has an environment of its own, which `app.training.environment` declares.
 UNDECLARED |= {"speculators", "transformers", "safetensors"}
-# Between them, they use each dependency.
+# Between them, these modules of tests/fast use each dependency.
 WITHOUT_VLLM = ["app", "bench", "check_sources", "deployment_file", "report", "workloads"]
 
 

@@ -1,3 +1,9 @@
+"""Our metrics agree with vLLM's, and `bench` reads them.
+
+The first test compares an engine's whole life, so it must run before any test with a stop string.
+It does, because this file's name sorts first in its group.
+"""
+
 import dataclasses
 import json
 import math

@@ -93,7 +93,7 @@ def raw_post(body, length=None):
 
 
 def logged(gateway, response):
-    """The request's own line. It comes after the answer, and after vLLM's that name the request."""
+    """The request's own log line. It follows the answer, and vLLM's lines about the request."""
     pattern = re.compile(f'^.*"request_id": "{response.headers["x-request-id"]}".*\n', re.MULTILINE)
     eventually(lambda: pattern.search(gateway.log))
     (line,) = pattern.findall(gateway.log)
@@ -136,7 +136,7 @@ def test_a_body_is_served_up_to_the_limit_and_no_further(gateway, chunked):
         (CHAT, {"model": "b" * 100_000}, 404, "does not exist"),
         ("/invocations", {}, 404, "Not Found"),
         ("/health", {}, 405, "Method Not Allowed"),
-        # vLLM's own faults, which are 500s or break the stream.
+        # Stock vLLM answers these with a 500, or breaks the stream.
         (COMPLETIONS, {"n": 2, "echo": True, "logprobs": 0, "stream": True}, 400, "n above 1"),
         (COMPLETIONS, {"structured_outputs": {"regex": "é"}}, 400, "No output fits"),
         (COMPLETIONS, {"top_k": 2**64}, 400, "can't serialize ints"),
@@ -186,7 +186,7 @@ def test_bodies_share_a_budget_that_small_ones_are_spared(gateway):
     with gateway.fault("pause"):
         held = gateway.openai.completions.create(**request, user="a" * (3 << 20))
         assert "--max-total-body-bytes" in refused(padded(3 << 20), 503)
-        # Refused by its length, before any of it is sent.
+        # This body is refused for its declared length, before any of it is sent.
         with connect(gateway, raw_post("", length=3 << 20)) as promised:
             assert promised.recv(12) == b"HTTP/1.1 503"
         filling = gateway.openai.completions.create(**request, user="a" * ((2 << 20) - 500))
@@ -226,8 +226,9 @@ def test_a_client_that_leaves_ends_its_request(gateway, stream):
         eventually(lambda: gateway.total("vllm:num_requests_running") == 0)
     tokens = "vllm:generation_tokens_total"
     assert gateway.total(tokens) - before.value(tokens) < 400
-    left = ("draftgate_requests_total", {"route": COMPLETIONS, "status": "499"})
-    assert gateway.total(left[0], **left[1]) == sum(before.values(left[0], **left[1])) + 1
+    requests, left = "draftgate_requests_total", {"route": COMPLETIONS, "status": "499"}
+    expected = sum(before.values(requests, **left)) + 1
+    eventually(lambda: gateway.total(requests, **left) == expected)
 
 
 def test_a_client_that_stops_reading_is_dropped(gateway):
@@ -249,7 +250,7 @@ def test_a_client_that_is_slow_or_speaks_no_http_is_sent_away(gateway):
     with contextlib.ExitStack() as stack:
         connections = {data: stack.enter_context(connect(gateway, data)) for data in expected}
         for data, connection in connections.items():
-            answer = connection.makefile("rb").read()  # To the end, so it was closed.
+            answer = connection.makefile("rb").read()  # This returns once the server closes.
             assert answer[:12] == expected[data]
             assert not answer or json.loads(answer.partition(b"\r\n\r\n")[2])["error"]["message"]
 
@@ -338,7 +339,7 @@ def test_each_request_has_one_line_with_its_tokens(gateway, route, stream):
     prompt = SECRET if route == COMPLETIONS else f"user: {SECRET}\nassistant:"
     assert (line["route"], line["status"]) == (route, 200)
     assert (line["prompt_tokens"], line["output_tokens"]) == (len(prompt), 4)
-    assert "speculative_decoding" not in response.text  # It is asked for only for the log.
+    assert "speculative_decoding" not in response.text  # Only the log gets these figures.
 
 
 @pytest.mark.parametrize(

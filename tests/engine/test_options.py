@@ -1,7 +1,8 @@
-"""A drafter changes neither what a request may ask nor what it gets. V2: test_methods."""
+"""A drafter changes neither what a request may ask nor what it gets. test_methods.py has V2."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
@@ -60,7 +61,7 @@ def test_any_mix_of_options_gives_the_answers_of_no_drafter(drafting, plain):
     def answer(gateway, mix):
         try:
             return mix, gateway.tokens(REPEATING, 16, mix)
-        except openai.BadRequestError as error:  # A grammar, and an option that rules it out.
+        except openai.BadRequestError as error:  # Another option can rule a grammar out.
             assert "structured_outputs" in mix
             return mix, error.message
 
@@ -91,9 +92,9 @@ def test_logit_bias_holds_inside_a_draft_and_only_for_its_request(drafting, plai
     bias = {"logit_bias": {str(free[1]): -100}}
     (biased,) = plain.tokens(REPEATING, 16, bias)
     assert free[1] not in biased
-    with drafting.must_accept_and_reject(), ThreadPoolExecutor() as clients:
-        ours = clients.map(lambda extra: drafting.tokens(REPEATING, 16, extra), [{}, bias, {}])
-        assert list(ours) == [[free], [biased], [free]]
+    with drafting.must_accept_and_reject():
+        ours = drafting.together(partial(drafting.tokens, REPEATING, 16), [{}, bias, {}])
+    assert ours == [[free], [biased], [free]]
 
 
 def test_chosen_logprobs_are_those_of_no_drafter_and_leave_a_neighbour_its_own(drafting, plain):
@@ -105,8 +106,7 @@ def test_chosen_logprobs_are_those_of_no_drafter_and_leave_a_neighbour_its_own(d
 
     asks = [{"logprobs": 1, "extra_body": {"logprob_token_ids": [5, 700, 900]}}, {"logprobs": 2}]
     before = drafting.total("draftgate_accepted_tokens_total")
-    with ThreadPoolExecutor() as clients:
-        together = list(clients.map(lambda extra: logprobs(drafting, extra), asks))
+    together = drafting.together(partial(logprobs, drafting), asks)
     assert drafting.total("draftgate_accepted_tokens_total") > before
     for ours, extra in zip(together, asks, strict=True):
         assert ours == [pytest.approx(one, abs=0.01) for one in logprobs(plain, extra)]
@@ -123,8 +123,9 @@ def test_a_thinking_budget_ends_the_block_where_it_does_alone(drafting, plain, b
 def test_tokens_after_a_stop_string_are_not_counted(ngram):
     names = ("draftgate_decode_tokens_total", "draftgate_accepted_tokens_total")
     before = list(map(ngram.total, names))
-    answer = ngram.openai.completions.create(
-        model=TARGET, prompt=REPEATING, temperature=0, max_tokens=24, stop=["black"]
-    )
+    with ngram.fault("slow"):  # The abort then reaches the engine before its next step ends.
+        answer = ngram.openai.completions.create(
+            model=TARGET, prompt=REPEATING, temperature=0, max_tokens=24, stop=["black"]
+        )
     assert answer.usage.completion_tokens == 2
     assert [ngram.total(name) - old for name, old in zip(names, before, strict=True)] == [1, 3]

@@ -1,3 +1,5 @@
+"""With a drafter, greedy tokens are the baseline's and sampled ones keep their distribution."""
+
 import pytest
 
 from tests.engine.distribution import FALSE_ALARM, p_value
@@ -10,7 +12,7 @@ PROMPTS = [
 ]
 # The first token is nearly always " York". The next ones are drafted, and far from certain.
 OPEN_ENDED = "New York is big. New"
-# The reference is shared, so it can afford to be the larger.
+# The baseline's sample is drawn once for all drafters, so it can be the larger.
 SAMPLES, REFERENCE_SAMPLES = 128, 256
 SETTINGS = {
     "temperature": {"temperature": 0.5},

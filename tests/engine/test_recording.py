@@ -105,9 +105,12 @@ def test_no_route_records_a_tools_credentials(ngram, route, fields, name):
 
 def test_a_stream_whose_client_left_is_recorded_as_cut_off(ngram):
     body = COUNT | {"max_tokens": 900, "ignore_eos": True, "stream": True}
-    with ngram.http.stream("POST", "/v1/completions", json=body) as response:
-        next(response.iter_lines())
-    record = record_of(ngram, response.headers["x-request-id"])
+    with ngram.fault("slow"):  # The answer would take a minute, so the client leaves first.
+        with ngram.http.stream("POST", "/v1/completions", json=body) as response:
+            next(response.iter_lines())
+        record = record_of(ngram, response.headers["x-request-id"])
+        # A step that is still running would show in the next test's counters.
+        eventually(lambda: ngram.total("vllm:num_requests_running") == 0)
     (answer,) = record["prompts"][0]["answers"]
     assert (record["status"], answer["finish_reason"]) == (499, None)
     assert 0 < len(answer["token_ids"]) < 900

@@ -1,4 +1,4 @@
-"""What ends in the middle of an accepted draft ends where it does with no drafter."""
+"""An answer that ends in the middle of an accepted draft ends where the baseline's does."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 from tests.engine.gateway import TARGET
 from tests.engine.streams import ROUTES, calls_of, comparable, request
 
-# It goes on ", dog, fish, cat, dog," and all of that is drafted.
+# The answer is ", dog, fish, cat, dog," and all of that is drafted.
 COUNT = {"model": TARGET, "prompt": "cat, dog, fish, " * 4 + "cat", "temperature": 0, "logprobs": 1}
 
 

@@ -1,4 +1,4 @@
-"""`--share-cache` gives back the prefix cache and no more. test_lookup.py has it on an engine."""
+"""`--share-cache` shares the prefix cache and nothing else. test_lookup.py has a real engine."""
 
 import asyncio
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""The life cycle. Each test needs an engine of its own."""
+"""How a gateway starts, stops and fails. Each test needs an engine of its own."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import signal
 import ssl
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -39,7 +40,7 @@ def last_line(gateway, code, children=()):
     return gateway.log.splitlines()[-1]
 
 
-def test_the_wheel_serves_at_the_oldest_dependencies_and_sigterm_drains(tmp_path, tiny_model):
+def test_the_wheel_serves_at_the_floors_and_sigterm_drains(tmp_path, tiny_model):
     source = repository(tmp_path / "source")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", *OFFLINE, source, cwd=tmp_path)
     environment = environment_with_vllm(tmp_path / "venv")
@@ -119,8 +120,10 @@ def test_over_tls_every_waiting_client_hears_of_a_dead_engine(tmp_path, tiny_mod
 def test_a_long_prefill_is_no_hang_and_a_step_that_never_ends_is_one(tmp_path, tiny_model):
     flags = ["--stall-timeout=3", "--max-num-batched-tokens=16"]
     with serving(command(tiny_model, *flags), tmp_path, **VARIABLES) as gateway:
-        with gateway.fault("slow"):  # 20 steps, so 5 s before the first token.
+        with gateway.fault("slow"):  # The prefill takes 20 steps, which is at least 5 s.
+            start = time.monotonic()
             assert len(gateway.tokens("a" * 320, 1)[0]) == 1
+            assert time.monotonic() - start > 3
         core = gateway.server.engine_core()
         with gateway.fault("pause"):
             with pytest.raises(openai.APIError, match="The engine has stopped"):
@@ -138,7 +141,8 @@ def while_loading(tmp_path, tiny_model, end, code):
         assert gateway.total("draftgate_ready") == 0
         assert "still loading" in gateway.http.post("/v1/completions", json={}).text
         children = gateway.children()
-        assert any("/dev/shm" in name for name in leftovers(children))  # So it can fail.
+        # There is something to leave behind, so the check below is able to fail.
+        assert any("/dev/shm" in name for name in leftovers(children))
         end(gateway.process)
         assert gateway.process.wait(120) == code
         eventually(lambda: not leftovers(children))
@@ -157,7 +161,7 @@ def test_sigkill_leaves_nothing(tmp_path, tiny_model):
 def test_a_log_that_nobody_reads_and_one_on_a_full_disk_stop_nothing(tmp_path, tiny_model):
     os.mkfifo(tmp_path / "pipe")
     pipe = os.open(tmp_path / "pipe", os.O_RDWR | os.O_NONBLOCK)
-    os.write(pipe, bytes(1 << 20))  # It takes what fits, and is then full.
+    os.write(pipe, bytes(1 << 20))  # The pipe takes what fits, and is then full.
     redirected = ["sh", "-c", 'exec "$@" >pipe 2>/dev/full', "sh", *command(tiny_model)]
     with os.fdopen(pipe), serving(redirected, tmp_path, **VARIABLES) as gateway:
         assert list(open_stream(gateway))[-1].choices[0].finish_reason == "length"
