@@ -2,11 +2,10 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
 from functools import cache
 
 from drafters.base import DrafterError, Method, fold
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import HfConfig
 
 __all__ = ["DrafterError", "Method", "find", "identify", "is_known", "methods", "recognise"]
 
@@ -37,15 +36,14 @@ def find(spelling: str) -> Method:
     )
 
 
-def recognise(drafter: Checkpoint) -> Method | None:
+def recognise(drafter: HfConfig) -> Method | None:
     """The method that a drafter's checkpoint is for, if its config leaves no doubt."""
     matches = [method for method in methods() if method.recognises(drafter)]
     return matches[0] if len(matches) == 1 else None
 
 
-def identify(vllm_name: str, model_type: str | None, architectures: Sequence[str] = ()) -> Method:
-    """The method that an engine really runs, from what vLLM resolved."""
-    for method in methods():
-        if method.vllm_name == vllm_name and method.is_loaded_as(model_type, architectures):
-            return method
-    return find(vllm_name)
+def identify(vllm_name: str, drafter: HfConfig) -> Method:
+    """The method that an engine runs. vLLM has one name for two of ours, as with `mtp`."""
+    usual = find(vllm_name)
+    others = (method for method in methods() if method.vllm_name == vllm_name and method != usual)
+    return next((method for method in others if method.recognises(drafter)), usual)

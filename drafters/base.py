@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit import heads
 from drafters.fit.pair import Findings, Lengths, Pair, Plan, Rule
 
@@ -33,32 +33,24 @@ class Method:
     default_tokens: int | None
     # The default max K. A block drafter takes it from its checkpoint instead.
     default_ceiling: int = 6
-    # Set where two methods share a `vllm_name`: the `model_type` that vLLM gives this drafter.
-    model_type: str | None = None
     # A head reads the target's hidden states, and so fits one target only.
     is_head: bool = False
     has_cache: bool = True
     drafts_a_block: bool = False
     needs_v2_runner: bool = False
-    # Whether it takes the target's attention backend when it is given none.
-    inherits_backend: bool = False
     # The trouble that users report with it on ROCm's default attention backend, and the cure.
     on_rocm_attn: str | None = None
 
-    def recognises(self, drafter: Checkpoint) -> bool:
+    def recognises(self, drafter: HfConfig) -> bool:
         """True only if the checkpoint is certainly for this method, and for no other."""
         return False
-
-    def is_loaded_as(self, model_type: str | None, architectures: Sequence[str]) -> bool:
-        """Tell apart two methods that share a `vllm_name`, from what vLLM loaded."""
-        return model_type is not None and model_type == self.model_type
 
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return heads.RULES if self.is_head and not pair.built_in else ()
 
-    def takes_target_backend(self, drafter: Checkpoint) -> bool:
-        """`inherits_backend`, for a method where that depends on the checkpoint."""
-        return self.inherits_backend
+    def takes_target_backend(self, drafter: HfConfig) -> bool:
+        """Whether vLLM gives the drafter the target's attention backend if it names none."""
+        return False
 
     def lengths(self, drafter: HfConfig) -> Lengths:
         """The values of K that suit this drafter, and the one to start with."""

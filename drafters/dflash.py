@@ -3,7 +3,7 @@
 import re
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.dflash2 import METHOD as DFLASH2
 from drafters.dspark import METHOD as DSPARK
 from drafters.fit.heads import block_lengths
@@ -13,7 +13,7 @@ from drafters.fit.pair import Lengths
 class DFlash(Method):
     """vLLM also serves LiLiCorr, XPress and DSpine under this method."""
 
-    def recognises(self, drafter: Checkpoint) -> bool:
+    def recognises(self, drafter: HfConfig) -> bool:
         marked = re.search("dflash|lilicorr|xpress|dspine", drafter.kind)
         # DSpark and DFlash2 are built on DFlash, and may carry its marks too.
         built_on = DSPARK.recognises(drafter) or DFLASH2.recognises(drafter)

@@ -1,19 +1,14 @@
 """DFlash2: DFlash with convolutions inside its block, and a selector that links its tokens."""
 
-from collections.abc import Sequence
-
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit.heads import block_lengths
 from drafters.fit.pair import Lengths
 
 
 class DFlash2(Method):
-    def recognises(self, drafter: Checkpoint) -> bool:
+    def recognises(self, drafter: HfConfig) -> bool:
         return "dflash2" in drafter.kind
-
-    def is_loaded_as(self, model_type: str | None, architectures: Sequence[str]) -> bool:
-        return any(name.startswith("DFlash2") for name in architectures)
 
     def lengths(self, drafter: HfConfig) -> Lengths:
         return block_lengths(drafter, from_anchor=False, usual=self.default_tokens)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit import native, vocabulary
 from drafters.fit.pair import Findings, Pair, Rule
 
@@ -18,7 +18,7 @@ def own_mtp(pair: Pair) -> Findings:
 
 
 class DraftModel(Method):
-    def recognises(self, drafter: Checkpoint) -> bool:
+    def recognises(self, drafter: HfConfig) -> bool:
         plain = not _HEADS.search(drafter.marks) and not native.may_have_mtp(drafter)
         # An unmarked checkpoint of a layer or two may well be a head.
         return plain and (drafter.num_layers or 0) >= 4

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit.heads import block_lengths
 from drafters.fit.pair import Findings, Lengths, Pair, Rule
 
@@ -19,7 +19,7 @@ def built_in_drafter(pair: Pair) -> Findings:
 
 
 class DSpark(Method):
-    def recognises(self, drafter: Checkpoint) -> bool:
+    def recognises(self, drafter: HfConfig) -> bool:
         if "dspark" in drafter.kind:
             return True
         return drafter.get("markov_rank") is not None and "dflash" not in drafter.kind
@@ -27,9 +27,9 @@ class DSpark(Method):
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return [built_in_drafter] if pair.built_in else super().rules(pair)
 
-    def takes_target_backend(self, drafter: Checkpoint) -> bool:
+    def takes_target_backend(self, drafter: HfConfig) -> bool:
         # Only DeepSeek-V4's and V4.1's do, because they share the layout of the target's cache.
-        return self.inherits_backend and "deepseek_v4" in drafter.kind
+        return "deepseek_v4" in drafter.kind
 
     def lengths(self, drafter: HfConfig) -> Lengths:
         return block_lengths(drafter, from_anchor=not drafter.is_speculators, usual=None)
@@ -48,7 +48,6 @@ METHOD = DSpark(
     is_head=True,
     drafts_a_block=True,
     needs_v2_runner=True,
-    inherits_backend=True,
     on_rocm_attn="each draft is verified in a prefill kernel, which is slow for a long context. "
     "Remove the backend, or measure TRITON_ATTN too.",
 )

@@ -3,13 +3,13 @@
 import re
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit.heads import suggested_tokens
 from drafters.fit.pair import Lengths
 
 
 class Eagle3(Method):
-    def recognises(self, drafter: Checkpoint) -> bool:
+    def recognises(self, drafter: HfConfig) -> bool:
         if "peagle" in drafter.kind:  # vLLM serves P-EAGLE as EAGLE-3 with parallel drafting.
             return True
         if re.search("dflash|dspark|dspine|xpress", drafter.kind) or drafter.get("block_size"):

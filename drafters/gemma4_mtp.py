@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit import heads
 from drafters.fit.pair import Findings, Pair, Rule
 
@@ -16,8 +16,9 @@ def family(pair: Pair) -> Findings:
 
 
 class Gemma4Mtp(Method):
-    def recognises(self, drafter: Checkpoint) -> bool:
-        return bool(re.search(r"gemma4\w*assistant", drafter.kind))
+    def recognises(self, drafter: HfConfig) -> bool:
+        # vLLM renames the assistant to `gemma4_mtp` as it loads the config.
+        return bool(re.search(r"gemma4\w*assistant|gemma4_mtp", drafter.kind))
 
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return [heads.width, heads.vocabulary, family]
@@ -29,7 +30,6 @@ METHOD = Gemma4Mtp(
     summary="A Gemma 4 assistant model drafts from the target's KV cache.",
     checkpoint="required",
     default_tokens=4,
-    model_type="gemma4_mtp",
     is_head=True,
     has_cache=False,
 )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from drafters.base import Method, fold
-from drafters.checkpoint.checkpoint import Checkpoint, HfConfig
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit import native
 from drafters.fit.pair import Lengths, Pair, Rule
 
@@ -14,8 +14,8 @@ class Mtp(Method):
         # vLLM also has a name for each family, such as `deepseek_mtp`.
         return fold(spelling).rpartition("-")[2] == "mtp"
 
-    def recognises(self, drafter: Checkpoint) -> bool:
-        return bool(re.search("mtp|nextn", drafter.kind))
+    def recognises(self, drafter: HfConfig) -> bool:
+        return bool(re.search("mtp|nextn", drafter.kind)) and "gemma4_mtp" not in drafter.kind
 
     def rules(self, pair: Pair) -> Sequence[Rule]:
         return [

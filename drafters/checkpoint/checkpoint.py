@@ -140,9 +140,9 @@ class Checkpoint(HfConfig):
         shards = [name for name in names if name.endswith(".safetensors") and "/" not in name]
         if not shards:
             raise Unreadable(f"{self} has no safetensors files here.")
-        return {tensor.name: file for file in shards for tensor in self.source.tensors(file)}
+        return {name: file for file in shards for name in self.source.tensor_bytes(file)}
 
     def weight_bytes(self, wanted: Callable[[str], bool] = lambda _: True) -> int:
         files = {file for name, file in self.tensor_files.items() if wanted(name)}
-        tensors = (tensor for file in files for tensor in self.source.tensors(file))
-        return sum(tensor.size for tensor in tensors if wanted(tensor.name))
+        sizes = (item for file in files for item in self.source.tensor_bytes(file).items())
+        return sum(size for name, size in sizes if wanted(name))

@@ -20,18 +20,12 @@ class Broken(Exception):
     """The file is missing or damaged, so vLLM will fail on it too."""
 
 
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    size: int
-
-
 class Source(Protocol):
     @property
     def name(self) -> str: ...
     def names(self) -> list[str]: ...
     def read(self, file: str) -> bytes | None: ...
-    def tensors(self, file: str) -> list[Tensor]: ...
+    def tensor_bytes(self, file: str) -> dict[str, int]: ...
 
 
 def open_source(name: str, revision: str | None = None, token: str | None = None) -> Source:
@@ -83,7 +77,7 @@ class Folder:
         except OSError as error:
             raise Unreadable(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    def tensors(self, file: str) -> list[Tensor]:
+    def tensor_bytes(self, file: str) -> dict[str, int]:
         return _header(Path(self.name, file))
 
 
@@ -120,7 +114,7 @@ class Hub:
             except hub.errors.EntryNotFoundError:
                 return None
 
-    def tensors(self, file: str) -> list[Tensor]:
+    def tensor_bytes(self, file: str) -> dict[str, int]:
         import huggingface_hub as hub
 
         with self._explained():
@@ -128,7 +122,7 @@ class Hub:
             if not isinstance(cached, str):
                 header = hub.parse_safetensors_file_metadata(self.name, file, **self._options())
                 spans = {name: tensor.data_offsets for name, tensor in header.tensors.items()}
-                return [Tensor(name, end - start) for name, (start, end) in spans.items()]
+                return {name: end - start for name, (start, end) in spans.items()}
         return _header(Path(cached))
 
     def _options(self) -> dict[str, Any]:
@@ -182,24 +176,25 @@ class Subfolder:
     def read(self, file: str) -> bytes | None:
         return self.parent.read(f"{self.folder}/{file}")
 
-    def tensors(self, file: str) -> list[Tensor]:
-        return self.parent.tensors(f"{self.folder}/{file}")
+    def tensor_bytes(self, file: str) -> dict[str, int]:
+        return self.parent.tensor_bytes(f"{self.folder}/{file}")
 
 
-def _header(path: Path) -> list[Tensor]:
+def _header(path: Path) -> dict[str, int]:
+    """The size of each tensor. The safetensors library would refuse a header with no weights."""
     try:
         with path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size if size < _LARGEST_HEADER else 0))
         header.pop("__metadata__", None)
         spans = {name: tensor["data_offsets"] for name, tensor in header.items()}
-        tensors = [Tensor(name, int(end - start)) for name, (start, end) in spans.items()]
+        sizes = {name: int(end - start) for name, (start, end) in spans.items()}
         stored = path.stat().st_size - 8 - size
     except OSError as error:
         raise Unreadable(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise Unreadable(f"{path} has no safetensors header. Download it again.") from error
     # A bare header, as kept for planning a deployment, is not a broken download.
-    if 0 < stored < sum(tensor.size for tensor in tensors):
+    if 0 < stored < sum(sizes.values()):
         raise Broken(f"{path} is shorter than its header says. Download it again.")
-    return tensors
+    return sizes

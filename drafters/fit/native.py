@@ -19,7 +19,7 @@ def declared_layers(checkpoint: HfConfig) -> int | None:
     return checkpoint.number("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
 
 
-def may_have_mtp(checkpoint: Checkpoint) -> bool:
+def may_have_mtp(checkpoint: HfConfig) -> bool:
     return any(mark in checkpoint.marks for mark in ("mtp", "nextn", *_UNDECLARED))
 
 

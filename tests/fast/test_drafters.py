@@ -1,6 +1,7 @@
 import pytest
 
 import drafters
+from drafters.checkpoint.checkpoint import HfConfig
 
 # Our name, vLLM's, and the checkpoint that it is given.
 METHODS = [
@@ -58,6 +59,17 @@ def test_a_method_from_a_newer_vllm_passes_through():
     assert method.speculative_config("head", None, {}) == {"method": "next_thing", "model": "head"}
 
 
-def test_the_checkpoint_tells_the_two_kinds_of_mtp_apart():
-    assert drafters.identify("mtp", "gemma4_mtp").name == "gemma4-mtp"
-    assert drafters.identify("mtp", "mimo_mtp").name == "mtp"
+@pytest.mark.parametrize(
+    ("vllm_name", "config", "name"),
+    [
+        ("mtp", {"model_type": "gemma4_mtp", "architectures": ["Gemma4MTPModel"]}, "gemma4-mtp"),
+        ("mtp", {"model_type": "mimo_mtp"}, "mtp"),
+        ("dflash", {"model_type": "eagle", "architectures": ["DFlash2DraftModel"]}, "dflash2"),
+        ("dflash", {"model_type": "eagle", "architectures": ["DFlashDraftModel"]}, "dflash"),
+        ("ngram", {"model_type": "qwen3", "num_hidden_layers": 36}, "ngram"),
+    ],
+)
+def test_the_loaded_config_tells_apart_the_methods_that_vllm_has_one_name_for(
+    vllm_name, config, name
+):
+    assert drafters.identify(vllm_name, HfConfig(config)).name == name

@@ -5,10 +5,11 @@ import logging
 from typing import Any, get_args
 
 import vllm
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 
 import drafters
+from drafters.checkpoint.checkpoint import HfConfig
 
 from ...config import Deployment
 from ...config.refused import refuse_unknown_drafter
@@ -58,9 +59,7 @@ def running_drafter(deployment: Deployment, config: VllmConfig) -> RunningDrafte
     resolved = config.speculative_config
     if resolved is None:
         return RunningDrafter()
-    hf_config = getattr(resolved.draft_model_config, "hf_config", None)
-    names = getattr(hf_config, "model_type", None), getattr(hf_config, "architectures", None) or ()
-    method = drafters.identify(resolved.method, *names)
+    method = drafters.identify(resolved.method, drafter_config(config))
     given = deployment.drafter.method
     if given is not None and drafters.find(given).vllm_name != method.vllm_name:
         raise UsageError(
@@ -71,3 +70,14 @@ def running_drafter(deployment: Deployment, config: VllmConfig) -> RunningDrafte
     model = None if method.checkpoint == "never" else deployment.drafter.model
     model = model or deployment.drafter.options.get("subfolder")
     return RunningDrafter(method.name, model, resolved.num_speculative_tokens)
+
+
+def drafter_config(config: VllmConfig) -> HfConfig:
+    """The drafter's config as vLLM has loaded it, or the target's if it has no checkpoint."""
+    model = getattr(config.speculative_config, "draft_model_config", None) or config.model_config
+    return config_of(model)
+
+
+def config_of(model: ModelConfig) -> HfConfig:
+    # `to_dict` gives the `model_type` of the config's class, and not the one that vLLM has set.
+    return HfConfig(model.hf_config.to_dict() | {"model_type": model.hf_config.model_type})

@@ -8,7 +8,6 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 import drafters
-from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit.facts import EngineFacts, LoraBudget, Setup, model_facts
 from drafters.fit.features import Features, decide
 
@@ -19,7 +18,7 @@ from ...patching import registry
 from ...patching.compat import RELEASE, uses_v1_runner
 from ..messages import LookupSettings
 from ..policy import choices_up_to
-from .drafter import RunningDrafter
+from .drafter import RunningDrafter, config_of, drafter_config
 from .graphs import has_decode_graphs
 
 logger = logging.getLogger(__name__)
@@ -65,7 +64,7 @@ def plan_speculation(
             faults[feature] = registry.obstacle("lookup_v2")
         return faults.get(feature)
 
-    setup = describe(deployment, config, running, admin, dropped)
+    setup = _describe(deployment, config, running, admin, dropped)
     features = decide(setup, fault)
     for key, feature in (("num_speculative_tokens", features.auto), ("lookup", features.lookup)):
         if feature.refusal:
@@ -80,17 +79,14 @@ def plan_speculation(
     return _plan(features, setup, config)
 
 
-def describe(
+def _describe(
     deployment: Deployment,
     config: VllmConfig,
     running: RunningDrafter,
-    admin: bool = False,
-    dropped: Sequence[Default] = (),
+    admin: bool,
+    dropped: Sequence[Default],
 ) -> Setup:
     method, speculative = drafters.find(running.method), config.speculative_config
-    target = drafter = HfConfig(config.model_config.hf_config.to_dict())
-    if method.checkpoint != "never" and speculative.draft_model_config is not None:
-        drafter = HfConfig(speculative.draft_model_config.hf_config.to_dict())
     scheduler, parallel = config.scheduler_config, config.parallel_config
     step_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     lora = LoraBudget(scheduler.max_num_batched_tokens, scheduler.max_num_seqs)
@@ -108,7 +104,8 @@ def describe(
         token_budget=min(config.model_config.max_model_len, step_tokens),
         lora=None if config.lora_config is None else lora,
     )
-    settings, models = deployment.drafter.settings, model_facts(method, target, drafter)
+    settings = deployment.drafter.settings
+    models = model_facts(method, config_of(config.model_config), drafter_config(config))
     return Setup(
         method, settings, running.tokens, deployment.lengths, models, engine, admin, dropped
     )
