@@ -242,7 +242,7 @@ def test_one_line_swaps_the_drafter(tmp_path, accepted, saved):
 def test_a_preset_that_the_file_overrides_gets_a_warning(tmp_path, accepted, caplog, hardware):
     services = compose(tmp_path, *hardware, dotenv="DRAFTGATE_PRESET=qwen3-8b-dflash")
     started_by(accepted, services["gateway"], tmp_path)
-    assert ("both overridden (deploy/cpu-draft" in caplog.text) == (hardware == ("cpu",))
+    assert ("both overridden by deploy/cpu-draft" in caplog.text) == (hardware == ("cpu",))
 
 
 def test_each_secret_reaches_only_its_service(tmp_path, accepted):
