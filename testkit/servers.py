@@ -1,6 +1,7 @@
 """The servers that are compared. Both get the same flags and the same CPU settings."""
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -8,8 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from types import SimpleNamespace
 
 from app.cpu.environment import cpu_environment
+from app.speculation.settings import HookSettings
 from app.utils import hardware
 from drafters.releases import installed_version
 from testkit.process import ServerProcess, started
@@ -78,12 +81,15 @@ def describe_hardware() -> str:
 
 
 def same_gemm_flags() -> list[str]:
-    """The flag that gives `vllm serve` the gateway's GEMM patch, on a CPU that gets it."""
-    return (
-        []
-        if has_avx512()
-        else ["--worker-extension-cls=draftgate.speculation.worker.selection.cpu_gemm@"]
-    )
+    """The flags that give `vllm serve` the gateway's GEMM patch, on a CPU that gets it."""
+    if has_avx512():
+        return []
+    hooks = SimpleNamespace(additional_config={})
+    HookSettings("vllm.v1.worker.cpu_worker.CPUWorker", worker_patches=["cpu_gemm"]).store(hooks)
+    return [
+        "--worker-cls=draftgate.speculation.worker.worker.Worker",
+        f"--additional-config={json.dumps(hooks.additional_config)}",
+    ]
 
 
 def has_avx512() -> bool:

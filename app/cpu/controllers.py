@@ -1,21 +1,27 @@
-"""What the scheduler adds on a CPU. A default GPU deployment runs none of this.
+"""What the controller adds on a CPU or with the V1 runner. `cpu.policy` has the decisions."""
 
-It drops the drafts of low-acceptance requests. A draft model is also skipped at K=0, and with the
-lookup it ends its drafts early. `control.cpu` has the decisions.
-"""
-
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request
+
+from ..patching.compat import uses_v1_runner
 from ..speculation.controller import StepController
-from ..speculation.lookup.scheduling import HostLookup, SchedulerLookup
-from ..speculation.messages import LookupSettings
-from ..speculation.policy import Steering, Step
+from ..speculation.lookup.scheduling import SchedulerLookup
+from ..speculation.messages import DraftOrder, report_of
+from ..speculation.policy import Step
 from ..speculation.policy.policy import Policy
 from ..speculation.policy.steering import PolicyFactory
-from . import messages as skip_drafter
-from .policy.early_stop import EarlyStopPlanner
+from ..speculation.settings import LookupSettings
+from .draft_model.skipping import (
+    MAX_SHADOW_TOKENS,
+    MIN_SHADOW_TOKENS,
+    DrafterCommand,
+    DrafterReport,
+)
+from .lookup import EarlyStopLookup, HostLookup
 from .policy.low_acceptance import LowAcceptanceFilter
 from .policy.skipping import SkippingPolicy, SkippingStep
 
@@ -23,55 +29,47 @@ from .policy.skipping import SkippingPolicy, SkippingStep
 _MAX_FILTERED_BATCH = 64
 
 
-def controller_class(config: Any) -> type[StepController] | None:
-    if skip_drafter.backfills(config):
-        return SkippingController
-    return FilteringController if _can_drop_drafts(config) else None
-
-
-def _can_drop_drafts(config: Any) -> bool:
-    """Also true on a GPU, with neither full CUDA graphs nor asynchronous scheduling.
-
-    Drafts of several lengths fit no full graph, and asynchronous scheduling lays out the next step
-    before this step's result is known.
-    """
-    graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-    return not (graphs or config.scheduler_config.async_scheduling)
-
-
 class FilteringController(StepController):
-    """Drops the model's drafts for low-acceptance requests."""
+    """Drops the drafts of requests whose acceptance is too low to pay for verifying them."""
 
-    def __init__(
-        self,
-        scheduler: Any,
-        choices: Sequence[int],
-        fixed: int,
-        make_policy: PolicyFactory = Policy,
-    ) -> None:
-        super().__init__(scheduler, choices, fixed, make_policy)
-        self._can_drop = _can_drop_drafts(scheduler.vllm_config)
+    _DRAFTS_LATE = False
+
+    def __init__(self, scheduler: Scheduler, make_policy: PolicyFactory = Policy) -> None:
+        super().__init__(scheduler, make_policy)
+        # Drafts of several lengths fit no full CUDA graph, and async scheduling lays out the next
+        # step before this step's result is known.
+        graphs = scheduler.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        self._can_drop = not (graphs or scheduler.scheduler_config.async_scheduling)
         self._filter = LowAcceptanceFilter(self.steering)
         self._dropped: set[str] = set()
         self._num_draft_tokens = 0
 
-    def choose(self, scheduled: Any) -> int:
-        self._num_draft_tokens = super().choose(scheduled)
-        return self._num_draft_tokens
+    def choose(self, scheduled: SchedulerOutput) -> DraftOrder:
+        order = super().choose(scheduled)
+        self._num_draft_tokens = order.num_tokens
+        return order
 
-    def observe(self, scheduled: Any, output: Any) -> None:
+    def observe(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> None:
         self._dropped = set()
         super().observe(scheduled, output)
 
-    def edit_drafts(self, drafts: Any) -> None:
+    def edit_drafts(self, drafts: DraftTokenIds) -> None:
         if self._dropped:
             drafts.draft_token_ids = [
                 [] if req_id in self._dropped else draft
                 for req_id, draft in zip(drafts.req_ids, drafts.draft_token_ids, strict=False)
             ]
-        super().edit_drafts(drafts)
+        if isinstance(self.lookup, HostLookup):
+            self.lookup.merge(drafts)
 
-    def _observe(self, step: Step, scheduled: Any, output: Any, now: float) -> None:
+    def _make_lookup(self, settings: LookupSettings) -> SchedulerLookup:
+        if uses_v1_runner(self._scheduler.vllm_config):
+            return HostLookup(self._scheduler, self.steering, settings)
+        return super()._make_lookup(settings)
+
+    def _observe(
+        self, step: Step, scheduled: SchedulerOutput, output: ModelRunnerOutput, now: float
+    ) -> None:
         super()._observe(step, scheduled, output, now)
         batch = step.num_decode_reqs
         if self._can_drop and self._num_draft_tokens and 1 < batch <= _MAX_FILTERED_BATCH:
@@ -83,16 +81,24 @@ class FilteringController(StepController):
 
 
 class SkippingController(FilteringController):
-    """For a draft model that `patches.worker.skip_drafter_v1` skips at K=0."""
+    """For a draft model that is skipped at K=0, and whose KV cache is backfilled later."""
 
-    def __init__(self, scheduler: Any, choices: Sequence[int], fixed: int) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._drafter = DraftCacheEstimate(scheduler)
-        super().__init__(scheduler, choices, fixed, partial(SkippingPolicy, self._drafter))
+        super().__init__(scheduler, partial(SkippingPolicy, self._drafter))
+
+    def choose(self, scheduled: SchedulerOutput) -> DraftOrder:
+        self._drafter.shadow_req_id = None
+        order = super().choose(scheduled)
+        if (req_id := self._drafter.shadow_req_id) is None:
+            return order
+        command = order.command if isinstance(order.command, DrafterCommand) else DrafterCommand()
+        return order._replace(command=command._replace(shadow_req_id=req_id))
 
     def _make_lookup(self, settings: LookupSettings) -> SchedulerLookup:
         return EarlyStopLookup(self._scheduler, self.steering, settings, self._drafter)
 
-    def _batch_size(self, scheduled: Any) -> int:
+    def _batch_size(self, scheduled: SchedulerOutput) -> int:
         scheduler, batch = self._scheduler, super()._batch_size(scheduled)
         # A burst is admitted over several full steps. Count the waiting requests too, or the
         # drafter would prefill the first prompts only to be skipped once all are running.
@@ -102,16 +108,14 @@ class SkippingController(FilteringController):
         self._drafter.batch = batch
         return batch
 
-    def _choose(self, scheduled: Any) -> int:
-        self._drafter.shadow_req_id = None
+    def _choose(self, scheduled: SchedulerOutput) -> int:
         k = super()._choose(scheduled)
         self._drafter.set_skipped(k == 0)
-        if (req_id := self._drafter.shadow_req_id) is not None:
-            setattr(scheduled, skip_drafter.SHADOW_REQ_ID, req_id)
         return k
 
-    def _read_step(self, scheduled: Any, output: Any) -> Step:
-        step, report = super()._read_step(scheduled, output), _report(output)
+    def _read_step(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> Step:
+        step = super()._read_step(scheduled, output)
+        report = report_of(output, DrafterReport) or DrafterReport()
         prefilled = step.prompt_tokens if scheduled.num_spec_tokens_to_schedule else 0
         return SkippingStep(
             step.num_decode_reqs,
@@ -123,8 +127,10 @@ class SkippingController(FilteringController):
             shadow_hits=report.shadow_hits,
         )
 
-    def _observe(self, step: Step, scheduled: Any, output: Any, now: float) -> None:
-        if failure := _report(output).failure:
+    def _observe(
+        self, step: Step, scheduled: SchedulerOutput, output: ModelRunnerOutput, now: float
+    ) -> None:
+        if (report := report_of(output, DrafterReport)) and (failure := report.failure):
             if self.lookup is not None:  # The step's tokens still count, by source and in `usage`.
                 self.lookup.review(step, scheduled, output)
             raise RuntimeError(f"The draft model's KV cache could not be backfilled: {failure}")
@@ -132,9 +138,9 @@ class SkippingController(FilteringController):
 
 
 class DraftCacheEstimate:
-    """A `SkippedDrafter`. What the worker's cache lacks is an estimate, used only for costs."""
+    """The scheduler's estimate of what the skipped drafter's KV cache lacks, for pricing a step."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.batch = 1
         self.shadow_req_id: str | None = None
@@ -157,50 +163,17 @@ class DraftCacheEstimate:
     def shadow_draft_tokens(self) -> int | None:
         if (request := self._shadow_request()) is None:
             return None
-        return max(skip_drafter.MAX_SHADOW_TOKENS, self._uncached(request))
+        return max(MAX_SHADOW_TOKENS, self._uncached(request))
 
     def request_shadow_draft(self) -> None:
         if (request := self._shadow_request()) is not None:
             self.shadow_req_id = request.request_id
 
-    def _shadow_request(self) -> Any:
+    def _shadow_request(self) -> Request | None:
         """The newest request with enough output."""
-        running, enough = reversed(self._scheduler.running), skip_drafter.MIN_SHADOW_TOKENS
+        running, enough = reversed(self._scheduler.running), MIN_SHADOW_TOKENS
         return next((r for r in running if r.num_output_tokens >= enough), None)
 
-    def _uncached(self, request: Any) -> int:
+    def _uncached(self, request: Request) -> int:
         cached = (self._cached or {}).get(request.request_id, 0)
         return max(0, int(request.num_computed_tokens) - cached)
-
-
-class EarlyStopLookup(HostLookup):
-    _planner: EarlyStopPlanner
-
-    def __init__(
-        self,
-        scheduler: Any,
-        steering: Steering,
-        settings: LookupSettings,
-        drafter: DraftCacheEstimate,
-    ) -> None:
-        can_stop = scheduler.vllm_config.parallel_config.world_size == 1
-        planner = EarlyStopPlanner(
-            steering, settings.widths[-1], settings.with_fixed_k, drafter, can_stop
-        )
-        super().__init__(scheduler, steering, settings, planner)
-
-    def _command_worker(self, scheduled: Any, depth: int) -> int:
-        if (rule := self._planner.stop_rule(self._req_ids)) is None:
-            return depth
-        setattr(scheduled, skip_drafter.STOP_RULE, rule)
-        return self._settings.depth
-
-    def _read_worker_report(self, output: Any) -> None:
-        report = _report(output)
-        self._planner.reported_bins = report.probability_bins or {}
-        if report.lookup_failure and not self._planner.has_failed:
-            self._planner.fail(report.lookup_failure)
-
-
-def _report(output: Any) -> skip_drafter.DrafterReport:
-    return getattr(output, skip_drafter.REPORT, None) or skip_drafter.DrafterReport()

@@ -25,19 +25,19 @@ class CpuChoices:
     sizes_cache: bool = False
 
 
-def choose_for_cpu(args: argparse.Namespace, stated: Collection[str]) -> CpuChoices:
-    """`stated` names the options that the user set. Nothing is chosen on a GPU."""
+def choose_for_cpu(args: argparse.Namespace, explicit: Collection[str]) -> CpuChoices:
+    """`explicit` names the options that the user set. Nothing is chosen on a GPU."""
     if not current_platform.is_cpu():
         return CpuChoices()
     workers = args.tensor_parallel_size * args.pipeline_parallel_size
     workers *= args.data_parallel_size_local or args.data_parallel_size
-    wants_compiling = "optimization_level" in stated or args.compilation_config.mode
+    wants_compiling = "optimization_level" in explicit or args.compilation_config.mode
     choices = CpuChoices(
         environment=cpu_environment(os.environ, max(1, workers)),
-        # Compiling takes minutes, and leaves the GEMMs as they are.
-        enforce_eager=not ("enforce_eager" in stated or wants_compiling),
+        # Compiling takes minutes, and does not speed up the GEMMs, where the time goes.
+        enforce_eager=not ("enforce_eager" in explicit or wants_compiling),
         sizes_cache=args.kv_cache_memory_bytes is None
-        and "gpu_memory_utilization" not in stated
+        and "gpu_memory_utilization" not in explicit
         and not os.environ.get("VLLM_CPU_KVCACHE_SPACE"),
     )
     shown = [f"{name}={value}" for name, value in choices.environment.items()]

@@ -16,6 +16,7 @@ import vllm
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from vllm import AsyncEngineArgs, envs
+from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.utils.ssl import SSLCertRefresher
 from vllm.exceptions import GracefulHTTPError
@@ -27,16 +28,14 @@ from drafters.releases import untested
 
 from ..config import Deployment
 from ..config.fallback import DefaultsFailed, Fallback
-from ..cpu.messages import skips_drafter
 from ..errors import DraftgateError, RequestError, UsageError
 from ..metrics import Metrics, SpeculationMetrics
-from ..patching import registry
+from ..patching.patch import usable
 from ..request_context import RequestContext
-from ..speculation.aborted_drafts import report_aborted_drafts
-from ..speculation.config.steering import Steered
 from ..speculation.lookup.prediction import take_predictions
+from ..speculation.lookup.prediction_counts import receive_counts
 from ..speculation.scheduler_rpc import SchedulerRPC
-from ..speculation.worker import selection
+from ..speculation.settings import LookupSettings
 from .config.resolve import resolve_config
 from .frontend import request_errors
 from .frontend.client import Client
@@ -46,7 +45,7 @@ from .lifecycle import watchdog
 from .lifecycle.startup_errors import cause_of, explained, hint_for, is_of_the_machine
 from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
-from .patches import log_redaction, usage
+from .patches import PATCHES, log_redaction, usage
 from .patches.background_responses import follow_background_responses
 from .patches.prompt_limit import limit_prompt_size
 from .patches.sampling_checks import allow_with_a_drafter
@@ -79,7 +78,7 @@ class Engine:
     ) -> None:
         if warning := untested(vllm.__version__):
             logger.warning("%s", warning)
-        registry.check_unconditional()
+        usable(PATCHES.values())
         watchdog.extend_step_timeout(deployment.server.stall_timeout)
         self._client: Any = None
         self._stalled = False
@@ -98,12 +97,7 @@ class Engine:
         self.front_end = resolved.front_end
         self.model: str = (self._args.served_model_name or [self._args.model])[0]
         self.speculation = SchedulerRPC(resolved.steering, self.drafter.tokens, resolved.lookup)
-        steered = isinstance(resolved.steering, Steered)
-        selection.install(self._config, steered)
-        self.baseline = "unmeasured"
-        if steered:
-            skips = skips_drafter(self._config)
-            self.baseline = "k0_drafter_off" if skips else "k0_drafter_running"
+        self.baseline = resolved.baseline
 
     @property
     def registry(self) -> CollectorRegistry:
@@ -206,7 +200,6 @@ class Engine:
 
     async def _load(self, metrics: Metrics, processes: EngineProcesses) -> None:
         hide_acceptance = usage.ask_for_acceptance(self._config)
-        report_aborted_drafts(self._config)
         try:
             self._client = await asyncio.to_thread(
                 Client.from_vllm_config,
@@ -223,6 +216,8 @@ class Engine:
             if not in_core and cause and not hint_for(cause):
                 _vllm_logger.error("The engine client failed to start.", exc_info=error)
             raise DraftgateError(f"The engine did not start. {_with_hint(cause)}") from error
+        if LookupSettings.of(self._config) is not None:
+            receive_counts(self._client.engine_core)
         limit_prompt_size(self._client, self._settings.max_prompt_chars)
         divide_caches(self._client, self._settings.share_cache)
         usage.count_usage(
@@ -244,7 +239,7 @@ class Engine:
         for handler in (app.state.openai_serving_chat, app.state.openai_serving_completion):
             usage.count_beam_search(handler)
         allow_with_a_drafter()
-        # vLLM's error handler would stop this server when the engine dies. `api` does that.
+        # vLLM's error handler would stop this server when the engine dies. `server` does that.
         app.state.server = SimpleNamespace()
         try:
             await warm_up(self._client, self.speculation.widths)
@@ -263,7 +258,7 @@ class Engine:
             await self._client.do_log_stats()
 
 
-def _create_config(args: argparse.Namespace) -> Any:
+def _create_config(args: argparse.Namespace) -> VllmConfig:
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(_USAGE)
 
 

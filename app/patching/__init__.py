@@ -1,1 +1,1 @@
-"""What all our patches and subclasses of vLLM share: a declaration, and its check."""
+"""The means with which Draftgate extends and patches vLLM. docs/patches.md has the rules."""

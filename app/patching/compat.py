@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 import vllm
-from vllm.platforms import current_platform
+from vllm.config import VllmConfig
 
 from drafters.releases import RELEASES, nearest_release
 
@@ -31,18 +31,6 @@ cli_args, _startup = _command_line_modules()
 cli_env_setup = _startup.cli_env_setup
 
 
-def uses_v1_runner(config: Any) -> bool:
+def uses_v1_runner(config: VllmConfig) -> bool:
     """vLLM is asked, because neither the device nor the version decides it."""
     return not getattr(config, "use_v2_model_runner", True)
-
-
-def drafts_late(config: Any) -> bool:
-    """Whether a step's output arrives before its drafts are made: V2 copies it out first."""
-    return not (uses_v1_runner(config) or current_platform.is_cpu())
-
-
-def verified_counts(stats: Any) -> tuple[int, list[int]]:
-    """Verified draft tokens, in all and by position."""
-    if RELEASE.counts_verified_tokens and hasattr(stats, "num_verified_tokens_per_pos"):
-        return stats.num_verified_tokens, stats.num_verified_tokens_per_pos
-    return stats.num_draft_tokens, stats.num_draft_tokens_per_pos

@@ -1,8 +1,4 @@
-"""Look for what a patch relies on in a package's source.
-
-The source is read, not imported. So the API process can check a worker's patch before anything
-loads, and one test can check every supported release of vLLM.
-"""
+"""Look for what a patch relies on in a package's source, which is read and not imported."""
 
 import ast
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Helpers for writing a patch."""
+"""Helpers for writing a patch or a subclass."""
 
 import contextlib
 import inspect
@@ -8,6 +8,11 @@ from typing import Any
 
 def parameters(function: Callable[..., Any]) -> list[str]:
     return [name for name in inspect.signature(function).parameters if name != "self"]
+
+
+def extend(theirs: type, *ours: type) -> Any:
+    """A subclass of `theirs` with our methods in front, for a base that only a config names."""
+    return type(theirs.__name__, (*ours, theirs), {})
 
 
 @contextlib.contextmanager

@@ -4,41 +4,56 @@ vLLM 0.32 to 0.36 send a sequence's counts only with the output that finishes it
 one has none. So it gets an output with no tokens, which vLLM's front end ignores.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from vllm.config import SchedulerConfig
+from vllm.config import VllmConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.request import RequestStatus
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from ..patching.tools import extend
+from .settings import HookSettings
+
+# A user's scheduler need not derive from vLLM's `Scheduler`, so that is our base only for mypy.
+if TYPE_CHECKING:
+    _Base = Scheduler
+else:
+    _Base = SchedulerInterface
 
 
-def report_aborted_drafts(config: Any) -> None:
-    if config.speculative_config is not None:
-        config.scheduler_config.__class__ = ReportingSchedulerConfig
+class ReportingScheduler(_Base):
+    """The `scheduler_cls` of every engine with a drafter, or the base of that class."""
 
+    def __new__(cls, *, vllm_config: VllmConfig, **_: Any) -> Self:
+        """Extend the scheduler that would have run: the user's, or one of vLLM's two."""
+        if (name := HookSettings.required(vllm_config).scheduler_cls) is not None:
+            chosen = resolve_obj_by_qualname(name)
+        else:
+            chosen = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
+        scheduler: Self = super().__new__(extend(chosen, cls))
+        return scheduler
 
-class ReportingSchedulerConfig(SchedulerConfig):  # type: ignore[misc]
-    """A subclass, so that the patch reaches each engine core, and extends any scheduler."""
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._aborted_with_drafts: list[Request] = []
 
-    def get_scheduler_cls(self) -> type:
-        scheduler = super().get_scheduler_cls()
-        return type(scheduler.__name__, (_ReportsAborts, scheduler), {})
-
-
-class _ReportsAborts:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._draftgate_aborted: list[Any] = []
-
-    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         if request.status == RequestStatus.FINISHED_ABORTED and request.spec_decode_metrics:
-            self._draftgate_aborted.append(request)
-        return super()._free_request(request, *args, **kwargs)  # type: ignore[misc]
+            self._aborted_with_drafts.append(request)
+        return super()._free_request(request, *args, **kwargs)
 
-    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
         """vLLM runs a step after every abort, even with nothing left to schedule."""
-        outputs = super().update_from_output(*args, **kwargs)  # type: ignore[misc]
-        while self._draftgate_aborted:
-            request = self._draftgate_aborted.pop()
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        while self._aborted_with_drafts:
+            request = self._aborted_with_drafts.pop()
             report = EngineCoreOutput(
                 request.request_id, [], spec_decode_metrics=request.spec_decode_metrics
             )

@@ -1,67 +1,53 @@
-"""What the front end, the scheduler and the worker tell each other about the lookup."""
+"""What the scheduler and the workers add to the messages that vLLM sends between them.
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+Each is a subclass of vLLM's message with one more field. vLLM pickles these messages, so the field
+arrives with its type.
+"""
 
-# Keys of `SamplingParams.extra_args`. Only the front end may set them.
-# The prompt's last few token ids, and then the prediction's. The prediction is cut to
-# `MAX_PREDICTED` tokens, or to the model's length.
-PREDICTION = "draftgate_prediction"
-# From 1 to 2**62. Requests share answers only within one scope. One with no scope shares nothing.
-SCOPE = "draftgate_scope"
-# The same number for vLLM's `suffix`, which shares answers whatever the lookup's mode is.
-SUFFIX_SCOPE = "draftgate_suffix_scope"
-MAX_PREDICTED = 32768
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, TypeVar
 
-# A key of `EngineCoreOutput.trace_headers`, the only field with room for our data. Its value is
-# "accepted,rejected": the prediction's tokens in that step.
-COUNTS = "draftgate-prediction"
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 
-# Attributes that we add to `SchedulerOutput` and `ModelRunnerOutput`, on the V2 runner.
-COMMAND = "draftgate_lookup_command"
-REPORT = "draftgate_lookup_report"
-
-_SETTINGS = "draftgate_lookup"
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class LookupSettings:
-    """Kept in vLLM's `additional_config`, which reaches every process."""
+class DraftOrder(NamedTuple):
+    """What the worker is to draft in one step."""
 
-    shared: bool
-    # The ceiling of the drafter's own K.
-    depth: int
-    # What a step may verify where the whole batch has one width. They rise from 0, and the last
-    # is vLLM's `num_speculative_tokens`.
-    widths: list[int]
-    # Whether the lookup stays on while K is a number above 0.
-    with_fixed_k: bool
-    # As in `EngineTraits`.
-    drafts_a_block: bool = False
-    graph_tokens: int | None = None
-
-    def store(self, config: Any) -> None:
-        config.additional_config = {**config.additional_config, _SETTINGS: asdict(self)}
-
-    @classmethod
-    def of(cls, config: Any) -> "LookupSettings | None":
-        stored = config.additional_config.get(_SETTINGS)
-        return None if stored is None else cls(**stored)
+    num_tokens: int
+    # Further instructions for the lookup or the drafter, which `with_command` sends.
+    command: object = None
 
 
-class LookupCommand(NamedTuple):
-    """Makes the worker look up. The step's `num_spec_tokens_to_schedule` is the greatest width."""
-
-    depth: int
-    # See `Search.draft`.
-    override_lengths: Sequence[int]
+@dataclass
+class CommandingOutput(SchedulerOutput):
+    command: object = None
 
 
-def extra_args(params: Any) -> dict[str, Any]:
-    return (params and params.extra_args) or {}
+@dataclass
+class ReportingOutput(ModelRunnerOutput):
+    report: object = None
 
 
-def suffix_scope(params: Any) -> int:
-    """0 for the requests of a warm-up, which no client's has."""
-    return int(extra_args(params).get(SUFFIX_SCOPE, 0))
+def with_command(step: SchedulerOutput, command: object) -> SchedulerOutput:
+    return step if command is None else CommandingOutput(**_fields(step), command=command)
+
+
+def command_of(step: SchedulerOutput, kind: type[T]) -> T | None:
+    command = step.command if isinstance(step, CommandingOutput) else None
+    return command if isinstance(command, kind) else None
+
+
+def with_report(output: ModelRunnerOutput, report: object) -> ModelRunnerOutput:
+    return output if report is None else ReportingOutput(**_fields(output), report=report)
+
+
+def report_of(output: ModelRunnerOutput, kind: type[T]) -> T | None:
+    report = output.report if isinstance(output, ReportingOutput) else None
+    return report if isinstance(report, kind) else None
+
+
+def _fields(message: SchedulerOutput | ModelRunnerOutput) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in fields(message)}

@@ -1,129 +1,120 @@
-"""vLLM's two schedulers, with K set anew in each step."""
+"""vLLM's scheduler, with K set anew in each step. This runs in the engine core."""
 
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
-from ..cpu import controllers as cpu
-from ..patching.compat import uses_v1_runner
-from . import messages as wire
+from .aborted_drafts import ReportingScheduler
 from .controller import StepController
+from .lookup.messages import LookupCommand, LookupReport
 from .lookup.planning.match_acceptance import INITIAL_OVERRIDE_LENGTHS
 from .lookup.scheduling import SchedulerLookup
+from .messages import DraftOrder, report_of, with_command
+from .settings import LookupSettings, SteeringSettings
 
 
-class SteeredScheduler(Scheduler):  # type: ignore[misc]
-    """Until the first `steer`, the warm-up sets the width, and no step is observed."""
+class SteeredScheduler(ReportingScheduler, Scheduler):
+    """Until the first `pin`, the warm-up sets the width, and no step is observed."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        config = self.vllm_config
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._max_k = SteeringSettings.required(self.vllm_config).k_values[-1]
         self._controller: StepController | None = None
         self._lookup: SchedulerLookup | None = None
-        settings = wire.LookupSettings.of(config)
-        self._max_depth: int = settings.depth if settings else self.num_spec_tokens
-        self._num_draft_tokens = self._max_depth
+        self._order = DraftOrder(self._max_k)
         self._warm_up_width: int | None = None
         self._verified_widths: set[int] = set()
-        # vLLM's V1 suffix proposer asserts K == num_speculative_tokens. So it is asked for the
-        # maximum, and its drafts are truncated in `update_draft_token_ids`.
-        is_suffix = config.speculative_config.method == "suffix"
-        self._drafts_in_full = is_suffix and uses_v1_runner(config)
 
     def warm_up(self, width: int) -> list[int]:
         """Verify drafts of this width from now on. Returns the widths seen since the last call."""
-        self._num_draft_tokens = self._warm_up_width = width
+        self._warm_up_width, self._order = width, self._warm_up_order(width)
         verified, self._verified_widths = self._verified_widths, set()
         return sorted(verified)
 
-    def steer(self, command: dict[str, Any]) -> dict[str, Any]:
-        """Answer a command from `engine.frontend.scheduler_rpc`."""
+    def pin(self, k: int | None) -> dict[str, Any]:
+        """Fix K, or with None leave it to the policy. Returns the counters."""
         if self._controller is None:
-            self._warm_up_width = None
-            kind = cpu.controller_class(self.vllm_config) or StepController
-            self._controller = kind(self, command["choices"], command["fixed"])
+            self._warm_up_width, self._controller = None, self._make_controller()
             self._lookup = self._controller.lookup
+        self._controller.steering.pin(k)
+        return self.describe(in_full=False)
+
+    def describe(self, in_full: bool) -> dict[str, Any]:
+        """The counters for the metrics, or in full this engine's part of the admin route."""
+        assert self._controller is not None
         steering = self._controller.steering
-        if "pin" in command:
-            steering.pin(command["pin"])
-        answer = steering.report() if command.get("report") else steering.counters()
+        answer = steering.report() if in_full else steering.counters()
         return answer | {"lookup": self._lookup.report()} if self._lookup else answer
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self._lookup is not None:
             self._lookup.set_width()
-        return super().schedule(*args, **kwargs)
+        step = super().schedule(*args, **kwargs)
+        return with_command(step, self._order.command) if step.num_scheduled_tokens else step
 
-    def _update_after_schedule(self, scheduler_output: Any) -> None:
-        if self._controller is not None and scheduler_output.num_scheduled_tokens:
-            self._num_draft_tokens = self._controller.choose(scheduler_output)
-        asked = self._num_draft_tokens
-        if self._warm_up_width is not None:
-            asked = self._schedule_warm_up(scheduler_output, self._warm_up_width)
-        if self._drafts_in_full:
-            asked = self.num_spec_tokens
-        scheduler_output.num_spec_tokens_to_schedule = asked
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        """K must be set before `AsyncScheduler` makes the placeholders for the next drafts."""
+        if self._controller is None:
+            self._note_widths(scheduler_output)
+        elif scheduler_output.num_scheduled_tokens:
+            self._order = self._controller.choose(scheduler_output)
+        scheduler_output.num_spec_tokens_to_schedule = self._num_tokens_to_ask()
         super()._update_after_schedule(scheduler_output)
 
-    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
         if self._controller is None:
-            report = getattr(model_runner_output, wire.REPORT, None)
+            report = report_of(model_runner_output, LookupReport)
             if report is not None and report.failure:  # This fails the start.
                 raise RuntimeError(f"The lookup failed in the warm-up, with {report.failure}.")
         elif scheduler_output.num_scheduled_tokens:
             self._controller.observe(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if self._lookup is not None:
-            self._lookup.attach_prediction_counts(outputs)
+            self._lookup.attach_prediction_counts(outputs.values())
         return outputs
 
-    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
-        drafts, limit = draft_token_ids.draft_token_ids, self._num_draft_tokens
-        if self._warm_up_width is not None and uses_v1_runner(self.vllm_config):
-            # Pad to the width, because n-gram may find too little and the lookup has not started.
-            drafts = [[*draft, *[0] * limit] for draft in drafts]
-        # Suffix drafts are longer than K. So are the zeros that V1 gives past a drafter's context.
-        if max(map(len, drafts), default=0) > limit:
-            draft_token_ids.draft_token_ids = [draft[:limit] for draft in drafts]
-        if self._controller is not None:  # Before vLLM checks the drafts against the grammar.
-            self._controller.edit_drafts(draft_token_ids)
-        super().update_draft_token_ids(draft_token_ids)
-
-    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         if self._lookup is not None:
             self._lookup.finish(request)
         return super()._free_request(request, *args, **kwargs)
 
-    def _schedule_warm_up(self, scheduled: Any, width: int) -> int:
-        """Returns how many draft tokens to ask the worker for."""
-        drafts = scheduled.scheduled_spec_decode_tokens
-        for req_id, num_tokens in scheduled.num_scheduled_tokens.items():
-            if num_tokens == 1 or req_id in drafts:
+    def _make_controller(self) -> StepController:
+        return StepController(self)
+
+    def _num_tokens_to_ask(self) -> int:
+        return self._order.num_tokens
+
+    def _warm_up_order(self, width: int) -> DraftOrder:
+        if not width or LookupSettings.of(self.vllm_config) is None:
+            return DraftOrder(width)
+        return DraftOrder(width, LookupCommand(min(width, self._max_k), INITIAL_OVERRIDE_LENGTHS))
+
+    def _note_widths(self, step: SchedulerOutput) -> None:
+        for req_id, num_tokens in step.num_scheduled_tokens.items():
+            if num_tokens == 1 or req_id in step.scheduled_spec_decode_tokens:
                 self._verified_widths.add(num_tokens - 1)
-        depth = min(width, self._max_depth)
-        if uses_v1_runner(self.vllm_config):
-            return depth
-        if width and wire.LookupSettings.of(self.vllm_config):
-            setattr(scheduled, wire.COMMAND, wire.LookupCommand(depth, INITIAL_OVERRIDE_LENGTHS))
-        return width
 
 
-class SteeredAsyncScheduler(SteeredScheduler, AsyncScheduler):  # type: ignore[misc]
-    """K is set before `AsyncScheduler` makes the placeholders for the next drafts."""
+class SteeredAsyncScheduler(SteeredScheduler, AsyncScheduler):
+    """vLLM logs the name of a custom scheduler, so this one's shows that scheduling is async."""
 
 
-def _steer(core: Any, command: dict[str, Any]) -> dict[str, Any]:
-    answer: dict[str, Any] = core.scheduler.steer(command)
-    return answer
+def _expose(name: str) -> None:
+    """vLLM's utility RPC lets the front end call a method of `EngineCore` between two steps."""
+
+    def call(core: EngineCore, argument: int | None) -> Any:
+        return getattr(core.scheduler, name)(argument)
+
+    setattr(EngineCore, f"draftgate_{name}", call)
 
 
-def _warm_up(core: Any, width: int) -> list[int]:
-    verified: list[int] = core.scheduler.warm_up(width)
-    return verified
-
-
-# vLLM's utility RPC lets the front end call any method of `EngineCore`, between two steps.
-EngineCore.draftgate_steer = _steer
-EngineCore.draftgate_warm_up = _warm_up
+for _name in ("warm_up", "pin", "describe"):
+    _expose(_name)

@@ -2,16 +2,18 @@
 
 import asyncio
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import RequestError
 from ..metrics import SpeculationMetrics
 from ..metrics.sources import Sources
 from .config.lookup import NoLookup
 from .config.steering import Steered, Unsteered
-from .messages import LookupSettings
+from .settings import LookupSettings
 
 _POLL_SECONDS = 0.5
+# The methods of `SteeredScheduler` that are called from here.
+_Method = Literal["pin", "describe"]
 
 
 class SchedulerRPC:
@@ -37,15 +39,14 @@ class SchedulerRPC:
     async def start(self, client: Any, metrics: SpeculationMetrics) -> None:
         self._client, self._metrics = client, metrics
         if isinstance(plan := self._plan, Steered):
-            pin = None if plan.auto else plan.fixed
-            await self._record(choices=plan.choices, fixed=plan.fixed, pin=pin)
+            await self._record("pin", None if plan.auto else plan.fixed)
 
     async def keep_metrics(self) -> None:
         """Poll the steering's counters, since vLLM's step statistics have no field for them."""
         while isinstance(self._plan, Steered):
             await asyncio.sleep(_POLL_SECONDS)
             try:
-                await self._record()
+                await self._record("describe", False)
             except Exception:
                 if self._client.errored:  # The engine has died, which the watchdog reports.
                     return
@@ -58,7 +59,7 @@ class SchedulerRPC:
             ceiling, choices, engines = (
                 plan.choices[-1],
                 plan.choices,
-                await self._call(report=True),
+                await self._call("describe", True),
             )
         else:
             ceiling, choices = self._num_spec_tokens, []
@@ -90,7 +91,7 @@ class SchedulerRPC:
                 "num_speculative_tokens",
             )
         async with self._lock:
-            await self._record(pin=num_spec_tokens)
+            await self._record("pin", num_spec_tokens)
             self._setting = "auto" if num_spec_tokens is None else num_spec_tokens
 
     def _describe_lookup(self, engines: list[dict[str, Any]]) -> dict[str, Any]:
@@ -110,14 +111,14 @@ class SchedulerRPC:
             **asdict(sources),
         }
 
-    async def _record(self, **command: Any) -> None:
-        engines = await self._call(**command)
+    async def _record(self, method: _Method, argument: int | None) -> None:
+        engines = await self._call(method, argument)
         if self._metrics is not None:
             self._metrics.record_steering(engines)
 
-    async def _call(self, **command: Any) -> list[dict[str, Any]]:
+    async def _call(self, method: _Method, argument: int | None) -> list[dict[str, Any]]:
         core = self._client.engine_core
         answers: list[dict[str, Any]] = await core.call_utility_all_async(
-            "draftgate_steer", command
+            f"draftgate_{method}", argument
         )
         return answers

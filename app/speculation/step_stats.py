@@ -5,14 +5,16 @@ Call these before vLLM's `update_from_output`, which cuts off the tokens after a
 
 from itertools import compress, repeat
 from operator import countOf
-from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 
 from .lookup.planning.planner import VerifiedDrafts
 from .policy import Step
 from .policy.step import by_position
 
 
-def read_step(scheduled: Any, output: Any) -> Step:
+def read_step(scheduled: SchedulerOutput, output: ModelRunnerOutput) -> Step:
     drafts = scheduled.scheduled_spec_decode_tokens
     num_decode_reqs, verified, accepted = len(drafts), [], []
     if num_decode_reqs < len(scheduled.num_scheduled_tokens):
@@ -24,10 +26,10 @@ def read_step(scheduled: Any, output: Any) -> Step:
     return Step(num_decode_reqs, verified, accepted, prompt_tokens)
 
 
-def read_verified_drafts(scheduled: Any, output: Any) -> VerifiedDrafts:
+def read_verified_drafts(scheduled: SchedulerOutput, output: ModelRunnerOutput) -> VerifiedDrafts:
     drafts, counts = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
     sampled = output.sampled_token_ids or ()
-    if len(drafts) == len(sampled) and all(sampled):  # The usual step, read more quickly.
+    if len(drafts) == len(sampled) and all(sampled):  # The usual step has a quicker path.
         lengths = list(map(len, map(drafts.__getitem__, output.req_ids)))
         return VerifiedDrafts(output.req_ids, lengths, sampled)
     decoded = [
@@ -39,7 +41,9 @@ def read_verified_drafts(scheduled: Any, output: Any) -> VerifiedDrafts:
     return VerifiedDrafts(req_ids, num_verified, list(compress(sampled, decoded)))
 
 
-def discount_padding(scheduled: Any, output: Any, padding: dict[str, int]) -> None:
+def discount_padding(
+    scheduled: SchedulerOutput, output: ModelRunnerOutput, padding: dict[str, int]
+) -> None:
     """Keep the tokens that only fill a draft up to the batch's width out of vLLM's statistics.
 
     vLLM would count them as drafted and rejected, so the acceptance rate would read low.
@@ -48,9 +52,9 @@ def discount_padding(scheduled: Any, output: Any, padding: dict[str, int]) -> No
         # From 0.35 the worker counts. It takes every column for a draft, even one that is cut off.
         drafts = scheduled.scheduled_spec_decode_tokens
         counts = [len(drafts.get(req_id, ())) - padding.get(req_id, 0) for req_id in output.req_ids]
-        output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+        output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts  # type: ignore[attr-defined]
     elif padding:
-        # Until then, vLLM leaves these tokens out. They are those that a grammar forbids.
+        # Before 0.35, vLLM leaves out the tokens that a grammar forbids, so these join them.
         for req_id, count in (getattr(scheduled, "num_invalid_spec_tokens", None) or {}).items():
             padding[req_id] = max(count, padding.get(req_id, 0))
         scheduled.num_invalid_spec_tokens = padding

@@ -18,11 +18,11 @@ from unittest import mock
 
 from app.cpu.policy.searches import DraftLimits, Searches
 from app.errors import DraftgateError
-from app.speculation import messages as wire
 from app.speculation.lookup.draft import Draft, common_prefix_length
+from app.speculation.lookup.messages import LookupCommand, LookupReport
 from app.speculation.lookup.records import rows_of
-from app.speculation.lookup.report import LookupReport
 from app.speculation.policy import choices_up_to
+from app.speculation.settings import LookupSettings, SteeringSettings
 from benchmarks.serving.report import table
 from testkit.servers import describe_hardware
 
@@ -75,16 +75,12 @@ class _Engine:
 
     def run(self) -> list[float]:
         """The milliseconds of each step."""
-        from app.speculation import controller
-        from app.speculation.lookup import scheduling as lookup  # They import vLLM.
+        from app.speculation import controller  # It imports vLLM.
 
-        with (
-            mock.patch.object(controller, "time", SimpleNamespace(perf_counter=lambda: self._now)),
-            mock.patch.object(controller, "drafts_late", return_value=True),
-            mock.patch.object(lookup, "drafts_late", return_value=True),
-        ):
-            choices = choices_up_to(_DEPTH, graphs=True)
-            steering = controller.StepController(self._scheduler(choices), choices, 3)
+        with mock.patch.object(controller, "time", SimpleNamespace(perf_counter=lambda: self._now)):
+            steering = controller.StepController(
+                self._scheduler(choices_up_to(_DEPTH, graphs=True))
+            )
             in_flight: deque[tuple[Any, Any, float]] = deque()
             gc.freeze()  # As vLLM's engine core does, once it has started.
             times = [self._step(steering, in_flight) for _ in range(_STEPS)]
@@ -106,8 +102,9 @@ class _Engine:
 
     def _scheduler(self, choices: list[int]) -> Any:
         config = SimpleNamespace(additional_config={})
+        SteeringSettings(choices, 3).store(config)
         if self._lookup:
-            wire.LookupSettings(False, _DEPTH, [*choices, _WIDTH], False).store(config)
+            LookupSettings(False, _DEPTH, [*choices, _WIDTH], False).store(config)
         return SimpleNamespace(
             vllm_config=config,
             scheduler_config=SimpleNamespace(async_scheduling=True),
@@ -130,10 +127,10 @@ class _Engine:
                 if one.spec_token_ids
             },
         )
-        asked = self._timed(controller.choose, scheduled)
+        asked, command = self._timed(controller.choose, scheduled)
         seconds = 0.006 + 2e-5 * scheduled.total_num_scheduled_tokens + 5e-4 * self._depth
         in_flight.append((scheduled, self._verify(), seconds))
-        self._draft(getattr(scheduled, wire.COMMAND, None), asked)
+        self._draft(command, asked)
         if len(in_flight) > 1:
             scheduled, output, seconds = in_flight.popleft()
             self._now += seconds * self._random.lognormvariate(0, 0.05)
@@ -147,6 +144,8 @@ class _Engine:
         return result
 
     def _verify(self) -> Any:
+        from app.speculation.messages import ReportingOutput
+
         sampled = []
         for one in self._requests.values():
             draft = (
@@ -157,10 +156,11 @@ class _Engine:
             sampled.append(remaining[: accepted + 1])
             one.num_output_tokens += accepted + 1
         rows = rows_of([one.draft for one in self._requests.values()], _WIDTH)
-        report = {wire.REPORT: LookupReport(list(self._requests), rows.tobytes(), _WIDTH)}
-        return SimpleNamespace(req_ids=list(self._requests), sampled_token_ids=sampled, **report)
+        report = LookupReport(list(self._requests), rows.tobytes(), _WIDTH)
+        indices = {req_id: index for index, req_id in enumerate(self._requests)}
+        return ReportingOutput(list(self._requests), indices, sampled, report=report)
 
-    def _draft(self, command: wire.LookupCommand | None, asked: int) -> None:
+    def _draft(self, command: LookupCommand | None, asked: int) -> None:
         self._depth, override_lengths = command or (asked, (8, 8, 8))
         placeholders = [-1] * asked
         for req_id, one in self._requests.items():

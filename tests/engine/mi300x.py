@@ -71,10 +71,11 @@ def captured(config):
     from vllm.v1.worker.gpu.lora_utils import get_lora_capture_cases
 
     from app.speculation.config.graphs import SIZED_BY_REQUESTS
-    from app.speculation.worker import graph_widths
+    from app.speculation.settings import HookSettings
+    from app.speculation.worker import graph_capture
 
     settings, speculative = config.compilation_config, config.speculative_config
-    readers = [import_module(f"vllm.v1.worker.gpu.{name}") for name in graph_widths._READERS]
+    readers = [import_module(f"vllm.v1.worker.gpu.{name}") for name in graph_capture._READERS]
     lengths, later, options = config.uniform_decode_query_len, 1, {}
     if SIZED_BY_REQUESTS:
         lengths = config.get_decode_cudagraph_query_lens(lengths)
@@ -85,8 +86,8 @@ def captured(config):
         stack.enter_context(mock.patch.object(utils.CudaGraphManager, "capture"))
         for module in readers:
             stack.enter_context(mock.patch.dict(vars(module)))
-        if "graph_widths" in config.parallel_config.worker_extension_cls:
-            graph_widths.apply()
+        if "graph_widths" in HookSettings.of(config).worker_patches:
+            graph_capture.capture_every_width()
         target = utils.CudaGraphManager(
             config,
             "cpu",

@@ -12,11 +12,11 @@ from unittest.mock import MagicMock
 import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.suffix import speculator as suffix
 
-from app.speculation import messages as wire
-from app.speculation.worker import suffix_scopes
+from app.patching.tools import extend
+from app.speculation.lookup.messages import REQUEST_ARGS, RequestArgs
+from app.speculation.worker.suffix import ScopedSuffixSpeculator
 from tests.engine.kernel_compilation import TARGETS, Compiling
 
 SLOTS, LENGTH, K = 3, 64, 3
@@ -46,16 +46,17 @@ class Worker:
                 enable_adaptive_verification=False,
             ),
         )
-        # vLLM may pass the states only to a speculator that names them.
-        assert "req_states" in inspect.signature(suffix.SuffixSpeculator).parameters
-        self.speculator = suffix.SuffixSpeculator(config, torch.device("cpu"), self.states)
+        scoped = extend(suffix.SuffixSpeculator, ScopedSuffixSpeculator)
+        # vLLM passes the states only to a speculator that names them.
+        assert "req_states" in inspect.signature(scoped).parameters
+        self.speculator = scoped(config, torch.device("cpu"), self.states)
 
     def add(self, slot, scope, tokens):
         self.tokens[slot, : len(tokens)] = torch.tensor(tokens)
         self.states.total_len.gpu[slot] = len(tokens)
-        params = SimpleNamespace(extra_args={wire.SUFFIX_SCOPE: scope})
+        params = SimpleNamespace(extra_args={REQUEST_ARGS: RequestArgs(scope=scope)})
         new = SimpleNamespace(req_id=str(slot), sampling_params=params)
-        GPUModelRunner.add_requests(None, SimpleNamespace(scheduled_new_reqs=[new]))
+        self.speculator.after_forward(SimpleNamespace(scheduled_new_reqs=[new]))
 
     def answer(self, scope, tokens):
         self.add(0, scope, PROMPT + tokens)
@@ -107,8 +108,6 @@ def splat(builder, block, scalar):
 
 
 if __name__ == "__main__":
-    GPUModelRunner.add_requests = lambda runner, step: None
     suffix.async_tensor_h2d = lambda values, device, dtype: torch.tensor(values, dtype=dtype)
     InterpreterBuilder.create_splat = splat
-    suffix_scopes.apply()
     print(json.dumps(compiled(Worker(), sys.argv[1:]) if sys.argv[1:] else drafted(Worker())))

@@ -154,7 +154,9 @@ def test_it_resolves_twice_with_graphs_for_every_width(results, case):
     one, (pair, setting) = resolved(results, case), case.split(": ")
     assert_it_would_start(one, resolved(results, f"{pair}: fixed"))
     assert one["asynchronous"]
-    assert one["scheduler"] == ("None" if setting == "fixed" else "SteeredAsyncScheduler")
+    assert one["scheduler"] == (
+        "ReportingScheduler" if setting == "fixed" else "SteeredAsyncScheduler"
+    )
     assert not [warning for warning in one["warnings"] if "all-reduce" in warning]
 
 
@@ -226,7 +228,7 @@ def test_the_users_limit_and_mode_are_kept(results):
 @pytest.mark.parametrize("pair", ["dspark", "eagle3"])
 def test_adaptive_verification_runs_on_the_scheduler_of_vllm(results, pair):
     one = resolved(results, f"{pair}: adaptive")
-    assert one["scheduler"] == "None"
+    assert one["scheduler"] == "ReportingScheduler"
     assert one["counted"] == len(one["decode"]) + len(one["piecewise"])
     assert {width for _, width, _ in one["decode"]} == {None}
     assert any("trims drafts on the GPU" in warning for warning in one["warnings"])

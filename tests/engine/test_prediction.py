@@ -4,10 +4,12 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.serial_utils import MsgpackEncoder
 
 from app import request_context
 from app.engine.patches.usage import count_usage
-from app.speculation import messages as wire
+from app.speculation.lookup.prediction_counts import attach_counts, receive_counts
 
 MESSAGES = [{"role": "user", "content": "Count to ten."}]
 BODIES = {"/v1/chat/completions": {"messages": MESSAGES}, "/v1/completions": {"prompt": "one, two"}}
@@ -87,25 +89,23 @@ def test_the_api_document_shows_the_field(plain):
         assert schemas[name]["properties"]["prediction"]["required"] == ["type", "content"]
 
 
-def test_counts_are_summed_up_to_what_was_delivered_and_hidden_from_vllm():
+def test_counts_reach_the_front_end_and_are_summed_up_to_what_was_delivered():
     def process_outputs(outputs):
-        seen.extend(output.trace_headers for output in outputs)
         del outputs[-1].new_token_ids[2:]  # As after a stop string.
 
-    def step(headers):
-        fields = {"spec_decode_metrics": None, "finish_reason": None}
-        return SimpleNamespace(
-            request_id="a", new_token_ids=[7] * 6, trace_headers=headers, **fields
-        )
+    sent = EngineCoreOutputs(outputs=[EngineCoreOutput(name, [7] * 6) for name in "abc"])
+    attach_counts(sent, {"a": (6, 5), "c": (8, 5)})
+    client = SimpleNamespace(resources=SimpleNamespace(output_queue_task=None))
+    receive_counts(client)
+    received = client.decoder.decode(MsgpackEncoder().encode(sent))
 
-    seen, usage = [], request_context.Usage()
+    usage = request_context.Usage()
     state = SimpleNamespace(draftgate_usage=usage, is_prefilling=False)
     processor = SimpleNamespace(
-        add_request=None, process_outputs=process_outputs, request_states={"a": state}
+        add_request=None,
+        process_outputs=process_outputs,
+        request_states=dict.fromkeys("abc", state),
     )
     count_usage(processor, hide_acceptance=True, count_drafts=None)
-    traced = {"traceparent": "x"}
-    headers = [{wire.COUNTS: "5,1"}, None, traced | {wire.COUNTS: "5,3"}]
-    processor.process_outputs(list(map(step, headers)))
-    assert seen == [None, None, traced]
+    processor.process_outputs(received.outputs)
     assert (usage.accepted_prediction_tokens, usage.rejected_prediction_tokens) == (7, 4)

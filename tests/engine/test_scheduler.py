@@ -26,7 +26,7 @@ from app.engine import engine as engine_module
 from app.engine.engine import Engine
 from app.errors import UsageError
 from app.speculation import controller as controller_module
-from app.speculation.messages import LookupSettings
+from app.speculation.settings import LookupSettings
 from tests.checkpoints import write_checkpoints
 
 
@@ -52,12 +52,12 @@ def scheduler_of(engine):
 @pytest.mark.parametrize(
     ("flags", "admin", "scheduler", "shown", "built_for"),
     [
-        ([], False, "SteeredScheduler", "K=auto (0 to 6)", 6),
-        (["--max-spec-tokens=2"], False, "SteeredScheduler", "K=auto (0 to 2)", 2),
-        (["--spec-tokens=2"], False, "None", "K=2", 2),
-        (["--spec-tokens=2"], True, "SteeredScheduler", "K=2", 2),
-        (["--spec-tokens=2", "--max-spec-tokens=5"], True, "SteeredScheduler", "K=2", 5),
-        (["-dp", "2"], False, "SteeredScheduler", "K=auto (0 to 6)", 6),
+        ([], False, "CpuScheduler", "K=auto (0 to 6)", 6),
+        (["--max-spec-tokens=2"], False, "CpuScheduler", "K=auto (0 to 2)", 2),
+        (["--spec-tokens=2"], False, "ReportingScheduler", "K=2", 2),
+        (["--spec-tokens=2"], True, "CpuScheduler", "K=2", 2),
+        (["--spec-tokens=2", "--max-spec-tokens=5"], True, "CpuScheduler", "K=2", 5),
+        (["-dp", "2"], False, "CpuScheduler", "K=auto (0 to 6)", 6),
     ],
 )
 def test_k_is_steered_only_if_it_may_move(make, root, flags, admin, scheduler, shown, built_for):
@@ -67,7 +67,7 @@ def test_k_is_steered_only_if_it_may_move(make, root, flags, admin, scheduler, s
     assert str(engine.drafter).endswith(shown)
     assert speculative.num_speculative_tokens == built_for
     declared = {row[2] for row in speculative.num_speculative_tokens_per_batch_size or ()}
-    assert declared == (set() if scheduler == "None" else set(range(built_for + 1)))
+    assert declared == (set() if scheduler == "ReportingScheduler" else set(range(built_for + 1)))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_where_it_is_unsafe_auto_is_refused_and_the_default_is_fixed(make, caplo
     with pytest.raises(UsageError, match=f"--spec-tokens: K cannot be auto here.*{reason}"):
         make(*flags, "--spec-tokens=auto")
     engine = make(*flags, admin=True)
-    assert "Steered" not in scheduler_of(engine)
+    assert scheduler_of(engine) == "ReportingScheduler"
     assert str(engine.drafter) == "ngram, K=4"
     assert "K stays at 4, because" in caplog.text
 
@@ -129,7 +129,7 @@ def test_vllm_is_built_for_the_lookups_widths(make, root, flags, settings):
     assert ("lookup=" in str(engine.drafter)) == (settings is not None)
     if settings:
         speculative = engine._config.speculative_config
-        assert scheduler_of(engine) == "SteeredScheduler"
+        assert scheduler_of(engine) == "CpuScheduler"
         assert engine.drafter.ceiling == settings.depth
         assert speculative.num_speculative_tokens == settings.widths[-1]
         table = speculative.num_speculative_tokens_per_batch_size
@@ -207,8 +207,9 @@ class Accelerator:
                 accepted += 1
             sampled.append([7] * (accepted + 1))
         if req_ids:
-            self.asked = step.num_spec_tokens_to_schedule
-            seconds = 0.01 + 0.0004 * step.total_num_scheduled_tokens + 0.0003 * self.asked
+            drafted, self.asked = self.asked or 0, step.num_spec_tokens_to_schedule
+            # The V2 runner gives a step's output before it drafts, so that time is the next step's.
+            seconds = 0.01 + 0.0004 * step.total_num_scheduled_tokens + 0.0003 * drafted
             self.now += seconds * self.random.gauss(1, 0.05)
         rows = {req_id: row for row, req_id in enumerate(req_ids)}
         return ModelRunnerOutput(req_ids=req_ids, req_id_to_index=rows, sampled_token_ids=sampled)
@@ -235,7 +236,7 @@ def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeyp
     assert isinstance(scheduler, AsyncScheduler)
     model = Accelerator(scheduler)
     monkeypatch.setattr(controller_module, "time", SimpleNamespace(perf_counter=lambda: model.now))
-    scheduler.steer({"choices": list(range(7)), "fixed": 3})
+    scheduler.pin(None)
 
     def commonest_k(concurrency, waves):
         drafted = []
@@ -249,8 +250,8 @@ def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeyp
     assert commonest_k(256, 2) == 0
     assert commonest_k(1, 2) >= 4
     assert set(model.generated.values()) == {100}
-    assert scheduler.steer({})["errors"] == 0
-    report = scheduler.steer({"report": True})
+    assert scheduler.describe(in_full=False)["errors"] == 0
+    report = scheduler.describe(in_full=True)
     learnt = {(row["batch_size"], row["num_speculative_tokens"]): row for row in report["table"]}
     assert learnt[256, 0]["step_ms"] == pytest.approx(10 + 0.4 * 256, rel=0.1)
     assert learnt[1, 5]["step_ms"] == pytest.approx(10 + 0.4 * 6 + 0.3 * 5, rel=0.1)

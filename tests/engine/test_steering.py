@@ -193,7 +193,7 @@ def test_a_k_above_the_ceiling_and_the_wrong_key_are_refused(gateway):
 
 
 def test_a_stated_k_runs_on_the_scheduler_of_vllm_with_no_estimate(ngram):
-    assert "SteeredScheduler" not in ngram.log
+    assert "CpuScheduler" not in ngram.log
     assert ngram.http.get("/admin/speculation").status_code == 404
     assert math.isnan(ngram.scrape().value("draftgate_speedup_estimate", baseline="unmeasured"))
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from app.cpu.patches.suffix_trees import ScopedTrees
+from app.cpu.patches.suffix_scopes import ScopedTrees
 from drafters.releases import RELEASES
 from testkit.h100.install import IMAGE_VERSION
 from tests.engine.releases import on_v2, sources

@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib.util
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,17 +11,22 @@ import torch
 from vllm.model_executor.layers import utils
 from vllm.platforms import current_platform
 from vllm.v1.sample import rejection_sampler
+from vllm.v1.worker.worker_base import WorkerBase
 
 from app.cli.preflight import preflight
 from app.config import load_deployment
-from app.cpu import controllers as cpu
-from app.cpu.patches import cpu_gemm, cpu_sampler
+from app.cpu.draft_model.skipping import backfills
+from app.cpu.patches import gemm, sampler
 from app.engine.engine import Engine
 from app.engine.frontend import stats
 from app.errors import DraftgateError, UsageError
-from app.patching import registry
-from app.speculation.worker import graph_widths, selection
+from app.patching.patch import Patch
+from app.speculation.settings import HookSettings
+from app.speculation.worker.worker import Worker
+from drafters.releases import RELEASES
 from testkit.tiny_model import write_tiny_model
+from tests.engine.releases import on_v2, sources
+from tests.support import ENVIRON, ROOT
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,7 +43,7 @@ def test_each_draft_token_gets_the_temperature_of_its_request():
         assert rejection_sampler.expand_batch_to_tokens(*given).isnan().all()
     finally:
         torch.use_deterministic_algorithms(False)
-    assert cpu_sampler.expand_batch_to_tokens(*given).equal(expected)
+    assert sampler.expand_batch_to_tokens(*given).equal(expected)
 
 
 def test_top_k_on_a_step_with_no_draft():
@@ -46,13 +53,13 @@ def test_top_k_on_a_step_with_no_draft():
     given = (torch.empty(0, 100), torch.tensor([0], dtype=torch.int32), request)
     with pytest.raises(RuntimeError, match="max"):
         rejection_sampler.apply_sampling_constraints(*given)
-    assert cpu_sampler.apply_sampling_constraints(*given).shape == (0, 100)
+    assert sampler.apply_sampling_constraints(*given).shape == (0, 100)
 
 
 @pytest.fixture
 def dispatch(monkeypatch):
     monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", lambda layer, _: None)
-    cpu_gemm.apply()
+    gemm.apply()
     return utils.dispatch_cpu_unquantized_gemm
 
 
@@ -76,19 +83,23 @@ def test_weights_that_float16_cannot_hold_are_left_to_vllm(dispatch, dtype, valu
     assert not hasattr(layer, "cpu_linear")
 
 
+def lack(monkeypatch, names):
+    monkeypatch.setattr(
+        Patch, "obstacle", lambda p: f"{p.name} is gone" if p.name in names else None
+    )
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """An engine that loads nothing, on a vLLM that lacks what the named patches need."""
     target = write_tiny_model(tmp_path / "tiny")
 
     def start(lacking, *flags, method="ngram"):
-        monkeypatch.setattr(
-            registry, "obstacle", lambda n: f"{n} is gone" if n in lacking else None
-        )
+        lack(monkeypatch, lacking)
         words = [str(target), f"--spec-method={method}", *flags]
         deployment = preflight(load_deployment(words, {}))
         with contextlib.closing(Engine(deployment, listens=False)) as engine:
-            return engine, engine._config.parallel_config.worker_extension_cls
+            return engine, HookSettings.of(engine._config).worker_patches
 
     return start
 
@@ -104,18 +115,17 @@ def test_a_speed_patch_that_is_left_out_is_not_reported_as_on(start, caplog):
 def test_nothing_relies_on_a_draft_model_being_skipped_if_it_is_not(start, tmp_path):
     def started(lacking):
         engine, patches = start(lacking, f"--spec-model={tmp_path / 'tiny'}", method="draft-model")
-        return engine.baseline, cpu.controller_class(engine._config), "quick_draft" in patches
+        return engine.baseline, backfills(engine._config), "quick_draft" in patches
 
-    assert started([]) == ("k0_drafter_off", cpu.SkippingController, True)
-    assert started(["skip_drafter_v1"]) == ("k0_drafter_running", cpu.FilteringController, False)
+    assert started([]) == ("k0_drafter_off", True, True)
+    assert started(["skip_drafter_v1"]) == ("k0_drafter_running", False, False)
 
 
-@pytest.mark.parametrize("module", [graph_widths, stats], ids=lambda module: module.__name__)
-def test_the_api_process_imports_without_the_target_of_a_speed_patch(monkeypatch, module):
+def test_the_api_process_imports_without_the_target_of_a_speed_patch(monkeypatch):
     monkeypatch.delattr("vllm.v1.spec_decode.dynamic.utils.build_dynamic_sd_schedule_lookup")
-    fresh = importlib.util.module_from_spec(module.__spec__)
-    module.__spec__.loader.exec_module(fresh)
-    assert vars(fresh).keys() == vars(module).keys()
+    fresh = importlib.util.module_from_spec(stats.__spec__)
+    stats.__spec__.loader.exec_module(fresh)
+    assert vars(fresh).keys() == vars(stats).keys()
 
 
 def test_without_the_steering_patch_k_is_fixed_and_auto_is_refused(start, caplog):
@@ -132,13 +142,32 @@ def test_without_a_safety_patch_nothing_starts(start, name):
         start([name])
 
 
-def test_a_worker_applies_a_patch_once_and_only_to_its_targets(monkeypatch):
-    applied = []
-    monkeypatch.setattr(cpu_sampler, "apply", lambda: applied.append(1))
-    monkeypatch.setattr(registry, "obstacle", lambda name: "it is gone" * (name == "seeds"))
-    selection._apply.cache_clear()
-    for _ in range(2):
-        assert getattr(selection, "cpu_sampler@") is selection.NoExtension
-    assert applied == [1]
-    with pytest.raises(RuntimeError, match="it is gone"):
-        getattr(selection, "seeds@")
+class TheirWorker(WorkerBase):
+    def __init__(self, vllm_config, rank):
+        self.rank = rank
+
+
+def test_our_worker_extends_the_users_and_patches_only_a_vllm_that_has_the_targets(monkeypatch):
+    applied, config = [], SimpleNamespace(additional_config={})
+    HookSettings(f"{__name__}.TheirWorker", worker_patches=["cpu_sampler"]).store(config)
+    monkeypatch.setattr(sampler, "apply", lambda: applied.append(1))
+    worker = Worker(vllm_config=config, rank=3)
+    assert (isinstance(worker, TheirWorker), worker.rank, applied) == (True, 3, [1])
+    lack(monkeypatch, ["cpu_sampler"])
+    with pytest.raises(RuntimeError, match="cpu_sampler is gone"):
+        Worker(vllm_config=config, rank=3)
+
+
+def test_a_report_travels_between_processes_on_the_newest_vllm():
+    script = """
+import pickle
+from vllm.v1.outputs import ModelRunnerOutput
+from app.speculation.lookup.messages import LookupReport
+from app.speculation.messages import report_of, with_report
+sent = with_report(ModelRunnerOutput(["a"], [[7]]), LookupReport(failure="KeyError"))
+got = pickle.loads(pickle.dumps(sent))
+print(got.req_ids, got.sampled_token_ids, report_of(got, LookupReport).failure)
+"""
+    environ = ENVIRON | on_v2(sources(f"{RELEASES[-1]}.0"))
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environ)
+    assert printed.endswith(b"['a'] [[7]] KeyError\n")

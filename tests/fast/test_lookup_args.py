@@ -6,8 +6,9 @@ import pytest
 
 from app import request_context
 from app.request_context import RequestContext
-from app.speculation.lookup.request_args import with_lookup_args
-from app.speculation.messages import PREDICTION, SCOPE, SUFFIX_SCOPE, LookupSettings
+from app.speculation.lookup.messages import REQUEST_ARGS, RequestArgs
+from app.speculation.lookup.request_args import with_request_args
+from app.speculation.settings import LookupSettings
 from tests.fast.test_app import Backend, connect
 
 REQUEST, SHARED = (LookupSettings(shared, 2, [0, 1, 2, 15], False) for shared in (False, True))
@@ -18,28 +19,33 @@ def parameters(**extra_args):
 
 
 def scope(ctx, prompt=None, adapter=None):
-    return with_lookup_args(parameters(), prompt or {}, adapter, ctx, SHARED).extra_args[SCOPE]
+    return RequestArgs.of(with_request_args(parameters(), prompt or {}, adapter, ctx, SHARED)).scope
 
 
 @pytest.mark.parametrize("lookup", [None, REQUEST])
 def test_a_client_cannot_set_our_keys_and_keeps_its_own(lookup):
-    given = parameters(**{PREDICTION: [10**9], SCOPE: 1, SUFFIX_SCOPE: 1, "theirs": 5})
-    assert with_lookup_args(given, {}, None, RequestContext("a"), lookup).extra_args == {
+    given = parameters(**{REQUEST_ARGS: [[10**9], 1], "theirs": 5})
+    assert with_request_args(given, {}, None, RequestContext("a"), lookup).extra_args == {
         "theirs": 5
     }
 
 
 def test_a_prediction_is_sent_only_where_the_lookup_runs():
     given, ctx = parameters(), RequestContext("a", prediction=[1, 2])
-    assert with_lookup_args(given, {}, None, ctx, REQUEST).extra_args == {PREDICTION: [1, 2]}
-    assert with_lookup_args(given, {}, None, ctx, None) is given
+    assert RequestArgs.of(with_request_args(given, {}, None, ctx, REQUEST)) == ([1, 2], 0)
+    assert with_request_args(given, {}, None, ctx, None) is given
     assert given.extra_args is None
 
 
-def test_suffix_has_a_scope_that_does_not_make_the_lookup_share():
+def test_suffix_has_a_scope_even_where_the_lookup_shares_nothing():
     ctx = RequestContext("a")
-    params = with_lookup_args(parameters(), {}, None, ctx, REQUEST, suffix=True)
-    assert params.extra_args == {SUFFIX_SCOPE: scope(ctx)}
+    params = with_request_args(parameters(), {}, None, ctx, REQUEST, suffix=True)
+    assert RequestArgs.of(params) == ([], scope(ctx))
+
+
+def test_a_clients_scope_is_replaced_by_its_own():
+    given, ctx = parameters(**{REQUEST_ARGS: [[10**9], 1]}), RequestContext("a")
+    assert RequestArgs.of(with_request_args(given, {}, None, ctx, SHARED)) == ([], scope(ctx))
 
 
 def test_keys_of_one_name_have_one_scope():
@@ -49,7 +55,7 @@ def test_keys_of_one_name_have_one_scope():
 
 
 def test_the_warm_up_has_no_scope():
-    assert with_lookup_args(parameters(), {}, None, None, SHARED).extra_args is None
+    assert with_request_args(parameters(), {}, None, None, SHARED).extra_args is None
 
 
 def test_a_salt_or_an_adapter_makes_another_scope():

@@ -1,4 +1,4 @@
-"""The registry of patches, against the source of each supported vLLM. No engine starts."""
+"""The declared patches, against the source of each supported vLLM. No engine starts."""
 
 import re
 import subprocess
@@ -7,16 +7,17 @@ from dataclasses import replace
 
 import pytest
 
+from app.cpu import patches as cpu
+from app.engine import patches as frontend
 from app.errors import DraftgateError
-from app.patching import registry
-from app.patching.registry import PATCHES
+from app.patching.patch import usable
 from app.patching.targets import Target
+from app.speculation import patches as speculation
 from drafters.releases import RELEASES, installed_version, nearest_release
 from tests.engine.releases import sources
 from tests.support import ROOT
 
-ENGINE = ROOT / "app/engine"
-FOLDERS = {"API": "frontend", "core": "core", "worker": "worker"}
+PATCHES = frontend.PATCHES | speculation.PATCHES | cpu.PATCHES
 SOURCE = """\
 from elsewhere import imported, other as renamed
 if True:
@@ -70,53 +71,32 @@ def test_a_missing_module_or_call_is_named(tmp_path):
     assert target.missing(tmp_path) == ["'self.stop(' in vllm.runner"]
 
 
-def test_a_safety_patch_that_cannot_apply_stops_the_start(without_target):
-    without_target("log_redaction")
-    with pytest.raises(DraftgateError, match=r"log_redaction needs gone in vllm\.logger.*upgrade"):
-        registry.check_unconditional()
+def without_target(name):
+    return replace(PATCHES[name], targets=[Target("vllm.logger", ["gone"])])
 
 
-def test_a_speed_patch_that_cannot_apply_warns_and_is_left_out(without_target, caplog):
-    without_target("cpu_gemm")
-    assert registry.checked(["seeds", "cpu_gemm"]) == ["seeds"]
+def test_a_safety_patch_that_cannot_apply_stops_the_start():
+    with pytest.raises(DraftgateError, match=r"prompt_limit needs gone in vllm\.logger.*upgrade"):
+        usable([without_target("prompt_limit")])
+
+
+def test_a_speed_patch_that_cannot_apply_warns_and_is_left_out(caplog):
+    assert usable([PATCHES["seeds"], without_target("cpu_gemm")]) == [PATCHES["seeds"]]
     assert "slower, because the patch cpu_gemm needs gone" in caplog.text
 
 
-@pytest.fixture
-def without_target(monkeypatch):
-    def remove(name):
-        patch = replace(PATCHES[name], targets=[Target("vllm.logger", ["gone"])])
-        monkeypatch.setitem(PATCHES, name, patch)
-        registry.obstacle.cache_clear()
-
-    yield remove
-    registry.obstacle.cache_clear()
+@pytest.mark.parametrize("code", [one.code for one in PATCHES.values() if one.code])
+def test_the_code_that_a_worker_imports_by_name_exists(code):
+    module, _, name = code.rpartition(".")
+    assert Target(f"app.{module}", [name]).missing() == []
 
 
-def test_the_registry_and_the_modules_are_the_same_patches():
-    declared = {
-        ENGINE / f"{(one.module or f'patches.{FOLDERS[one.process]}.{name}').replace('.', '/')}.py"
-        for name, one in PATCHES.items()
-    }
-    assert [path for path in declared if not path.exists()] == []
-    assert set(ENGINE.glob("patches/*/[!_]*.py")) <= declared
+def test_the_manual_names_each_patch_and_no_other():
+    page = (ROOT / "docs/patches.md").read_text()
+    cells = re.findall(r"(?m)^\| (`[^|]+) \|", page)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(PATCHES)
 
 
-def test_the_manual_lists_each_patch_as_it_is_declared():
-    rows = re.findall(r"(?m)^\| `(\w+)` \| (\w+) \| (\w+) \| ([^|]+) \|", docs())
-    expected = []
-    for name, patch in PATCHES.items():
-        fitting = [str(release) for release in RELEASES if patch.is_for(release)]
-        releases = "all" if len(fitting) == len(RELEASES) else ", ".join(fitting)
-        expected.append((name, patch.process, patch.kind, releases))
-    assert rows == expected
-
-
-def docs():
-    return (ROOT / "docs/patches.md").read_text()
-
-
-def test_the_registry_imports_no_vllm():
-    script = "import sys; from app.engine.patches import registry; registry.check_unconditional(); "
-    script += "sys.exit('vllm' in sys.modules)"
+def test_the_declarations_import_no_vllm():
+    script = "import sys, tests.fast.test_patches; sys.exit('vllm' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

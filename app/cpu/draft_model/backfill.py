@@ -1,4 +1,4 @@
-"""Backfill a draft model's KV cache for the steps in which it was skipped. CPU, V1 runner.
+"""Backfill a draft model's KV cache for the steps in which it was skipped.
 
 Missing entries are marked for each slot of the cache, not for each request, because the prefix
 cache hands one request's blocks on to others.
@@ -12,8 +12,9 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from ..messages import MAX_SHADOW_TOKENS, DrafterReport
+from .skipping import MAX_SHADOW_TOKENS, DrafterReport
 
 
 class TokenSpan(NamedTuple):
@@ -25,7 +26,7 @@ class TokenSpan(NamedTuple):
 
 
 class DraftKvBackfill:
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: GPUModelRunner) -> None:
         self._runner = runner
         cache = runner.kv_cache_config
         block = max(group.kv_cache_spec.block_size for group in cache.kv_cache_groups)
@@ -34,7 +35,9 @@ class DraftKvBackfill:
         # The requests of the last step, if it drafted.
         self._up_to_date: set[str] = set()
 
-    def step(self, attention: Any, drafts: bool, shadow_req_id: str | None) -> DrafterReport | None:
+    def step(
+        self, attention: CommonAttentionMetadata, drafts: bool, shadow_req_id: str | None
+    ) -> DrafterReport | None:
         """Call it in every step, before the drafter would run."""
         batch, self._blocks = self._runner.input_batch, attention.block_table_tensor
         slots = attention.slot_mapping[: attention.num_actual_tokens]
@@ -43,7 +46,7 @@ class DraftKvBackfill:
         if not drafts:
             row = batch.req_id_to_index.get(shadow_req_id)
             return None if row is None else self._shadow_draft(row)
-        # One by one, so that a prefix that several share is prefilled once.
+        # The spans are claimed one by one, so that a shared prefix is prefilled only once.
         spans = [
             self._claim(row) for row, req_id in enumerate(batch.req_ids) if req_id not in up_to_date
         ]

@@ -1,7 +1,7 @@
 """End a draft model's draft once it is unlikely to be accepted, or a lookup can take over.
 
-For the V1 runner on a CPU. On a GPU the passes are one CUDA graph, and reading their result would
-make the host wait.
+A GPU cannot do this: its passes are one CUDA graph, and reading their result would make the host
+wait.
 """
 
 import contextlib
@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from ...speculation import messages as wire
+from ...speculation.lookup.messages import RequestArgs
 from ...speculation.lookup.search import Search
 from ..policy.early_stop import EarlyStopRule
 
@@ -25,7 +26,7 @@ class _StopDrafting(Exception):
 class EarlyStop:
     """The scheduler may be in another process, so this keeps its own search for each request."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: GPUModelRunner) -> None:
         self._runner = runner
         self._searches: dict[str, Search] = {}
         self._ending: set[str] = set()
@@ -79,7 +80,7 @@ class EarlyStop:
     def _extend_search(self, req_id: str, search: Search | None, sampled: Sequence[int]) -> None:
         request = self._runner.requests[req_id]
         params, prompt = request.sampling_params, request.prompt_token_ids
-        search = search or Search(prompt, wire.extra_args(params).get(wire.PREDICTION, ()), None)
+        search = search or Search(prompt, RequestArgs.of(params).prediction, None)
         seen = len(search.context.tokens) - len(prompt)
         search.extend([*request.output_token_ids[seen:], *sampled])
         self._searches[req_id] = search

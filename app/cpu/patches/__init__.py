@@ -1,6 +1,9 @@
-"""The patches of a worker on a CPU or with the V1 runner."""
+"""The patches of a worker on a CPU or with the V1 runner. `cpu.platform` says when each applies.
 
-from ...patching.patch import Patch
+The V1 runner has no hooks for its sampler or its drafter, so each of these replaces a function.
+"""
+
+from ...patching.patch import Patch, by_name
 from ...patching.targets import Target
 
 _V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
@@ -13,10 +16,9 @@ _CPU_GEMM = Target(
 )
 _LAST_WITH_V1 = (0, 33)
 
-PATCHES = (
+PATCHES = by_name(
     Patch(
         "cpu_sampler",
-        "worker",
         "safety",
         [
             Target(
@@ -28,10 +30,10 @@ PATCHES = (
             )
         ],
         until=_LAST_WITH_V1,
+        code="cpu.patches.sampler.apply",
     ),
     Patch(
         "options_v1",
-        "worker",
         "safety",
         [
             Target(_V1_RUNNER, ["build_logitsprocs"]),
@@ -53,10 +55,10 @@ PATCHES = (
             ),
         ],
         until=_LAST_WITH_V1,
+        code="cpu.patches.options.apply",
     ),
     Patch(
         "min_tokens_v1",
-        "worker",
         "safety",
         [
             Target(_V1_SAMPLER, [_V1_FORWARD]),
@@ -71,10 +73,10 @@ PATCHES = (
             ),
         ],
         until=_LAST_WITH_V1,
+        code="cpu.patches.min_tokens.apply",
     ),
     Patch(
         "split_prefill_v1",
-        "worker",
         "safety",
         [
             Target(
@@ -89,10 +91,10 @@ PATCHES = (
             Target("vllm.v1.worker.gpu_input_batch", texts=["generators=self.generators,"]),
         ],
         until=_LAST_WITH_V1,
+        code="cpu.patches.split_prefill.apply",
     ),
     Patch(
         "cpu_lora",
-        "worker",
         "safety",
         [
             Target(
@@ -105,10 +107,10 @@ PATCHES = (
             Target("vllm.lora.punica_wrapper.punica_cpu", ["bgmv_expand", "bgmv_expand_slice"]),
         ],
         until=(0, 32),
+        code="cpu.patches.lora.apply",
     ),
     Patch(
         "thinking_v1",
-        "worker",
         "safety",
         [
             Target(
@@ -127,10 +129,10 @@ PATCHES = (
             )
         ],
         until=_LAST_WITH_V1,
+        code="cpu.patches.thinking.apply",
     ),
     Patch(
         "seeds_v1",
-        "worker",
         "safety",
         [
             Target(
@@ -144,10 +146,10 @@ PATCHES = (
             Target("vllm.v1.sample.sampler", ["Sampler.topk_topp_sampler"]),
         ],
         until=_LAST_WITH_V1,
+        code="cpu.patches.seeds.apply",
     ),
     Patch(
         "suffix_scopes_v1",
-        "worker",
         "safety",
         [
             Target(_V1_RUNNER, ["GPUModelRunner.requests", "GPUModelRunner.drafter"]),
@@ -158,11 +160,11 @@ PATCHES = (
             ),
         ],
         until=_LAST_WITH_V1,
+        code="cpu.patches.suffix_scopes.apply",
     ),
-    Patch("cpu_gemm", "worker", "speed", [_CPU_GEMM]),
+    Patch("cpu_gemm", "speed", [_CPU_GEMM], code="cpu.patches.gemm.apply"),
     Patch(
         "skip_drafter_v1",
-        "worker",
         "speed",
         [
             Target(
@@ -185,12 +187,13 @@ PATCHES = (
             ),
         ],
         until=_LAST_WITH_V1,
+        code="cpu.draft_model.runner.apply",
     ),
     Patch(
         "quick_draft",
-        "worker",
         "speed",
         [_CPU_GEMM, Target("vllm.v1.spec_decode.draft_model", ["DraftModelProposer._get_model"])],
         until=_LAST_WITH_V1,
+        code="cpu.draft_model.quick.apply",
     ),
 )

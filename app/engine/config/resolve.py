@@ -2,8 +2,9 @@
 
 import argparse
 import copy
+import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from vllm.config import VllmConfig
@@ -11,22 +12,23 @@ from vllm.logger import configure_logging_from_args
 
 from ...config import Deployment
 from ...config.fallback import Default, DefaultsFailed
+from ...config.sources.environment import VLLM_LIMITS
 from ...config.vllm_flags import engine_options
-from ...cpu import settings as cpu
 from ...errors import DraftgateError, UsageError
-from ...patching.compat import RELEASE, cli_args
+from ...patching.compat import RELEASE, cli_args, cli_env_setup
+from ...speculation import platform as platforms
 from ...speculation.config import rocm
 from ...speculation.config.drafter import RunningDrafter, running_drafter
 from ...speculation.config.graphs import Graphs, announce, count_graphs
 from ...speculation.config.lookup import NoLookup, plan_lookup
 from ...speculation.config.steering import Steered, Unsteered, plan_steering
 from ...speculation.config.vllm_config import steered_config
-from ...speculation.messages import LookupSettings
+from ...speculation.settings import LookupSettings, SteeringSettings
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
+from ..patches.media import restrict_media
 from .arguments import make_parser, parse_arguments
 from .http import FrontEnd, read_front_end
-from .process import configure_process
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class ResolvedConfig:
     lookup: LookupSettings | NoLookup
     graphs: Graphs
     front_end: FrontEnd
+    # What the speed-up estimate compares with: a label of its metric.
+    baseline: str
     # What is on although the deployment does not ask for it.
     defaults: Sequence[Default]
 
@@ -56,9 +60,9 @@ def resolve_config(
     args = parse_arguments(deployment, make_parser())
     backend = None if "attention_backend" in dropped else deployment.attention_backend
     chose_backend = backend is not None and rocm.use_backend(args, backend)
-    choices = cpu.choose_for_cpu(args, stated=engine_options(deployment, RELEASE))
-    args.enforce_eager = args.enforce_eager or choices.enforce_eager
-    configure_process(deployment, args, choices.environment)
+    platform = platforms.current()
+    variables = platform.choose_options(args, explicit=engine_options(deployment, RELEASE))
+    _configure_process(deployment, args, variables)
     if not listens:  # vLLM checks some options only as it takes a port, so it gets a spare one.
         args.host, args.port, args.uds = "127.0.0.1", 0, None
     with explained():
@@ -79,10 +83,13 @@ def resolve_config(
     settings = lookup if isinstance(lookup, LookupSettings) else None
     defaults = _defaults(deployment, steering, settings is not None, chose_backend)
     if isinstance(steering, Steered):
-        widths = settings.widths if settings else steering.choices
+        config_class = platform.steered_config_class(config)
+        k_settings = SteeringSettings(steering.choices, steering.fixed)
         try:
             with explained():
-                config = steered_config(untouched, create_config, widths, settings)
+                config = steered_config(
+                    untouched, create_config, config_class, k_settings, settings
+                )
         except DraftgateError as error:
             listener.close()
             if not defaults:
@@ -99,13 +106,26 @@ def resolve_config(
     announce(config, graphs)
 
     front_end = read_front_end(args, config)
-    # `api` enforces this limit, because it can refuse a request before reading the body.
+    # `server` enforces this limit, because it can refuse a request before reading the body.
     config.scheduler_config.max_num_queued_reqs = None
-    if choices.sizes_cache:
-        cpu.choose_cache_size(config)
+    platform.install(config)
+    baseline = "unmeasured"
+    if isinstance(steering, Steered):
+        baseline = "k0_drafter_off" if platform.skips_drafter(config) else "k0_drafter_running"
     return ResolvedConfig(
-        args, listener, config, drafter, steering, lookup, graphs, front_end, defaults
+        args, listener, config, drafter, steering, lookup, graphs, front_end, baseline, defaults
     )
+
+
+def _configure_process(
+    deployment: Deployment, args: argparse.Namespace, variables: Mapping[str, str]
+) -> None:
+    """The engine's processes are spawned later, and inherit all of this, even LD_PRELOAD."""
+    cli_env_setup()
+    restrict_media(args)
+    for name, variable in VLLM_LIMITS.items():  # vLLM enforces these limits too.
+        os.environ[variable] = str(getattr(deployment.server, name))
+    os.environ.update(variables)
 
 
 def _defaults(

@@ -6,8 +6,8 @@ from typing import Any
 from vllm import AsyncLLMEngine
 
 from ... import request_context
-from ...speculation.lookup.request_args import with_lookup_args
-from ...speculation.messages import LookupSettings
+from ...speculation.lookup.request_args import with_request_args
+from ...speculation.settings import LookupSettings
 from ...utils.text import printable
 from ..patches.sampling_checks import refuse_what_would_fail
 from .request_errors import explain, rejected
@@ -31,7 +31,7 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
                 raise self.refusal
             refuse_what_would_fail(params)
             adapter = options.get("lora_request")
-            params = with_lookup_args(
+            params = with_request_args(
                 params, prompt, adapter, ctx, self._lookup, self._drafts_by_suffix
             )
             if ctx is not None:

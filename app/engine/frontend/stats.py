@@ -4,10 +4,11 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
-from ... import speculation as core
 from ...metrics import Counts, SpeculationMetrics
-from ...patching.compat import verified_counts
+from ...patching.compat import RELEASE
+from ...speculation.settings import SteeringSettings
 
 
 class StepLogger(StatLoggerBase):  # type: ignore[misc]
@@ -17,7 +18,13 @@ class StepLogger(StatLoggerBase):  # type: ignore[misc]
         self._metrics = metrics
         self._tokens_by_batch_size = _tokens_by_batch_size(config)
 
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+    def record(
+        self,
+        scheduler_stats: SchedulerStats | None,
+        iteration_stats: IterationStats | None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
         try:
             self._metrics.record(step_counts(scheduler_stats, iteration_stats))
             table = self._tokens_by_batch_size
@@ -30,7 +37,9 @@ class StepLogger(StatLoggerBase):  # type: ignore[misc]
         """vLLM requires the method; there is nothing to say."""
 
 
-def step_counts(scheduler_stats: Any, iteration_stats: Any) -> Counts:
+def step_counts(
+    scheduler_stats: SchedulerStats | None, iteration_stats: IterationStats | None
+) -> Counts:
     counts = Counts()
     if iteration_stats is not None:
         # vLLM notes one latency for each request that a step served, draft or no draft.
@@ -40,17 +49,24 @@ def step_counts(scheduler_stats: Any, iteration_stats: Any) -> Counts:
         counts.decode_tokens = max(0, iteration_stats.num_generation_tokens - first_tokens)
     if scheduler_stats is not None and (stats := scheduler_stats.spec_decoding_stats) is not None:
         counts.drafts = stats.num_drafts
-        counts.verified_tokens, counts.verified_by_position = verified_counts(stats)
+        counts.verified_tokens, counts.verified_by_position = _verified(stats)
         counts.accepted_tokens = stats.num_accepted_tokens
         counts.accepted_by_position = stats.num_accepted_tokens_per_pos
     return counts
+
+
+def _verified(stats: Any) -> tuple[int, list[int]]:
+    """The draft tokens that were verified, in all and by position."""
+    if RELEASE.counts_verified_tokens and hasattr(stats, "num_verified_tokens_per_pos"):
+        return stats.num_verified_tokens, stats.num_verified_tokens_per_pos
+    return stats.num_draft_tokens, stats.num_draft_tokens_per_pos
 
 
 def _tokens_by_batch_size(config: VllmConfig) -> list[int]:
     speculative = config.speculative_config
     if speculative is None or not speculative.num_speculative_tokens_per_batch_size:
         return []
-    if str(config.scheduler_config.scheduler_cls).startswith(core.__name__):
+    if SteeringSettings.of(config) is not None:
         return []  # A steered engine's table only lists the widths to capture.
     # Not at the top, so that only a deployment with a table of its own needs this function.
     from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup

@@ -1,6 +1,6 @@
-"""The patches of the API process. docs/patches.md says what each is for."""
+"""The patches of vLLM's front end and processes, which every deployment gets."""
 
-from ...patching.patch import Patch
+from ...patching.patch import Patch, by_name
 from ...patching.targets import Target
 
 _ASYNC_LLM = "vllm.v1.engine.async_llm"
@@ -9,20 +9,17 @@ _OPENAI = "vllm.entrypoints.openai"
 _SERVE = "vllm.entrypoints.serve"
 _RESPONSES = "OpenAIServingResponses"
 
-PATCHES = (
+PATCHES = by_name(
     Patch(
         "argument_parser",
-        "API",
         "safety",
         [
             Target("vllm.utils.argparse_utils", ["FlexibleArgumentParser.parse_args"]),
             Target("argparse", ["_AppendAction", "_ActionsContainer._option_string_actions"]),
         ],
-        module="config.arguments",
     ),
     Patch(
         "routes",
-        "API",
         "safety",
         [
             Target(f"{_SERVE}.exception_handling.register", texts=["exception_handler(Exception)"]),
@@ -32,11 +29,9 @@ PATCHES = (
                 ["args.api_key", "args.enable_request_id_headers"],
             ),
         ],
-        module="frontend.routes",
     ),
     Patch(
         "request_validation",
-        "API",
         "safety",
         [
             Target("fastapi._compat.v2", ["ModelField._type_adapter"]),
@@ -46,7 +41,6 @@ PATCHES = (
     ),
     Patch(
         "prompt_limit",
-        "API",
         "safety",
         [
             Target(
@@ -58,7 +52,6 @@ PATCHES = (
     ),
     Patch(
         "media",
-        "API",
         "safety",
         [
             Target(
@@ -71,13 +64,11 @@ PATCHES = (
     ),
     Patch(
         "log_redaction",
-        "API",
         "safety",
         [Target("vllm.logger", ["init_logger(name)"], ["logging.getLogger(name)", '"vllm": {'])],
     ),
     Patch(
         "engine_client",
-        "API",
         "safety",
         [
             Target(
@@ -97,21 +88,17 @@ PATCHES = (
                 ],
             ),
         ],
-        module="frontend.client",
     ),
     Patch(
         "admission",
-        "API",
         "safety",
         [
             Target("vllm.config.scheduler", ["SchedulerConfig.max_num_queued_reqs"]),
             Target(f"{_SERVE}.exception_handling.handlers.vllm_error", texts=["state.server"]),
         ],
-        module="engine",
     ),
     Patch(
         "usage",
-        "API",
         "safety",
         [
             Target(
@@ -126,10 +113,7 @@ PATCHES = (
                     "RequestState.request_index",
                 ],
             ),
-            Target(
-                "vllm.v1.engine",
-                ["EngineCoreOutput.spec_decode_metrics", "EngineCoreOutput.trace_headers"],
-            ),
+            Target("vllm.v1.engine", ["EngineCoreOutput.spec_decode_metrics"]),
             Target(
                 "vllm.config.observability", ["ObservabilityConfig.per_request_spec_decode_metrics"]
             ),
@@ -140,7 +124,6 @@ PATCHES = (
     ),
     Patch(
         "background_responses",
-        "API",
         "safety",
         [
             Target(
@@ -155,7 +138,6 @@ PATCHES = (
     ),
     Patch(
         "team_responses",
-        "API",
         "safety",
         [
             Target(
@@ -172,7 +154,6 @@ PATCHES = (
     ),
     Patch(
         "team_caches",
-        "API",
         "safety",
         [
             Target(_ASYNC_LLM, texts=["self.input_processor.assign_request_id(request)"]),
@@ -191,7 +172,6 @@ PATCHES = (
     ),
     Patch(
         "prediction",
-        "API",
         "safety",
         [
             Target(
@@ -207,7 +187,6 @@ PATCHES = (
     ),
     Patch(
         "sampling_checks",
-        "API",
         "safety",
         [
             Target("vllm.sampling_params", ["SamplingParams._validate_spec_decode"], until=(0, 34)),
@@ -216,18 +195,15 @@ PATCHES = (
     ),
     Patch(
         "warm_up",
-        "API",
         "safety",
         [
             Target(_ASYNC_LLM, ["AsyncLLM.logger_manager"]),
             Target("vllm.v1.metrics.loggers", ["StatLoggerManager.stat_loggers"]),
             Target("vllm.config.scheduler", ["SchedulerConfig.max_num_queued_tokens"]),
         ],
-        module="lifecycle.warm_up",
     ),
     Patch(
         "token_by_token",
-        "API",
         "safety",
         [
             Target(
@@ -260,11 +236,9 @@ PATCHES = (
                 texts=["class AnthropicServingMessages(OpenAIServingChat)"],
             ),
         ],
-        module="patches.streams.token_by_token",
     ),
     Patch(
         "process_start",
-        "core",
         "safety",
         [
             Target("multiprocessing.popen_spawn_posix", texts=["spawn.get_preparation_data("]),
@@ -278,11 +252,9 @@ PATCHES = (
             ),
             Target("vllm.v1.engine.utils", texts=["core initialization failed"]),
         ],
-        module="lifecycle.subprocesses",
     ),
     Patch(
         "crash_redaction",
-        "core",
         "safety",
         [
             Target(

@@ -4,18 +4,22 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from vllm.v1.engine import FinishReason
+from vllm.config import VllmConfig
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 
 from ... import request_context
 from ...request_context import Usage
-from ...speculation import messages as wire
+from ...speculation.lookup.prediction_counts import counts_of
 
 # A sequence that never reaches the engine core is never reported, so the oldest are forgotten.
 _MAX_UNREPORTED = 1 << 16
 
 
-def ask_for_acceptance(config: Any) -> bool:
-    """Have the engine core report each request's drafts. True if the user did not ask."""
+def ask_for_acceptance(config: VllmConfig) -> bool:
+    """Have the engine core report each request's drafts.
+
+    Returns True if the user did not ask for those reports, so that they stay out of the responses.
+    """
     observability = config.observability_config
     if config.speculative_config is None or observability.per_request_spec_decode_metrics != "none":
         return False
@@ -24,7 +28,10 @@ def ask_for_acceptance(config: Any) -> bool:
 
 
 def count_usage(
-    processor: Any, *, hide_acceptance: bool, count_drafts: Callable[[str, int, int], None] | None
+    processor: Any,
+    *,
+    hide_acceptance: bool,
+    count_drafts: Callable[[str, int, int], None] | None,
 ) -> None:
     """Wrap vLLM's output processor, the one place that sees every step of every request.
 
@@ -35,7 +42,7 @@ def count_usage(
     states = processor.request_states
     key_names: dict[str, str] = {}
 
-    def add_and_mark(request: Any, *args: Any, **kwargs: Any) -> None:
+    def add_and_mark(request: EngineCoreRequest, *args: Any, **kwargs: Any) -> None:
         add_request(request, *args, **kwargs)
         if (ctx := request_context.current.get()) is not None:
             state = states[request.request_id]
@@ -47,21 +54,21 @@ def count_usage(
                     del key_names[next(iter(key_names))]
             if state.request_index == 0 and not usage.searches_beams:
                 usage.prompt_tokens += state.prompt_len
+            assert request.sampling_params and request.external_req_id
             usage.structured |= request.sampling_params.structured_outputs is not None
             if ctx.transcript is not None and not usage.searches_beams:
                 state.draftgate_answer = ctx.transcript.add_answer(
                     request.external_req_id, request.prompt_token_ids
                 )
 
-    def process_and_count(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+    def process_and_count(outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any) -> Any:
         statistics = args[1] if len(args) > 1 else kwargs.get("iteration_stats")
         steps = []
         for output in outputs:
             state = states.get(output.request_id)
-            predicted = _take_prediction_counts(output) if output.trace_headers else None
             if (usage := getattr(state, "draftgate_usage", None)) is not None:
                 made = len(output.new_token_ids)
-                steps.append((usage, state, state.is_prefilling, output, made, predicted))
+                steps.append((usage, state, state.is_prefilling, output, made))
             if (drafts := output.spec_decode_metrics) is not None:
                 accepted = sum(n * m for n, m in enumerate(drafts.histogram))
                 # From 0.35, vLLM may verify fewer tokens than it drafted.
@@ -75,7 +82,7 @@ def count_usage(
                     output.spec_decode_metrics = None
         result = process_outputs(outputs, *args, **kwargs)
         # Only now, because vLLM drops the tokens that follow a stop string.
-        for usage, state, prefill, output, made, predicted in steps:
+        for usage, state, prefill, output, made in steps:
             tokens = len(output.new_token_ids)
             if statistics is not None:  # vLLM has counted the dropped tokens too.
                 statistics.num_generation_tokens -= made - tokens
@@ -89,9 +96,9 @@ def count_usage(
                     reason = output.finish_reason if tokens == made else None
                     answer.finish_reason = "stop" if reason is None else str(reason)
             usage.failed |= output.finish_reason == FinishReason.ERROR
-            if predicted is not None:
-                usage.accepted_prediction_tokens += min(predicted[0], tokens)
-                usage.rejected_prediction_tokens += predicted[1]
+            if (prediction := counts_of(output)) is not None:
+                usage.accepted_prediction_tokens += min(prediction.accepted, tokens)
+                usage.rejected_prediction_tokens += prediction.rejected
             if not prefill:
                 usage.decode_steps += 1
                 usage.decode_tokens += tokens
@@ -130,13 +137,3 @@ def count_beam_search(handler: Any) -> None:
             yield result
 
     handler.beam_search = beam_search
-
-
-def _take_prediction_counts(output: Any) -> tuple[int, int] | None:
-    """Accepted and rejected. The other headers stay, for vLLM's tracing."""
-    headers = dict(output.trace_headers)
-    if (counts := headers.pop(wire.COUNTS, None)) is None:
-        return None
-    output.trace_headers = headers or None
-    accepted, rejected = counts.split(",")
-    return int(accepted), int(rejected)

@@ -7,12 +7,14 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.datastructures import State
+from vllm import AsyncLLMEngine
 from vllm.entrypoints.serve.engine.protocol import CompletionTokenUsageInfo
 
 from ... import request_context
 from ...errors import RequestError
 from ...request_context import RequestContext, Usage
-from .. import messages as wire
+from .messages import MAX_PREDICTION_TOKENS
 
 Handler = Callable[..., Awaitable[Any]]
 
@@ -43,8 +45,8 @@ _SCHEMA = {
 }
 
 
-def take_predictions(state: Any, client: Any) -> None:
-    """vLLM's handlers let the field through, and ignore it."""
+def take_predictions(state: State, client: AsyncLLMEngine) -> None:
+    """vLLM's handlers accept the field and ignore it, and have no hook for a field of ours."""
     for name, method in _HANDLERS.items():
         if (serving := getattr(state, name, None)) is not None:
             setattr(serving, method, _with_prediction(getattr(serving, method), client))
@@ -63,12 +65,12 @@ def document_prediction(app: FastAPI) -> None:
     app.openapi = with_field  # type: ignore[method-assign]
 
 
-def _with_prediction(handle: Handler, client: Any) -> Handler:
+def _with_prediction(handle: Handler, client: AsyncLLMEngine) -> Handler:
     async def handle_prediction(request: Any, *args: Any, **kwargs: Any) -> Any:
-        stated, ctx = getattr(request, _FIELD, None), request_context.current.get()
-        if stated is None or ctx is None:
+        given, ctx = getattr(request, _FIELD, None), request_context.current.get()
+        if given is None or ctx is None:
             return await handle(request, *args, **kwargs)
-        ctx.prediction = await _tokenize(_text(stated), client)
+        ctx.prediction = await _tokenize(_text(given), client)
         answer = await handle(request, *args, **kwargs)
         if isinstance(answer, AsyncGenerator):
             return _stream_with_counts(answer, ctx)
@@ -83,9 +85,9 @@ def _with_prediction(handle: Handler, client: Any) -> Handler:
     return handle_prediction
 
 
-def _text(stated: Any) -> str:
-    if isinstance(stated, dict) and stated.get("type") == "content":
-        content = stated.get("content")
+def _text(given: Any) -> str:
+    if isinstance(given, dict) and given.get("type") == "content":
+        content = given.get("content")
         if isinstance(content, str):
             return content
         if isinstance(content, list) and all(map(_is_text_part, content)):
@@ -97,9 +99,9 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
 
 
-async def _tokenize(text: str, client: Any) -> list[int]:
+async def _tokenize(text: str, client: AsyncLLMEngine) -> list[int]:
     model, renderer = client.model_config, client.renderer
-    limit, vocabulary = min(model.max_model_len, wire.MAX_PREDICTED), model.get_vocab_size()
+    limit, vocabulary = min(model.max_model_len, MAX_PREDICTION_TOKENS), model.get_vocab_size()
     too_long = f"A prediction holds at most {limit} tokens on this server. Send only its beginning."
     if len(text) > limit * _MAX_CHARS_PER_TOKEN:
         raise RequestError(400, too_long, _FIELD)

@@ -3,41 +3,46 @@
 import copy
 import hashlib
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...engine.frontend.teams import team_of
 from ...request_context import RequestContext
-from .. import messages as wire
+from ..settings import LookupSettings
+from .messages import REQUEST_ARGS, RequestArgs
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
 
 # Scopes are keyed hashes, so that no client can search for a cache_salt with another team's scope.
 _SECRET = secrets.token_bytes(32)
-_OURS = frozenset({wire.PREDICTION, wire.SCOPE, wire.SUFFIX_SCOPE})
 _LEAD_IN = 7
 
 
-def with_lookup_args(
-    params: Any,
+def with_request_args(
+    params: "SamplingParams",
     prompt: Any,
-    adapter: Any,
+    adapter: "LoRARequest | None",
     ctx: RequestContext | None,
-    lookup: wire.LookupSettings | None,
+    lookup: LookupSettings | None,
     suffix: bool = False,
-) -> Any:
+) -> "SamplingParams":
     """Returns a copy if anything changes, because several prompts may share `params`."""
-    ours: dict[str, Any] = {}
-    if lookup is not None and ctx is not None:
-        # Beam search asks for one token at a time, and then nothing is drafted.
-        if ctx.prediction and params.max_tokens != 1:
-            ours[wire.PREDICTION] = _end_of(prompt) + ctx.prediction
-        if lookup.shared:
-            ours[wire.SCOPE] = _scope(ctx, prompt, adapter)
-    if suffix and ctx is not None:
-        ours[wire.SUFFIX_SCOPE] = _scope(ctx, prompt, adapter)
-    given = wire.extra_args(params)
-    if not ours and _OURS.isdisjoint(given):
+    prediction, scope = [], 0
+    # Beam search asks for one token at a time, and then nothing is drafted.
+    if ctx is not None and lookup is not None and ctx.prediction and params.max_tokens != 1:
+        prediction = _end_of(prompt) + ctx.prediction
+    if ctx is not None and (suffix or (lookup is not None and lookup.shared)):
+        scope = _scope(ctx, prompt, adapter)
+    extra_args = dict(params.extra_args or {})
+    if prediction or scope:
+        extra_args[REQUEST_ARGS] = RequestArgs(prediction, scope)
+    elif REQUEST_ARGS in extra_args:
+        del extra_args[REQUEST_ARGS]
+    else:
         return params
     params = copy.copy(params)
-    params.extra_args = {k: v for k, v in given.items() if k not in _OURS} | ours or None
+    params.extra_args = extra_args or None
     return params
 
 
@@ -47,7 +52,7 @@ def _end_of(prompt: Any) -> list[int]:
     return list(tokens[-_LEAD_IN:]) if tokens else []
 
 
-def _scope(ctx: RequestContext, prompt: Any, adapter: Any) -> int:
+def _scope(ctx: RequestContext, prompt: Any, adapter: "LoRARequest | None") -> int:
     # vLLM does not carry the body's salt into every prompt that it makes from a request.
     salt = (prompt.get("cache_salt") if isinstance(prompt, dict) else None) or ctx.cache_salt
     lora = adapter and (adapter.lora_name, adapter.lora_int_id, adapter.lora_path)

@@ -1,27 +1,32 @@
 """The lookup's part in each step of the scheduler. An error in here only turns the lookup off.
 
-On the V1 runner the drafts pass through the scheduler, so `HostLookup` searches here. On V2 the
-worker searches, and `DeviceLookup` only sets the depth and the width.
+The worker searches, on the device. The scheduler only chooses the drafter's K and the width.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from ...cpu.policy.host_planner import HostPlanner
-from ...cpu.policy.searches import DraftLimits, Searches
-from ...patching.compat import drafts_late
-from .. import messages as wire
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from ..messages import DraftOrder, report_of
 from ..policy import Steering, Step
+from ..settings import LookupSettings
 from ..step_stats import discount_padding, read_verified_drafts
+from .messages import LookupCommand, LookupReport, RequestArgs
 from .planning.device_planner import DevicePlanner
 from .planning.planner import EngineTraits, LookupPlanner, StepReview
+from .prediction_counts import attach_counts
 
 logger = logging.getLogger("vllm.draftgate")
 
 
 class _Guard:
-    """An exception inside `with` turns the lookup off. A generator would cost more in each step."""
+    """An exception inside `with` turns the lookup off. `contextmanager` would take longer."""
 
     def __init__(self, planner: LookupPlanner) -> None:
         self._planner = planner
@@ -38,8 +43,10 @@ class _Guard:
 
 
 class SchedulerLookup:
+    """What the scheduler does wherever the search runs."""
+
     def __init__(
-        self, scheduler: Any, settings: wire.LookupSettings, planner: LookupPlanner
+        self, scheduler: Scheduler, settings: LookupSettings, planner: LookupPlanner
     ) -> None:
         self._scheduler, self._settings, self._planner = scheduler, settings, planner
         self._guard = _Guard(planner)
@@ -53,22 +60,25 @@ class SchedulerLookup:
     def set_width(self) -> None:
         """Called before a step is scheduled."""
 
-    def depth(self, scheduled: Any) -> int | None:
+    def choose_k(self, scheduled: SchedulerOutput) -> int | None:
+        """The drafter's K for this step, or None to leave it to the policy."""
         with self._guard:
             if self._planner.active:
                 self._req_ids = self._drafted_for(scheduled)
                 return self._planner.depth(self._req_ids)
         return None
 
-    def command_worker(self, scheduled: Any, depth: int) -> int:
-        """Tell the worker what to draft. Returns how many draft tokens to ask it for."""
+    def order(self, k: int) -> DraftOrder:
+        """What the worker is to draft, in a step in which the drafter proposes `k` tokens."""
         with self._guard:
             if not self._planner.has_failed:
-                self._planner.scheduled(depth)
-                return self._command_worker(scheduled, depth)
-        return depth
+                self._planner.scheduled(k)
+                return self._order(k)
+        return DraftOrder(k)
 
-    def review(self, step: Step, scheduled: Any, output: Any) -> StepReview | None:
+    def review(
+        self, step: Step, scheduled: SchedulerOutput, output: ModelRunnerOutput
+    ) -> StepReview | None:
         with self._guard:
             self._read_worker_report(output)
             if not self._planner.has_failed:
@@ -82,27 +92,22 @@ class SchedulerLookup:
         with self._guard:
             self._planner.observe_time(seconds)
 
-    def attach_prediction_counts(self, outputs: Mapping[int, Any]) -> None:
-        predicted, self._predicted = self._predicted, {}
-        for output in (one for some in outputs.values() if predicted for one in some.outputs):
-            if counts := predicted.get(output.request_id):
-                accepted = min(counts[1], len(output.new_token_ids))
-                header = {wire.COUNTS: f"{accepted},{counts[0] - accepted}"}
-                output.trace_headers = {**(output.trace_headers or {}), **header}
+    def attach_prediction_counts(self, outputs: Iterable[EngineCoreOutputs]) -> None:
+        if self._predicted:
+            for of_one_client in outputs:
+                attach_counts(of_one_client, self._predicted)
+            self._predicted = {}
 
-    def merge(self, drafts: Any) -> None:
-        """Called where the model's drafts pass through the scheduler."""
-
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Request) -> None:
         self._planner.remove(request.request_id)
 
-    def _command_worker(self, scheduled: Any, depth: int) -> int:
-        return depth
+    def _order(self, k: int) -> DraftOrder:
+        return DraftOrder(k)
 
-    def _read_worker_report(self, output: Any) -> None:
+    def _read_worker_report(self, output: ModelRunnerOutput) -> None:
         """Called before a step is graded."""
 
-    def _drafted_for(self, scheduled: Any) -> list[str]:
+    def _drafted_for(self, scheduled: SchedulerOutput) -> list[str]:
         """The requests whose prefill is complete by the end of this step."""
         requests, drafts = self._scheduler.requests, scheduled.scheduled_spec_decode_tokens
         req_ids = [
@@ -117,16 +122,18 @@ class SchedulerLookup:
     def _track(self, req_ids: list[str]) -> None:
         for req_id in self._planner.to_track(req_ids):
             params = self._scheduler.requests[req_id].sampling_params
-            self._planner.tracker.add(req_id, wire.PREDICTION in wire.extra_args(params))
+            self._planner.tracker.add(req_id, bool(RequestArgs.of(params).prediction))
 
 
 class DeviceLookup(SchedulerLookup):
     _planner: DevicePlanner
 
-    def __init__(self, scheduler: Any, steering: Steering, settings: wire.LookupSettings) -> None:
+    def __init__(
+        self, scheduler: Scheduler, steering: Steering, settings: LookupSettings, drafts_late: bool
+    ) -> None:
         engine = EngineTraits(
             lag=2 if scheduler.scheduler_config.async_scheduling else 1,
-            drafts_late=drafts_late(scheduler.vllm_config),
+            drafts_late=drafts_late,
             drafts_a_block=settings.drafts_a_block,
             graph_tokens=settings.graph_tokens,
             max_tokens=scheduler.max_num_scheduled_tokens,
@@ -135,106 +142,45 @@ class DeviceLookup(SchedulerLookup):
             steering, settings.widths, settings.with_fixed_k, engine, scheduler.requests
         )
         super().__init__(scheduler, settings, planner)
-        self._depth = 0
+        self._k = 0
 
     def set_width(self) -> None:
-        """The worker always proposes the widest draft. Trim it now, when more steps are known."""
-        width = depth = self._depth
-        wide = [r for r in self._scheduler.running if len(r.spec_token_ids) > depth]
+        """The worker always proposes the max width. Trim it now that a later result is known."""
+        width = self._k
+        wide = [r for r in self._scheduler.running if len(r.spec_token_ids) > self._k]
         with self._guard:
             if wide and self._planner.active:
                 width = self._planner.width(len(wide))
         # vLLM gives all requests the same list of placeholders, which must not be changed in place.
-        whole = trimmed = None
+        whole: list[int] | None = None
+        trimmed: list[int] = []
         for request in wide:
             if request.spec_token_ids is not whole:
                 whole, trimmed = request.spec_token_ids, request.spec_token_ids[:width]
             request.spec_token_ids = trimmed
 
-    def review(self, step: Step, scheduled: Any, output: Any) -> StepReview | None:
+    def review(
+        self, step: Step, scheduled: SchedulerOutput, output: ModelRunnerOutput
+    ) -> StepReview | None:
         review = super().review(step, scheduled, output)
         with self._guard:
             discount_padding(scheduled, output, review.grades.padding if review else {})
         return review
 
-    def command_worker(self, scheduled: Any, depth: int) -> int:
-        self._depth = depth
-        return super().command_worker(scheduled, depth)
+    def order(self, k: int) -> DraftOrder:
+        self._k = k
+        return super().order(k)
 
-    def _command_worker(self, scheduled: Any, depth: int) -> int:
+    def _order(self, k: int) -> DraftOrder:
         if not self._planner.active:
-            return depth
+            return DraftOrder(k)
         override_lengths = tuple(self._planner.tracker.acceptance.override_lengths)
-        setattr(scheduled, wire.COMMAND, wire.LookupCommand(depth, override_lengths))
-        return self._settings.widths[-1]
+        return DraftOrder(self._settings.widths[-1], LookupCommand(k, override_lengths))
 
-    def _read_worker_report(self, output: Any) -> None:
-        if (report := getattr(output, wire.REPORT, None)) is None or self._planner.has_failed:
+    def _read_worker_report(self, output: ModelRunnerOutput) -> None:
+        if (report := report_of(output, LookupReport)) is None or self._planner.has_failed:
             return
         if report.failure:
             self._planner.fail(report.failure)
             return
         self._planner.records.add(report.req_ids, report.rows())
-
-
-class HostLookup(SchedulerLookup):
-    _planner: HostPlanner
-
-    def __init__(
-        self,
-        scheduler: Any,
-        steering: Steering,
-        settings: wire.LookupSettings,
-        planner: HostPlanner | None = None,
-    ) -> None:
-        width, engine = settings.widths[-1], EngineTraits(drafts_a_block=settings.drafts_a_block)
-        planner = planner or HostPlanner(steering, width, settings.with_fixed_k, engine)
-        super().__init__(scheduler, settings, planner)
-        vocab_size = scheduler.vllm_config.model_config.get_vocab_size()
-        self._searches = Searches(width, vocab_size, settings.shared)
-
-    def merge(self, drafts: Any) -> None:
-        if not self._planner.active:
-            return
-        with self._guard:
-            merged, override_lengths = {}, self._planner.tracker.acceptance.override_lengths
-            for req_id, model in zip(drafts.req_ids, drafts.draft_token_ids, strict=False):
-                request = self._scheduler.requests.get(req_id)
-                if request is None or request.is_finished() or request.is_prefill_chunk:
-                    continue
-                self._start(request)
-                merged[req_id] = self._searches.draft(
-                    req_id, request.all_token_ids, model, override_lengths, _limits(request)
-                )
-            lengths = self._planner.lengths(merged)
-            drafts.draft_token_ids = [
-                merged[req_id].tokens[: lengths[req_id]] if req_id in merged else []
-                for req_id in drafts.req_ids
-            ]
-
-    def finish(self, request: Any) -> None:
-        super().finish(request)
-        scope = wire.extra_args(request.sampling_params).get(wire.SCOPE, 0)
-        with self._guard:
-            shares = scope and not self._planner.has_failed
-            self._searches.finish(
-                request.request_id, request.output_token_ids[:] if shares else (), scope
-            )
-
-    def _start(self, request: Any) -> None:
-        if request.request_id in self._searches.by_req_id:
-            return
-        self._track([request.request_id])
-        extra = wire.extra_args(request.sampling_params)
-        self._searches.start(
-            request.request_id,
-            request.all_token_ids[: request.num_prompt_tokens],
-            extra.get(wire.PREDICTION, ()),
-            extra.get(wire.SCOPE, 0),
-        )
-
-
-def _limits(request: Any) -> DraftLimits:
-    params = request.sampling_params
-    max_tokens = request.max_tokens - request.num_output_tokens - 1
-    return DraftLimits(max_tokens, () if params.ignore_eos else params.all_stop_token_ids)

@@ -1,1 +1,1 @@
-"""Drafting code that the patches in `patches.worker` call. This runs in each worker."""
+"""Our subclasses of vLLM's worker, speculator and rejection sampler, for the V2 runner."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from ...messages import MAX_PREDICTED
+from ..messages import MAX_PREDICTION_TOKENS
 from ..draft import PREDICTION
 from ..records import record_size
 from ..texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
@@ -54,7 +54,7 @@ class Tables:
         self._width, self._ring_shape = width, ring
         self._device = lengths.device
         max_reqs, self._history_size = histories.shape
-        self._prediction_size = min(MAX_PREDICTED, self._history_size)
+        self._prediction_size = min(MAX_PREDICTION_TOKENS, self._history_size)
         self._states = self._filled(0, torch.int64, max_reqs, STATE_SIZE.value)
         self._predictions = self._filled(0, torch.int32, max_reqs, self._prediction_size)
         self._indexes = self._filled(0, torch.int32, max_reqs, 2, SLOTS)

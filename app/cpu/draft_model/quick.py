@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
-from ...speculation.messages import LookupSettings
-from .. import messages as skip_drafter
+from ...speculation.settings import LookupSettings
+from .skipping import backfills
 
 logger = logging.getLogger("vllm.draftgate")
 
 
 def is_needed(config: VllmConfig) -> bool:
-    if LookupSettings.of(config) is None or not skip_drafter.backfills(config):
+    if LookupSettings.of(config) is None or not backfills(config):
         return False
     drafter = config.speculative_config.draft_model_config
     checkpoint = drafter.hf_config
@@ -38,7 +38,7 @@ def apply() -> None:
     from vllm.model_executor.layers import utils
     from vllm.v1.spec_decode.draft_model import DraftModelProposer
 
-    from ..draft_model.llama import QuickLlama
+    from .llama import QuickLlama
 
     load = DraftModelProposer._get_model
 

@@ -19,7 +19,7 @@ def apply() -> None:
 
 def _without_prefills_generators(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
         # The sampling metadata holds this same dictionary.
         generators, discarded = self.input_batch.generators, self.discard_request_mask.np
         aside = {row: generators.pop(row) for row in list(generators) if discarded[row]}

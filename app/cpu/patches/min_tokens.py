@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from vllm.v1.sample.logits_processor import MinTokensLogitsProcessor
+from vllm.v1.sample.metadata import SamplingMetadata
 from vllm.v1.sample.rejection_sampler import RejectionSampler
+from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 
 from ...patching.tools import replaced
 
@@ -18,7 +20,13 @@ def apply() -> None:
     forward = RejectionSampler.forward
 
     @wraps(forward)
-    def with_min_tokens(self: Any, metadata: Any, probs: Any, logits: Any, sampling: Any) -> Any:
+    def with_min_tokens(
+        self: RejectionSampler,
+        metadata: SpecDecodeMetadata,
+        probs: torch.Tensor | None,
+        logits: torch.Tensor,
+        sampling: SamplingMetadata,
+    ) -> Any:
         (rule,) = (
             one for one in sampling.logitsprocs.all if isinstance(one, MinTokensLogitsProcessor)
         )

@@ -1,6 +1,9 @@
-"""What speculation relies on in vLLM."""
+"""What speculation changes in vLLM, and the private names that it relies on for that.
 
-from ..patching.patch import Patch
+`platform` says when each of a worker's applies.
+"""
+
+from ..patching.patch import Patch, by_name
 from ..patching.targets import Target
 
 _CONFIG = "vllm.config.vllm"
@@ -13,15 +16,28 @@ _V2_VERIFY = (
 _V2_PROPOSES_K = Target(f"{_V2}.model_runner", texts=["num_speculative_tokens=num_spec_tokens"])
 _PROPOSE = "propose(input_batch *num_speculative_tokens *dummy_run)"
 _READS_TABLE = ["build_dynamic_sd_schedule_lookup"]
+_SPECULATOR_HOOK = (
+    Target(
+        f"{_V2}.spec_decode.speculator_config",
+        [
+            "register_speculative_method(name config_cls)",
+            "SpeculatorConfig.speculator_class",
+            "SpeculatorConfig.prefer_dense_token_history",
+        ],
+        ["spec_config.custom_method"],
+        since=(0, 34),
+    ),
+    Target(
+        f"{_V2}.model_runner",
+        texts=["= init_speculator(", "= RequestState(", "use_dense_all_token_ids=use_dense"],
+    ),
+)
 
-PATCHES = (
+PATCHES = by_name(
     Patch(
         "aborted_drafts",
-        "core",
         "safety",
         [
-            Target("vllm.config.scheduler", ["SchedulerConfig.get_scheduler_cls"]),
-            Target("vllm.v1.engine.core", texts=[".get_scheduler_cls()"]),
             Target(
                 "vllm.v1.core.sched.scheduler",
                 ["Scheduler._free_request(request)", "Scheduler.update_from_output"],
@@ -39,10 +55,21 @@ PATCHES = (
                 ["EngineCoreOutput.spec_decode_metrics", "EngineCoreOutputs.outputs"],
             ),
         ],
+        hook="scheduler",
+    ),
+    Patch(
+        "prediction_counts",
+        "safety",
+        [
+            Target(
+                "vllm.v1.engine.core_client",
+                ["BackgroundResources.output_queue_task"],
+                ["self.decoder = MsgpackDecoder(EngineCoreOutputs)", "decoder = self.decoder"],
+            )
+        ],
     ),
     Patch(
         "steering",
-        "core",
         "speed",
         [
             Target(
@@ -67,11 +94,10 @@ PATCHES = (
             Target("vllm.v1.engine.core", ["EngineCore.scheduler"], ["getattr(self, method_name)"]),
             Target("vllm.v1.engine.core_client", texts=["async def call_utility_all_async("]),
         ],
-        module="core.scheduler",
+        hook="scheduler",
     ),
     Patch(
         "steered_config",
-        "core",
         "speed",
         [
             Target(
@@ -82,6 +108,7 @@ PATCHES = (
                     "VllmConfig.num_lookahead_tokens",
                 ],
             ),
+            Target("vllm.engine.arg_utils", ["VllmConfig"], ["config = VllmConfig("]),
             Target(
                 _CONFIG, ["VllmConfig._maybe_override_dynamic_sd_cudagraph_mode"], until=(0, 33)
             ),
@@ -103,11 +130,9 @@ PATCHES = (
                 ["SpeculativeConfig.num_speculative_tokens_per_batch_size"],
             ),
         ],
-        module="config.steered",
     ),
     Patch(
         "seeds",
-        "worker",
         "safety",
         [
             Target(_V2_SAMPLER, [_V2_VERIFY, "RejectionSampler.watermark_key"], ["self._verify("]),
@@ -119,11 +144,13 @@ PATCHES = (
                 ],
             ),
             Target(f"{_V2}.sample.states", ["SamplingStates.seeds_set"]),
+            Target(f"{_V2}.model_runner", texts=["= self.rejection_sampler("]),
         ],
+        hook="sampler",
+        code="speculation.worker.sampler.SeededSampler",
     ),
     Patch(
         "chosen_logprobs",
-        "worker",
         "safety",
         [
             Target(
@@ -138,17 +165,15 @@ PATCHES = (
             )
         ],
         until=(0, 33),
+        hook="sampler",
+        code="speculation.worker.sampler.ChosenLogprobsSampler",
     ),
     Patch(
         "suffix_scopes",
-        "worker",
         "safety",
         [
-            Target(
-                f"{_V2}.model_runner",
-                ["GPUModelRunner.add_requests(scheduler_output)"],
-                ["self.speculator.on_requests_finished("],
-            ),
+            *_SPECULATOR_HOOK,
+            Target(f"{_V2}.model_runner", texts=["self.speculator.on_requests_finished("]),
             Target(
                 f"{_V2}.spec_decode.suffix.speculator",
                 [
@@ -169,12 +194,14 @@ PATCHES = (
             ),
         ],
         since=(0, 34),
+        hook="speculator",
+        code="speculation.worker.suffix.ScopedSuffixSpeculator",
     ),
     Patch(
         "skip_drafter_gemma4",
-        "worker",
         "speed",
         [
+            *_SPECULATOR_HOOK,
             _V2_PROPOSES_K,
             Target(f"{_V2}.spec_decode.gemma4.speculator", ["Gemma4Speculator"]),
             Target(
@@ -182,12 +209,14 @@ PATCHES = (
                 [f"TargetDependentARSpeculator.{_PROPOSE}"],
             ),
         ],
+        hook="speculator",
+        code="speculation.worker.speculator.SkippedAtZero",
     ),
     Patch(
         "draft_model_k",
-        "worker",
         "speed",
         [
+            *_SPECULATOR_HOOK,
             _V2_PROPOSES_K,
             Target(
                 f"{_V2}.spec_decode.standalone_ar.speculator",
@@ -196,10 +225,11 @@ PATCHES = (
             ),
         ],
         until=(0, 33),
+        hook="speculator",
+        code="speculation.worker.speculator.DraftsOnlyK",
     ),
     Patch(
         "graph_widths",
-        "worker",
         "speed",
         [
             Target(
@@ -219,10 +249,10 @@ PATCHES = (
                 f"{_V2}.spec_decode.autoregressive.cudagraph_utils", _READS_TABLE, since=(0, 34)
             ),
         ],
+        code="speculation.worker.graph_capture.capture_every_width",
     ),
     Patch(
         "mamba_widths",
-        "worker",
         "speed",
         [
             Target(
@@ -238,24 +268,15 @@ PATCHES = (
                 ["self.build(0, m, num_accepted_tokens=num_accepted_tokens)"],
             )
         ],
+        code="speculation.worker.graph_capture.capture_mamba_below_k",
     ),
     Patch(
-        "lookup_v2",
-        "worker",
+        "lookup",
         "speed",
         [
+            *_SPECULATOR_HOOK,
             _V2_PROPOSES_K,
-            Target(
-                f"{_V2}.model_runner",
-                [
-                    "init_speculator",
-                    "AsyncOutput",
-                    "RequestState",
-                    "GPUModelRunner.finish_requests(scheduler_output)",
-                    "GPUModelRunner.add_requests(scheduler_output)",
-                ],
-                ["= AsyncOutput(", "= RequestState(", "max_num_reqs=self.max_num_reqs"],
-            ),
+            Target("vllm.v1.outputs", ["AsyncModelRunnerOutput.get_output"]),
             Target(
                 "vllm.v1.core.sched.output",
                 ["SchedulerOutput.num_invalid_spec_tokens"],
@@ -273,8 +294,6 @@ PATCHES = (
                 "vllm.distributed.parallel_state",
                 ["get_tp_group", "get_pcp_group", "GroupCoordinator.broadcast(input_)"],
             ),
-            Target(f"{_V2}.spec_decode", ["init_speculator(vllm_config device req_states)"]),
-            Target(f"{_V2}.async_utils", ["AsyncOutput.get_output"]),
             Target(
                 f"{_V2}.spec_decode.speculator",
                 [f"BaseSpeculator.{_PROPOSE}", "BaseSpeculator.init_cudagraph_manager"],
@@ -293,8 +312,9 @@ PATCHES = (
                         *("max_seq_len", "draft_tokens", "req_id_to_index", "vocab_size"),
                     )
                 ],
-                ["use_dense_all_token_ids: bool"],
             ),
         ],
+        hook="speculator",
+        code="speculation.lookup.speculator.LookupSpeculator",
     ),
 )

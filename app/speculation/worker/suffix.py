@@ -1,18 +1,26 @@
-"""For the V2 runner: one corpus on the device, in which each scope has token ids of its own.
+"""vLLM's `suffix` drafts from everyone's answers, so a team could find out another's by its speed.
 
+Here the corpus on the device is still one, but each scope has token ids of its own in it.
 A scope's offset is added to the tokens of its answers as they enter the corpus, and to the last
 tokens of its requests as they search it. So vLLM's own search can match nothing of another
 scope, and the scopes share the corpus's room as they need it. A step launches no further kernel.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.spec_decode.suffix import speculator as suffix
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import _corpus_draft as vllm_corpus_draft
+from vllm.v1.worker.gpu.states import RequestState
+
+from ..lookup.messages import RequestArgs
+from .speculator import SpeculatorExtension
 
 # vLLM's kernel passes on no pointer of ours, so our state lies behind its hash table. That is the
 # address of the requests' tokens, the bytes in a row of them, and then for each request's slot
@@ -63,11 +71,33 @@ def corpus_draft(
     return matched, tl.maximum(draft - offset, 0), count
 
 
+class ScopedSuffixSpeculator(SpeculatorExtension):
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
+        suffix._corpus_draft = corpus_draft  # vLLM's kernel calls this function by its name.
+        super().__init__(vllm_config, device, req_states)
+        ingest = super().on_requests_finished
+        self._scopes = ScopedCorpus(self, ingest) if self.has_corpus else None
+
+    def after_forward(self, step: SchedulerOutput) -> None:
+        if self._scopes is not None:
+            for new in step.scheduled_new_reqs:
+                self._scopes.add_request(new.req_id, RequestArgs.of(new.sampling_params).scope)
+
+    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+        if self._scopes is not None:
+            self._scopes.on_requests_finished(finished_req_ids)
+        else:
+            super().on_requests_finished(finished_req_ids)
+
+
 class ScopedCorpus:
-    def __init__(self, speculator: Any) -> None:
+    def __init__(self, speculator: suffix.SuffixSpeculator, ingest: Callable[[Any], None]) -> None:
+        """`ingest` is vLLM's own method, which adds finished requests to the corpus."""
         self._states, self._corpus = speculator.req_states, speculator.corpus
         self._tokens = self._states.all_token_ids.gpu
-        self._ingest = speculator.on_requests_finished
+        self._ingest = ingest
         # Twice the vocabulary, because some models put ids beyond it in a prompt, for media.
         self._span = 2 * self._states.vocab_size
         # The last offset is never in the corpus, so a request that has it matches nothing.
@@ -77,7 +107,7 @@ class ScopedCorpus:
         self._scope_of_slot: dict[int, int] = {}
         self._offset_of_slot = self._extend_table(speculator)
 
-    def _extend_table(self, speculator: Any) -> torch.Tensor:
+    def _extend_table(self, speculator: suffix.SuffixSpeculator) -> torch.Tensor:
         tail = max(triton.next_power_of_2(speculator.max_depth), _LONGEST_KEY.value)
         table, slots = speculator.table, len(self._tokens)
         header = [self._tokens.data_ptr(), self._tokens.stride(0) * self._tokens.element_size()]

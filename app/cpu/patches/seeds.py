@@ -1,6 +1,7 @@
-"""`seeds` for the V1 runner, where a request's generator moves on with each draw.
+"""With the V1 runner of vLLM 0.32 and 0.33, a seeded answer depends on the drafts.
 
-So the generator is drawn from exactly once for each token that the request is given, in order.
+Here it is the answer of no drafter, as `SeededSampler` makes it for V2. A V1 request's generator
+moves on with each draw, so it is drawn from exactly once for each token that the request gets.
 """
 
 from collections.abc import Mapping
@@ -10,7 +11,9 @@ from typing import Any
 
 import torch
 from vllm.v1.sample import rejection_sampler
+from vllm.v1.sample.metadata import SamplingMetadata
 from vllm.v1.sample.rejection_sampler import PLACEHOLDER_TOKEN_ID, RejectionSampler
+from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 
 from ...patching.tools import replaced
 
@@ -19,7 +22,13 @@ def apply() -> None:
     forward = RejectionSampler.forward
 
     @wraps(forward)
-    def with_seeds(self: Any, metadata: Any, probs: Any, logits: Any, sampling: Any) -> Any:
+    def with_seeds(
+        self: RejectionSampler,
+        metadata: SpecDecodeMetadata,
+        probs: torch.Tensor | None,
+        logits: torch.Tensor,
+        sampling: SamplingMetadata,
+    ) -> Any:
         generators, lengths = sampling.generators, metadata.num_draft_tokens
         if not (seeded := {row: one for row, one in generators.items() if lengths[row]}):
             return forward(self, metadata, probs, logits, sampling)

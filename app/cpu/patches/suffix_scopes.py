@@ -1,8 +1,30 @@
-"""For the V1 runner: one of Arctic's suffix caches for each scope, behind the interface of one."""
+"""vLLM's `suffix` drafts from everyone's answers, so a team could find out another's by its speed.
+
+Here each scope has one of Arctic's suffix caches, and the V1 runner sees them as one cache.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
+
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+from ...speculation.lookup.messages import RequestArgs
+
+
+def apply() -> None:
+    build = GPUModelRunner.__init__
+
+    def init(self: GPUModelRunner, *args: Any, **kwargs: Any) -> None:
+        def scope_of(req_id: str) -> int:
+            return RequestArgs.of(self.requests[req_id].sampling_params).scope
+
+        build(self, *args, **kwargs)
+        # Only the last stage of a pipeline has a drafter.
+        if (drafter := getattr(self, "drafter", None)) is not None:
+            drafter.suffix_cache = ScopedTrees(drafter.suffix_cache, scope_of)
+
+    GPUModelRunner.__init__ = init
 
 
 class ScopedTrees:

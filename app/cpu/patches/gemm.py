@@ -4,7 +4,8 @@ oneDNN has no 16-bit GEMM there, so vLLM falls back to one dot product for each
 output. Four tokens then cost four times as much as one, and no drafter can gain anything.
 FBGEMM, which comes with torch, reads 16-bit weights once for the whole batch.
 
-FBGEMM stores them as float16, and docs/patches.md gives the rounding. Sums are taken in float32,
+FBGEMM stores them as float16. That holds a bfloat16 weight exactly from 2**-17 to 65,280, and a
+smaller one to within 3e-8. A layer with a larger weight is left to vLLM. Sums are taken in float32,
 as in the fallback.
 """
 
@@ -22,8 +23,7 @@ _16_BIT = (torch.bfloat16, torch.float16)
 
 def is_needed(config: VllmConfig) -> bool:
     return bool(
-        current_platform.is_cpu()
-        and config.model_config.dtype in _16_BIT
+        config.model_config.dtype in _16_BIT
         and config.model_config.enforce_eager  # Packed weights cannot be compiled.
         and torch.backends.cpu.get_cpu_capability() == "AVX2"
         and "fbgemm" in torch.backends.quantized.supported_engines

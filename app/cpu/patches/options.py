@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 from vllm.v1.sample import logits_processor as processors
+from vllm.v1.sample.metadata import SamplingMetadata
 from vllm.v1.sample.rejection_sampler import RejectionSampler
+from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm.v1.worker import gpu_model_runner
 
 from ...patching.tools import replaced
@@ -28,7 +30,12 @@ def apply() -> None:
         kinds = processors.BUILTIN_LOGITS_PROCESSORS
         return processors.LogitsProcessors(kind(config, device, pin) for kind in kinds)
 
-    def apply_logits_processors(self: Any, logits: Any, sampling: Any, metadata: Any) -> Any:
+    def apply_logits_processors(
+        self: RejectionSampler,
+        logits: torch.Tensor,
+        sampling: SamplingMetadata,
+        metadata: SpecDecodeMetadata,
+    ) -> Any:
         by_kind = {type(one): one for one in sampling.logitsprocs.all}
         # In the order of vLLM's own sampler: the bias, the penalties, and then min_p.
         if biases := by_kind[processors.LogitBiasLogitsProcessor].biases:
@@ -37,6 +44,7 @@ def apply() -> None:
                     rows[:, list(bias)] += rows.new_tensor(list(bias.values()))
         logits = process(self, logits, sampling, metadata)
         if (min_p := by_kind[processors.MinPLogitsProcessor]).min_p_count:
+            assert sampling.temperature is not None  # A greedy request has no min_p.
             for request, rows in _by_request(logits, metadata):
                 if share := min_p.get_min_p_by_index(request):
                     # The temperature is applied later, so it scales the bound instead.
@@ -46,7 +54,11 @@ def apply() -> None:
 
     @wraps(forward)
     def with_chosen_logprobs(
-        self: Any, metadata: Any, probs: Any, logits: Any, sampling: Any
+        self: RejectionSampler,
+        metadata: SpecDecodeMetadata,
+        probs: torch.Tensor | None,
+        logits: torch.Tensor,
+        sampling: SamplingMetadata,
     ) -> Any:
         if not (chosen := sampling.logprob_token_ids):
             return forward(self, metadata, probs, logits, sampling)
@@ -65,7 +77,9 @@ def apply() -> None:
     RejectionSampler.forward = with_chosen_logprobs
 
 
-def _by_request(logits: torch.Tensor, metadata: Any) -> Iterator[tuple[int, torch.Tensor]]:
+def _by_request(
+    logits: torch.Tensor, metadata: SpecDecodeMetadata
+) -> Iterator[tuple[int, torch.Tensor]]:
     """Views of the rows of each request that has a draft."""
     bounds = pairwise(accumulate(metadata.num_draft_tokens, initial=0))
     return ((request, logits[a:b]) for request, (a, b) in enumerate(bounds) if a < b)

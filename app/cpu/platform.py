@@ -1,0 +1,78 @@
+"""What changes on a CPU, and with the V1 runner of vLLM 0.32 and 0.33 on any device."""
+
+import argparse
+from collections.abc import Collection, Iterator, Sequence
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.triton_utils import HAS_TRITON
+
+from ..patching.compat import uses_v1_runner
+from ..speculation.config.vllm_config import SteeredConfig
+from ..speculation.platform import Platform
+from ..speculation.settings import HookSettings, SteeringSettings
+from .draft_model import quick, skipping
+from .patches import PATCHES, gemm
+from .settings import CpuChoices, choose_cache_size, choose_for_cpu
+
+
+class V1SteeredConfig(SteeredConfig):
+    # The V1 runner allocates the lookup's tokens as it does the drafter's.
+    num_lookahead_tokens = VllmConfig.num_lookahead_tokens
+
+    def declare_widths(self, widths: Sequence[int]) -> None:
+        super().declare_widths(widths)
+        self._maybe_override_dynamic_sd_cudagraph_mode()  # It has no full graphs if K moves.
+
+
+class CpuOrV1Platform(Platform):
+    patches = {**Platform.patches, **PATCHES}  # noqa: RUF012
+    _choices = CpuChoices()
+
+    def choose_options(self, args: argparse.Namespace, explicit: Collection[str]) -> dict[str, str]:
+        self._choices = choose_for_cpu(args, explicit)
+        args.enforce_eager = args.enforce_eager or self._choices.enforce_eager
+        return dict(self._choices.environment)
+
+    def steered_config_class(self, config: VllmConfig) -> type[SteeredConfig]:
+        return V1SteeredConfig if uses_v1_runner(config) else SteeredConfig
+
+    def install(self, config: VllmConfig) -> None:
+        if self._choices.sizes_cache:
+            choose_cache_size(config)
+        super().install(config)
+
+    def skips_drafter(self, config: VllmConfig) -> bool:
+        patches = HookSettings.required(config).worker_patches
+        return "skip_drafter_v1" in patches or super().skips_drafter(config)
+
+    def _scheduler_cls(self, config: VllmConfig) -> str:
+        synchronous_cpu = current_platform.is_cpu() and not config.scheduler_config.async_scheduling
+        if SteeringSettings.of(config) and (synchronous_cpu or uses_v1_runner(config)):
+            return "cpu.scheduler.CpuScheduler"
+        return super()._scheduler_cls(config)
+
+    def _worker_patches(self, config: VllmConfig) -> Iterator[str]:
+        if not uses_v1_runner(config):
+            yield from super()._worker_patches(config)
+        elif config.speculative_config is not None:
+            yield from _v1_drafting_patches(config)
+        if current_platform.is_cpu():
+            if uses_v1_runner(config):
+                yield "split_prefill_v1"
+            if config.lora_config is not None:
+                yield "cpu_lora"
+            if gemm.is_needed(config):
+                yield "cpu_gemm"
+        if quick.is_needed(config):
+            yield "quick_draft"
+
+
+def _v1_drafting_patches(config: VllmConfig) -> Iterator[str]:
+    if current_platform.is_cpu() and not HAS_TRITON:
+        yield "cpu_sampler"
+    yield from ("options_v1", "min_tokens_v1", "thinking_v1", "seeds_v1")
+    if config.speculative_config.method == "suffix":
+        yield "suffix_scopes_v1"
+    if skipping.can_skip(config):
+        yield "skip_drafter_v1"

@@ -1,0 +1,94 @@
+"""What an engine needs on its device and model runner, and how that gets into vLLM's hooks.
+
+`Platform` is a GPU with the V2 runner, which is what users run. All that differs on a CPU or with
+the V1 runner is in `cpu`, and `current` has the only import of that package.
+"""
+
+import argparse
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from typing import ClassVar
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from .. import PACKAGE
+from ..patching.compat import RELEASE
+from ..patching.patch import Patch, usable
+from .config.graphs import has_decode_graphs
+from .config.vllm_config import SteeredConfig
+from .patches import PATCHES
+from .settings import HookSettings, LookupSettings, SteeringSettings
+
+logger = logging.getLogger(__name__)
+
+
+class Platform:
+    patches: ClassVar[Mapping[str, Patch]] = PATCHES
+
+    def choose_options(self, args: argparse.Namespace, explicit: Collection[str]) -> dict[str, str]:
+        """Change the options that are not `explicit`. Returns variables for the engine."""
+        return {}
+
+    def steered_config_class(self, config: VllmConfig) -> type[SteeredConfig]:
+        return SteeredConfig
+
+    def install(self, config: VllmConfig) -> None:
+        """Name our scheduler and our worker in the finished config, where it needs them."""
+        scheduler, parallel = config.scheduler_config, config.parallel_config
+        patches = usable(self.patches[name] for name in self._worker_patches(config))
+        names = [patch.name for patch in patches]
+        HookSettings(parallel.worker_cls, scheduler.scheduler_cls, names).store(config)
+        if names:
+            logger.info("Changes to vLLM's workers: %s.", ", ".join(names))
+            parallel.worker_cls = f"{PACKAGE}.speculation.worker.worker.Worker"
+        if config.speculative_config is not None:
+            usable([PATCHES["aborted_drafts"], PATCHES["prediction_counts"]])
+            scheduler.scheduler_cls = f"{PACKAGE}.{self._scheduler_cls(config)}"
+
+    def skips_drafter(self, config: VllmConfig) -> bool:
+        """Whether the drafter does not run at all at K=0. Call this after `install`."""
+        return "skip_drafter_gemma4" in HookSettings.required(config).worker_patches
+
+    def _scheduler_cls(self, config: VllmConfig) -> str:
+        if SteeringSettings.of(config) is None:
+            return "speculation.aborted_drafts.ReportingScheduler"
+        if config.scheduler_config.async_scheduling:
+            return "speculation.scheduler.SteeredAsyncScheduler"
+        return "speculation.scheduler.SteeredScheduler"
+
+    def _worker_patches(self, config: VllmConfig) -> Iterator[str]:
+        """Some are only for older releases, and `usable` drops those. The first is outermost."""
+        if (speculative := config.speculative_config) is None:
+            return
+        yield from ("chosen_logprobs", "seeds")
+        if LookupSettings.of(config) is not None:
+            yield "lookup"
+        if speculative.method == "suffix":
+            yield "suffix_scopes"
+        if SteeringSettings.of(config) is None:
+            return
+        if has_cacheless_drafter(config):
+            yield "skip_drafter_gemma4"
+        if speculative.method == "draft_model":
+            yield "draft_model_k"
+        if has_decode_graphs(config):
+            num_widths = len(speculative.num_speculative_tokens_per_batch_size or ())
+            if num_widths > config.scheduler_config.max_num_seqs:
+                yield "graph_widths"
+            if config.model_config.is_hybrid or config.model_config.is_attention_free:
+                yield "mamba_widths"
+
+
+def current() -> Platform:
+    if current_platform.is_cpu() or RELEASE.has_v1_runner:
+        from ..cpu.platform import CpuOrV1Platform
+
+        return CpuOrV1Platform()
+    return Platform()
+
+
+def has_cacheless_drafter(config: VllmConfig) -> bool:
+    """Gemma 4's assistant reads the target's KV cache, so skipping it leaves no cache stale."""
+    drafter = getattr(config.speculative_config, "draft_model_config", None)
+    return getattr(getattr(drafter, "hf_config", None), "model_type", None) == "gemma4_mtp"
