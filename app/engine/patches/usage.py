@@ -54,7 +54,8 @@ def count_usage(
                     del key_names[next(iter(key_names))]
             if state.request_index == 0 and not usage.searches_beams:
                 usage.prompt_tokens += state.prompt_len
-            assert request.sampling_params and request.external_req_id
+            assert request.sampling_params is not None
+            assert request.external_req_id is not None
             usage.structured |= request.sampling_params.structured_outputs is not None
             if ctx.transcript is not None and not usage.searches_beams:
                 state.draftgate_answer = ctx.transcript.add_answer(
