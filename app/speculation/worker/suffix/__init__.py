@@ -1,1 +1,0 @@
-"""The corpus of vLLM's `suffix` drafter, divided by scope, for each model runner."""
