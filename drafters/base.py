@@ -60,7 +60,7 @@ class Method:
         """The only values of K that vLLM can build this drafter for, if it is bound to some."""
         return None
 
-    def ceiling(self, lengths: Lengths | None) -> int | None:
+    def max_k(self, lengths: Lengths | None) -> int | None:
         """The default max K for a checkpoint with these `lengths`."""
         if self.drafts_a_block:
             return lengths.trained if lengths else None

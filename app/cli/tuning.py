@@ -55,10 +55,12 @@ def planner_of(
     args: argparse.Namespace, base: "Deployment", launcher: "Launcher"
 ) -> "CandidatePlanner":
     from ..measure.tune.candidates import CandidatePlanner
-    from ..speculation.policy import choices_up_to
+    from ..speculation.policy import k_values_up_to
 
     gpu = releases.installed_platform() in ("rocm", "cuda")
-    return CandidatePlanner(base, launcher.secrets, args.k, partial(choices_up_to, graphs=gpu), gpu)
+    return CandidatePlanner(
+        base, launcher.secrets, args.k, partial(k_values_up_to, graphs=gpu), gpu
+    )
 
 
 def exit_code(results: "Results") -> int:

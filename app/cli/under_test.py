@@ -28,7 +28,7 @@ def read_deployment(argv: Sequence[str], args: argparse.Namespace) -> tuple[Depl
     model, engine = deployment.model, deployment.engine
     if given.engine_flags:
         with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout.
-            from ..engine.config.to_file import flags_as_options
+            from ..engine.config.arguments import flags_as_options
 
             among_flags, options = flags_as_options(given)
         model, engine = among_flags or model, engine | options

@@ -22,8 +22,9 @@ from .draft_model.skipping import (
     DrafterReport,
 )
 from .lookup import EarlyStopLookup, HostLookup
+from .policy.drafter_prefill import SkippingStep
 from .policy.low_acceptance import LowAcceptanceFilter
-from .policy.skipping import SkippingPolicy, SkippingStep
+from .policy.skipping import SkippingPolicy
 
 # Following each request's acceptance takes time in every step, so a larger batch goes without.
 _MAX_FILTERED_BATCH = 64

@@ -95,7 +95,7 @@ class EarlyStopLookup(HostLookup):
     def _order(self, k: int) -> DraftOrder:
         if (rule := self._planner.stop_rule(self._req_ids)) is None:
             return DraftOrder(k)
-        return DraftOrder(self._settings.depth, DrafterCommand(rule))
+        return DraftOrder(self._settings.max_k, DrafterCommand(rule))
 
     def _read_worker_report(self, output: ModelRunnerOutput) -> None:
         report = report_of(output, DrafterReport) or DrafterReport()

@@ -47,10 +47,8 @@ from .lifecycle.subprocesses import EngineProcesses
 from .lifecycle.warm_up import warm_up
 from .patches import PATCHES, log_redaction, usage
 from .patches.background_responses import follow_background_responses
-from .patches.prompt_limit import limit_prompt_size
-from .patches.sampling_checks import allow_with_a_drafter
-from .patches.team_caches import divide_caches
-from .patches.team_responses import divide_responses
+from .patches.request_checks import allow_with_a_drafter, limit_prompt_size
+from .patches.teams import divide_caches, divide_responses
 from .patches.token_by_token import parse_token_by_token
 
 logger = logging.getLogger(__name__)

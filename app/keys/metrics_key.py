@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.keys import checked_key
-from ..config.sources.environment import METRICS_KEY_VARIABLE
+from ..config.layers import METRICS_KEY_VARIABLE
 from ..errors import UsageError
 from ..utils.files import read_text
 from .file import read_key

@@ -4,8 +4,8 @@ import json
 import shlex
 import socket
 
-from ..config.exposure import is_loopback
 from ..config.fallback import Fallback
+from ..config.keys import is_loopback
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -16,7 +16,7 @@ import uvloop
 
 from ..config import Deployment
 from ..config.fallback import DefaultsFailed, Fallback
-from ..config.sources.environment import PUBLISHED_VARIABLE
+from ..config.layers import PUBLISHED_VARIABLE
 from ..engine.engine import Engine
 from ..engine.lifecycle.subprocesses import EngineProcesses
 from ..errors import DraftgateError, UsageError
@@ -67,9 +67,9 @@ class _Gateway:
             drafter.method,
             drafter.tokens,
             settings.metrics_window,
-            drafter.ceiling,
+            drafter.max_k,
             engine.baseline,
-            drafter.widest,
+            drafter.max_width,
         )
         registry = self._metrics.registry
         self._metrics.export_fallback(engine.fallback)

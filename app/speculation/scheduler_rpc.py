@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 from ..errors import RequestError
 from ..metrics import SpeculationMetrics
-from ..metrics.sources import Sources
-from .config.lookup import NoLookup
-from .config.steering import Steered, Unsteered
-from .settings import LookupSettings
+from ..metrics.counts import Sources
+from .config.plan import NoLookup, Unsteered
+from .settings import LookupSettings, SteeringSettings
 
 _POLL_SECONDS = 0.5
 # The methods of `SteeredScheduler` that are called from here.
@@ -18,13 +17,16 @@ _Method = Literal["pin", "describe"]
 
 class SchedulerRPC:
     def __init__(
-        self, plan: Steered | Unsteered, num_spec_tokens: int, lookup: LookupSettings | NoLookup
+        self,
+        plan: SteeringSettings | Unsteered,
+        num_spec_tokens: int,
+        lookup: LookupSettings | NoLookup,
     ) -> None:
         self._plan, self._num_spec_tokens, self._lookup = plan, num_spec_tokens, lookup
         self._client: Any = None
         self._metrics: SpeculationMetrics | None = None
         self._setting: int | str = (
-            "auto" if isinstance(plan, Steered) and plan.auto else num_spec_tokens
+            "auto" if isinstance(plan, SteeringSettings) and plan.auto else num_spec_tokens
         )
         # Without the lock, two concurrent pins could reach two engine cores in different orders.
         self._lock = asyncio.Lock()
@@ -34,16 +36,16 @@ class SchedulerRPC:
         """The widths that the engine is built for. Empty if vLLM's own scheduler runs."""
         if isinstance(self._lookup, LookupSettings):
             return self._lookup.widths
-        return self._plan.choices if isinstance(self._plan, Steered) else []
+        return self._plan.k_values if isinstance(self._plan, SteeringSettings) else []
 
     async def start(self, client: Any, metrics: SpeculationMetrics) -> None:
         self._client, self._metrics = client, metrics
-        if isinstance(plan := self._plan, Steered):
-            await self._record("pin", None if plan.auto else plan.fixed)
+        if isinstance(plan := self._plan, SteeringSettings):
+            await self._record("pin", None if plan.auto else plan.fixed_k)
 
     async def keep_metrics(self) -> None:
         """Poll the steering's counters, since vLLM's step statistics have no field for them."""
-        while isinstance(self._plan, Steered):
+        while isinstance(self._plan, SteeringSettings):
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 await self._record("describe", False)
@@ -55,14 +57,10 @@ class SchedulerRPC:
 
     async def describe(self) -> dict[str, Any]:
         plan = self._plan
-        if isinstance(plan, Steered):
-            ceiling, choices, engines = (
-                plan.choices[-1],
-                plan.choices,
-                await self._call("describe", True),
-            )
+        if isinstance(plan, SteeringSettings):
+            k_values, engines = plan.k_values, await self._call("describe", True)
         else:
-            ceiling, choices = self._num_spec_tokens, []
+            k_values = []
             engine = {"mode": "fixed", "num_speculative_tokens": self._num_spec_tokens}
             engine["reason"] = f"K cannot change, because {plan.reason}."
             engines = [engine | {"acceptance_by_position": [], "table": []}]
@@ -70,8 +68,8 @@ class SchedulerRPC:
         return {
             "version": 1,
             "num_speculative_tokens": self._setting,
-            "max_speculative_tokens": ceiling,
-            "choices": choices,
+            "max_speculative_tokens": max(k_values, default=self._num_spec_tokens),
+            "choices": k_values,
             "speedup_estimate": round(estimate, 3) if estimate > 0 else None,
             "baseline": self._metrics and self._metrics.baseline,
             "lookup": self._describe_lookup(engines),
@@ -83,10 +81,10 @@ class SchedulerRPC:
         if isinstance(plan := self._plan, Unsteered):
             hint = "Change the deployment, and restart the gateway."
             raise RequestError(409, f"K cannot change, because {plan.reason}. {hint}")
-        if num_spec_tokens is not None and num_spec_tokens > plan.choices[-1]:
+        if num_spec_tokens is not None and num_spec_tokens > plan.k_values[-1]:
             raise RequestError(
                 400,
-                f"K is at most {plan.choices[-1]} on this server. "
+                f"K is at most {plan.k_values[-1]} on this server. "
                 "For more, restart it with a higher --max-spec-tokens.",
                 "num_speculative_tokens",
             )

@@ -46,8 +46,9 @@ class HookSettings(_Settings):
 class SteeringSettings(_Settings):
     # The values that K moves between, rising from 0.
     k_values: list[int]
-    # Where K starts, and where it stays if the policy fails.
+    # Where K starts. It stays there unless it is `auto`, and returns there if the policy fails.
     fixed_k: int
+    auto: bool
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class LookupSettings(_Settings):
     # Whether a request may also copy from the earlier answers of its scope.
     shared: bool
     # The most tokens that the drafter itself proposes.
-    depth: int
+    max_k: int
     # How many draft tokens a step may verify for each request, where the whole batch has one
     # width. They rise from 0, and the last is vLLM's `num_speculative_tokens`.
     widths: list[int]

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import mean
 
 from app.errors import UsageError
-from app.speculation.policy import choices_up_to
+from app.speculation.policy import k_values_up_to
 from app.utils.files import read_text
 from benchmarks.adaptive.moving_average import MovingAveragePolicy
 from testkit.simulator import EngineSimulator, World
@@ -69,7 +69,7 @@ def read_sweeps(path: Path) -> list[PublishedSweep]:
 
 def replay(sweep: PublishedSweep, batch: int, seed: int, simple: bool = False) -> SweepReplay:
     """The policy has only a GPU's K values, and is compared with the best K of the sweep."""
-    k_values = [k for k in choices_up_to(max(sweep.costs), graphs=True) if k in sweep.costs]
+    k_values = [k for k in k_values_up_to(max(sweep.costs), graphs=True) if k in sweep.costs]
     world = World(lambda _, k: sweep.costs[k] / 100, sweep.survival.__getitem__, batch)
     world.drafts_late = True
     start = k_values[1]  # The smallest K above 0, which is seldom the best.

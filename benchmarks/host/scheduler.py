@@ -21,14 +21,14 @@ from app.errors import DraftgateError
 from app.speculation.lookup.draft import Draft, common_prefix_length
 from app.speculation.lookup.messages import LookupCommand, LookupReport
 from app.speculation.lookup.records import rows_of
-from app.speculation.policy import choices_up_to
+from app.speculation.policy import k_values_up_to
 from app.speculation.settings import LookupSettings, SteeringSettings
 from benchmarks.serving.report import table
 from testkit.servers import describe_hardware
 
 # By the number of requests, the most milliseconds that a step may take on average.
 _BOUNDS = {1: 0.3, 16: 1.0, 64: 1.0, 256: 1.0}
-_WIDTH, _DEPTH, _VOCABULARY = 15, 6, 50_000
+_WIDTH, _MAX_K, _VOCABULARY = 15, 6, 50_000
 _STEPS, _UNTIMED = 600, 10
 _NO_LIMITS = DraftLimits(1 << 30, ())
 
@@ -71,7 +71,7 @@ class _Engine:
         for req_id, request in self._requests.items():
             self._searches.start(req_id, request.prompt, (), 0)
         self._now = self._own_seconds = 0.0
-        self._depth = 0
+        self._k = 0
 
     def run(self) -> list[float]:
         """The milliseconds of each step."""
@@ -79,7 +79,7 @@ class _Engine:
 
         with mock.patch.object(controller, "time", SimpleNamespace(perf_counter=lambda: self._now)):
             steering = controller.StepController(
-                self._scheduler(choices_up_to(_DEPTH, graphs=True))
+                self._scheduler(k_values_up_to(_MAX_K, graphs=True))
             )
             in_flight: deque[tuple[Any, Any, float]] = deque()
             gc.freeze()  # As vLLM's engine core does, once it has started.
@@ -100,11 +100,11 @@ class _Engine:
         guesses = [token * (self._random.random() < 0.7) for token in answer]
         return _Request(req_id, prompt, answer, guesses, [])
 
-    def _scheduler(self, choices: list[int]) -> Any:
+    def _scheduler(self, k_values: list[int]) -> Any:
         config = SimpleNamespace(additional_config={})
-        SteeringSettings(choices, 3).store(config)
+        SteeringSettings(k_values, 3, auto=True).store(config)
         if self._lookup:
-            LookupSettings(False, _DEPTH, [*choices, _WIDTH], False).store(config)
+            LookupSettings(False, _MAX_K, [*k_values, _WIDTH], False).store(config)
         return SimpleNamespace(
             vllm_config=config,
             scheduler_config=SimpleNamespace(async_scheduling=True),
@@ -128,7 +128,7 @@ class _Engine:
             },
         )
         asked, command = self._timed(controller.choose, scheduled)
-        seconds = 0.006 + 2e-5 * scheduled.total_num_scheduled_tokens + 5e-4 * self._depth
+        seconds = 0.006 + 2e-5 * scheduled.total_num_scheduled_tokens + 5e-4 * self._k
         in_flight.append((scheduled, self._verify(), seconds))
         self._draft(command, asked)
         if len(in_flight) > 1:
@@ -161,9 +161,9 @@ class _Engine:
         return ReportingOutput(list(self._requests), indices, sampled, report=report)
 
     def _draft(self, command: LookupCommand | None, asked: int) -> None:
-        self._depth, override_lengths = command or (asked, (8, 8, 8))
+        self._k, override_lengths = command or (asked, (8, 8, 8))
         placeholders = [-1] * asked
         for req_id, one in self._requests.items():
             done, one.spec_token_ids = one.num_output_tokens, placeholders
-            context, model = one.prompt + one.answer[:done], one.guesses[done : done + self._depth]
+            context, model = one.prompt + one.answer[:done], one.guesses[done : done + self._k]
             one.draft = self._searches.draft(req_id, context, model, override_lengths, _NO_LIMITS)

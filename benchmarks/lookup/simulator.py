@@ -11,12 +11,12 @@ from app.speculation.lookup.draft import Draft, common_prefix_length
 from app.speculation.lookup.planning.device_planner import DevicePlanner
 from app.speculation.lookup.planning.planner import EngineTraits, VerifiedDrafts
 from app.speculation.lookup.records import rows_of
-from app.speculation.policy import Steering, Step, choices_up_to
+from app.speculation.policy import Steering, Step, k_values_up_to
 from app.speculation.policy.step import by_position
 
 # A step's time, from the draft tokens that it verifies and the drafter's passes.
 StepCost = Callable[[int, int], float]
-V1, V2_ASYNC = EngineTraits(), EngineTraits(lag=2, drafts_late=True)
+V1, V2_ASYNC = EngineTraits(), EngineTraits(staleness=2, drafts_late=True)
 _VOCABULARY = 1 << 30
 
 
@@ -67,7 +67,7 @@ class LookupSimulator:
         noise: float = 0.05,
         seed: int = 0,
     ) -> None:
-        k_values = choices_up_to(max_k)
+        k_values = k_values_up_to(max_k)
         self.steering = Steering(k_values, min(3, max_k))
         self._max_width, all_widths = max(max_k, *widths), sorted({*k_values, *widths})
         self.planner = (
@@ -109,7 +109,7 @@ class LookupSimulator:
                 one.length = width
         for req_id in planner.to_track(req_ids):
             planner.tracker.add(req_id, bool(running[req_id].request.prediction))
-        last, planned_k = self._k, planner.depth(req_ids)
+        last, planned_k = self._k, planner.plan_k(req_ids)
         self._k = self.steering.choose(len(req_ids), self._now, planned_k)
         planner.scheduled(self._k)
 
@@ -127,7 +127,7 @@ class LookupSimulator:
         if prefill:
             step, results = Step(0, prompt_tokens=len(req_ids)), VerifiedDrafts([], [], [])
         self._in_flight.append((step, results, [] if prefill else drafts, seconds))
-        while len(self._in_flight) >= self._runner.lag:
+        while len(self._in_flight) >= self._runner.staleness:
             self._observe()
         self._draft(running)
 

@@ -23,5 +23,5 @@ def ready(port: int) -> bool:
 
 
 if __name__ == "__main__":
-    stated = os.environ.get("DRAFTGATE_PORT", "").strip()
-    sys.exit(0 if ready(int(stated) if stated.isdigit() else 8000) else 1)
+    given = os.environ.get("DRAFTGATE_PORT", "").strip()
+    sys.exit(0 if ready(int(given) if given.isdigit() else 8000) else 1)

@@ -144,7 +144,7 @@ def _why_k_must_be_fixed(setup: Setup) -> str | None:
 def _max_k(setup: Setup, auto: bool) -> Limit:
     if setup.settings.max_k or not auto:
         return Limit(setup.settings.max_k or setup.start_k)
-    usual, lora = setup.method.ceiling(setup.lengths) or 0, setup.engine.lora
+    usual, lora = setup.method.max_k(setup.lengths) or 0, setup.engine.lora
     if lora and max(lora.max_width, setup.start_k) < usual:
         step = setup.models.multiple_of
         return Limit(max(lora.max_width // step * step, setup.start_k), lora.why)

@@ -3,7 +3,7 @@ from base64 import b64decode
 import pytest
 import yaml
 
-from app.config.exposure import lacks_required_key
+from app.config.keys import lacks_required_key
 from app.keys.file import read_key_file
 from tests.deploy.cluster import cluster_with
 from tests.deploy.tools import tool

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from app.config.exposure import lacks_required_key
-from app.config.sources.environment import METRICS_KEY_VARIABLE, PUBLISHED_VARIABLE
+from app.config.keys import lacks_required_key
+from app.config.layers import METRICS_KEY_VARIABLE, PUBLISHED_VARIABLE
 from app.errors import UsageError
 from app.server.banner import exposure_warning
 from tests.deploy.tools import compose, tool

@@ -106,7 +106,7 @@ def captured(config):
     return {
         "decode": [(graph.num_reqs, graph.uniform_token_count, graph.num_tokens) for graph in full],
         "piecewise": [g.num_tokens for g in target._capture_descs.get(CUDAGraphMode.PIECEWISE, [])],
-        "drafter_depths": sorted({getattr(g, "num_speculative_tokens", 0) for g in passes}),
+        "drafter_k_values": sorted({getattr(g, "num_speculative_tokens", 0) for g in passes}),
     }
 
 
@@ -142,7 +142,7 @@ def resolve(words, admin):
             )
         ],
         "widths": engine.speculation.widths or [engine.drafter.tokens],
-        "depth": engine.drafter.ceiling,
+        "max_k": engine.drafter.max_k,
         "banner": str(engine.graphs),
         "total": engine.graphs.total,
         "counted": engine.graphs.copies * (len(engine.graphs.decode) + len(engine.graphs.mixed)),

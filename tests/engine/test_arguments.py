@@ -15,6 +15,7 @@ from unittest import mock
 import pydantic
 import pytest
 import vllm
+from app.engine.config.process import configure_process
 from PIL import Image
 from vllm import AsyncEngineArgs
 from vllm.config import SpeculativeConfig
@@ -34,7 +35,6 @@ from app.config.refused import REFUSED, REFUSED_VARIABLES
 from app.cpu import settings as cpu
 from app.engine.config import arguments
 from app.engine.config.arguments import flags_as_options
-from app.engine.config.process import configure_process
 from app.engine.engine import Engine
 from app.errors import DraftgateError, UsageError
 from app.measure.launch.launcher import free_port

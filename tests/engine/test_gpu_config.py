@@ -179,7 +179,7 @@ def test_so_do_the_oldest_and_the_newest_release(root, tmp_path, version):
 @pytest.mark.parametrize("pair", ["dspark", "eagle3", "70b"])
 def test_auto_with_the_lookup_has_at_most_five_times_the_graphs_of_a_fixed_k(results, pair):
     auto, fixed = resolved(results, f"{pair}: auto"), resolved(results, f"{pair}: fixed")
-    assert auto["widths"][-1] > auto["depth"]
+    assert auto["widths"][-1] > auto["max_k"]
     assert len(auto["decode"]) <= 5 * len(fixed["decode"])
     assert fixed["total"] < auto["total"] <= 5 * fixed["total"]
     assert f"up to {auto['total']} ({len(auto['decode'])} for the target's" in auto["banner"]
@@ -196,13 +196,13 @@ def test_the_all_reduces_of_a_70b_model_fit_the_table(results, case):
 @pytest.mark.parametrize("setting", ["auto", "8 seqs", "1 seq"])
 def test_the_drafter_has_graphs_for_every_k(results, setting):
     one = resolved(results, f"eagle3: {setting}")
-    assert {k for k in one["widths"] if 1 < k <= one["depth"]} <= set(one["drafter_depths"])
+    assert {k for k in one["widths"] if 1 < k <= one["max_k"]} <= set(one["drafter_k_values"])
 
 
 def test_the_lookup_takes_no_concurrency_away(results):
     """8,192 tokens hold DSpark's block for 1,024 requests, but the lookup's width for only 546."""
     one = resolved(results, "dspark: small budget")
-    assert (one["depth"], one["widths"][-1], one["max_num_seqs"]) == (7, 15, 1024)
+    assert (one["max_k"], one["widths"][-1], one["max_num_seqs"]) == (7, 15, 1024)
     assert one["max_active_seqs"] is None
 
 

@@ -90,13 +90,13 @@ def test_where_it_is_unsafe_auto_is_refused_and_the_default_is_fixed(make, caplo
     assert "K stays at 4, because" in caplog.text
 
 
-@pytest.mark.parametrize(("stated", "used"), [(None, "7260"), ("9000", "9000"), ("300", "300")])
-def test_vllm_ends_no_step_before_the_stall_timeout(make, monkeypatch, caplog, stated, used):
-    if stated:
-        monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", stated)
+@pytest.mark.parametrize(("given", "used"), [(None, "7260"), ("9000", "9000"), ("300", "300")])
+def test_vllm_ends_no_step_before_the_stall_timeout(make, monkeypatch, caplog, given, used):
+    if given:
+        monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", given)
     make("--stall-timeout=7200")
     assert os.environ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] == used
-    assert ("can end a step before --stall-timeout" in caplog.text) == (stated == "300")
+    assert ("can end a step before --stall-timeout" in caplog.text) == (given == "300")
 
 
 UP_TO_6 = list(range(7))
@@ -130,7 +130,7 @@ def test_vllm_is_built_for_the_lookups_widths(make, root, flags, settings):
     if settings:
         speculative = engine._config.speculative_config
         assert scheduler_of(engine) == "CpuScheduler"
-        assert engine.drafter.ceiling == settings.depth
+        assert engine.drafter.max_k == settings.max_k
         assert speculative.num_speculative_tokens == settings.widths[-1]
         table = speculative.num_speculative_tokens_per_batch_size
         assert sorted(row[2] for row in table) == settings.widths
@@ -138,7 +138,7 @@ def test_vllm_is_built_for_the_lookups_widths(make, root, flags, settings):
 
 def test_a_block_drafter_keeps_its_width_on_the_v1_runner(make, root):
     settings = LookupSettings.of(make(f"--spec-model={root / 'dflash'}")._config)
-    assert settings.widths[-1] == settings.depth
+    assert settings.widths[-1] == settings.max_k
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_the_admin_route_says_why_there_is_no_lookup(make):
     engine = make("--spec-method=ngram", "--spec-tokens=3")
     lookup = asyncio.run(engine.speculation.describe())["lookup"]
     assert (lookup["mode"], lookup["active"]) == ("off", False)
-    assert "a stated K" in lookup["reason"]
+    assert "a fixed K" in lookup["reason"]
     assert lookup["drafted"] == {"model": 0, "lookup": 0, "prediction": 0}
 
 

@@ -9,8 +9,8 @@ from vllm.multimodal.parse import MultiModalDataParser
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
 from app import request_context
-from app.engine.frontend.teams import within
-from app.engine.patches.team_caches import divide_caches
+from app.engine.patches.teams import divide_caches
+from app.request_context import within
 
 
 def hash_image(uuid):

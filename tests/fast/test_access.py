@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 
 from app.config import load_deployment
 from app.config.deployment import Server
-from app.config.exposure import lacks_required_key
+from app.config.keys import lacks_required_key
 from app.errors import UsageError
 from app.keys.access import Access
 from app.keys.file import digest_of, read_key_file

@@ -46,7 +46,7 @@ def test_a_wrong_k_or_max_k_is_refused(flags, message):
 
 
 @pytest.mark.parametrize(
-    ("method", "lengths", "ceiling"),
+    ("method", "lengths", "max_k"),
     [
         ("eagle3", None, 6),
         ("dflash", Lengths(7, trained=15), 15),
@@ -55,8 +55,8 @@ def test_a_wrong_k_or_max_k_is_refused(flags, message):
         ("mtp", Lengths(2, multiple_of=8), 8),
     ],
 )
-def test_the_usual_max_k_is_one_that_the_checkpoint_can_draft(method, lengths, ceiling):
-    assert drafters.find(method).ceiling(lengths) == ceiling
+def test_the_usual_max_k_is_one_that_the_checkpoint_can_draft(method, lengths, max_k):
+    assert drafters.find(method).max_k(lengths) == max_k
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from app.cpu.policy.drafter_prefill import SkippingStep
 from app.cpu.policy.low_acceptance import LowAcceptanceFilter
 from app.errors import UsageError
-from app.speculation.policy import choices_up_to
+from app.speculation.policy import k_values_up_to
 from benchmarks.adaptive import sweeps
 from testkit.simulator import EngineSimulator, World
 from tests.support import as_saved, shared_data
 
-K_VALUES = choices_up_to(6)
+K_VALUES = k_values_up_to(6)
 TOKEN = 0.0002
 
 
@@ -198,7 +198,7 @@ def test_only_a_request_whose_drafts_keep_failing_loses_them_and_it_is_tried_aga
 
 
 def test_a_k_between_the_k_values_can_be_pinned():
-    simulator = EngineSimulator(World(seconds, geometric(0.8)), choices_up_to(15), 3)
+    simulator = EngineSimulator(World(seconds, geometric(0.8)), k_values_up_to(15), 3)
     simulator.steering.pin(4)
     assert set(simulator.run(50).drafted) == {4}
     assert simulator.steering.counters()["steps"][4] == 51
@@ -206,7 +206,7 @@ def test_a_k_between_the_k_values_can_be_pinned():
 
 @given(st.integers(1, 128), st.booleans())
 def test_the_k_values_rise_from_zero_to_max_k(max_k, graphs):
-    k_values, most = choices_up_to(max_k, graphs), 6 if graphs else 8
+    k_values, most = k_values_up_to(max_k, graphs), 6 if graphs else 8
     assert k_values == sorted(set(k_values))
     assert (k_values[0], k_values[-1], len(k_values)) == (0, max_k, min(most, max_k + 1))
 

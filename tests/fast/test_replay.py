@@ -19,9 +19,8 @@ from app.measure.client.context_filter import fitting
 from app.measure.client.counters import Counters
 from app.measure.client.endpoint import Endpoint
 from app.measure.client.load import run_load
-from app.measure.client.refusals import with_hint
 from app.measure.client.spec import LoadSpec
-from app.measure.client.stream import UNSTREAMED, Sample, timed_request
+from app.measure.client.stream import UNSTREAMED, Sample, timed_request, with_hint
 from app.training.requests import Requests
 from app.workloads import Prompt, read_workload
 from tests.fast.test_workload_shapes import recorded

@@ -10,7 +10,7 @@ from app.measure.tune.folder import OutputFolder, read_results
 from app.measure.tune.report.files import deployment_file
 from app.measure.tune.report.page import report_file
 from app.measure.tune.report.text import summary
-from app.speculation.policy import choices_up_to
+from app.speculation.policy import k_values_up_to
 from drafters.fit.check import Report
 from tests.fast.test_tune_pairing import CHEAP, COSTS, FLAGS, assert_finds_the_best
 from tests.fast.world import Drafting
@@ -51,7 +51,7 @@ def test_the_stored_run_is_still_the_one_that_its_command_plans(tmp_path, monkey
     (tmp_path / "results.json").write_bytes(STORED.read_bytes())
     saved = read_results(STORED)
     given = ["draft-model:HuggingFaceTB/SmolLM2-135M-Instruct", "ngram"]
-    candidates = CandidatePlanner(saved.baseline, {}, range(1, 7), choices_up_to).candidates(given)
+    candidates = CandidatePlanner(saved.baseline, {}, range(1, 7), k_values_up_to).candidates(given)
     planned = saved.model_copy(update={"candidates": candidates, "runs": []})
     assert OutputFolder(tmp_path).resume(planned) == saved
 

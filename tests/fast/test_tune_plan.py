@@ -10,7 +10,7 @@ from app.config.export import standalone, with_drafter, with_engine
 from app.measure.tune import sweep as sweeping
 from app.measure.tune.candidates import CandidatePlanner
 from app.measure.tune.results import Figures
-from app.speculation.policy import choices_up_to
+from app.speculation.policy import k_values_up_to
 from app.utils import hardware
 from benchmarks.adaptive.sweeps import read_sweeps
 from drafters.fit.check import Report
@@ -21,7 +21,7 @@ from tests.support import shared_data
 def plan(*argv, given=(), tokens=None, gpu=False):
     base = standalone(load_deployment(list(map(str, argv)), {}))
     base = with_drafter(base, method=base.drafter.method or "none")
-    return CandidatePlanner(base, {}, tokens, partial(choices_up_to, graphs=gpu), gpu).candidates(
+    return CandidatePlanner(base, {}, tokens, partial(k_values_up_to, graphs=gpu), gpu).candidates(
         given
     )
 
@@ -113,7 +113,9 @@ def test_adaptive_verification_is_tried_on_a_gpu(checkpoints, monkeypatch, gpu, 
     base = standalone(load_deployment([str(checkpoints / "qwen3")], {}))
     base = with_drafter(base, method="eagle3", model=str(checkpoints / "eagle3"))
     base = with_engine(base, {"enable_lora": True} if flags else {})
-    found = CandidatePlanner(base, {}, None, partial(choices_up_to, graphs=gpu), gpu).candidates([])
+    found = CandidatePlanner(base, {}, None, partial(k_values_up_to, graphs=gpu), gpu).candidates(
+        []
+    )
     adaptive = [
         one for one in found if "enable_adaptive_verification" in one.deployment.drafter.options
     ]

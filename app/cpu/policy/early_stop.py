@@ -65,11 +65,11 @@ class EarlyStopPlanner(HostPlanner):
         super().remove(req_id)
         self._draft_bins.pop(req_id, None)
 
-    def depth(self, req_ids: Sequence[str]) -> int | None:
+    def plan_k(self, req_ids: Sequence[str]) -> int | None:
         drafting = self._steering.num_spec_tokens > 0
         if self._can_stop and drafting and len(req_ids) <= _MAX_TAKEOVER_BATCH:
             return None  # The worker decides, because it sees this step's tokens first.
-        return super().depth(req_ids)
+        return super().plan_k(req_ids)
 
     def scheduled(self, k: int) -> None:
         super().scheduled(k)

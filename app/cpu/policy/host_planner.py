@@ -20,7 +20,7 @@ class HostPlanner(LookupPlanner):
     def __init__(
         self, steering: Steering, max_width: int, with_fixed_k: bool, engine: EngineTraits
     ) -> None:
-        super().__init__(steering, range(max_width + 1), with_fixed_k, engine, engine.lag)
+        super().__init__(steering, range(max_width + 1), with_fixed_k, engine, engine.staleness)
         # By request, the draft that the next step verifies.
         self._drafts: dict[str, Draft] = {}
 

@@ -14,8 +14,6 @@ from ...speculation.policy.step import Step
 from ...speculation.policy.throughput import ThroughputTable
 from .drafter_prefill import DRAFTER_TOKEN, SkippingStep, SkippingThroughputModel
 
-__all__ = ["SkippedDrafter", "SkippingPolicy", "SkippingStep"]
-
 # The drafter resumes once its backfill should pay back within this many steps, plus those already
 # spent waiting. It resumes in any case after the longest wait.
 _PAYBACK_STEPS, _MAX_WAIT_STEPS = 10, 50

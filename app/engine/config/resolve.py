@@ -12,21 +12,20 @@ from vllm.logger import configure_logging_from_args
 
 from ...config import Deployment
 from ...config.fallback import Default, DefaultsFailed
-from ...config.sources.environment import VLLM_LIMITS
-from ...config.vllm_flags import engine_options
+from ...config.flags import engine_options
+from ...config.layers import VLLM_LIMITS
 from ...errors import DraftgateError, UsageError
 from ...patching.compat import RELEASE, cli_args, cli_env_setup
 from ...speculation import platform as platforms
 from ...speculation.config import rocm
 from ...speculation.config.drafter import RunningDrafter, running_drafter
 from ...speculation.config.graphs import Graphs, announce, count_graphs
-from ...speculation.config.lookup import NoLookup, plan_lookup
-from ...speculation.config.steering import Steered, Unsteered, plan_steering
+from ...speculation.config.plan import NoLookup, Unsteered, plan_speculation
 from ...speculation.config.vllm_config import steered_config
 from ...speculation.settings import LookupSettings, SteeringSettings
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
-from ..patches.media import restrict_media
+from ..patches.request_checks import restrict_media
 from .arguments import make_parser, parse_arguments
 from .http import FrontEnd, read_front_end
 
@@ -38,7 +37,7 @@ class ResolvedConfig:
     socket: socket.socket
     vllm_config: VllmConfig
     drafter: RunningDrafter
-    steering: Steered | Unsteered
+    steering: SteeringSettings | Unsteered
     lookup: LookupSettings | NoLookup
     graphs: Graphs
     front_end: FrontEnd
@@ -78,31 +77,27 @@ def resolve_config(
         )
 
     drafter = running_drafter(deployment, config)
-    steering = plan_steering(deployment, config, drafter, admin, dropped)
-    lookup = plan_lookup(deployment, config, drafter, steering, dropped)
+    steering, lookup = plan_speculation(deployment, config, drafter, admin, dropped)
     settings = lookup if isinstance(lookup, LookupSettings) else None
     defaults = _defaults(deployment, steering, settings is not None, chose_backend)
-    if isinstance(steering, Steered):
+    if isinstance(steering, SteeringSettings):
         config_class = platform.steered_config_class(config)
-        k_settings = SteeringSettings(steering.choices, steering.fixed)
         try:
             with explained():
-                config = steered_config(
-                    untouched, create_config, config_class, k_settings, settings
-                )
+                config = steered_config(untouched, create_config, config_class, steering, settings)
         except DraftgateError as error:
             listener.close()
             if not defaults:
                 raise
             raise DefaultsFailed(error, defaults) from error
-        ceiling = steering.choices[-1]
-        drafter = replace(drafter, tokens=steering.fixed, ceiling=ceiling, auto=steering.auto)
-    graphs = count_graphs(config, drafter.ceiling)
+        max_k = steering.k_values[-1]
+        drafter = replace(drafter, tokens=steering.fixed_k, max_k=max_k, auto=steering.auto)
+    graphs = count_graphs(config, drafter.max_k)
     if settings is not None:
         lookup = replace(settings, graph_tokens=graphs.max_tokens)
         lookup.store(config)
         mode = "shared" if lookup.shared else "request"
-        drafter = replace(drafter, lookup=mode, widest=lookup.widths[-1])
+        drafter = replace(drafter, lookup=mode, max_width=lookup.widths[-1])
     announce(config, graphs)
 
     front_end = read_front_end(args, config)
@@ -110,7 +105,7 @@ def resolve_config(
     config.scheduler_config.max_num_queued_reqs = None
     platform.install(config)
     baseline = "unmeasured"
-    if isinstance(steering, Steered):
+    if isinstance(steering, SteeringSettings):
         baseline = "k0_drafter_off" if platform.skips_drafter(config) else "k0_drafter_running"
     return ResolvedConfig(
         args, listener, config, drafter, steering, lookup, graphs, front_end, baseline, defaults
@@ -129,13 +124,16 @@ def _configure_process(
 
 
 def _defaults(
-    deployment: Deployment, steering: Steered | Unsteered, has_lookup: bool, chose_backend: bool
+    deployment: Deployment,
+    steering: SteeringSettings | Unsteered,
+    has_lookup: bool,
+    chose_backend: bool,
 ) -> list[Default]:
-    stated, steered = deployment.drafter, isinstance(steering, Steered)
+    given, steered = deployment.drafter, isinstance(steering, SteeringSettings)
     is_on: dict[Default, bool] = {
-        "auto": steered and stated.num_speculative_tokens is None,
-        "lookup": has_lookup and not stated.asks_for_lookup,
-        "admin": steered and stated.fixed_tokens is not None and not stated.asks_for_lookup,
+        "auto": steered and given.num_speculative_tokens is None,
+        "lookup": has_lookup and not given.asks_for_lookup,
+        "admin": steered and given.fixed_tokens is not None and not given.asks_for_lookup,
         "attention_backend": chose_backend,
     }
     return [name for name, on in is_on.items() if on]

@@ -9,7 +9,7 @@ from ... import request_context
 from ...speculation.lookup.request_args import with_request_args
 from ...speculation.settings import LookupSettings
 from ...utils.text import printable
-from ..patches.sampling_checks import refuse_what_would_fail
+from ..patches.request_checks import refuse_what_would_fail
 from .request_errors import explain, rejected
 
 

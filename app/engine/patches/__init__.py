@@ -190,7 +190,7 @@ PATCHES = by_name(
         "safety",
         [
             Target("vllm.sampling_params", ["SamplingParams._validate_spec_decode"], until=(0, 34)),
-            Target("vllm.sampling_params", ["BeamSearchParams.configure_logprobs"], since=(0, 34)),
+            Target("vllm.sampling_params", ["BeamSearchParams.configure_logprobs"], since=(0, 33)),
         ],
     ),
     Patch(

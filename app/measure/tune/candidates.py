@@ -23,7 +23,7 @@ from ...config.export import (
     with_engine,
     without_drafter,
 )
-from ...config.sources.layer import OWN_OPTIONS, json_or_text, option_name
+from ...config.layers import OWN_OPTIONS, json_or_text, option_name
 from ...errors import UsageError
 from ...utils.text import nearest, printable
 from ..launch.fit import check_fit, lookup_obstacle
@@ -195,7 +195,7 @@ class CandidatePlanner:
     def _values(self, report: Report, fixed_k: K | None, max_k: int | None) -> list[int]:
         method, lengths = drafters.find(report.method or "unknown"), report.lengths
         fixed = [fixed_k] if isinstance(fixed_k, int) else []
-        max_k = max_k or max([method.ceiling(lengths) or _DEFAULT_MAX_K, *fixed])
+        max_k = max_k or max([method.max_k(lengths) or _DEFAULT_MAX_K, *fixed])
         values = self.given_k or [k for k in (*self.k_values(max_k), *fixed) if 0 < k <= max_k]
         step = lengths.multiple_of if lengths else 1
         # The admin route takes any K, but vLLM starts only with a K up to `step` or a multiple.

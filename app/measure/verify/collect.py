@@ -15,9 +15,8 @@ from ...workloads import Prompt
 from ..client.context_filter import fitting
 from ..client.counters import Counters
 from ..client.endpoint import Endpoint
-from ..client.refusals import with_hint
 from ..client.spec import LoadSpec, route_of
-from ..client.stream import describe_error, describe_refusal
+from ..client.stream import describe_error, describe_refusal, with_hint
 from ..launch.launcher import Gateway
 from .cases import (
     BATCHED,

@@ -24,18 +24,18 @@ class RunningDrafter:
     model: str | None = None
     tokens: int = 0
     # Max K, or None if K is not steered.
-    ceiling: int | None = None
+    max_k: int | None = None
     auto: bool = False
     lookup: str = "off"
     # The max width, or None if the lookup is off.
-    widest: int | None = None
+    max_width: int | None = None
 
     def __str__(self) -> str:
         if not self.tokens:
             return self.method
-        tokens = f"auto (0 to {self.ceiling})" if self.auto else self.tokens
+        tokens = f"auto (0 to {self.max_k})" if self.auto else self.tokens
         model = f" ({self.model})" if self.model else ""
-        lookup = f", lookup={self.lookup} (up to {self.widest})" if self.widest else ""
+        lookup = f", lookup={self.lookup} (up to {self.max_width})" if self.max_width else ""
         return f"{self.method}{model}, K={tokens}{lookup}"
 
 

@@ -54,8 +54,8 @@ class Graphs:
         return f"up to {self.total} ({decode} for the target's decode steps{drafter})"
 
 
-def count_graphs(config: VllmConfig, depth: int | None = None) -> Graphs:
-    """`depth` is the most tokens that the drafter makes, where a lookup drafts wider."""
+def count_graphs(config: VllmConfig, max_k: int | None = None) -> Graphs:
+    """`max_k` is the most tokens that the drafter makes, where a lookup drafts wider."""
     settings = config.compilation_config
     mode = settings.cudagraph_mode
     if mode == CUDAGraphMode.NONE or not settings.cudagraph_capture_sizes:
@@ -65,7 +65,7 @@ def count_graphs(config: VllmConfig, depth: int | None = None) -> Graphs:
         sizes = settings.prefill_cudagraph_capture_token_sizes
     mixed = sizes if mode.mixed_mode() != CUDAGraphMode.NONE else []
     decode = _target_decode(config)
-    drafter = _drafter(config, [*mixed, *decode], depth or config.num_speculative_tokens)
+    drafter = _drafter(config, [*mixed, *decode], max_k or config.num_speculative_tokens)
     return Graphs(mixed, decode, drafter, _lora_cases(config))
 
 
@@ -107,29 +107,29 @@ def _all_reduces(model: ModelConfig, graphs: Sequence[tuple[int, int]]) -> int:
 
 
 def _target_decode(config: VllmConfig) -> list[int]:
-    widest = config.uniform_decode_query_len
+    query_len = config.uniform_decode_query_len
     if not has_decode_graphs(config):
         return []
     if getattr(config.speculative_config, "enable_adaptive_verification", False):
         if SIZED_BY_REQUESTS:
-            return list(config.get_varlen_decode_cudagraph_token_sizes(widest))
+            return list(config.get_varlen_decode_cudagraph_token_sizes(query_len))
         return list(config.compilation_config.cudagraph_capture_sizes)
     if SIZED_BY_REQUESTS:
-        return _uniform(config, config.get_decode_cudagraph_query_lens(widest))
+        return _uniform(config, config.get_decode_cudagraph_query_lens(query_len))
     max_reqs = config.scheduler_config.max_num_seqs
     return _uniform(config, {1 + width: max_reqs for width in _widths(config)})
 
 
-def _drafter(config: VllmConfig, targets: list[int], depth: int) -> list[tuple[int, int]]:
+def _drafter(config: VllmConfig, targets: list[int], max_k: int) -> list[tuple[int, int]]:
     speculative, max_reqs = config.speculative_config, config.scheduler_config.max_num_seqs
     if speculative is None or speculative.draft_model_config in (None, config.model_config):
         return []
     if speculative.method not in _AUTOREGRESSIVE:
-        return [(tokens, 1) for tokens in _uniform(config, {1 + depth: max_reqs})]
+        return [(tokens, 1) for tokens in _uniform(config, {1 + max_k: max_reqs})]
     # Its first pass has the target's shapes, and its later passes are one graph for each K.
     sizes = config.get_draft_decode_cudagraph_request_sizes() if SIZED_BY_REQUESTS else None
-    depths = {min(width, depth) for width in _widths(config)} - {0, 1}
-    later = [(tokens, k - 1) for k in depths for tokens in _uniform(config, {1: max_reqs}, sizes)]
+    k_values = {min(width, max_k) for width in _widths(config)} - {0, 1}
+    later = [(tokens, k - 1) for k in k_values for tokens in _uniform(config, {1: max_reqs}, sizes)]
     return [*((tokens, 1) for tokens in targets), *later]
 
 

@@ -14,23 +14,14 @@ from drafters.fit.features import Features, decide
 from ...config import Deployment
 from ...config.fallback import Default
 from ...errors import UsageError
-from ...patching import registry
 from ...patching.compat import RELEASE, uses_v1_runner
-from ..messages import LookupSettings
-from ..policy import choices_up_to
+from ..patches import PATCHES
+from ..policy import k_values_up_to
+from ..settings import LookupSettings, SteeringSettings
 from .drafter import RunningDrafter, config_of, drafter_config
 from .graphs import has_decode_graphs
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Steered:
-    # The K values, rising from 0 to max K.
-    choices: list[int]
-    # K starts here, and stays here unless it is `auto`.
-    fixed: int
-    auto: bool
 
 
 @dataclass(frozen=True)
@@ -53,15 +44,15 @@ def plan_speculation(
     running: RunningDrafter,
     admin: bool,
     dropped: Sequence[Default],
-) -> tuple[Steered | Unsteered, LookupSettings | NoLookup]:
+) -> tuple[SteeringSettings | Unsteered, LookupSettings | NoLookup]:
     """`dropped` are the defaults with which a first start failed."""
     faults: dict[str, str | None] = {}
 
     def fault(feature: str) -> str | None:
         if feature == "steering":
-            faults[feature] = registry.obstacle("steering") or registry.obstacle("steered_config")
+            faults[feature] = PATCHES["steering"].obstacle() or PATCHES["steered_config"].obstacle()
         elif not uses_v1_runner(config):
-            faults[feature] = registry.obstacle("lookup_v2")
+            faults[feature] = PATCHES["lookup"].obstacle()
         return faults.get(feature)
 
     setup = _describe(deployment, config, running, admin, dropped)
@@ -113,7 +104,7 @@ def _describe(
 
 def _plan(
     features: Features, setup: Setup, config: VllmConfig
-) -> tuple[Steered | Unsteered, LookupSettings | NoLookup]:
+) -> tuple[SteeringSettings | Unsteered, LookupSettings | NoLookup]:
     if not features.steering.on:
         return Unsteered(features.steering.why), NoLookup(features.lookup.why)
     max_k = features.max_k.value
@@ -121,13 +112,13 @@ def _plan(
     # The V1 runner has only piecewise graphs when K changes, and those take any width.
     needs_graphs = has_decode_graphs(config) and not setup.engine.v1_runner
     # K returns to its starting value after an error in the policy, so that value needs graphs too.
-    k_values = sorted({*choices_up_to(max_k, needs_graphs), start_k})
-    steered = Steered(k_values, start_k, features.auto.on)
+    k_values = sorted({*k_values_up_to(max_k, needs_graphs), start_k})
+    steered = SteeringSettings(k_values, start_k, features.auto.on)
     if not features.lookup.on:
         return steered, NoLookup(features.lookup.why)
     return steered, LookupSettings(
         shared=setup.settings.lookup == "shared",
-        depth=max_k,
+        max_k=max_k,
         widths=features.widths(k_values),
         with_fixed_k=setup.settings.asks_for_lookup,
         drafts_a_block=setup.method.drafts_a_block,

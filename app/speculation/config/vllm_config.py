@@ -43,11 +43,11 @@ class SteeredConfig(VllmConfig):  # type: ignore[misc]
 
     def get_decode_cudagraph_query_lens(self, decode_query_len: int) -> dict[int, int]:
         """vLLM would give each width graphs only up to its row's batch size."""
-        max_reqs, widest = self.scheduler_config.max_num_seqs, self.num_speculative_tokens
+        max_reqs, max_width = self.scheduler_config.max_num_seqs, self.num_speculative_tokens
         table = getattr(self.speculative_config, "num_speculative_tokens_per_batch_size", None)
-        if not table or decode_query_len <= widest:
+        if not table or decode_query_len <= max_width:
             return {decode_query_len: max_reqs}
-        return {decode_query_len - widest + min(row[2], widest): max_reqs for row in table}
+        return {decode_query_len - max_width + min(row[2], max_width): max_reqs for row in table}
 
     def get_draft_decode_cudagraph_request_sizes(self) -> list[int]:
         """vLLM would capture a full grid of request counts for each K, whatever the target has."""
@@ -65,7 +65,7 @@ def for_the_drafter(config: VllmConfig) -> VllmConfig:
         return config
     narrow = copy.copy(config)
     narrow.speculative_config = copy.copy(config.speculative_config)
-    narrow.speculative_config.num_speculative_tokens = lookup.depth
+    narrow.speculative_config.num_speculative_tokens = lookup.max_k
     return narrow
 
 
@@ -96,7 +96,7 @@ def steered_config(
 
 
 def _size_graphs(
-    config: VllmConfig, given: CompilationConfig, widths: Sequence[int], depth: int
+    config: VllmConfig, given: CompilationConfig, widths: Sequence[int], max_k: int
 ) -> None:
     """Give each width graphs up to the size that a fixed K has. `given` are the user's options."""
     settings = config.compilation_config
@@ -105,7 +105,7 @@ def _size_graphs(
         settings.cudagraph_capture_sizes = settings.max_cudagraph_capture_size = None
         vars(settings).update(fields)
         config._set_cudagraph_sizes()
-        counted = graphs.count_graphs(config, depth)
+        counted = graphs.count_graphs(config, max_k)
         if (
             len(counted.decode) <= MAX_DECODE_GRAPHS
             and graphs.all_reduce_entries(config, counted) <= _MAX_ALL_REDUCE_ENTRIES

@@ -79,10 +79,10 @@ class DraftMerger:
 
     def drafters_k(self, asked: int | None, dummy: bool) -> int:
         """How many tokens the drafter is to propose, where the runner asks for `asked`."""
-        max_k = self._settings.depth if asked is None else min(asked, self._settings.depth)
+        max_k = self._settings.max_k if asked is None else min(asked, self._settings.max_k)
         if dummy or self._command is None:
             return max_k
-        return min(max_k, self._command.depth)
+        return min(max_k, self._command.k)
 
     def merge(self, batch: InputBatch, models: torch.Tensor, asked: int | None) -> torch.Tensor:
         """Merge the lookup into the model's drafts, and pad them to the full width."""

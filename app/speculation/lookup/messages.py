@@ -34,7 +34,7 @@ class LookupCommand(NamedTuple):
     """From the scheduler to the worker: look up in this step."""
 
     # How many tokens the drafter itself is to propose.
-    depth: int
+    k: int
     # How long a match must be to replace the drafter's tokens. See `Search.draft`.
     override_lengths: Sequence[int]
 

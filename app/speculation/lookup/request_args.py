@@ -5,8 +5,7 @@ import hashlib
 import secrets
 from typing import TYPE_CHECKING, Any
 
-from ...engine.frontend.teams import team_of
-from ...request_context import RequestContext
+from ...request_context import RequestContext, team_of
 from ..settings import LookupSettings
 from .messages import REQUEST_ARGS, RequestArgs
 

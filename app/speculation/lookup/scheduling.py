@@ -65,7 +65,7 @@ class SchedulerLookup:
         with self._guard:
             if self._planner.active:
                 self._req_ids = self._drafted_for(scheduled)
-                return self._planner.depth(self._req_ids)
+                return self._planner.plan_k(self._req_ids)
         return None
 
     def order(self, k: int) -> DraftOrder:
@@ -132,7 +132,7 @@ class DeviceLookup(SchedulerLookup):
         self, scheduler: Scheduler, steering: Steering, settings: LookupSettings, drafts_late: bool
     ) -> None:
         engine = EngineTraits(
-            lag=2 if scheduler.scheduler_config.async_scheduling else 1,
+            staleness=2 if scheduler.scheduler_config.async_scheduling else 1,
             drafts_late=drafts_late,
             drafts_a_block=settings.drafts_a_block,
             graph_tokens=settings.graph_tokens,

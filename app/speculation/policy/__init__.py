@@ -10,8 +10,8 @@ mathematics. Read it in this order:
 5. `exploration`: when to try a K that is not thought to be the best.
 """
 
-from .policy import choices_up_to
+from .policy import k_values_up_to
 from .steering import Steering
 from .step import Step
 
-__all__ = ["Steering", "Step", "choices_up_to"]
+__all__ = ["Steering", "Step", "k_values_up_to"]

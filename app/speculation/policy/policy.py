@@ -14,7 +14,7 @@ _MIN_DWELL_STEPS = 4
 _STEADY_PERIOD = 4
 
 
-def choices_up_to(max_k: int, graphs: bool = False) -> list[int]:
+def k_values_up_to(max_k: int, graphs: bool = False) -> list[int]:
     """The K values that `auto` moves between.
 
     There are at most eight, since each takes time to learn, or six if each needs CUDA graphs.
@@ -33,7 +33,7 @@ class Policy:
     def __init__(
         self, k_values: Sequence[int], start: int, explorer: Explorer | None = None
     ) -> None:
-        self._choices = k_values
+        self._k_values = k_values
         self._explorer = explorer or Explorer(ThroughputModel(k_values))
         self.model = self._explorer.model
         # The index of the best K in the K values.
@@ -48,7 +48,7 @@ class Policy:
     @property
     def best_k(self) -> int:
         """The K that is in use, except during an exploration."""
-        return self._choices[self._best]
+        return self._k_values[self._best]
 
     @property
     def expected_throughput(self) -> float | None:
@@ -97,7 +97,7 @@ class Policy:
         other = max((i for i in range(len(rates)) if i != best), key=rates.__getitem__)
         text = (
             f"At a batch of {self._table.batch}, K={self.best_k} is expected to give "
-            f"{rates[best]:.1f} tokens per second, and K={self._choices[other]} to give "
+            f"{rates[best]:.1f} tokens per second, and K={self._k_values[other]} to give "
             f"{rates[other]:.1f}."
         )
         if rates[other] > rates[best]:

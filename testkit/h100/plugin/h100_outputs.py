@@ -71,10 +71,10 @@ def _report_drafts() -> None:
 
     def merge(self: Any, req_indices: Any, models: Any, *args: Any) -> Any:
         copied = real_merge(self, req_indices, models, *args)
-        rows, depth = copied.numpy(), models.shape[1]
-        rows[:, : records.FOUND_TEXT] = 1, depth, 0, depth
+        rows, k = copied.numpy(), models.shape[1]
+        rows[:, : records.FOUND_TEXT] = 1, k, 0, k
         if ACCEPTS:  # The model's first token is kept, and a match gives the rest.
-            rows[:, records.NUM_KEPT] = kept = min(depth, 1)
+            rows[:, records.NUM_KEPT] = kept = min(k, 1)
             rows[:, records.TAIL_TEXT : records.TOKENS] = next(texts), 8, self._width - kept
             rows[:, records.TOKENS :] = FIRST_TOKEN
         return copied

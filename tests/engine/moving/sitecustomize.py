@@ -14,7 +14,7 @@ from draftgate.speculation.lookup.search import Search
 from draftgate.speculation.policy import Steering
 from draftgate.speculation.policy.policy import Policy
 
-# K as a share of the ceiling: one and two steps at K=0, and changes both up and down.
+# K as a share of max K: one and two steps at K=0, and changes both up and down.
 SHARES = itertools.cycle([1, 0, 0.3, 1, 0.6, 0, 0, 0.6, 0.3])
 
 
@@ -27,7 +27,7 @@ def choose(self, batch, real=Policy.choose):
     if Path("shadow-draft").exists():
         self._drafter.request_shadow_draft()
         return 0
-    return round(next(SHARES) * self._choices[-1])
+    return round(next(SHARES) * self._k_values[-1])
 
 
 def break_even(self):

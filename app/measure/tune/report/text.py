@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from ....config.sources.layer import flag_of
+from ....config.layers import flag_of
 from ...bench.render import describe_sample
 from ...bench.results import aligned
 from ...client.context_filter import describe_too_long

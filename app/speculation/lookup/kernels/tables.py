@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from ..messages import MAX_PREDICTION_TOKENS
 from ..draft import PREDICTION
+from ..messages import MAX_PREDICTION_TOKENS
 from ..records import record_size
 from ..texts import SEPARATOR, SHARED_SLOTS, SHARED_TOKENS, SLOTS
 from .indexing import BLOCK, STATE_SIZE, index_requests, share_answer

@@ -47,13 +47,13 @@ class DevicePlanner(LookupPlanner):
     ) -> None:
         """`alive` has the ids of the requests that have not finished."""
         # A draft's K is set one step before its width, so from a match that is one step staler.
-        super().__init__(steering, widths, with_fixed_k, engine, k_staleness=engine.lag + 1)
+        super().__init__(steering, widths, with_fixed_k, engine, k_staleness=engine.staleness + 1)
         self.records = PendingRecords(widths[-1], alive)
         self._random = random.Random(0)
         self._steps_by_kind: Counter[tuple[int, ...]] = Counter()
         self._steps_past_graphs = 0
         # Whether each of the last steps that were scheduled fits a graph.
-        self._graphed: deque[bool] = deque(maxlen=engine.lag + 2)
+        self._graphed: deque[bool] = deque(maxlen=engine.staleness + 2)
         # A cache of `_best_width`, by batch size, K, and a lone request's state.
         self._planned: dict[tuple[int, int, int], tuple[int, float]] = {}
 

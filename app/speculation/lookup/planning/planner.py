@@ -49,7 +49,7 @@ class StepReview(NamedTuple):
 
 class EngineTraits(NamedTuple):
     # The staleness of the matches when a width is chosen. It is 2 under async scheduling.
-    lag: int = 1
+    staleness: int = 1
     # Whether the runner returns a step's output before it makes that step's drafts.
     drafts_late: bool = False
     # Whether the drafter makes its whole draft in one pass, at any K.
@@ -61,7 +61,7 @@ class EngineTraits(NamedTuple):
 
 
 class LookupPlanner(ABC):
-    """For each step, call `depth` and `scheduled`, and later `review` and `observe_time`."""
+    """For each step, call `plan_k` and `scheduled`, and later `review` and `observe_time`."""
 
     # A wider draft is chosen only if it is expected to be this many times as fast.
     _widening_margin = 1.0
@@ -76,7 +76,7 @@ class LookupPlanner(ABC):
     ) -> None:
         self._steering, self._with_fixed_k, self._engine = steering, with_fixed_k, engine
         self._widths = widths
-        self.tracker = DraftTracker(steering.max_k, widths[-1], k_staleness, engine.lag)
+        self.tracker = DraftTracker(steering.max_k, widths[-1], k_staleness, engine.staleness)
         self._costs = (
             GraphedCostModel(engine.graph_tokens) if engine.graph_tokens else StepCostModel()
         )
@@ -112,7 +112,7 @@ class LookupPlanner(ABC):
     def remove(self, req_id: str) -> None:
         self.tracker.requests.pop(req_id, None)
 
-    def depth(self, req_ids: Sequence[str]) -> int | None:
+    def plan_k(self, req_ids: Sequence[str]) -> int | None:
         """A lower K for a step that drafts for `req_ids`, or None to leave K to `Steering`."""
         steering = self._steering
         if not (req_ids and self.active and steering.is_auto):

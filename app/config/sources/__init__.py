@@ -1,1 +1,0 @@
-"""Kept until its importers use `config.layers`."""

@@ -1,5 +1,0 @@
-"""Moved to `teams`."""
-
-from .teams import divide_responses
-
-__all__ = ["divide_responses"]

@@ -1,5 +1,0 @@
-"""Moved to `counts`."""
-
-from .counts import Sources
-
-__all__ = ["Sources"]
