@@ -1,4 +1,4 @@
-"""`make benchmark`: the gateway beside `vllm serve`. docs/performance.md has the method."""
+"""`make benchmark`: the gateway beside `vllm serve`. benchmarks/README.md has the method."""
 
 import argparse
 import dataclasses

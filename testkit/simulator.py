@@ -11,6 +11,7 @@ from typing import Protocol
 
 from app.cpu.policy.drafter_prefill import SkippingStep
 from app.cpu.policy.skipping import SkippingPolicy
+from app.cpu.policy.steering import CpuSteering
 from app.speculation.policy import Steering, Step
 from app.speculation.policy.policy import Policy
 from app.speculation.policy.steering import PolicyFactory
@@ -95,7 +96,8 @@ class EngineSimulator:
         make_policy: PolicyFactory = Policy
         if world.drafter_token_seconds:
             make_policy = partial(SkippingPolicy, self._drafter)
-        self.steering = Steering(k_values, start, world.drafts_late, make_policy)
+        steering_class = Steering if world.drafts_late else CpuSteering
+        self.steering = steering_class(k_values, start, make_policy)
         self._random = random.Random(seed)
         # For each step: its K, and whether it makes a shadow draft.
         self._in_flight: deque[tuple[int, bool]] = deque()

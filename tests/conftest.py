@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from unittest import mock
 
 import pytest
+
+# vLLM imports setuptools, which fails on Python 3.11 once a test has looked for pip.
+import setuptools  # noqa: F401
 from hypothesis import settings
 
 from app.cli.main import main

@@ -109,7 +109,6 @@ def _run_stages(
 def _under_test(rest: list[str], args: argparse.Namespace, gpu: bool) -> "DeploymentUnderTest":
     from ..config import load_deployment
     from ..config.export import with_engine
-    from ..cpu.environment import cpu_environment
     from ..measure.gpu_test.online import DeploymentUnderTest
     from ..measure.launch.fit import require_fit
     from .under_test import read_deployment
@@ -126,8 +125,11 @@ def _under_test(rest: list[str], args: argparse.Namespace, gpu: bool) -> "Deploy
         deployment = with_engine(deployment, {"max_model_len": 2048})
     require_fit(deployment, launcher.secrets)
     preset = {k: v for k, v in given.environment.items() if k not in launcher.environ}
-    variables = preset | ({} if gpu else cpu_environment(launcher.environ))
-    return DeploymentUnderTest(deployment, launcher, variables)
+    if not gpu:
+        from ..speculation import platform  # This imports vLLM.
+
+        preset |= platform.current().variables_for_stock_vllm(launcher.environ)
+    return DeploymentUnderTest(deployment, launcher, preset)
 
 
 def _parser() -> argparse.ArgumentParser:

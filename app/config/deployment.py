@@ -87,11 +87,6 @@ class Drafter(BaseModel):
         return self.settings.asks_for_lookup
 
     @property
-    def asks_for_auto(self) -> bool:
-        """Whether K is explicitly `auto`, which unlike the default never falls back to a number."""
-        return self.num_speculative_tokens == "auto"
-
-    @property
     def fixed_tokens(self) -> int | None:
         """K, or None if it is auto, explicitly or by default."""
         return self.settings.fixed_k

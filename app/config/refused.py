@@ -39,9 +39,13 @@ REFUSED = {
     "enable_flash_late_interaction": _NO_ROUTES,
     "cohere_is_reasoning_model": _NO_ROUTES,
 }
-# A refused option may be given its default, which for a switch is false unless it is listed here.
+# A refused option may be given a value that changes nothing: none, false, or the one listed here.
 _HARMLESS = {
     "api_server_count": "1",
+    "data_parallel_supervisor_port": "9256",
+    "dp_supervisor_probe_interval_s": "5",
+    "dp_supervisor_probe_timeout_s": "5",
+    "dp_supervisor_probe_failure_threshold": "3",
     "enable_flash_late_interaction": "true",
     "cohere_is_reasoning_model": "true",
 }
@@ -112,8 +116,9 @@ def refuse_unsupported(
     deployment: Deployment, environ: Mapping[str, str], release: Release
 ) -> None:
     for name, value in engine_options(deployment, release).items():
-        if name in REFUSED and str(value).lower() not in ("none", _HARMLESS.get(name, "false")):
-            flag = flag_of(f"no_{name}" if str(value).lower() == "false" else name)
+        text = str(value).lower().removesuffix(".0")
+        if name in REFUSED and text not in ("none", _HARMLESS.get(name, "false")):
+            flag = flag_of(f"no_{name}" if text == "false" else name)
             raise UsageError(f"{flag} is not supported. {REFUSED[name]}")
     for variable, reason in REFUSED_VARIABLES.items():
         if environ.get(variable, "0") not in ("", "0"):

@@ -25,6 +25,7 @@ from .lookup import EarlyStopLookup, HostLookup
 from .policy.drafter_prefill import SkippingStep
 from .policy.low_acceptance import LowAcceptanceFilter
 from .policy.skipping import SkippingPolicy
+from .policy.steering import CpuSteering
 
 # Following each request's acceptance takes time in every step, so a larger batch goes without.
 _MAX_FILTERED_BATCH = 64
@@ -33,7 +34,7 @@ _MAX_FILTERED_BATCH = 64
 class FilteringController(StepController):
     """Drops the drafts of requests whose acceptance is too low to pay for verifying them."""
 
-    _DRAFTS_LATE = False
+    _steering_class = CpuSteering
 
     def __init__(self, scheduler: Scheduler, make_policy: PolicyFactory = Policy) -> None:
         super().__init__(scheduler, make_policy)

@@ -1,7 +1,7 @@
 """What changes on a CPU, and with the V1 runner of vLLM 0.32 and 0.33 on any device."""
 
 import argparse
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
@@ -12,6 +12,7 @@ from ..speculation.config.vllm_config import SteeredConfig
 from ..speculation.platform import Platform
 from ..speculation.settings import HookSettings, SteeringSettings
 from .draft_model import quick, skipping
+from .environment import cpu_environment
 from .patches import PATCHES, gemm
 from .settings import CpuChoices, choose_cache_size, choose_for_cpu
 
@@ -33,6 +34,9 @@ class CpuOrV1Platform(Platform):
         self._choices = choose_for_cpu(args, explicit)
         args.enforce_eager = args.enforce_eager or self._choices.enforce_eager
         return dict(self._choices.environment)
+
+    def variables_for_stock_vllm(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return cpu_environment(environ) if current_platform.is_cpu() else {}
 
     def steered_config_class(self, config: VllmConfig) -> type[SteeredConfig]:
         return V1SteeredConfig if uses_v1_runner(config) else SteeredConfig

@@ -19,13 +19,12 @@ logger = logging.getLogger("vllm.draftgate")  # The engine core has only vLLM's 
 
 
 class StepController:
-    # The V2 runner copies a step's output out first, so it arrives before the next drafts are made.
-    _DRAFTS_LATE = True
+    _steering_class = Steering
 
     def __init__(self, scheduler: Scheduler, make_policy: PolicyFactory = Policy) -> None:
         self._scheduler, config = scheduler, scheduler.vllm_config
         k, lookup = SteeringSettings.required(config), LookupSettings.of(config)
-        self.steering = Steering(k.k_values, k.fixed_k, self._DRAFTS_LATE, make_policy)
+        self.steering = self._steering_class(k.k_values, k.fixed_k, make_policy)
         self.lookup = None if lookup is None else self._make_lookup(lookup)
 
     def choose(self, scheduled: SchedulerOutput) -> DraftOrder:
@@ -44,7 +43,7 @@ class StepController:
             self._fail(error)
 
     def _make_lookup(self, settings: LookupSettings) -> SchedulerLookup:
-        return DeviceLookup(self._scheduler, self.steering, settings, self._DRAFTS_LATE)
+        return DeviceLookup(self._scheduler, self.steering, settings)
 
     def _batch_size(self, scheduled: SchedulerOutput) -> int:
         return max(1, len(self._scheduler.running))

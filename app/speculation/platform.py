@@ -30,6 +30,10 @@ class Platform:
         """Change the options that are not `explicit`. Returns variables for the engine."""
         return {}
 
+    def variables_for_stock_vllm(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """What `vllm serve` must be given to have the environment that a gateway chooses."""
+        return {}
+
     def steered_config_class(self, config: VllmConfig) -> type[SteeredConfig]:
         return SteeredConfig
 

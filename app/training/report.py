@@ -75,7 +75,7 @@ def describe_comparison(results: Results, checkpoint: Path) -> Iterator[str]:
         return
     new = by_drafter.pop(own)
     rivals = {label(one.candidate, one.tokens): one for one in by_drafter.values()}
-    for name, rival in ({BASELINE: ranking.baseline} | rivals).items():
+    for name, rival in ({label(BASELINE): ranking.baseline} | rivals).items():
         if rival:
             gain = describe_gain(ranking.gain(new, rival))
             yield f"{label(new.candidate, new.tokens)} against {name}: {gain}."

@@ -1,1 +1,1 @@
-"""The benchmark of `num_speculative_tokens: auto`. docs/performance.md has the method."""
+"""The benchmark of `num_speculative_tokens: auto`. benchmarks/README.md has the method."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from app.cpu.policy.host_planner import HostPlanner
 from app.cpu.policy.searches import DraftLimits, Searches
+from app.cpu.policy.steering import CpuSteering
 from app.speculation.lookup.draft import Draft, common_prefix_length
 from app.speculation.lookup.planning.device_planner import DevicePlanner
 from app.speculation.lookup.planning.planner import EngineTraits, VerifiedDrafts
@@ -16,7 +17,7 @@ from app.speculation.policy.step import by_position
 
 # A step's time, from the draft tokens that it verifies and the drafter's passes.
 StepCost = Callable[[int, int], float]
-V1, V2_ASYNC = EngineTraits(), EngineTraits(staleness=2, drafts_late=True)
+V1, V2_ASYNC = EngineTraits(), EngineTraits(staleness=2)
 _VOCABULARY = 1 << 30
 
 
@@ -68,11 +69,12 @@ class LookupSimulator:
         seed: int = 0,
     ) -> None:
         k_values = k_values_up_to(max_k)
-        self.steering = Steering(k_values, min(3, max_k))
+        self._is_v2 = runner.staleness > V1.staleness
+        self.steering = (Steering if self._is_v2 else CpuSteering)(k_values, min(3, max_k))
         self._max_width, all_widths = max(max_k, *widths), sorted({*k_values, *widths})
         self.planner = (
             DevicePlanner(self.steering, all_widths, True, runner, alive=())
-            if runner.drafts_late
+            if self._is_v2
             else HostPlanner(self.steering, self._max_width, True, runner)
         )
         self._searches = Searches(self._max_width, _VOCABULARY, shared=True)
@@ -117,7 +119,7 @@ class LookupSimulator:
         widths = [one.length for one in running.values()]
         outputs = [self._verify(req_id, running) for req_id in req_ids]
         verified, accepted = by_position(widths), by_position(map(len, outputs))[1:]
-        passes = last if self._runner.drafts_late else self._k
+        passes = last if self._is_v2 else self._k
         seconds = self._cost(sum(verified) + len(req_ids) - 1, passes)
         totals.tokens += len(req_ids) + sum(accepted)
         totals.steps, totals.seconds = totals.steps + 1, totals.seconds + seconds

@@ -33,7 +33,7 @@ CASES = {
 }
 
 
-def _answers(gateway, fields):
+def answers_to(gateway, fields):
     body = {"model": gateway.model, "prompt": "abcd", "max_tokens": 14, "temperature": 0}
     response = gateway.http.post("/v1/completions", json=body | {"ignore_eos": True} | fields)
     assert response.is_success, response.text
@@ -47,7 +47,7 @@ def ask(gateway):
     """By case: the answers with no draft, those with, and the draft tokens that were accepted."""
     gateway.pin(0)
     with ThreadPoolExecutor(len(CASES)) as clients:
-        answers = clients.map(lambda fields: _answers(gateway, fields), CASES.values())
+        answers = clients.map(lambda fields: answers_to(gateway, fields), CASES.values())
         undrafted = dict(zip(CASES, answers, strict=True))
     gateway.pin("auto")
     seen = {}
@@ -55,7 +55,7 @@ def ask(gateway):
         # It makes sure of drafts that are right.
         prediction = {"prediction": {"type": "content", "content": undrafted[name][0][0]}}
         before = gateway.total("draftgate_accepted_tokens_total")
-        drafted = _answers(gateway, fields | prediction)
+        drafted = answers_to(gateway, fields | prediction)
         accepted = gateway.total("draftgate_accepted_tokens_total") - before
         seen[name] = undrafted[name], drafted, accepted
     return seen

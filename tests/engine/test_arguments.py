@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import io
+import json
 import os
 import re
 import shlex
@@ -31,7 +32,7 @@ from app.config import load_deployment
 from app.config.export import as_yaml
 from app.config.flags import engine_options, read_flags, split_flags
 from app.config.layers import OWN_OPTIONS, option_name
-from app.config.refused import REFUSED, REFUSED_VARIABLES
+from app.config.refused import REFUSED, REFUSED_VARIABLES, refuse_unsupported
 from app.cpu import settings as cpu
 from app.engine.config import arguments
 from app.engine.config.arguments import flags_as_options
@@ -149,6 +150,17 @@ def test_check_takes_no_flag_of_vllm_for_a_misspelling(draftgate, tiny_model):
     flags = [f"{flag}=1" for flag in flags if actions[flag].dest not in REFUSED]
     outcome = draftgate("check", tiny_model, f"--vllm-version={compat.RELEASE}", *flags)
     assert (outcome.err, "Target:" in outcome.out) == ("", True)
+
+
+def test_a_refused_option_may_be_given_its_default(write):
+    defaults = {name: arguments.make_parser().get_default(name) for name in REFUSED}
+    file = write(json.dumps({"version": 1, "model": "m", "engine": defaults}))
+    deployment = load_deployment(["--config", file], {})
+    assert deployment.engine["data_parallel_supervisor_port"] > 0
+    refuse_unsupported(deployment, {}, compat.RELEASE)
+    flags = ["--config", file, "--data-parallel-supervisor-port=1"]
+    with pytest.raises(UsageError, match="supervisor-port is not supported"):
+        refuse_unsupported(load_deployment(flags, {}), {}, compat.RELEASE)
 
 
 def test_vllm_knows_each_of_our_methods_and_one_of_its_own_gets_a_note(caplog):

@@ -16,7 +16,16 @@ from tests.engine.floors import at_the_floors, declared
 from tests.support import ENVIRON, ROOT
 
 # pydantic pins pydantic_core. The other third-party packages are vLLM or come with it.
-UNDECLARED = {"drafters", "vllm", "torch", "triton", "numba", "tokenizers", "pydantic_core"}
+UNDECLARED = {
+    "drafters",
+    "vllm",
+    "torch",
+    "triton",
+    "numba",
+    "tokenizers",
+    "msgspec",
+    "pydantic_core",
+}
 # The trainer has an environment of its own, which `app.training.environment` declares.
 UNDECLARED |= {"speculators", "transformers", "safetensors"}
 # Between them, these modules of tests/fast use each dependency.

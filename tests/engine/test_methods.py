@@ -241,12 +241,12 @@ def test_an_answer_is_shared_only_within_its_scope(gateway):
 @pytest.mark.parametrize("case", grouped(WITH_OPTIONS))
 def test_on_v2_an_option_gives_what_it_gives_with_no_draft(gateway, option):
     gateway.pin(0)
-    undrafted = options._answers(gateway, options.CASES[option])
+    undrafted = options.answers_to(gateway, options.CASES[option])
     gateway.pin("auto")
     # The prediction makes sure that some drafts are right.
     prediction = {"prediction": {"type": "content", "content": undrafted[0][0]}}
     before = gateway.total(ACCEPTED)
-    assert options._answers(gateway, options.CASES[option] | prediction) == undrafted
+    assert options.answers_to(gateway, options.CASES[option] | prediction) == undrafted
     assert gateway.total(ACCEPTED) > before or option == "beams"
 
 

@@ -1,5 +1,5 @@
 # The sizes that `check` reads, model-transcribed from public copies of these checkpoints' configs.
-# docs/drafters.md says how whole each copy was. GLM-5.1's list of modules is shortened.
+# Some copies were partial. GLM-5.1's list of modules is shortened.
 meta-llama/Llama-3.1-8B-Instruct:
   config.json: {model_type: llama, hidden_size: 4096, max_position_embeddings: 131072, num_hidden_layers: 32,
     vocab_size: 128256}

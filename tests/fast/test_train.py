@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import setuptools  # noqa: F401  (test_verify.py says why.)
 import yaml
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -308,7 +307,7 @@ def test_the_report_has_the_learning_curve_and_each_rival(train, world, visit): 
     with visit(train.out / "report.html", 1200) as page:
         assert page.locator("#learning .scatterlayer .point").count() == 6
         assert page.inner_text("#curve tr:nth-child(3) td") == "5 (kept)"
-        for rival in ("no drafter", "ngram"):
+        for rival in ("baseline", "ngram"):
             assert f"against {rival}" in page.inner_text("body")
 
 

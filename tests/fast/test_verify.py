@@ -6,10 +6,6 @@ from difflib import SequenceMatcher
 
 import pytest
 
-# A flag of vLLM's makes these tests import vLLM, and so setuptools. On Python 3.11 that import
-# fails once any test has looked for pip. Here it happens at collection, before every test.
-import setuptools  # noqa: F401
-
 from app.measure.verify import sampled
 from app.measure.verify.cases import (
     PREDICTED,

@@ -79,7 +79,7 @@ def allow_with_a_drafter() -> None:
     The V2 runner verifies them correctly, and the patch `options_v1` makes V1 do so.
     """
     if hasattr(SamplingParams, "_validate_spec_decode"):  # `min_p` and `logit_bias`, up to 0.34.
-        SamplingParams._validate_spec_decode = lambda params, config: None
+        SamplingParams._validate_spec_decode = lambda *_: None  # type: ignore[method-assign]
     # Beam search with `allowed_token_ids`, from 0.33. It asks for one token, which has no draft.
     if configure := getattr(BeamSearchParams, "configure_logprobs", None):
 
@@ -90,7 +90,7 @@ def allow_with_a_drafter() -> None:
             config.speculative_config = None
             configure(beams, params, config)
 
-        BeamSearchParams.configure_logprobs = configure_logprobs
+        BeamSearchParams.configure_logprobs = configure_logprobs  # type: ignore[attr-defined]
 
 
 def refuse_what_would_fail(params: SamplingParams) -> None:

@@ -112,13 +112,13 @@ _adding: ContextVar[dict[int, _Sequence] | None] = ContextVar("adding", default=
 def _follow_detokenizers(processor: OutputProcessor) -> None:
     add_request = processor.add_request
 
-    def add_and_follow(request: EngineCoreRequest, *args: object, **kwargs: object) -> None:
+    def add_and_follow(request: EngineCoreRequest, *args: Any, **kwargs: Any) -> None:
         add_request(request, *args, **kwargs)
         if (sequences := _adding.get()) is not None:
             state = processor.request_states[request.request_id]
             sequences[state.request_index] = _Sequence(state.detokenizer)
 
-    processor.add_request = add_and_follow
+    processor.add_request = add_and_follow  # type: ignore[method-assign]
 
 
 class _TokenByTokenClient:

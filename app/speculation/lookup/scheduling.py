@@ -128,12 +128,9 @@ class SchedulerLookup:
 class DeviceLookup(SchedulerLookup):
     _planner: DevicePlanner
 
-    def __init__(
-        self, scheduler: Scheduler, steering: Steering, settings: LookupSettings, drafts_late: bool
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, steering: Steering, settings: LookupSettings) -> None:
         engine = EngineTraits(
             staleness=2 if scheduler.scheduler_config.async_scheduling else 1,
-            drafts_late=drafts_late,
             drafts_a_block=settings.drafts_a_block,
             graph_tokens=settings.graph_tokens,
             max_tokens=scheduler.max_num_scheduled_tokens,

@@ -1,7 +1,6 @@
 """Chooses K, the number of tokens that the drafter proposes in a step, from the steps so far.
 
-This package has no clock and no I/O, so a simulator can drive it. docs/controller.md has the
-mathematics. Read it in this order:
+This package has no clock and no I/O, so a simulator can drive it. Read it in this order:
 
 1. `step`: what the scheduler reports about a finished step.
 2. `steering`: the entry point, which also lets the operator pin K.

@@ -21,19 +21,14 @@ class Steering:
     """Call `choose` as each step is scheduled, and `observe` as each ends, in the same order.
 
     Under async scheduling, several steps are in flight between the two calls. `k_values` rise
-    from 0, and `fixed` is both the first K and the one to fall back on. `drafts_late` says that
-    the runner returns a step's output before it makes that step's drafts.
+    from 0, and `fixed` is both the first K and the one to fall back on.
     """
 
     def __init__(
-        self,
-        k_values: Sequence[int],
-        fixed: int,
-        drafts_late: bool = False,
-        make_policy: PolicyFactory = Policy,
+        self, k_values: Sequence[int], fixed: int, make_policy: PolicyFactory = Policy
     ) -> None:
         self.k_values, self.max_k, self._fixed = k_values, k_values[-1], fixed
-        self._drafts_late, self._make_policy = drafts_late, make_policy
+        self._make_policy = make_policy
         self.policy = make_policy(k_values, fixed)
         self._pinned: int | None = None
         self._failure: str | None = None
@@ -94,14 +89,20 @@ class Steering:
         self._last_k = k
         return k
 
+    def timed_k(self, verified_k: int, drafted_k: int) -> int:
+        """The K whose drafting lies in the time between the last step's output and this one's.
+
+        The runner returns a step's output before it makes that step's drafts. So the time includes
+        the making of the drafts that this step verifies.
+        """
+        return verified_k
+
     def observe(self, step: Step, now: float, correction: StepCorrection | None = None) -> float:
         """Learn from the oldest step in flight. Return its seconds, or 0 if they are unknown."""
         if not self._in_flight:
             return 0
         verified_k, drafted_k, scheduled_at = self._in_flight.popleft()
-        if self._drafts_late:
-            # The time since the last output includes the making of the drafts that are verified.
-            drafted_k = verified_k
+        drafted_k = self.timed_k(verified_k, drafted_k)
         # Steps overlap, so each is timed from the end of the last. With no request decoding, the
         # engine may have stood idle since.
         start = self._last_end if step.num_decode_reqs else max(self._last_end, scheduled_at)

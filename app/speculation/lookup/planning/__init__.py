@@ -1,4 +1,4 @@
-"""Chooses each step's K and width while the lookup is on. docs/controller.md has the mathematics.
+"""Chooses each step's K and width while the lookup is on.
 
 K is how many tokens the drafter proposes, and the width is how many draft tokens the target
 verifies. In names, `model` is the drafter. A draft's *survival* is, for each position, the

@@ -50,8 +50,6 @@ class StepReview(NamedTuple):
 class EngineTraits(NamedTuple):
     # The staleness of the matches when a width is chosen. It is 2 under async scheduling.
     staleness: int = 1
-    # Whether the runner returns a step's output before it makes that step's drafts.
-    drafts_late: bool = False
     # Whether the drafter makes its whole draft in one pass, at any K.
     drafts_a_block: bool = False
     # The most tokens that a step may have and still run as a CUDA graph, or None with no graphs.
@@ -151,7 +149,7 @@ class LookupPlanner(ABC):
         self._num_reviews += 1
         grades = StepGrades(self.tracker.counts, verified_k)
         self._grade(results, grades)
-        passes = self._passes(verified_k if self._engine.drafts_late else drafted_k)
+        passes = self._passes(self._steering.timed_k(verified_k, drafted_k))
         real, model_only = self._shapes(step, sum(grades.model_lengths), passes)
         self._last_shape, time_ratio = real, 1.0
         if model_only != real:
