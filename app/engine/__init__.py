@@ -1,4 +1,4 @@
-"""Everything that touches vLLM, by the process that it runs in.
+"""vLLM in the API process. `engine` is the entry point, and calls the packages beside it.
 
-Importing this package, or `engine.installation`, does not import vLLM, which takes seconds.
+Importing this package alone does not import vLLM, which takes seconds.
 """

@@ -1,9 +1,10 @@
 """Counts of steps and draft tokens, and the ratios that follow from them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from ..engine_counters import LookupCounters
 
 SOURCES = ("model", "lookup", "prediction")
 
@@ -81,8 +82,8 @@ class Sources:
     spared_steps: int = 0
 
     @classmethod
-    def summed(cls, engines: Sequence[Mapping[str, Any]]) -> "Sources":
-        """Add up the `LookupPlanner.report` of each engine core."""
+    def summed(cls, engines: Sequence[LookupCounters]) -> "Sources":
+        """Add up the counters of the engine cores."""
         return cls(
             active=all(engine["active"] for engine in engines),
             errors=sum(engine["errors"] for engine in engines),

@@ -5,11 +5,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..engine_counters import EngineCounters
 from .counts import Counts, Sources, by_source
 from .registry import family
 
@@ -59,8 +59,7 @@ class SpeculationMetrics(Collector):
         if self.errors == 1:
             logger.exception("%s Later errors are only counted.", message)
 
-    def record_steering(self, engines: Sequence[Mapping[str, Any]]) -> None:
-        """Take each engine core's `Steering.counters`, which are running totals."""
+    def record_steering(self, engines: Sequence[EngineCounters]) -> None:
         self.tokens = max(engine["num_spec_tokens"] for engine in engines)
         self._auto = int(all(engine["auto"] for engine in engines))
         self._policy_errors = sum(engine["errors"] for engine in engines)

@@ -10,6 +10,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from ..engine_counters import EngineCounters
 from .aborted_drafts import ReportingScheduler
 from .controller import StepController
 from .lookup.messages import LookupCommand, LookupReport
@@ -37,19 +38,25 @@ class SteeredScheduler(ReportingScheduler, Scheduler):
         verified, self._verified_widths = self._verified_widths, set()
         return sorted(verified)
 
-    def pin(self, k: int | None) -> dict[str, Any]:
-        """Fix K, or with None leave it to the policy. Returns the counters."""
+    def pin(self, k: int | None) -> EngineCounters:
+        """Fix K, or with None leave it to the policy."""
         if self._controller is None:
             self._warm_up_width, self._controller = None, self._make_controller()
             self._lookup = self._controller.lookup
         self._controller.steering.pin(k)
-        return self.describe(in_full=False)
+        return self.counters()
 
-    def describe(self, in_full: bool) -> dict[str, Any]:
-        """The counters for the metrics, or in full this engine's part of the admin route."""
+    def counters(self) -> EngineCounters:
         assert self._controller is not None
-        steering = self._controller.steering
-        answer = steering.report() if in_full else steering.counters()
+        counters = self._controller.steering.counters()
+        if self._lookup is not None:
+            counters["lookup"] = self._lookup.report()
+        return counters
+
+    def describe(self) -> dict[str, Any]:
+        """This engine's part of the admin route's answer."""
+        assert self._controller is not None
+        answer = self._controller.steering.report()
         return answer | {"lookup": self._lookup.report()} if self._lookup else answer
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -110,11 +117,11 @@ class SteeredAsyncScheduler(SteeredScheduler, AsyncScheduler):
 def _expose(name: str) -> None:
     """vLLM's utility RPC lets the front end call a method of `EngineCore` between two steps."""
 
-    def call(core: EngineCore, argument: int | None) -> Any:
-        return getattr(core.scheduler, name)(argument)
+    def call(core: EngineCore, *args: int | None) -> Any:
+        return getattr(core.scheduler, name)(*args)
 
     setattr(EngineCore, f"draftgate_{name}", call)
 
 
-for _name in ("warm_up", "pin", "describe"):
+for _name in ("warm_up", "pin", "counters", "describe"):
     _expose(_name)

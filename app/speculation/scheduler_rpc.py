@@ -4,6 +4,9 @@ import asyncio
 from dataclasses import asdict
 from typing import Any, Literal
 
+from vllm import AsyncLLMEngine
+
+from ..engine_counters import EngineCounters
 from ..errors import RequestError
 from ..metrics import SpeculationMetrics
 from ..metrics.counts import Sources
@@ -12,7 +15,7 @@ from .settings import LookupSettings, SteeringSettings
 
 _POLL_SECONDS = 0.5
 # The methods of `SteeredScheduler` that are called from here.
-_Method = Literal["pin", "describe"]
+_Method = Literal["pin", "counters", "describe"]
 
 
 class SchedulerRPC:
@@ -38,7 +41,7 @@ class SchedulerRPC:
             return self._lookup.widths
         return self._plan.k_values if isinstance(self._plan, SteeringSettings) else []
 
-    async def start(self, client: Any, metrics: SpeculationMetrics) -> None:
+    async def start(self, client: AsyncLLMEngine, metrics: SpeculationMetrics) -> None:
         self._client, self._metrics = client, metrics
         if isinstance(plan := self._plan, SteeringSettings):
             await self._record("pin", None if plan.auto else plan.fixed_k)
@@ -48,7 +51,7 @@ class SchedulerRPC:
         while isinstance(self._plan, SteeringSettings):
             await asyncio.sleep(_POLL_SECONDS)
             try:
-                await self._record("describe", False)
+                await self._record("counters")
             except Exception:
                 if self._client.errored:  # The engine has died, which the watchdog reports.
                     return
@@ -58,7 +61,7 @@ class SchedulerRPC:
     async def describe(self) -> dict[str, Any]:
         plan = self._plan
         if isinstance(plan, SteeringSettings):
-            k_values, engines = plan.k_values, await self._call("describe", True)
+            k_values, engines = plan.k_values, await self._call("describe")
         else:
             k_values = []
             engine = {"mode": "fixed", "num_speculative_tokens": self._num_spec_tokens}
@@ -109,14 +112,11 @@ class SchedulerRPC:
             **asdict(sources),
         }
 
-    async def _record(self, method: _Method, argument: int | None) -> None:
-        engines = await self._call(method, argument)
+    async def _record(self, method: _Method, *args: int | None) -> None:
+        engines: list[EngineCounters] = await self._call(method, *args)
         if self._metrics is not None:
             self._metrics.record_steering(engines)
 
-    async def _call(self, method: _Method, argument: int | None) -> list[dict[str, Any]]:
-        core = self._client.engine_core
-        answers: list[dict[str, Any]] = await core.call_utility_all_async(
-            f"draftgate_{method}", argument
-        )
-        return answers
+    async def _call(self, method: _Method, *args: int | None) -> Any:
+        """Returns a list with the answer of each engine core."""
+        return await self._client.engine_core.call_utility_all_async(f"draftgate_{method}", *args)

@@ -16,7 +16,6 @@ from unittest import mock
 import pydantic
 import pytest
 import vllm
-from app.engine.config.process import configure_process
 from PIL import Image
 from vllm import AsyncEngineArgs
 from vllm.config import SpeculativeConfig
@@ -36,6 +35,7 @@ from app.config.refused import REFUSED, REFUSED_VARIABLES, refuse_unsupported
 from app.cpu import settings as cpu
 from app.engine.config import arguments
 from app.engine.config.arguments import flags_as_options
+from app.engine.config.resolve import configure_process
 from app.engine.engine import Engine
 from app.errors import DraftgateError, UsageError
 from app.measure.launch.launcher import free_port

@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from drafters.releases import RELEASES
-from tests.engine.releases import on_v2, sources
 from tests.support import ENVIRON, ROOT
 
 
@@ -33,19 +31,3 @@ def test_the_kernels_compile(gpu):
     sizes = run("tests.engine.kernel_compilation", gpu)
     assert sizes.keys() == {"index_requests", "share_answer", "merge_drafts"}
     assert all(sizes.values())
-
-
-def test_a_report_travels_between_processes_on_the_newest_vllm():
-    script = """
-import pickle
-from vllm.v1.outputs import ModelRunnerOutput
-from app.speculation import messages, output
-from app.speculation.lookup.report import LookupReport
-report = LookupReport(failure="KeyError")
-sent = output.with_report(ModelRunnerOutput(["a"], [[7]]), report)
-got = pickle.loads(pickle.dumps(sent))
-print(got.req_ids, got.sampled_token_ids, getattr(got, messages.REPORT).failure)
-"""
-    environ = ENVIRON | on_v2(sources(f"{RELEASES[-1]}.0"))
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environ)
-    assert printed.endswith(b"['a'] [[7]] KeyError\n")

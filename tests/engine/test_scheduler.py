@@ -250,8 +250,8 @@ def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeyp
     assert commonest_k(256, 2) == 0
     assert commonest_k(1, 2) >= 4
     assert set(model.generated.values()) == {100}
-    assert scheduler.describe(in_full=False)["errors"] == 0
-    report = scheduler.describe(in_full=True)
+    assert scheduler.counters()["errors"] == 0
+    report = scheduler.describe()
     learnt = {(row["batch_size"], row["num_speculative_tokens"]): row for row in report["table"]}
     assert learnt[256, 0]["step_ms"] == pytest.approx(10 + 0.4 * 256, rel=0.1)
     assert learnt[1, 5]["step_ms"] == pytest.approx(10 + 0.4 * 6 + 0.3 * 5, rel=0.1)

@@ -312,7 +312,9 @@ def test_a_recorded_request_may_be_larger_than_any_other_record(tmp_path):
     assert [len(prompt.text) for prompt in read_workload(str(tmp_path))] == [17 << 20]
 
 
-@pytest.mark.parametrize("name", [f"{new_file_name()}.gz", "renamed.jsonl.gz"])
+@pytest.mark.parametrize(
+    "name", [f"{new_file_name()}.gz", "renamed.jsonl.gz"], ids=["packed", "renamed"]
+)
 def test_a_long_line_of_a_packed_recording_is_one_request(write, name):
     line = recorded("/v1/completions", {"prompt": "x" * (3 << 20)}, 1)
     (prompt,) = read_workload(write(gzip.compress(line), name))

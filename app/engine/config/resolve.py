@@ -61,7 +61,7 @@ def resolve_config(
     chose_backend = backend is not None and rocm.use_backend(args, backend)
     platform = platforms.current()
     variables = platform.choose_options(args, explicit=engine_options(deployment, RELEASE))
-    _configure_process(deployment, args, variables)
+    configure_process(deployment, args, variables)
     if not listens:  # vLLM checks some options only as it takes a port, so it gets a spare one.
         args.host, args.port, args.uds = "127.0.0.1", 0, None
     with explained():
@@ -112,7 +112,7 @@ def resolve_config(
     )
 
 
-def _configure_process(
+def configure_process(
     deployment: Deployment, args: argparse.Namespace, variables: Mapping[str, str]
 ) -> None:
     """The engine's processes are spawned later, and inherit all of this, even LD_PRELOAD."""

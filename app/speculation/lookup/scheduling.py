@@ -5,7 +5,6 @@ The worker searches, on the device. The scheduler only chooses the drafter's K a
 
 import logging
 from collections.abc import Iterable
-from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -13,6 +12,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from ...engine_counters import LookupCounters
 from ..messages import DraftOrder, report_of
 from ..policy import Steering, Step
 from ..settings import LookupSettings
@@ -54,7 +54,7 @@ class SchedulerLookup:
         # The requests that the step being scheduled drafts for.
         self._req_ids: list[str] = []
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> LookupCounters:
         return self._planner.report()
 
     def set_width(self) -> None:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...engine_counters import EngineCounters
 from .acceptance import AcceptanceModel
 from .kalman import StepTimeFilter
 from .policy import Policy
@@ -119,7 +120,7 @@ class Steering:
             self._seconds_at_zero += pair[1]
         return seconds
 
-    def counters(self) -> dict[str, Any]:
+    def counters(self) -> EngineCounters:
         return {
             "num_spec_tokens": self.num_spec_tokens,
             "auto": self.is_auto,

@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ....engine_counters import LookupCounters
 from ...policy.steering import Steering
 from ...policy.step import Step, StepCorrection, by_position
 from .cost_model import GraphedCostModel, StepCostModel, StepShape
@@ -164,7 +165,7 @@ class LookupPlanner(ABC):
             self._costs.observe(self._last_shape, seconds)
             self._prices.clear()
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> LookupCounters:
         reason = "The lookup drafts wherever that is expected to pay."
         if self._failure:
             reason = f"The lookup failed with {self._failure}, and is off. The log has the cause."
