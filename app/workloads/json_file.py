@@ -1,22 +1,15 @@
-"""The records of JSON Lines, of a JSON list, or of a list inside an object.
+"""The records of JSON Lines, of a JSON list, or of a list inside an object, one at a time.
 
-A record that is laid out on lines of its own is parsed whole, so a fault costs only that record.
-Anything larger is streamed through ijson.
+`json` decodes each record, and `_Scanner` only finds where it begins. ijson cannot take its place:
+it gives no line numbers, stops at the first fault, refuses NaN, and can crash on a long integer.
 """
 
-import itertools
 import json
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
-from decimal import Decimal
-from string import ascii_letters
+from collections.abc import Iterator
 from typing import Any
 
-import ijson  # type: ignore[import-untyped]
-
-from ..utils.files import PIECE
-from .faults import LONGEST_RECORD, NOT_UTF_8, SHAPES, BadFile, BadRecord, too_long
+from .faults import LONGEST_RECORD, SHAPES, BadFile, BadRecord, too_long
 from .fields import PROMPT_FIELDS, Fields, object_of, words
 from .messages import is_conversation
 
@@ -26,18 +19,30 @@ Piece = tuple[int, str]
 Rows = Iterator[tuple[str, Any]]
 
 _DECODER = json.JSONDecoder()
-_BETWEEN_RECORDS = ",]} \t\n"
+# Files that were joined with no newline have a byte-order mark within a line.
+_GAP = re.compile(r"[\s\ufeff,]*")
+_START = re.compile(r'\s*(?:[\[\s]*\{\s*"|\[\s*")')
+_AFTER_VALUE = re.compile(r'[ \t]*(?:[\n\ufeff,\[\]{"]|\Z)')
+_PART_OF_A_TOKEN = re.compile(r"[\w\\.+-]{0,12}\s*")
+# A list of records, and not a list of messages, which is one record.
+_LIST = re.compile(r'\[(?!\s*\{\s*"(?:role|from|content)")(?=\s*(?:[\[\]{"]|\Z))')
+_END_OF_LIST = re.compile(r"\]")
 # Where an API's page or a batch keeps its records.
 _LIST_KEYS = words(
     "requests data rows items records logs results observations traces examples instances "
     "prompts questions"
 )
-# Python writes these two words as numbers, and ijson refuses them. So it is given a number that
-# is too large for a float in place of each, and inside a string the word is put back.
-_STAND_INS = {"NaN": "9.2718281828e31415", "Infinity": "9.1414213562e31415"}
-# ijson 3.6 crashes the process on an integer of over 4,300 digits. So this mark breaks up long
-# runs of digits: in a number it is a syntax error, and from a string it is taken out again.
-_BREAK = "~2718281828~"
+_LIST_IN_OBJECT = re.compile(
+    rf'\{{[^\[]{{0,400}}?"(?:{"|".join(_LIST_KEYS)})"\s*:\s*\[(?=\s*[{{"])'
+)
+# An object that holds such a list is decoded whole up to this size, and in pieces above it.
+_SMALL = 1 << 20
+# The scanner reads this many characters at a time.
+_CHUNK = 1 << 16
+
+
+class _TooLong(Exception):
+    pass
 
 
 def is_json(head: str) -> bool:
@@ -45,12 +50,13 @@ def is_json(head: str) -> bool:
     lines = [line.strip() for line in head.split("\n", 10)[:10] if line.strip()]
     if 2 * sum(line.startswith('{"') and line.endswith("}") for line in lines) > len(lines):
         return True  # The first line of a log may be cut, or be a banner.
-    if not re.match(r'[\[\s]*\{\s*"|\[\s*"', head := head.lstrip()):
+    if not _START.match(head):
         return False
     try:
-        return head[_DECODER.raw_decode(head)[1] :].lstrip(" \t")[:1] in '\n,[]{"'
+        _, end = _DECODER.raw_decode(head, len(head) - len(head.lstrip()))
     except (ValueError, RecursionError):
         return True
+    return bool(_AFTER_VALUE.match(head, end))
 
 
 def take(pieces: Iterator[Piece], size: int) -> list[Piece]:
@@ -70,36 +76,34 @@ def json_line(line: str) -> Any:
 
 
 def json_rows(pieces: Iterator[Piece]) -> Rows:
-    source = _Source(pieces)
-    for number, first in source:
-        if not first.strip(_BETWEEN_RECORDS):
-            continue
-        block = take(source.block(number, first), PIECE)
-        text = "".join(piece for _, piece in block)
-        # An indented list is always streamed, so that each of its items has its own line number.
-        if len(text) < PIECE and first.strip() != "[":
-            try:
-                values = list(_values(text))
-            except (ValueError, RecursionError) as error:
-                goes_on = isinstance(error, json.JSONDecodeError) and error.pos == len(error.doc)
-                if not (goes_on or len(block) > 1 or first.lstrip().startswith("[")):
-                    yield f"line {number}", _invalid(error)
-                    continue
-            else:
-                for value in values:
-                    yield from _unwrapped(f"line {number}", value)
-                continue
-        source.put_back(block)
-        yield from _Stream(source).rows()
+    scanner = _Scanner(pieces)
+    while scanner.skip_gap():
+        if scanner.take(_LIST):
+            yield from _items(scanner)
+        elif scanner.at_large_object() and scanner.take(_LIST_IN_OBJECT):
+            yield from _items(scanner)
+            scanner.reopen_object()
+            if isinstance(rest := scanner.value(f"line {scanner.line}"), BadRecord):
+                yield f"line {scanner.line}", rest
+        else:
+            where = f"line {scanner.line}"
+            yield from _unwrapped(where, scanner.value(where))
 
 
-def _values(text: str) -> Iterator[Any]:
-    while text := text.lstrip(_BETWEEN_RECORDS):
-        if not text.startswith(("{", "[", '"')):
-            raise ValueError("expecting a record")
-        value, end = _DECODER.raw_decode(text)
-        yield value
-        text = text[end:]
+def _items(scanner: "_Scanner") -> Rows:
+    number, value = 0, None
+    while scanner.skip_gap():
+        if scanner.take(_END_OF_LIST):
+            return
+        number += 1
+        where = f"line {scanner.line}, item {number}"
+        value = scanner.value(where, in_list=True)
+        yield where, value
+    if not isinstance(value, BadRecord):
+        yield (
+            f"line {scanner.line}, item {number + 1}",
+            _invalid("the list does not end"),
+        )
 
 
 def _unwrapped(where: str, value: Any) -> Rows:
@@ -129,9 +133,7 @@ def _may_be_page(value: Fields) -> bool:
     return PROMPT_FIELDS.isdisjoint(names) and "arrived_at" not in names
 
 
-def _invalid(error: Exception) -> BadRecord:
-    if isinstance(error, UnicodeError):
-        return BadRecord(NOT_UTF_8)
+def _invalid(error: Exception | str) -> BadRecord:
     cause = getattr(error, "msg", str(error)).partition("\n")[0][:80].removesuffix(" at")
     return BadRecord(
         f"this is not valid JSON ({cause.rstrip('.')}). {SHAPES} "
@@ -139,167 +141,119 @@ def _invalid(error: Exception) -> BadRecord:
     )
 
 
-def _for_ijson(text: str) -> bytes:
-    text = re.sub("[0-9][0-9]{1999}", rf"\g<0>{_BREAK}", text)
-    for word, stand_in in _STAND_INS.items():
-        text = text.replace(word, stand_in)
-    return text.encode(errors="surrogatepass")
-
-
-def _from_ijson(value: Any) -> Any:
-    if not isinstance(value, str):
-        return float(value) if isinstance(value, Decimal) else value
-    for word, stand_in in _STAND_INS.items():
-        value = value.replace(stand_in, word)
-    return value.replace(_BREAK, "")
-
-
-class _Source(Iterator[Piece]):
-    """The pieces of a file. Those that were read too far are put back, since it may be a pipe."""
+class _Scanner:
+    """A window on the text, which moves from one record to the next."""
 
     def __init__(self, pieces: Iterator[Piece]) -> None:
+        self.line = 1
         self._pieces = pieces
-        self._unread: deque[Piece] = deque()
+        self._window, self._place = "", 0
+        # What precedes the place on its line, or None if that is more than white space.
+        self._indent: str | None = ""
 
-    def __next__(self) -> Piece:
-        return self._unread.popleft() if self._unread else next(self._pieces)
+    def skip_gap(self) -> bool:
+        """Move to the next value. Returns False at the end of the text."""
+        while True:
+            if len(self._window) - self._place < _CHUNK // 4:  # The patterns need to see ahead.
+                self._read_more()
+            if self._place == len(self._window):
+                return False
+            gap = _GAP.match(self._window, self._place)
+            if not gap or not gap[0]:
+                return True
+            indent = self._indent
+            self._move(gap.end())
+            if "\n" in gap[0] or indent is not None:
+                self._indent = gap[0].rpartition("\n")[2]
 
-    def put_back(self, pieces: Sequence[Piece]) -> None:
-        self._unread.extendleft(reversed(pieces))
+    def take(self, pattern: re.Pattern[str]) -> bool:
+        if match := pattern.match(self._window, self._place):
+            self._move(match.end())
+        return bool(match)
 
-    def block(self, number: int, first: str) -> Iterator[Piece]:
-        """Yield the line just read, or the indented object that it opens up to its last brace."""
-        yield number, first
-        closing = first.replace("{", "}").rstrip() if first.strip() == "{" else None
-        for line, text in self:
-            if line != number and closing is None:
-                self.put_back([(line, text)])
-                return
-            yield line, text
-            number, closing = line, None if closing is None or text.startswith(closing) else closing
-
-    def skip_record(self, number: int, first: str) -> None:
-        """Skip the line just read. If it opens a record, skip to the next that is as far out."""
-        is_open, indent = first.rstrip().endswith(("{", "[")), len(first) - len(first.lstrip())
-        for line, text in self:
-            opens = text.lstrip(_BETWEEN_RECORDS).startswith(("{", "["))
-            if line != number and (not is_open or (opens and text[: indent + 1].strip())):
-                self.put_back([(line, text)])
-                return
-
-
-class _Stream:
-    """Reads one value through ijson. After a fault, it leaves the source at the next record."""
-
-    def __init__(self, source: _Source) -> None:
-        self._source = source
-        self._events = self._parse()
-        self._line = 0
-        self._is_open, self._is_cut = True, False
-        # The pieces of the record that is being read, their size, and its number in its list.
-        self._held: list[Piece] = []
-        self._size = self._item = 0
-        self._between_items = False
-        self._last_item_line = 0
-
-    def rows(self) -> Rows:
+    def at_large_object(self) -> bool:
+        start = _LIST_IN_OBJECT.match(self._window, self._place)
+        if not start or '"arrived_at"' in start[0]:  # A line of a recording is no page.
+            return False
         try:
-            for event, value in self._events:
-                self._is_open, self._item = True, 0
-                if event == "start_array":
-                    yield from self._items()
-                elif event == "start_map":
-                    yield from self._object()
-                else:
-                    yield self._where, self._value(event, value)
-                self._is_open = False
-                self._start_record()
-        except (ijson.JSONError, ValueError, ArithmeticError, RecursionError) as error:
-            yield from self._recover(_invalid(error))
+            self._decode(_SMALL)
+        except _TooLong:
+            return True
+        except (ValueError, RecursionError):
+            return self._window.startswith("{\n", self._place)
+        return False
 
-    @property
-    def _where(self) -> str:
-        line = self._line if self._between_items else self._held[0][0]
-        return f"line {line}, item {self._item}" if self._item else f"line {line}"
+    def reopen_object(self) -> None:
+        """Make what follows the list an object of its own."""
+        self._window, self._place = '{"":0' + self._window[self._place :], 0
 
-    def _start_record(self) -> None:
-        self._held, self._size, self._between_items = self._held[-1:], 0, False
+    def value(self, where: str, *, in_list: bool = False) -> Any:
+        try:
+            value, end = self._decode(LONGEST_RECORD)
+        except _TooLong:
+            raise too_long(where) from None
+        except (ValueError, RecursionError) as error:
+            fault = _invalid(error)
+            if in_list and self._indent is None and not _is_cut(error):
+                # Nothing shows where the next item begins.
+                raise BadFile(f"{where}: {fault}") from error
+            self._skip_record()
+            return fault
+        self._move(end)
+        return value
 
-    def _items(self) -> Rows:
-        where, self._between_items = self._where, True
-        for number, event in enumerate(self._until("end_array"), 1):
-            self._start_record()
-            self._item = number
-            item = self._value(*event)
-            if number == 1 and _is_message(item):
-                yield from _unwrapped(where, [item, *self._value("start_array")])
-                break
-            yield self._where, item
-            self._item, self._between_items, self._last_item_line = number + 1, True, self._line
-        self._start_record()
-        self._item = self._last_item_line = 0
-
-    def _object(self) -> Rows:
-        where, is_page = self._where, False
-        record: Fields = {}
-        for _, key in self._until("end_map"):
-            event, value = next(self._events)
-            if event == "start_array" and key in _LIST_KEYS and _may_be_page(record):
-                is_page = True
-                yield from self._items()
-            else:
-                record[_from_ijson(key)] = self._value(event, value)
-        if not (is_page and _may_be_page(record)):
-            yield where, record
-
-    def _value(self, event: str, value: Any = None) -> Any:
-        if event == "start_map":
-            keys = self._until("end_map")
-            return {self._value(*key): self._value(*next(self._events)) for key in keys}
-        if event == "start_array":
-            return [self._value(*item) for item in self._until("end_array")]
-        return _from_ijson(value)
-
-    def _until(self, end: str) -> Iterator[tuple[str, Any]]:
-        return itertools.takewhile(lambda event: event[0] != end, self._events)
-
-    def _parse(self) -> Iterator[tuple[str, Any]]:
-        """Yield ijson's events a piece at a time, so that `_line` is the line of each."""
-        events, letters = ijson.sendable_list(), ""
-        parser = ijson.basic_parse_coro(events, multiple_values=True)
-        for line, piece in self._source:
-            self._held.append((line, piece))
-            self._line, self._size = line, self._size + len(piece)
-            # A piece may end inside "NaN", so its last letters wait for the next one.
-            text = letters + piece
-            end = max(len(text.rstrip(ascii_letters)), len(text) - len("Infinity"))
-            text, letters = text[:end], text[end:]
+    def _decode(self, limit: int) -> tuple[Any, int]:
+        while True:
             try:
-                parser.send(_for_ijson(text) or b" ")
-            except Exception:
-                yield from events  # The records before a fault are sound.
-                raise
-            yield from events
-            events.clear()
-            if self._size > LONGEST_RECORD:
-                raise too_long(self._where)
-            if not self._is_open and piece.endswith("\n"):
-                return
-        self._line, self._is_cut = self._line + piece.endswith("\n"), True
-        parser.close()
+                value, end = _DECODER.raw_decode(self._window, self._place)
+            except json.JSONDecodeError as error:
+                if not _is_cut(error):
+                    raise
+                if len(self._window) - self._place > limit:
+                    raise _TooLong from None
+                if not self._read_more():
+                    raise
+                continue
+            if end - self._place > LONGEST_RECORD:
+                raise _TooLong
+            if not _AFTER_VALUE.match(self._window, end):
+                raise json.JSONDecodeError("Extra data", "", 0)
+            return value, end
 
-    def _recover(self, fault: BadRecord) -> Rows:
-        # The record to skip begins where the item did, or else on the line of the fault.
-        start = self._held[-1:] if self._between_items else self._held
-        line, text = start[0]
-        if not self._is_open and text.rstrip().endswith((",", "]")):
-            return  # This was an item of a list that is read line by line, after an earlier fault.
-        if not self._is_cut and line == self._last_item_line:
-            # The list has several items on this line, so nothing shows where the next one begins.
-            raise BadFile(f"{self._where}: {fault}")
-        if not self._is_cut and line > self._held[0][0]:
-            self._source.put_back(start)  # A comma is missing or spare, so read on line by line.
-            return
-        yield self._where, fault
-        self._source.put_back(start[1:])
-        self._source.skip_record(line, text)
+    def _skip_record(self) -> None:
+        """Skip one line, or an indented object up to the bracket that closes it."""
+        indent, opening = self._indent or "", self._window[self._place : self._place + 2]
+        self._skip_line()
+        if opening in ("{\n", "[\n"):
+            inside = (f"{indent} ", f"{indent}\t", f"{indent}}}", "\n", '"')
+            while self._window.startswith(inside, self._place):
+                self._skip_line()
+        self._indent = ""
+
+    def _skip_line(self) -> None:
+        while (end := self._window.find("\n", self._place)) < 0:
+            self._place = len(self._window)
+            if not self._read_more():
+                return
+        self._move(end + 1)
+        if len(self._window) - self._place < _CHUNK // 4:
+            self._read_more()
+
+    def _move(self, place: int) -> None:
+        self.line += self._window.count("\n", self._place, place)
+        self._place, self._indent = place, None
+
+    def _read_more(self) -> bool:
+        held = len(self._window) - self._place
+        size = max(_CHUNK, min(held, LONGEST_RECORD - held))
+        if more := "".join(text for _, text in take(self._pieces, size)):
+            self._window, self._place = self._window[self._place :] + more, 0
+        return bool(more)
+
+
+def _is_cut(error: Exception) -> bool:
+    """Whether the value may only be cut off, so that more text could mend the error."""
+    if not isinstance(error, json.JSONDecodeError) or not error.doc:
+        return False
+    unterminated = error.msg.startswith("Unterminated string")
+    return unterminated or bool(_PART_OF_A_TOKEN.fullmatch(error.doc, error.pos))

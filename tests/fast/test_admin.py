@@ -53,7 +53,7 @@ def test_with_no_admin_key_there_is_no_route():
 def test_the_admin_key_variable_is_known_and_its_value_is_never_shown(caplog):
     load_deployment(["m"], {"DRAFTGATE_ADMIN_KEY": "secret"})
     assert caplog.text == ""
-    with pytest.raises(UsageError, match="Use ASCII") as refused:
+    with pytest.raises(UsageError, match="Use printable ASCII") as refused:
         read_admin_key({"DRAFTGATE_ADMIN_KEY": "secret-é"})
     assert "secret" not in str(refused.value)
 

@@ -236,6 +236,6 @@ def test_a_gpu_that_this_user_may_not_open_is_named_with_its_group(tmp_path, mon
     assert group == (tmp_path / "dev/kfd").stat().st_gid
 
     monkeypatch.setattr(hardware, "closed_gpu_group", lambda: group)
-    monkeypatch.setattr(preflight.releases, "installed_platform", lambda: "rocm")
+    monkeypatch.setattr(preflight, "installed_platform", lambda: "rocm")
     with pytest.raises(DraftgateError, match=f"RENDER_GID={group} "):
         preflight.preflight(load_deployment(["some/model"], {}))

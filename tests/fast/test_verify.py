@@ -341,5 +341,5 @@ def test_the_seed_still_reaches_the_deployment(draftgate, world, checkpoints):
 
 
 def test_the_help_gives_the_floor_of_samples(draftgate):
-    assert "at least 64" in " ".join(draftgate("verify", "--help").out.split())
+    assert "minimum 64" in " ".join(draftgate("verify", "--help").out.split())
     assert "at least 64" in draftgate("verify", "--samples=63").err
