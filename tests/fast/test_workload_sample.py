@@ -97,3 +97,15 @@ def test_a_recording_of_version_1_opens_whole():
     assert (prompts[0].arrived_at, prompts[0].answer_tokens) == (1798510678.9694, 9)
     assert prompts[3].extra == {"temperature": 1, "max_tokens": 9, "n": 2}
     assert {prompt.text for prompt in prompts[6:9]} == {"What is the capital of France?"}
+
+
+def test_a_recording_with_the_names_of_keys_opens_whole():
+    """A gateway at 08cc625 wrote it."""
+    folder = ROOT / "tests/fast/stored/recording-1-with-keys"
+    workload = sample_workload(str(folder), 64, in_order=True)
+    assert (workload.total, workload.skipped) == (3, 0)
+    raw, chat, streamed = workload.prompts
+    assert (raw.raw, raw.answer_tokens, raw.arrived_at) == (True, 9, 1798723177.0002)
+    assert (chat.text, chat.answer_tokens) == ("Name three colours.", 5)
+    assert [message["content"] for message in streamed.messages] == ["Be brief.", "What is 2 + 2?"]
+    assert streamed.extra["temperature"] == 0.7
