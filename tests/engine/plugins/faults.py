@@ -6,6 +6,7 @@ A file in the gateway's folder turns each fault on.
 import time
 from pathlib import Path
 
+from draftgate.speculation.settings import SteeringSettings
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -39,7 +40,7 @@ def execute_model(self, scheduler_output, execute=Worker.execute_model):
         keep_pace(self)
     if Path("fail-on-a-draft").exists() and scheduler_output.scheduled_spec_decode_tokens:
         raise RuntimeError("no kernel verifies a draft")
-    if Path("fail-when-steered").exists() and self.scheduler_config.scheduler_cls:
+    if Path("fail-when-steered").exists() and SteeringSettings.of(self.vllm_config):
         raise RuntimeError("no kernel takes a changing K")
     return execute(self, scheduler_output)
 
