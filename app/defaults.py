@@ -23,3 +23,5 @@ CLIENT_TIMEOUT = 120
 STALL_TIMEOUT = 300
 # vLLM's default of 0 aborts every running request.
 SHUTDOWN_TIMEOUT = 60
+LEARN_SHARE = 0.1
+LEARN_MIN_GAIN = 0.01

@@ -51,6 +51,9 @@ class RequestContext:
     on_admitted: Callable[[], Awaitable[None]] | None = None
     error: RequestError | None = None
     usage: Usage | None = None
+    # False if the request opted out of recording and learning, or its key out of learning.
+    may_record: bool = False
+    key_learns: bool = True
     # Set if `--record` chose this request.
     transcript: Transcript | None = field(default=None, repr=False)
     # The token ids of `prediction`.

@@ -78,11 +78,20 @@ recording, for `tune --workload DIR`:
   --record-max-bytes SIZE    the folder's size; the oldest files go first; \
 default {defaults.RECORD_MAX_BYTES >> 30}GiB
 
+learning, from the traffic that it serves:
+  --learn DIR                train the drafter, or a new one, and keep its checkpoints here
+  --learn-share SHARE        the most of the device's time that the trainer takes; \
+default {defaults.LEARN_SHARE}.
+                             At 0, follow the checkpoints that another replica writes to DIR
+  --learn-min-gain SHARE     the least gain in acceptance length to promote; \
+default {defaults.LEARN_MIN_GAIN}
+  --learn-buffer-bytes SIZE  host memory for captured requests; default 256K tokens, up to 4GiB
+
 methods:
 {_METHODS}
 
 Flags beat DRAFTGATE_* variables (DRAFTGATE_SPEC_TOKENS and so on), which beat the file,
-which beats the preset. DRAFTGATE_ADMIN_KEY turns on /admin/speculation, which shows and sets K.
+which beats the preset. DRAFTGATE_ADMIN_KEY turns on /admin/speculation and /admin/drafter.
 
 example:
   draftgate serve Qwen/Qwen3-8B --spec-method ngram"""

@@ -32,6 +32,7 @@ def _not_boolean(value: Any) -> Any:
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
 Limit = Annotated[Whole, Field(ge=1, le=2**40)]
 Size = Annotated[ByteSize, BeforeValidator(_not_boolean), Field(ge=1)]
 LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda name: fold(str(name)))]
@@ -133,15 +134,21 @@ class Server(BaseModel):
     # None follows vLLM's own log.
     log_format: LogFormat | None = None
     record: Name | None = None
-    record_sample_rate: Annotated[float, BeforeValidator(_not_boolean), Field(gt=0, le=1)] = 1
+    record_sample_rate: Annotated[Number, Field(gt=0, le=1)] = 1
     record_max_bytes: Size = ByteSize(defaults.RECORD_MAX_BYTES)
+    learn: Name | None = None
+    # At 0 the gateway trains nothing, and only follows the checkpoints in the folder.
+    learn_share: Annotated[Number, Field(ge=0, le=1)] = defaults.LEARN_SHARE
+    learn_min_gain: Annotated[Number, Field(ge=0, le=100)] = defaults.LEARN_MIN_GAIN
+    # None follows the size of the target's hidden states.
+    learn_buffer_bytes: Size | None = None
 
-    @field_validator("record")
+    @field_validator("record", "learn")
     @classmethod
     def _folder(cls, value: str | None) -> str | None:
         """Someone who takes the option for a switch must not get a folder named `off`."""
         if fold(str(value)) in ("on", "true", "yes"):
-            raise ValueError("it should name a folder, such as traffic")
+            raise ValueError("it should name a folder, such as /data/traffic or /data/learnt")
         return None if fold(str(value)) in ("off", "false", "no", "none") else value
 
     @property
