@@ -1,8 +1,11 @@
 """The trainer's virtual environment, which keeps `speculators` out of the user's own.
 
 It reads the user's packages after its own, and so uses their build of torch for this GPU.
+
+The image's build runs this module before Draftgate is installed, so it may import only `errors`.
 """
 
+import compileall
 import fcntl
 import hashlib
 import logging
@@ -36,12 +39,12 @@ _WITH_REQUIREMENTS = [
 
 
 def trainer_python() -> Path:
-    """Build the environment on first use, and again when torch or transformers has changed."""
-    packages = [path for path in sys.path if path.endswith("-packages")]
-    made_of = packages, _WITHOUT_REQUIREMENTS, _WITH_REQUIREMENTS
-    key = repr([*made_of, sys.version, version("torch"), version("transformers")])
+    """Use the image's environment. With none that fits, build one in the cache on first use."""
+    if os.path.exists((prebuilt := _prebuilt_folder()) / "installed"):
+        return prebuilt / "bin/python"
+    packages = _user_packages()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftgate")
-    folder = cache / f"trainer-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+    folder = cache / _name(packages)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
@@ -56,6 +59,38 @@ def trainer_python() -> Path:
             "Point XDG_CACHE_HOME at a folder that you may write in."
         ) from error
     return folder / "bin/python"
+
+
+def prebuild() -> None:
+    """Build the environment beside this Python, where every user finds it."""
+    folder = _prebuilt_folder()
+    if (folder / "installed").exists():
+        return
+    try:
+        _build(folder, _user_packages())
+    except DraftgateError as error:
+        # The log goes with the failed layer, so it is shown.
+        log = folder.with_suffix(".log")
+        sys.exit(f"{log.read_text() if log.exists() else ''}{error}")
+    # The image's user cannot write bytecode here, and would compile it at every start.
+    compileall.compile_dir(folder, quiet=2)
+    (folder / "installed").touch()
+
+
+def _user_packages() -> list[str]:
+    return [path for path in sys.path if path.endswith("-packages")]
+
+
+def _prebuilt_folder() -> Path:
+    """Its name leaves the packages' paths out, because those differ from user to user."""
+    return Path(sys.prefix, "share/draftgate", _name([]))
+
+
+def _name(packages: list[str]) -> str:
+    """It changes with the requirements, Python, torch and transformers."""
+    made_of = packages, _WITHOUT_REQUIREMENTS, _WITH_REQUIREMENTS
+    key = repr([*made_of, sys.version, version("torch"), version("transformers")])
+    return f"trainer-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 
 
 def _build(folder: Path, packages: list[str]) -> None:
@@ -77,3 +112,7 @@ def _build(folder: Path, packages: list[str]) -> None:
                     f"speculators could not be installed, and {log} says why. "
                     "Check the network, or name a mirror of PyPI in PIP_INDEX_URL."
                 )
+
+
+if __name__ == "__main__":
+    prebuild()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import stat
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from app.cli import preflight
 from app.config import load_deployment
 from app.errors import DraftgateError
 from app.measure.launch.launcher import free_port
+from app.training import environment
 from app.utils import hardware
 from tests.support import ENVIRON, ROOT
 
@@ -57,6 +60,65 @@ def test_the_build_fails_if_the_install_changes_vllm_or_torch(tmp_path, present,
     assert result.returncode == bool(complaint), result.stderr
     assert complaint in result.stderr
     assert (packages / "ours-1.dist-info").exists() == bool(needs)
+
+
+class TrainersLayer:
+    """A base with an empty package for each that the trainer needs, and the files copied so far."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "base")
+        (self.packages,) = folder.glob("base/lib/*/site-packages")
+        (self.packages / "pip").symlink_to(Path(find_spec("pip").origin).parent)
+        for name in ("pip", "torch", "transformers"):
+            zipfile.ZipFile(wheel(folder, name, "5")).extractall(self.packages)
+        for requirement in environment._WITH_REQUIREMENTS + environment._WITHOUT_REQUIREMENTS:
+            name, least = re.match(r"([\w-]+)[>=]*([\d.]*)", requirement).groups()
+            wheel(folder, name.replace("-", "_"), least or "1")
+        before, _ = (ROOT / "Dockerfile.rocm").read_text().split(" app.training.environment")
+        for name in re.findall(r" (app/\S+)", before):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+
+    def python(self, *words, **variables):
+        variables |= {"PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull}
+        variables["XDG_CACHE_HOME"] = str(self.folder / "cache")
+        command = [self.folder / "base/bin/python", "-B", *words]
+        options = {"cwd": self.folder, "env": variables, "capture_output": True, "text": True}
+        return subprocess.run(command, **options)
+
+    def build(self, **variables):
+        return self.python("-m", "app.training.environment", **variables)
+
+    def find(self, **variables):
+        script = "from app.training.environment import trainer_python; print(trainer_python())"
+        return self.python("-c", script, **variables)
+
+    def files(self):
+        return {path: path.lstat().st_mtime_ns for path in self.folder.rglob("*")}
+
+
+def test_the_images_trainer_is_found_with_no_write_until_torch_changes(tmp_path):
+    layer = TrainersLayer(tmp_path)
+    built = layer.build(PIP_FIND_LINKS=str(tmp_path))
+    assert built.returncode == 0, built.stderr
+    files = layer.files()
+    found = Path(layer.find(PYTHONPATH="/a/users/site-packages").stdout.strip())
+    assert found.is_relative_to(tmp_path / "base/share")
+    assert list(found.parent.parent.glob("lib/*/site-packages/speculators-*"))
+    assert layer.build().returncode == 0
+    assert layer.files() == files
+
+    shutil.rmtree(layer.packages / "torch-5.dist-info")
+    zipfile.ZipFile(wheel(tmp_path, "torch", "6")).extractall(layer.packages)
+    assert f"{tmp_path}/cache/draftgate/trainer-" in layer.find().stderr
+
+
+def test_a_failed_build_of_the_trainer_shows_the_installers_output(tmp_path):
+    failed = TrainersLayer(tmp_path).build()
+    assert failed.returncode == 1
+    assert "No matching distribution found for datasets" in failed.stderr
+    assert not list(tmp_path.glob("base/share/draftgate/*/installed"))
 
 
 # Only root may give a folder away.

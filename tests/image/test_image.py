@@ -14,6 +14,7 @@ import pytest
 
 from testkit.tiny_model import write_tiny_model
 from tests.engine.gateway import starting
+from tests.image.wheels import write_trainer_wheels
 from tests.support import ROOT
 
 pytestmark = pytest.mark.timeout(3600)
@@ -27,6 +28,7 @@ mount --rbind /dev "$root/dev"
 mount --rbind /sys "$root/sys"
 exec chroot --userspec="$user" "$root" env --chdir="$folder" "$@"
 """
+FIND_TRAINER = "from draftgate.training.environment import trainer_python; print(trainer_python())"
 
 
 def run(*command, check=True):
@@ -66,6 +68,8 @@ def base(buildah):
     shutil.copytree(sysconfig.get_path("purelib"), root / PACKAGES, ignore=ours, dirs_exist_ok=True)
     # pip builds with the packages that are there, and so needs no network.
     offline = ["--env=PIP_NO_INDEX=1", "--env=PIP_NO_BUILD_ISOLATION=0"]
+    write_trainer_wheels(root / "wheels")
+    offline.append("--env=PIP_FIND_LINKS=/wheels")
     path = "--env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     buildah("config", *offline, path, '--entrypoint=["vllm", "serve"]', container)
     buildah("commit", "--quiet", "--rm", "--format=docker", container, "stand-in")
@@ -88,6 +92,12 @@ def test_the_image_serves_as_process_1_without_root_and_drains(buildah, base, tm
         enter = ["unshare", "--pid", "--mount", "--kill-child", "sh", "-ec", ENTER, "sh", root]
         variables = [*config["Env"], "DRAFTGATE_HOST=127.0.0.1"]
         return [*enter, config["User"], config["WorkingDir"], "-i", *variables, *command]
+
+    shutil.rmtree(root / "wheels")  # Nothing can be installed from here on.
+    trainer = run(*inside("python3", "-c", FIND_TRAINER)).stdout.strip()
+    assert trainer.startswith("/usr/share/draftgate/")
+    assert not (root / "cache/draftgate").exists()
+    run(*inside(trainer, "-c", "import speculators, draftgate.training.trainer.__main__"))
 
     flags = ["/models/tiny", "--spec-model=/models/tiny", "--spec-tokens=2"]
     serve = inside("DRAFTGATE_PORT={port}", *config["Entrypoint"], *flags)
