@@ -240,6 +240,79 @@ def _sources() -> list[timeseries.Panel]:
     ]
 
 
+def _learning() -> list[timeseries.Panel]:
+    def scored(at: str) -> str:
+        # Only the learner has a score, and `max` passes over the NaN of the other replicas.
+        matcher = f'at="{at}"'
+        return f"max({_series('learning_acceptance_length', matcher)})"
+
+    stacked = common.StackingConfig().mode(StackingMode.NORMAL)
+    return [
+        _timeseries(
+            "Acceptance length",
+            "suffix: tokens",
+            "The tokens that a step with a draft gives. Live follows K and counts the lookup's "
+            "drafts too. The scores are the trainer's, of the drafter alone on fresh requests, so "
+            "compare them with each other. They are empty without --learn.",
+            {
+                "live": f"1 + {_ratio('accepted_tokens', 'drafts')}",
+                "scored": scored("now"),
+                "first score": scored("first"),
+            },
+        )
+        .min(1)
+        .decimals(2),
+        _timeseries(
+            "Swaps in the last hour",
+            "short",
+            "Summed over the replicas. A rejected candidate had no clear gain, which is routine. "
+            "One that was rolled back lowered the live acceptance.",
+            {
+                "{{outcome}}": "round(sum by (outcome) "
+                f"(increase({_series('drafter_swaps_total')}[1h])))"
+            },
+        ).decimals(0),
+        _timeseries(
+            "The trainer's share",
+            "percentunit",
+            "The part of the device's time that the trainer takes. It should average no more than "
+            "--learn-share, and is 0 on a replica that only follows.",
+            {"{{instance}}": _rate("learning_seconds_total", "instance")},
+        ),
+        _timeseries(
+            "Replicas, by learning state",
+            "short",
+            "Of the replicas that share a folder, one trains and the others follow. It waits for "
+            "traffic, and pauses when it has stopped gaining. Serving goes on if it has failed.",
+            {"{{state}}": f"sum by (state) ({_series('learning_state')}) > 0"},
+        )
+        .stacking(stacked)
+        .fill_opacity(60)
+        .decimals(0),
+        _timeseries(
+            "Replicas, by checkpoint",
+            "short",
+            "The hash of the drafter's weights in use. Replicas that share a folder should agree "
+            "soon after a swap. It is empty for a drafter with no weights.",
+            {"{{checkpoint}}": f"sum by (checkpoint) ({_series('drafter_info')})"},
+        )
+        .stacking(stacked)
+        .fill_opacity(60)
+        .no_value("none")
+        .decimals(0),
+        _timeseries(
+            "Tokens for learning",
+            "suffix: tokens/s",
+            "Those captured from requests, and those that the trainer went through. With none "
+            "captured, the drafter has nothing new to learn from.",
+            {
+                "captured": _rate("learning_captured_tokens_total"),
+                "trained": _rate("learning_trained_tokens_total"),
+            },
+        ),
+    ]
+
+
 def _latency() -> list[timeseries.Panel]:
     return [
         _percentiles(
@@ -406,6 +479,7 @@ def render() -> str:
         ("Steering", _steering()),
         ("Drafts", _drafts()),
         ("Sources", _sources()),
+        ("Learning", _learning()),
         ("Latency", _latency()),
         ("Capacity", _capacity()),
         ("Errors and refusals", _failures()),

@@ -31,6 +31,19 @@ groups:
             / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m]))
           and sum by (job, instance, model, method) (rate(draftgate_drafts_total[5m]))
             / sum by (job, instance, model, method) (rate(draftgate_decode_steps_total[5m])) > 0.8
+      # Absent unless the engine takes a step in five seconds.
+      - record: draftgate:steps_at_zero:rate5m
+        expr: |
+          sum by (job, instance, model, method) (rate(draftgate_steps_total{k="0"}[5m]))
+            / (sum by (job, instance, model, method) (rate(draftgate_steps_total[5m])) > 0.2)
+      # A head that learns from nothing stays at K=0, and its probes are rejected, until its first
+      # promotion. A broken drafter looks the same, so the excuse ends a day after the start.
+      - record: draftgate:new_head
+        expr: |
+          draftgate:steps_at_zero:rate5m > 0.5
+            and on (job, instance) draftgate_learning_state{state="off"} == 0
+            and on (job, instance) draftgate_drafter_swaps_total{outcome="promoted"} == 0
+            and on (job, instance) time() - process_start_time_seconds{job="draftgate"} < 86400
       # Without the 429s, so that one key's flood does not hide the failures of the others.
       - record: draftgate:requests:rate5m
         expr: |
@@ -40,11 +53,11 @@ groups:
         # The lookup's hits can hide a drafter that is always wrong, so source="model" is checked too.
         # On V2, n-gram and suffix draft filler where nothing matches, so a low rate is normal.
         expr: |
-          draftgate:first_token_acceptance:rate5m{method!~"ngram|suffix"} < 0.1 or (
+          (draftgate:first_token_acceptance:rate5m{method!~"ngram|suffix"} < 0.1 or (
             sum by (job, instance, model, method) (rate(draftgate_source_accepted_tokens_total{source="model",method!~"ngram|suffix"}[5m]))
               / (sum by (job, instance, model, method) (rate(draftgate_source_draft_tokens_total{source="model"}[5m])) > 1) < 0.02
             and on (job, instance) draftgate_lookup_active == 1
-          )
+          )) unless draftgate:new_head
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -52,21 +65,19 @@ groups:
 
       - alert: DraftgateSpeculationLosing
         expr: |
-          draftgate:speedup:rate5m < 0.95 or ((
+          (draftgate:speedup:rate5m < 0.95 or ((
             draftgate:tokens_per_drafting_step:rate5m{method!~"ngram|suffix"} < 1.25
               and draftgate:first_token_acceptance:rate5m >= 0.1
             or draftgate:tokens_per_drafting_step:rate5m{method=~"ngram|suffix"} < 1.03
               and draftgate:first_token_acceptance:rate5m
-          ) unless draftgate:speedup:rate5m)
+          ) unless draftgate:speedup:rate5m)) unless draftgate:new_head
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: Drafting on {{ $labels.instance }} gains too few tokens to pay for its steps.
 
       - alert: DraftgateDrafterUnused
-        expr: |
-          sum by (job, instance, model, method) (rate(draftgate_steps_total{k="0"}[5m]))
-            / (sum by (job, instance, model, method) (rate(draftgate_steps_total[5m])) > 0.2) > 0.9
+        expr: draftgate:steps_at_zero:rate5m > 0.9 unless draftgate:new_head
         for: 6h
         labels: {severity: info}
         annotations:
@@ -85,6 +96,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The lookup is off on {{ $labels.instance }}, after an error.
+
+      - alert: DraftgateLearningFailed
+        # The state can be `failed` for less than a scrape, so the errors are counted too. An hour
+        # outlasts the longest wait between restarts. The last line is for an error that came before
+        # the first scrape, which `increase` cannot see.
+        expr: |
+          max by (job, instance, model, method) (
+            draftgate_learning_state{state="failed"} == 1
+              or increase(draftgate_learning_errors_total[1h]) > 0
+              or (draftgate_learning_errors_total > 0 unless draftgate_learning_errors_total offset 1h)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: Learning has failed on {{ $labels.instance }} in the last hour, and serving goes on.
+
+      - alert: DraftgateRollbacks
+        # `increase` extrapolates, so two rollbacks can count as a little over 2.
+        expr: increase(draftgate_drafter_swaps_total{outcome="rolled_back"}[6h]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps rolling back checkpoints that scored well but did worse live."
 
       - alert: DraftgateStartFellBack
         expr: draftgate_start_fallback == 1

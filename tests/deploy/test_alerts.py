@@ -51,6 +51,26 @@ def beside_lookup(accepted):
     return counters(**series)
 
 
+def learning(errors="0+0", failed="0+0", off=0, started=0, **swaps):
+    outcomes = dict.fromkeys(("promoted", "rejected", "rolled_back", "manual"), "0+0") | swaps
+    return {
+        STARTED: f"{started}+0",
+        "learning_errors_total": errors,
+        'learning_state{state="off"}': f"{off}+0",
+        'learning_state{state="failed"}': failed,
+        **{f'drafter_swaps_total{{outcome="{name}"}}': n for name, n in outcomes.items()},
+    }
+
+
+def untrained(share_at_zero=0.95, **others):
+    """Its probes are all rejected, and cost time."""
+    probes = estimated(0.9, drafts=300, first=0, tokens=6000)
+    return probes | at_zero(share_at_zero) | learning(**others)
+
+
+USELESS = ["AcceptanceCollapsed", "SpeculationLosing"]
+# The state is never seen as failed, as when each restart is slow and then crashes.
+EVERY_45_MINUTES = " ".join(f"{n}+0x44" for n in range(9)) + " 9+0"
 NO_DRAFTER = {
     name: growth
     for name, growth in counters(drafts=0, tokens=6000).items()
@@ -88,6 +108,26 @@ CASES = {
     "collapsed beside a lookup": (beside_lookup(30), UP, UP, ["AcceptanceCollapsed"]),
     "lookup failed": ({"lookup_errors_total": 1, "lookup_active": 0}, UP, UP, ["LookupFailed"]),
     "no lookup": ({"lookup_errors_total": 0, "lookup_active": 0}, UP, UP, []),
+    "learning": (counters() | learning(promoted=1, rejected=5, manual=1), UP, UP, []),
+    "a crash between scrapes": (learning("0+0x9 1+0"), UP, UP, ["LearningFailed"]),
+    "a crash before the first scrape": (learning("1+0"), UP, UP, ["LearningFailed"]),
+    "hours after a crash": (learning("0+0x9 1+0", "0+0x9 1 0+0"), UP, UP, []),
+    "hours of crashes": (learning(EVERY_45_MINUTES), UP, UP, ["LearningFailed"]),
+    "hours in one failure": (learning("0 1+0", "0 1+0"), UP, UP, ["LearningFailed"]),
+    "two rollbacks": (learning(rolled_back="0 1 2+0"), UP, UP, []),
+    "three rollbacks": (learning(rolled_back="0 1 2 3+0"), UP, UP, ["Rollbacks"]),
+    "hours after three rollbacks": (learning(rolled_back="0 1 2 3+0"), UP, UP, []),
+    "hours with a new head": (untrained(), UP, UP, []),
+    "a new head beside a lookup": (beside_lookup(0) | at_zero(0.95) | learning(), UP, UP, []),
+    "a new head that is made to draft": (untrained(0), UP, UP, USELESS),
+    "useless after a promotion": (untrained(promoted="0 1+0"), UP, UP, USELESS),
+    "useless, and not learning": (untrained(off=1), UP, UP, USELESS),
+    "hours into a head's second day": (
+        untrained(started=-86400),
+        UP,
+        UP,
+        [*USELESS, "DrafterUnused"],
+    ),
     "gone": ({}, "1+0x20 0+0x9", "1+0x20 stale", ["EngineDown"]),
     "dead, and kept for a look": ({}, UP, "1+0x20 0+0x9", ["EngineDown"]),
     "in a crash loop": ({}, UP, "0 0 0 1 " * 8, ["EngineDown"]),

@@ -121,12 +121,17 @@ def prometheus(etc, gateways):
 
 @pytest.mark.parametrize("title", QUERIES)
 def test_each_query_of_a_panel_returns_data_and_follows_the_variables(prometheus, gateways, title):
-    instance = gateways["ngram"].url.removeprefix("http://")
+    # N-gram has no weights, and so no checkpoint.
+    method = "draft-model" if title == "Replicas, by checkpoint" else "ngram"
+    instance = gateways[method].url.removeprefix("http://")
     for query in QUERIES[title]:
-        for chosen in ({}, {"model": "tiny", "method": "ngram", "instance": instance}):
+        for chosen in ({}, {"model": "tiny", "method": method, "instance": instance}):
             values = prometheus.values(query, prometheus.after_load, **chosen)
             assert values
-            assert all(0 <= value < math.inf for value in values)
+            if "learning_acceptance_length" in query:  # Neither gateway learns, so none scores.
+                assert all(map(math.isnan, values))
+            else:
+                assert all(0 <= value < math.inf for value in values)
         for variable in ("model", "method", "instance"):
             others = prometheus.values(query, prometheus.after_load, **{variable: "another"})
             assert others == ([0] if title == "Ready replicas" else [])
@@ -146,6 +151,8 @@ def test_the_dashboard_adds_the_replicas_up(prometheus):
     assert panel("Acceptance rate", "ngram") < panel("Acceptance rate") < 1
     assert (panel("K", "draft-model"), panel("Ready replicas")) == (2, 2)
     assert panel("Replicas on auto") == 1
+    assert (panel("Replicas, by learning state"), panel("Replicas, by checkpoint")) == (2, 1)
+    assert 1 < panel("Acceptance length", "draft-model") <= 3
     shares = prometheus.values(QUERIES["Steps at each K"][0], prometheus.after_load)
     assert (len(shares), sum(shares)) == (4, pytest.approx(1))
 
@@ -196,11 +203,11 @@ def test_the_rules_read_series_that_a_gateway_has(prometheus):
         n for rule in group["rules"] for n in re.findall(r"draftgate[_:][\w:]+", rule["query"])
     }
     assert len(names) > 8
-    # The first needs a gateway that has been decoding for a tenth of the last five minutes, and
-    # the second one that has never served. `test_alerts` has both.
-    for name in names - {"draftgate:speedup:rate5m", "draftgate:first_start"}:
+    # The first needs a gateway that has been decoding for a tenth of the last five minutes, the
+    # second one that has never served, and the third one that learns. `test_alerts` has them all.
+    for name in names - {"draftgate:speedup:rate5m", "draftgate:first_start", "draftgate:new_head"}:
         eventually(lambda name=name: prometheus.values(name))
-    assert not prometheus.values("draftgate:first_start")
+    assert not prometheus.values("draftgate:first_start or draftgate:new_head")
     (group,) = prometheus.get("rules")["data"]["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
 
