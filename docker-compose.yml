@@ -97,7 +97,7 @@ services:
 volumes:
   models:
   compile-cache:
-  data:  # Recordings, and what `tune` and `train` write.
+  data:  # Recordings, and what `tune`, `train` and `--learn` write.
   metrics-key:
   prometheus:
   grafana:

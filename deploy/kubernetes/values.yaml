@@ -21,6 +21,13 @@ deployment: |
     gpu_memory_utilization: 0.85
     max_num_batched_tokens: 16384
 
+# Trains the drafter while it serves: see docs/learning.md. The checkpoints go in /data/learnt, unless
+# the deployment names a folder. One replica trains and the others follow, so the claim at /data
+# must support file locks (flock). Any replica may become the learner, which takes up to 7Gi more
+# memory. Leave room for that under a limit, because Kubernetes would kill the whole container.
+learn:
+  enabled: false
+
 gpus:
   resource: amd.com/gpu  # Or nvidia.com/gpu.
   count: 1  # For each replica. 0 on a CPU.
@@ -35,7 +42,7 @@ sharedMemory: 16Gi
 # random key and keeps it over upgrades. `helm template` cannot keep one, so with that, name both.
 apiKeySecret: ""  # Its entry `keys` is the key file. A change needs no restart.
 metricsKeySecret: ""  # Its entry `key` opens /metrics for the ServiceMonitor, and nothing else.
-adminKeySecret: ""  # Its entry `key` turns on /admin/speculation.
+adminKeySecret: ""  # Its entry `key` turns on /admin/speculation and /admin/drafter.
 hubTokenSecret: ""  # Its entry `token`.
 noAuth: false  # With true the chart makes no API key, and anyone in reach may use the model.
 
@@ -46,7 +53,7 @@ modelsClaim: ""
 # The same for compiled kernels. With none, each pod compiles for itself.
 cacheClaim: ""
 # The same for recordings and trained drafters, at /data. With none, the chart makes a claim once
-# the deployment records or names a path under /data. `helm uninstall` leaves that claim.
+# the deployment records, learns or names a path under /data. `helm uninstall` leaves that claim.
 dataClaim: ""
 dataVolume:
   size: 20Gi

@@ -1,4 +1,5 @@
 from base64 import b64decode
+from pathlib import Path
 
 import pytest
 import yaml
@@ -33,6 +34,7 @@ VALUES = {
     "everything": EVERYTHING,
     "cpu": {"gpus": {"count": 0}, "serviceMonitor": {"enabled": False}},
     "open and recording": {"noAuth": True, "environment": {"DRAFTGATE_RECORD": "traffic"}},
+    "learning": {"learn": {"enabled": True}},
 }
 
 
@@ -69,15 +71,24 @@ def test_the_chart_is_valid(objects, tmp_path):
         validate(objects, tmp_path)
 
 
+def environment_of(container):
+    return {one["name"]: one.get("value", "secret") for one in container["env"]}
+
+
+def started_by(accepted, objects, folder):
+    _, container = pod_of(objects)
+    (folder / "deployment.yaml").write_text(objects["ConfigMap"]["data"]["deployment.yaml"])
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    command = [word.replace(mounts["config"], str(folder)) for word in container["args"]]
+    return accepted(command, environment_of(container), folder)
+
+
 def test_the_pod_starts_the_gateway_and_outlasts_its_drain(objects, accepted, tmp_path):
     pod, container = pod_of(objects)
-    (tmp_path / "deployment.yaml").write_text(objects["ConfigMap"]["data"]["deployment.yaml"])
-    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
-    assert mounts.keys() == {volume["name"] for volume in pod["volumes"]}
-    command = [word.replace(mounts["config"], str(tmp_path)) for word in container["args"]]
-    environment = {one["name"]: one.get("value", "secret") for one in container["env"]}
-    deployment, args = accepted(command, environment, tmp_path)
-    assert not lacks_required_key(deployment, environment)
+    mounts = {mount["name"] for mount in container["volumeMounts"]}
+    assert mounts == {volume["name"] for volume in pod["volumes"]}
+    deployment, args = started_by(accepted, objects, tmp_path)
+    assert not lacks_required_key(deployment, environment_of(container))
     assert args.model in ("Qwen/Qwen3-8B", EVERYTHING["deployment"]["model"])
     assert (args.host, args.port) == ("0.0.0.0", container["ports"][0]["containerPort"])
     unlist = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
@@ -258,6 +269,40 @@ def test_a_recording_or_a_trained_drafter_outlives_its_pod(values, path, claim, 
         assert "PersistentVolumeClaim" not in objects
 
 
-@pytest.mark.parametrize("values", [{}, recording("off"), {"deployment": "record: off"}])
+def learning(folder, **values):
+    return {"environment": {"DRAFTGATE_LEARN": folder}, **values}
+
+
+@pytest.mark.parametrize(
+    ("values", "path", "claim", "folder"),
+    [
+        (VALUES["learning"], "/data/learnt", "one-draftgate-data", None),
+        (VALUES["learning"] | {"dataClaim": "mine"}, "/data/learnt", "mine", None),
+        (VALUES["learning"] | learning("/data/b"), "/data/b", "one-draftgate-data", None),
+        (learning("/models/a", modelsClaim="weights"), "/models/a", "weights", None),
+        (learning("/models/a"), "/models/a", "one-draftgate-data", "learnt"),
+        (
+            recording("traffic", deployment="model: m\nserver: {learn: a}"),
+            "/etc/draftgate/a",
+            "one-draftgate-data",
+            "learnt",
+        ),
+    ],
+)
+def test_the_replicas_learn_in_one_folder_that_outlives_them(
+    values, path, claim, folder, accepted, tmp_path
+):
+    objects = render(values)
+    deployment, _ = started_by(accepted, objects, tmp_path)
+    assert str(Path("/etc/draftgate", deployment.server.learn)) == path
+    volume, mounted = mounted_at(objects, path)
+    assert (volume["persistentVolumeClaim"]["claimName"], mounted) == (claim, folder)
+    if claim == "one-draftgate-data":
+        assert objects["PersistentVolumeClaim"]["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+@pytest.mark.parametrize(
+    "values", [{}, recording("off"), learning("off"), {"deployment": "record: off"}]
+)
 def test_a_gateway_that_stores_nothing_waits_for_no_volume(values):
     assert "persistentvolumeclaim" not in str(render(values)).lower()

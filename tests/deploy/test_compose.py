@@ -151,6 +151,13 @@ def test_recordings_have_their_own_volume_and_the_older_one_is_still_there(servi
         assert mounted[Path("/cache")] == "compile-cache"
 
 
+def test_one_line_has_every_gateway_learn_in_one_volume(tmp_path, overrides, accepted):
+    (line,) = re.findall(r"DRAFTGATE_LEARN=.+", EXAMPLE)
+    for gateway in gateways(compose(tmp_path, *overrides, dotenv=line)).values():
+        deployment, _ = started_by(accepted, gateway, tmp_path)
+        assert mounts(gateway)[Path(deployment.server.learn).parent] == "data"
+
+
 def test_each_gateway_gets_its_hardware_and_no_other(services, overrides):
     hardware = tuple(name for name in overrides if not name.startswith("router"))
     workflow = yaml.safe_load((ROOT / ".github/workflows/images.yml").read_text())

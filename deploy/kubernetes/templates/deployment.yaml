@@ -1,6 +1,5 @@
 {{- $apiKeySecret := include "draftgate.apiKeySecret" . -}}
 {{- $dataClaim := include "draftgate.dataClaim" . -}}
-{{- $recordFolder := include "draftgate.recordFolder" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -44,6 +43,9 @@ spec:
             - --disable-access-log-for-endpoints=/health,/ready,/metrics
             {{- if .Values.noAuth }}
             - --no-auth
+            {{- end }}
+            {{- with include "draftgate.ownLearnFolder" . }}
+            - --learn={{ . }}
             {{- end }}
           env:
             - {name: DRAFTGATE_HOST, value: 0.0.0.0}
@@ -110,9 +112,12 @@ spec:
             {{- if $dataClaim }}
             - {name: data, mountPath: /data}
             {{- end }}
-            {{- if and $recordFolder (not (regexMatch "^/data(/|$)" $recordFolder)) }}
-            # This folder would end with the pod, so it is /data/traffic under another name.
-            - {name: data, mountPath: {{ quote $recordFolder }}, subPath: traffic}
+            {{- range $setting, $kept := dict "record" "traffic" "learn" "learnt" }}
+            {{- $folder := include "draftgate.dataFolder" (list $ $setting) }}
+            {{- if and $folder (not (regexMatch "^/data(/|$)" $folder)) }}
+            # This folder would end with the pod, so it is /data/{{ $kept }} under another name.
+            - {name: data, mountPath: {{ quote $folder }}, subPath: {{ $kept }}}
+            {{- end }}
             {{- end }}
       volumes:
         - name: config
