@@ -68,8 +68,9 @@ def _parser() -> argparse.ArgumentParser:
         "words",
         nargs="*",
         default=[],
-        metavar="WORD=N",
-        help="max_sequences, requests_per_minute, tokens_per_minute or priority "
+        metavar="WORD=VALUE",
+        help="max_sequences, requests_per_minute, tokens_per_minute or priority, each with a "
+        "number, or learn=off to keep the key's requests out of `serve --learn` "
         "(default: as for the keys of this name in FILE)",
     )
     new.add_argument("--file", help="add the line to this key file, and print only the key")

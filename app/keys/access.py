@@ -39,7 +39,7 @@ class Access:
             raise UsageError(
                 "--close-metrics needs a key. Set DRAFTGATE_API_KEY or --api-key-file."
             )
-        self.admin_routes = set() if admin_key is None else {asgi.ADMIN}
+        self.admin_routes = set() if admin_key is None else set(asgi.ADMIN_ROUTES)
         if settings.close_adapters:
             self.admin_routes |= asgi.ADAPTERS
             if admin_key is None:
@@ -100,6 +100,7 @@ class CheckKeys:
         ctx.key_name, ctx.key_priority = key.name, key.terms.priority
         # The two headers can hold two valid keys, and the team then depends on both.
         ctx.key_digest = b"".join(sorted({one.digest for one in keys}))
+        ctx.key_learns = all(one.terms.learn for one in keys)
         return key
 
     async def _call_within_limits(

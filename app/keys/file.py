@@ -30,7 +30,7 @@ _LOWEST = {
     "tokens_per_minute": 1,
     "priority": -_MAX_NUMBER,
 }
-WORDS = ("name", *_LOWEST)
+WORDS = ("name", *_LOWEST, "learn")
 # Such a name is safe in a label and in a log line, and a spreadsheet does not read it as a formula.
 _NAME = re.compile(r"\w[\w.@/-]{0,63}")
 _NUMBER = re.compile(r"[-+]?[0-9](?:_?[0-9]){0,15}")
@@ -54,20 +54,23 @@ _OTHER_HASH = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """A key's name, limits and priority, as the words after it give them."""
+    """A key's name, limits, priority and privacy, as the words after it give them."""
 
     name: str | None = None
     max_sequences: int | None = None
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     priority: int | None = None
+    # Whether a drafter may be trained on the key's requests.
+    learn: bool = True
 
     @property
     def limited(self) -> bool:
         return bool(self.max_sequences or self.requests_per_minute or self.tokens_per_minute)
 
     def __str__(self) -> str:
-        return " ".join(f"{k}={value}" for k, value in asdict(self).items() if value is not None)
+        values = asdict(self) | {"learn": None if self.learn else "off"}
+        return " ".join(f"{k}={value}" for k, value in values.items() if value is not None)
 
 
 BARE = Terms()
@@ -150,7 +153,7 @@ def read_terms(words: Iterable[str], where: str) -> Terms:
             raise UsageError(f"{where}: {name} is given twice. Keep one.")
         if value[0] == value[-1] and value[0] in "\"'":
             value = value[1:-1]
-        values[name] = _name(value, where) if name == "name" else _number(name, value, where)
+        values[name] = _value(name, value, where)
     return Terms(**values)
 
 
@@ -190,6 +193,18 @@ def _append(path: Path, text: str) -> None:
 def _split_word(word: str) -> tuple[str, str, str]:
     name, equals, value = word.partition("=")
     return name.lower().replace("-", "_"), equals, value
+
+
+def _value(name: str, value: str, where: str) -> str | int | bool:
+    if name == "learn":
+        return _learn(value, where)
+    return _name(value, where) if name == "name" else _number(name, value, where)
+
+
+def _learn(value: str, where: str) -> bool:
+    if value.lower() not in ("on", "off"):
+        raise UsageError(f"{where}: learn is on or off. Write learn=off to keep the key out.")
+    return value.lower() == "on"
 
 
 def _name(value: str, where: str) -> str:

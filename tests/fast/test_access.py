@@ -6,8 +6,10 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fastapi import Request
 from starlette.testclient import TestClient
 
+from app import asgi
 from app.config import load_deployment
 from app.config.deployment import Server
 from app.config.keys import lacks_required_key
@@ -19,7 +21,7 @@ from app.keys.ring import KeyRing
 from app.metrics import Metrics
 from app.server.admission import AdmissionQueue
 from app.server.app import create_app
-from tests.fast.test_app import Backend
+from tests.fast.test_app import Backend, connect
 from tests.support import ROOT, Scrape, as_saved
 
 (_ENV,) = re.findall(r"(?m)^ENV ((?:.*\\\n)*.*)", (ROOT / "Dockerfile.rocm").read_text())
@@ -183,3 +185,31 @@ def test_status_reads_closed_metrics_with_the_metrics_key(serve, draftgate, monk
     assert draftgate("status", f"--url={url}").code == 1
     monkeypatch.setenv("DRAFTGATE_METRICS_KEY_FILE", str(file.path))
     assert json.loads(draftgate("status", f"--url={url}", "--json").out)["model"] == "m"
+
+
+class Telling(Backend):
+    def attach(self, app):
+        @app.get("/v1/learns")
+        @app.get("/admin/drafter")
+        def learns(request: Request):
+            return asgi.context_of(request.scope).key_learns
+
+
+@pytest.mark.parametrize(
+    ("bearer", "other", "learns"),
+    [("open", "", True), ("shy", "", False), ("open", "shy", False), ("shy", "open", False)],
+)
+def test_either_key_of_a_request_keeps_it_out_of_learning(write, bearer, other, learns):
+    ring = KeyRing([])
+    ring.load(read_key_file(write("open\nshy learn=off")))
+    headers = {"Authorization": f"Bearer {bearer}", "x-api-key": other}
+    assert connect(Telling(), ring).get("/v1/learns", headers=headers).json() is learns
+
+
+@pytest.mark.parametrize("keys", [[], ["client"]])
+def test_only_the_admin_key_opens_the_drafters_route(keys):
+    client = connect(Telling(), keys, "admin")
+    answers = [
+        client.get("/admin/drafter", headers={"x-api-key": key}) for key in ("", "client", "admin")
+    ]
+    assert [answer.status_code == 401 for answer in answers] == [True, True, False]

@@ -150,6 +150,11 @@ def test_a_line_that_is_wrapped_at_any_space_is_refused(start, words, equals):
             (f"s3cret tokens_per_minute={value}", "line 1: tokens_per_minute is a whole number")
             for value in ("0", "-1", "60,000", "60.000", "60k", "s3cret", "9" * 5000)
         ],
+        *[(f"a\nb learn={v}", "line 2: learn is on or off") for v in ("of", "0", "s3cret")],
+        ("s3cret lern=off", "Did you mean 'learn'"),
+        ("s3cret\nlearn=off", "line 2: this begins with a word"),
+        ("s3cret name=a learn=off\nb name=a", "line 2: line 1 has the same name and other"),
+        ("s3cret learn=off\ns3cret", "line 2: this key is also on line 1"),
         ("s3cret priority=high", "priority is a whole number"),
         ("s3cret\ns3cret name=a", "line 2: this key is also on line 1"),
         (f"s3cret name=a\n{hashed('s3cret')} name=b", "line 2: this key is also on line 1"),
@@ -332,3 +337,13 @@ def test_a_wrong_new_key_is_not_shown_and_changes_no_file(draftgate, write, word
 def test_a_key_that_cannot_be_stored_is_not_shown(draftgate, tmp_path):
     outcome = draftgate("keys", "new", "a", "--file", tmp_path / "missing/keys")
     assert (outcome.code, outcome.out, "Cannot write" in outcome.err) == (1, "", True)
+
+
+def test_a_key_and_its_successor_stay_out_of_learning(draftgate, write):
+    path = write("sk-one name=a learn=ON\nsk-two name=a\n")
+    draftgate("keys", "new", "legal", "learn=off", "--file", path)
+    draftgate("keys", "new", "legal", "--file", path)
+    shown = [line.split(": ")[1] for line in draftgate("keys", "check", path).out.splitlines()]
+    assert shown == ["key name=a"] * 2 + ["hash name=legal learn=off"] * 2
+    rows = json.loads(draftgate("keys", "check", path, "--json").out)["keys"]
+    assert [row["learn"] for row in rows] == [True, True, False, False]
