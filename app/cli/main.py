@@ -24,6 +24,7 @@ COMMANDS = {
     "train": "train a drafter on your traffic, and measure whether it pays",
     "verify": "check that a drafter leaves the output alone",
     "status": "say whether a running gateway's drafter pays, and what to do next",
+    "swap": "replace a running gateway's drafter, or go back",
     "keys": "make a named key, or check a key file",
     "smoke": "wait for a new gateway, and try it once",
     "gpu-test": "try a new machine, and write one file for a bug report",

@@ -20,6 +20,7 @@ SLOW_TO_IMPORT = {"vllm", "torch", "fastapi", "pydantic", "httpx", "uvicorn"}
         ["tune"],
         ["train"],
         ["verify"],
+        ["swap"],
     ],
 )
 def test_help_imports_nothing_slow(command):
