@@ -15,6 +15,8 @@ from .bench.results import LoadResult
 from .client.endpoint import Endpoint
 from .client.load import run_load
 from .client.spec import LoadSpec
+from .status import Snapshot
+from .status_learning import awaits_promotion
 
 # Any model can continue this, and any drafter that fits it can guess the continuation.
 _WORDS = "red, green, blue, " * 8
@@ -99,6 +101,10 @@ def _drafts(run: LoadResult, metrics: str) -> SmokeCheck:
         return SmokeCheck("drafts", "note", f"Too few draft tokens were verified to tell. {why}")
     if not counters.accepted and re.search(r'[{,]method="(ngram|suffix)"', metrics):
         why = "That is expected of ngram and suffix when an answer repeats nothing."
+        return SmokeCheck("drafts", "note", f"No draft token was accepted. {why}")
+    now = Snapshot.parse(metrics)
+    if not counters.accepted and now and awaits_promotion(now.gauges, now.counters):
+        why = "That is expected of a new head, until --learn promotes a checkpoint."
         return SmokeCheck("drafts", "note", f"No draft token was accepted. {why}")
     if not counters.accepted:
         hint = "Check that the drafter was made for this model, or try another attention backend."

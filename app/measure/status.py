@@ -11,6 +11,7 @@ from ..config.fallback import Fallback
 from ..errors import DraftgateError
 from .client.endpoint import Endpoint
 from .client.stream import describe_error
+from .status_learning import Learning, awaits_promotion, label_of, swaps_in
 
 Verdict = Literal["no drafter", "too little data", "gains", "level", "loses", "idle", "unmeasured"]
 
@@ -20,8 +21,11 @@ _GAIN, _LOSS = 1.05, 0.97
 # The thresholds of the alerts, which docs/monitoring.md explains.
 _IDLE_SHARE, _COLLAPSED_ACCEPTANCE, _LOSING_TOKENS_PER_STEP = 0.9, 0.1, 1.25
 _TEXT_METHODS = ("ngram", "suffix")
+_TRAINABLE_METHODS = ("eagle3", "dflash", "dspark", "mtp", "draft-model")
+_SPLIT_BY = ("source", "k", "position", "checkpoint", "outcome", "state", "at")
 _SOURCES = {"model": "the drafter", "lookup": "the lookup", "prediction": "predictions"}
 _TUNE = "record traffic with `serve --record DIR`, then run `draftgate tune --workload DIR`"
+_USE_AUTO = "Use `--spec-tokens auto`, which measures the gain and follows the load."
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Snapshot:
             for sample in family.samples if family.name.startswith("draftgate_") else ():
                 name = sample.name.removeprefix("draftgate_").removesuffix("_total")
                 snapshot.labels.update(sample.labels)
-                for label in ("source", "k", "position"):
+                for label in _SPLIT_BY:
                     name += f"/{sample.labels[label]}" if label in sample.labels else ""
                 if family.type == "gauge":
                     snapshot.gauges[name] = sample.value
@@ -76,6 +80,10 @@ class Status:
     summary: str
     advice: str
     fallback: Fallback | None
+    checkpoint: str | None
+    # These count from the gateway's start, even under `--watch`.
+    swaps: dict[str, int]
+    learning: Learning | None
 
     def as_json(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
@@ -85,12 +93,19 @@ class Status:
         if self.method != "none":
             tokens = self.num_speculative_tokens
             running = f"{self.model} with {self.method}, K={tokens}{' (auto)' * self.auto}"
+        if self.checkpoint:
+            running += f", checkpoint {self.checkpoint}"
         running += ", and the lookup" * self.lookup + ", not ready" * (not self.ready)
         lines = [f"Running:  {running}", f"Drafting: {self.summary}"]
         if self.fallback:
             lines.insert(1, f"Warning:  {self.fallback}")
         if shares := [f"{_SOURCES.get(s, s)} {share:.0%}" for s, share in self.sources.items()]:
             lines.append(f"Accepted: from {', '.join(shares)}")
+        if self.learning:
+            lines += self.learning.lines()
+        swaps = [f"{n} {outcome.replace('_', ' ')}" for outcome, n in self.swaps.items() if n]
+        if swaps or self.learning:
+            lines.append(f"Swaps:    {', '.join(swaps) or 'none yet'}")
         return [*lines, f"Next:     {self.advice}"]
 
 
@@ -140,6 +155,9 @@ def assess(now: Snapshot, earlier: Snapshot | None = None) -> Status:
         summary=_summary(verdict, counts, speedup, baseline),
         advice=_advice(verdict, now, counts),
         fallback=_fallback(now),
+        checkpoint=label_of("drafter_info", now.gauges),
+        swaps=swaps_in(now.counters),
+        learning=Learning.of(now.gauges, now.counters),
     )
 
 
@@ -180,8 +198,14 @@ def _summary(verdict: Verdict, counts: Counter[str], speedup: float | None, base
 
 def _advice(verdict: Verdict, now: Snapshot, counts: Counter[str]) -> str:
     auto, method = now.gauges.get("speculation_auto"), now.labels["method"]
+    state = label_of("learning_state", now.gauges)
     if not now.gauges.get("ready"):
         return "Wait until it is ready, or read its log."
+    if state == "failed":
+        return (
+            "The trainer failed. Read the cause in the gateway's log. "
+            "Serving goes on, and the trainer restarts by itself."
+        )
     if now.gauges.get("start_fallback"):
         return "Fix the error of the first start, or report it with the log. Then restart."
     if now.counters["policy_errors"] and not auto:
@@ -193,18 +217,36 @@ def _advice(verdict: Verdict, now: Snapshot, counts: Counter[str]) -> str:
     if verdict == "too little data":
         return "Send it traffic, and ask again."
     if method not in _TEXT_METHODS and _has_collapsed(counts):
+        if awaits_promotion(now.gauges, now.counters):
+            wait = f"No checkpoint has been promoted yet. {_while_learning(state)}"
+            return wait if auto else f"{wait} {_USE_AUTO}"
         return "The drafter is nearly always wrong. Run `draftgate check`, then `draftgate verify`."
+    learns = state not in (None, "off")
     if verdict == "gains":
-        return f"No change is needed. To compare other drafters, {_TUNE}."
+        return "No change is needed." + f" To compare other drafters, {_TUNE}." * (not learns)
     if not auto:
         low = counts["decode_tokens"] < _LOSING_TOKENS_PER_STEP * counts["decode_steps"]
         doubt = "With so few tokens per step, a gain is unlikely. " * (
             low and verdict == "unmeasured"
         )
-        return f"{doubt}Use `--spec-tokens auto`, which measures the gain and follows the load."
+        return f"{doubt}{_USE_AUTO}"
     if verdict == "unmeasured":
         return "Ask again after more traffic. `auto` times K=0 by itself."
-    return f"This drafter gains nothing at this load. To compare others and the baseline, {_TUNE}."
+    if learns:
+        return f"The drafter gains nothing at this load so far. {_while_learning(state)}"
+    # A gateway with no such series is too old to have the flag.
+    learn = "`serve --learn DIR` would train it on this traffic. "
+    learn *= state == "off" and method in _TRAINABLE_METHODS
+    compare = f"To compare others and the baseline, {_TUNE}."
+    return f"This drafter gains nothing at this load. {learn}{compare}"
+
+
+def _while_learning(state: str | None) -> str:
+    if state == "paused":
+        return f"The trainer has stopped gaining, so to compare other drafters, {_TUNE}."
+    if state == "following":
+        return "Another replica trains it, so ask that one."
+    return "It is still learning, so keep the traffic coming, and ask again later."
 
 
 def _has_collapsed(counts: Counter[str]) -> bool:

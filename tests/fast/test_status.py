@@ -1,11 +1,13 @@
 """`draftgate status`, on what the gateway's own metrics export."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, Response
 from prometheus_client import generate_latest
 
+from app.measure.smoke import _drafts
 from app.measure.status import Snapshot, assess
 from app.metrics import Counts, Metrics
 
@@ -109,3 +111,89 @@ def test_another_server_is_one_sentence(status, text, code, words):
     outcome = status([text], code=code)
     assert (outcome.code, outcome.out) == (1, "")
     assert words in outcome.err
+
+
+STATES = ("off", "starting", "following", "waiting", "training", "paused", "failed")
+
+
+def learning(state, swaps=None, lengths=None, share="NaN", **facts):
+    """The gateway's metrics, with these values in the series of swaps and of learning."""
+    lengths = dict.fromkeys(("first", "1d", "1h", "10m", "now"), "NaN") | (lengths or {})
+    families = {
+        "drafter_info": {'{checkpoint="0123456789ab"}': 1, '{checkpoint="ffffffffffff"}': 0},
+        "drafter_swaps_total": {f'{{outcome="{k}"}}': n for k, n in (swaps or {}).items()},
+        "learning_state": {f'{{state="{one}"}}': int(one == state) for one in STATES},
+        "learning_acceptance_length": {f'{{at="{at}"}}': n for at, n in lengths.items()},
+        "learning_share": {"": share},
+    }
+    lines = without_learning(exported(**facts)).splitlines()
+    for name, series in families.items():
+        lines.append(f"# TYPE draftgate_{name} {'counter' if 'total' in name else 'gauge'}")
+        lines += [f"draftgate_{name}{labels} {value}" for labels, value in series.items()]
+    return "\n".join([*lines, ""])
+
+
+def without_learning(text):
+    new = ("draftgate_learning_", "draftgate_drafter_")
+    return "".join(line for line in text.splitlines(True) if not any(n in line for n in new))
+
+
+def test_a_learning_gateway_shows_its_progress(status):
+    lengths = {"first": 1.02, "10m": 1.5, "now": 1.61}
+    text = learning("training", {"promoted": 3, "rolled_back": 1}, lengths, 0.094, speedup=1.5)
+    lines = status([text]).out.splitlines()
+    assert lines[0].endswith("K=3 (auto), checkpoint 0123456789ab")
+    assert lines[-4:-1] == [
+        "Learning: training. The trainer has taken 9.4% of the time.",
+        "Learnt:   acceptance length at first 1.02, 10 minutes ago 1.50, now 1.61",
+        "Swaps:    3 promoted, 1 rolled back",
+    ]
+    answer = json.loads(status([text], "--json").out)
+    assert answer["swaps"] == {"promoted": 3, "rejected": 0, "rolled_back": 1, "manual": 0}
+    assert answer["learning"]["acceptance_length"] == lengths | {"1d": None, "1h": None}
+
+
+def test_a_gateway_that_does_not_learn_shows_nothing_of_it(status):
+    old, new = without_learning(exported(speedup=1)), learning("off", speedup=1)
+    answers = [json.loads(status([text], "--json").out) for text in (old, new)]
+    assert [one["learning"] for one in answers] == [None, None]
+    assert [one["checkpoint"] for one in answers] == [None, "0123456789ab"]
+    assert ["--learn DIR" in one["advice"] for one in answers] == [False, True]
+    assert "--learn" not in status([learning("off", speedup=1, method="ngram")]).out
+    assert "Swaps" not in status([new]).out
+
+
+WRONG = {"speedup": 0.9, "accepted": 20}
+
+
+@pytest.mark.parametrize(
+    ("state", "swaps", "facts", "advice"),
+    [
+        ("failed", {}, {"speedup": 1.8}, "The trainer failed"),
+        ("failed", {}, {"steps": 5}, "The trainer failed"),
+        ("training", {"rejected": 2}, WRONG, "promoted yet. It is still learning"),
+        ("training", {"promoted": 1, "rolled_back": 1}, WRONG, "still learning"),
+        ("waiting", {}, WRONG | {"auto": False}, "later. Use `--spec-tokens auto`"),
+        ("training", {"promoted": 1}, WRONG, "nearly always wrong"),
+        ("training", {"manual": 1}, WRONG, "nearly always wrong"),
+        ("off", {}, WRONG, "nearly always wrong"),
+        ("training", {}, {"speedup": 1, "drafts": 20, "accepted": 60}, "still learning"),
+        ("following", {}, {"speedup": 1}, "Another replica"),
+        ("paused", {"promoted": 4}, {"speedup": 1}, "stopped gaining"),
+    ],
+)
+def test_the_advice_allows_for_learning(state, swaps, facts, advice):
+    assert advice in assess(Snapshot.parse(learning(state, swaps, **facts))).advice
+
+
+def test_a_promotion_before_the_watched_minute_still_counts():
+    earlier = learning("training", {"promoted": 1}, steps=0, drafts=0, accepted=0)
+    now = learning("training", {"promoted": 1}, **WRONG)
+    watched = assess(Snapshot.parse(now), Snapshot.parse(earlier))
+    assert (watched.swaps["promoted"], "always wrong" in watched.advice) == (1, True)
+
+
+@pytest.mark.parametrize(("swaps", "level"), [({}, "note"), ({"promoted": 1}, "failed")])
+def test_smoke_excuses_only_a_head_that_awaits_its_first_promotion(swaps, level):
+    run = SimpleNamespace(counters=SimpleNamespace(accepted=0, verified=64))
+    assert _drafts(run, learning("training", swaps)).level == level
