@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ..config import Deployment, load_deployment
-from ..config.export import drafter_settings, secrets_among, standalone
+from ..config.export import drafter_settings, secrets_among, standalone, without_learning
 from ..config.fit import refuse_near_misses
 from ..errors import UsageError
 from ..measure.launch.fit import with_method
@@ -30,7 +30,7 @@ def read_deployment(argv: Sequence[str], args: argparse.Namespace) -> tuple[Depl
         with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout.
             from ..engine.config.arguments import flags_as_options
 
-            among_flags, options = flags_as_options(given)
+            among_flags, options = flags_as_options(without_learning(given))
         model, engine = among_flags or model, engine | options
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from .deployment import Deployment, Drafter
+from .deployment import Deployment, Drafter, Server
 
 # The contents of a deployment file. Only what reads or writes a file should need this.
 Document = dict[str, Any]
@@ -59,6 +59,11 @@ def without_drafter(deployment: Deployment) -> Deployment:
     # vLLM refuses this option when there is no drafter.
     engine = {k: v for k, v in deployment.engine.items() if k != "per_request_spec_decode_metrics"}
     return deployment.model_copy(update={"drafter": Drafter(method="none"), "engine": engine})
+
+
+def without_learning(deployment: Deployment) -> Deployment:
+    settings = deployment.server.model_dump(exclude_unset=True, exclude={"learn"})
+    return deployment.model_copy(update={"server": Server.model_validate(settings)})
 
 
 def secrets_among(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,14 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+import drafters
+
+from ..errors import UsageError
 from .deployment import Deployment, Server
+from .export import without_learning
 from .file import read_file
 from .flags import split_flags
+from .layers import METHOD, PRESET, Layer, read_preset
 from .load import config_path
 
 # This replaces the key of the user's file. `serve` refuses it unless a real key overrides it.
@@ -36,11 +41,34 @@ def _no_higher(given: Any, own: Any) -> bool:
 _OPENS_NO_MORE: dict[str, Callable[[Any, Any], bool]] = {
     **dict.fromkeys(NEUTRAL, lambda _given, _own: True),
     **dict.fromkeys((*LIMITS, "record_sample_rate", "no_auth", "share_cache"), _no_higher),
+    "learn_share": _no_higher,
     **dict.fromkeys(("close_metrics", "close_adapters"), lambda given, _own: given is True),
     "host": lambda given, _own: given in ("127.0.0.1", "::1", "localhost"),
-    "record": lambda given, _own: given is None,
+    **dict.fromkeys(("record", "learn"), lambda given, _own: given is None),
     "api_key_file": lambda _given, own: own is None,
 }
+
+
+class LearningStart(BaseModel):
+    """The target and drafter that a file names. Its learning folder belongs to them."""
+
+    model: str | None = None
+    method: str | None = None
+    checkpoint: str | None = None
+
+    def is_kept_by(self, deployment: Deployment) -> bool:
+        drafter = deployment.drafter
+        method = drafter.method and drafters.find(drafter.method).name
+        if method in ("none", "ngram", "suffix"):
+            return False
+        if self.method and drafters.find(self.method).name != method:
+            return False
+        if self.model and self.model == drafter.model and not self.checkpoint:
+            return True  # The file's model is a drafter that names its target.
+        # A file that names no drafter starts a new head, and no written file does.
+        names_one = bool(self.method or self.checkpoint)
+        same_target = self.model in (None, deployment.model)
+        return names_one and same_target and self.checkpoint == drafter.model
 
 
 class OwnFile(BaseModel):
@@ -48,6 +76,8 @@ class OwnFile(BaseModel):
 
     server: dict[str, Any] = {}
     has_api_key: bool = False
+    # This is None unless the file has `learn`.
+    learning_start: LearningStart | None = None
 
     def confine(self, deployment: Deployment) -> Deployment:
         """Make a deployment, whose secrets have been removed, safe to write to a file."""
@@ -56,7 +86,14 @@ class OwnFile(BaseModel):
         server, engine = Server.model_validate(self.server | taken), deployment.engine
         if self.has_api_key and server.api_key_file is None:
             engine = engine | {"api_key": KEY_PLACEHOLDER}
-        return deployment.model_copy(update={"server": server, "engine": engine})
+        confined = deployment.model_copy(update={"server": server, "engine": engine})
+        return without_learning(confined) if self.drops_learning(deployment) else confined
+
+    def drops_learning(self, deployment: Deployment) -> bool:
+        """Whether `confine` leaves out the file's `learn`, as `serve` would refuse its folder."""
+        server, start = deployment.server, self.learning_start
+        turned_off = "learn" in server.model_fields_set and server.learn is None
+        return not (start is None or turned_off or start.is_kept_by(deployment))
 
     def left_out(self, deployment: Deployment) -> list[str]:
         """The server settings whose values `confine` does not take from `deployment`."""
@@ -75,11 +112,25 @@ def read_own_file(argv: Sequence[str], environ: Mapping[str, str]) -> OwnFile:
         return OwnFile()
     if not path.is_file():
         return OwnFile(has_api_key=True)  # A pipe cannot be read twice, and may have held a key.
-    settings = read_file(path).settings
+    file = read_file(path)
+    settings = file.settings
     server: dict[str, Any] = {}
     for key, setting in settings.items():
         if key[0] == "server":
             with contextlib.suppress(ValidationError):  # A flag or a variable has replaced it.
                 valid = Server.model_validate({key[1]: setting.value})
                 server |= valid.model_dump(mode="json", exclude_unset=True)
-    return OwnFile(server=server, has_api_key=("engine", "api_key") in settings)
+    return OwnFile(
+        server=server,
+        has_api_key=("engine", "api_key") in settings,
+        learning_start=_learning_start(file) if server.get("learn") else None,
+    )
+
+
+def _learning_start(file: Layer) -> LearningStart:
+    if PRESET in file.settings:
+        with contextlib.suppress(UsageError):  # A flag or a variable has replaced it.
+            file = file.over(read_preset(file.settings[PRESET]))
+    keys = {"model": ("model",), "method": METHOD, "checkpoint": ("drafter", "model")}
+    given = {name: file.settings[key].value for name, key in keys.items() if key in file.settings}
+    return LearningStart(**{name: str(value).strip() for name, value in given.items() if value})

@@ -16,6 +16,17 @@ def test_a_childs_file_neither_records_nor_opens_anything(tmp_path):
     assert yaml.safe_load((tmp_path / "log.yaml").read_text())["server"] == {"max_n": 3}
 
 
+def test_a_child_gets_no_learning_folder_from_its_file_or_a_variable(tmp_path):
+    folder, log = str(tmp_path / "learnt"), tmp_path / "log"
+    deployment = Deployment(model="m", server={"learn": folder, "learn_share": 0.5})
+    launcher = Launcher({}, {**ENVIRON, "DRAFTGATE_LEARN": folder}, 1, 1)
+    process = launcher._start(deployment, log, 0, {})
+    environ = psutil.Process(process.pid).environ()
+    _stop(process, log)
+    assert ("PATH" in environ, "DRAFTGATE_LEARN" in environ) == (True, False)
+    assert "server" not in yaml.safe_load((tmp_path / "log.yaml").read_text())
+
+
 def test_each_start_has_a_new_seed_and_the_same_file(tmp_path):
     deployment, log, seeds = Deployment(model="m", engine={"seed": 7}), tmp_path / "log", set()
     for _ in range(3):

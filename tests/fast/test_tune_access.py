@@ -7,6 +7,7 @@ import yaml
 
 from app.config import Deployment, load_deployment
 from app.config.deployment import Server
+from app.config.export import with_drafter
 from app.config.own_file import OwnFile, read_own_file
 from app.errors import UsageError
 from tests.fast.world import Drafting
@@ -80,6 +81,8 @@ NEUTRAL = {"port": 9, "skip_check": True, "log_format": "json"}
             OPEN | {"host": "::1", "record": None, "share_cache": False},
         ),
         ({"record": "a"}, {"record": "b", "record_max_bytes": 9}, {"record": "a"}),
+        ({}, {"learn": "a", "learn_share": 0.5}, {}),
+        ({"learn": "a"}, {"learn": "off", "learn_share": 0}, {"learn": None, "learn_share": 0}),
         ({"max_n": "many"}, {"max_n": 2}, {"max_n": 2}),
     ],
 )
@@ -101,3 +104,36 @@ def test_a_setting_that_is_added_later_stays_out(monkeypatch):
     deployment = Deployment(server=Later(open_door=True))
     assert not OwnFile().confine(deployment).server.open_door
     assert OwnFile(server={"open_door": True}).confine(deployment).server.open_door
+
+
+HEAD = {"method": "eagle3", "model": "head"}
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "winner", "kept"),
+    [
+        ({"model": "m", "drafter": HEAD}, [], {"num_speculative_tokens": 2}, True),
+        ({"model": "m", "drafter": HEAD}, ["--learn=other"], {}, True),
+        ({"model": "m", "drafter": {"model": "head"}}, [], HEAD, True),
+        ({"model": "m", "drafter": {"method": "mtp"}}, [], {}, True),
+        ({"preset": "qwen3-8b-dflash"}, [], {}, True),
+        ({"model": "head"}, ["m"], HEAD, True),
+        ({"model": "m", "drafter": HEAD}, [], {"model": "new"}, False),
+        ({"model": "m", "drafter": HEAD}, ["--spec-model=new"], {}, False),
+        ({"model": "m", "drafter": HEAD}, ["other-target"], {}, False),
+        ({"model": "m", "drafter": HEAD}, [], {"method": "ngram", "model": None}, False),
+        ({"model": "m"}, [], {"method": "none"}, False),
+        ({"model": "m"}, [], {"method": "mtp"}, False),
+    ],
+)
+def test_a_learning_folder_stays_only_with_its_own_drafter(write, own, flags, winner, kept):
+    argv = ["--config", write(yaml.safe_dump(own | {"server": {"learn": "learnt"}})), *flags]
+    deployment = with_drafter(load_deployment(argv, {}), **winner)
+    assert read_own_file(argv, {}).confine(deployment).server.learn == ("learnt" if kept else None)
+
+
+def test_a_winner_that_is_another_drafter_does_not_learn_and_says_so(quick, tune, write, tmp_path):
+    outcome = quick("--config", write(f"server: {{learn: {tmp_path / 'learnt'}}}", "own.yaml"))
+    assert (outcome.code, served(tune).server) == (0, Server())
+    assert "leaves out `learn`" in outcome.out
+    assert not (tmp_path / "learnt").exists()

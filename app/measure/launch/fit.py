@@ -7,12 +7,13 @@ from drafters.fit.check import Report
 from drafters.fit.lookup import mode
 
 from ...config import Deployment
-from ...config.export import with_drafter, with_engine
+from ...config.export import with_drafter, with_engine, without_learning
 from ...config.fit import check_here, refuse_misfit
 
 
 def check_fit(deployment: Deployment, secrets: Mapping[str, object]) -> Report:
-    return check_here(with_engine(deployment, secrets))
+    # A child never learns, so the rules and the memory of --learn do not apply to it.
+    return check_here(with_engine(without_learning(deployment), secrets))
 
 
 def require_fit(deployment: Deployment, secrets: Mapping[str, object]) -> None:

@@ -33,8 +33,8 @@ T = TypeVar("T")
 _STOP_SECONDS = 45
 # A child gets no option that begins like this, as it is reached on loopback with our own key.
 _ACCESS_OPTIONS = ("uds", "ssl_", "enable_ssl_", "api_key")
-# A child gets only these server settings. So it records nothing, and its deployment file, which
-# stays beside its log, exposes nothing to the network.
+# A child gets only these server settings. So it neither records nor learns, and its deployment
+# file, which stays beside its log, exposes nothing to the network.
 _INHERITED = {*NEUTRAL, *LIMITS}
 # How `draftgate serve` begins its last message when it exits with an error.
 _ERROR_PREFIX = "draftgate serve: "

@@ -264,6 +264,13 @@ class Results(BaseModel):
     drift: float | None = None
     recommendation: Recommendation | None = None
 
+    def winner(self) -> Deployment | None:
+        """The deployment that is recommended, before its K is set."""
+        if (chosen := self.recommendation) is None or chosen.tokens is None:
+            return None
+        deployments = {one.name: one.deployment for one in self.candidates}
+        return deployments.get(chosen.candidate or "", self.baseline)
+
     def counted_runs(self) -> list[Run]:
         """The runs of finished rounds. The rest have nothing that they can be compared with."""
         finished = {(n, repeat) for n, start in enumerate(self.starts) for repeat in start.rounds}

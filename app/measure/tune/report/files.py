@@ -12,11 +12,9 @@ from .text import withheld_notes
 
 
 def deployment_file(results: Results) -> str | None:
-    chosen = results.recommendation
-    if chosen is None or chosen.tokens is None:
+    chosen, winner = results.recommendation, results.winner()
+    if chosen is None or chosen.tokens is None or winner is None:
         return None
-    deployments = {one.name: one.deployment for one in results.candidates}
-    winner = deployments.get(chosen.candidate or "", results.baseline)
     notes = [f"Written by `draftgate tune`. {chosen.sentence}", *withheld_notes(results)]
     comments = [line for note in notes for line in textwrap.wrap(printable(note), 96)]
     deployment = results.own_file.confine(with_k(winner, chosen.tokens))

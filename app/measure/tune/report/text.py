@@ -81,6 +81,11 @@ def withheld_notes(results: Results) -> Iterator[str]:
             "deployment.yaml leaves out the settings that allow more than your own file does. Give "
             f"these again when you serve, if you want them: {', '.join(map(flag_of, left_out))}."
         )
+    if (winner := results.winner()) and results.own_file.drops_learning(winner):
+        yield (
+            "deployment.yaml leaves out `learn`, because your learning folder belongs to the "
+            "drafter of your own file, and this file changes the drafter."
+        )
 
 
 def _loss_notes(ranking: Ranking) -> Iterator[str]:
