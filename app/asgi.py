@@ -13,7 +13,8 @@ from .request_context import RequestContext
 
 # These routes answer while the model loads and while the gateway drains, and need no API key.
 PROBES = frozenset({"/health", "/ready", "/metrics"})
-ADMIN = "/admin/speculation"
+ADMIN, ADMIN_DRAFTER = "/admin/speculation", "/admin/drafter"
+ADMIN_ROUTES = frozenset({ADMIN, ADMIN_DRAFTER})
 ADAPTERS = frozenset({"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
 # The routes that generate, each with the fields of its body that may hold several prompts.
 PROMPT_FIELDS = {
@@ -44,8 +45,8 @@ def route_path(scope: Scope) -> str:
 
 
 def takes_a_slot(scope: Scope) -> bool:
-    """The admin route takes no slot in the queue, so that it answers when the queue is full."""
-    return scope["method"] not in ("GET", "HEAD") and route_path(scope) != ADMIN
+    """The admin routes take no slot in the queue, so that they answer when the queue is full."""
+    return scope["method"] not in ("GET", "HEAD") and route_path(scope) not in ADMIN_ROUTES
 
 
 def is_stream(start: Message) -> bool:

@@ -23,6 +23,8 @@ class EngineCounters(TypedDict):
     # How many steps ran at each K.
     steps: list[int]
     errors: int
+    # The drafter's own drafts that were verified, and those whose first token was accepted.
+    first_tokens: list[int]
     # The time of the steps that the speed-up estimate covers, and their estimated time at K=0.
     seconds: float
     seconds_at_zero: float

@@ -12,6 +12,7 @@ from app.errors import INTERRUPTED, DraftgateError
 from benchmarks import train, tune, verify
 from benchmarks.adaptive import parts
 from benchmarks.host import mock, scheduler
+from benchmarks.learning import cost, gain
 from benchmarks.lookup import parts as lookup
 from benchmarks.paired import parts as paired
 from benchmarks.paired.run import BASELINES
@@ -47,6 +48,9 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "verify": verify.measure,
     "train-head": train.head,
     "train-pair": train.pair,
+    "learn-head": gain.head,
+    "learn-cost": cost.measure,
+    "learn-pair": gain.pair,
 }
 
 
@@ -89,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--waves", type=int, choices=range(1, 100), default=1, metavar="N", help="N times the turns"
     )
+    add("--minutes", type=int, choices=range(1, 1441), metavar="N", help="of each traffic to learn")
     add("--rival", choices=BASELINES, action="append", help="compare auto only with these")
     add("--work", choices=PAIRED_WORKLOADS, action="append", help="on these, not on edits and chat")
     add("--folder", type=Path, help="add to the results that are there")

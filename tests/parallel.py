@@ -10,12 +10,20 @@ from tests.suites import module_of, parameters_of, slow_suite_of
 # The groups that share engines with a real model, by the fixture that their tests use.
 _BY_FIXTURE = {"steered": "steered", "plain": "fixed-k", "ngram": "fixed-k", "drafting": "fixed-k"}
 # In these modules, a test with none of those fixtures starts its own engines, so it is a group.
-_UNSHARED = ("test_tune", "test_train", "test_start_and_stop", "test_steering", "test_fallback")
+_UNSHARED = (
+    "test_tune",
+    "test_train",
+    "test_learning",
+    "test_start_and_stop",
+    "test_steering",
+    "test_fallback",
+)
 # Prefixes of the groups' names, the longest group first. Others follow, with tests/fast last.
 _FIRST = (
     "steered",
     "fixed-k",
     "qwen3",
+    "engine/test_learning",
     "engine/test_train",
     "engine/test_tune",
     "engine/test_gpu",

@@ -23,7 +23,7 @@ class Suite(NamedTuple):
 SLOW = {
     # Each trained method on tiny models. The case that stays is the one that a GPU runs.
     "methods": Suite(
-        sources=("app/speculation", "app/cpu", "app/patching", "drafters"),
+        sources=("app/speculation", "app/cpu", "app/patching", "app/swap", "drafters"),
         tests=("engine/test_methods", "engine/test_newest_release"),
         but=("engine/test_methods[eagle3 in the image]",),
     ),
@@ -76,6 +76,11 @@ SLOW = {
     "training": Suite(
         sources=("app/training", "app/recording"),
         tests=("engine/test_train",),
+    ),
+    # A new head's whole story stays in `make test`.
+    "learning": Suite(
+        sources=("app/learning", "app/swap", "app/training"),
+        tests=("engine/test_learning::test_each_method_learns_and_changes_no_answer",),
     ),
     # These need Prometheus and nginx, so `make test-deploy` runs them, not `make test-slow`.
     "deploy": Suite(

@@ -43,8 +43,16 @@ def run(argv: Sequence[str]) -> int:
     if not warning:  # The table of names does not cover an untested release.
         refuse_without_vllm(deployment, os.environ, release)
     read_admin_key(os.environ)
+    learning = None
+    if deployment.server.learn is not None:
+        from ..learning.plan import plan_learning  # Its imports would slow every other check.
+
+        learning = plan_learning(deployment)
+    deployment = learning.checkable if learning else deployment
     fit = fit_of(deployment, release)
     report = fit.on(args.platform)
+    if learning:
+        report.findings.append(Finding("ok", "learning", str(learning)))
     if warning:
         report.findings.append(Finding("warning", "version", warning))
     # This is only a warning, because a key is often given only to the container that serves.
@@ -56,6 +64,7 @@ def run(argv: Sequence[str]) -> int:
         # `serve` applies the rules for this machine, even if the report is for any hardware.
         report.findings.append(dry_start(deployment, fit.on(releases.installed_platform())))
     summary = _summary(report, args.platform, str(release))
+    summary["trainer_memory"] = learning and learning.needs and dataclasses.asdict(learning.needs)
     if args.json:
         print(json.dumps(summary, indent=2))
     else:

@@ -115,6 +115,7 @@ def run(argv: Sequence[str]) -> int:
     from ..engine.lifecycle.subprocesses import EngineProcesses
     from ..keys.file import read_key_file
     from ..keys.metrics_key import MetricsKeyFile
+    from ..learning.plan import begin, plan_learning
     from ..server.signals import Signals
     from .preflight import preflight
 
@@ -128,7 +129,9 @@ def run(argv: Sequence[str]) -> int:
             metrics_key.create()
             metrics_key.read()  # A mistake in it is reported now, and not at each scrape.
         require_vllm()
-        deployment = preflight(deployment)
+        if learning := plan_learning(deployment):
+            learning = begin(learning)
+        deployment = preflight(learning.deployment if learning else deployment)
 
         def start(fallback: "Fallback | None") -> None:
             # Closing this ends every process of the engine, so a second start has their memory.
@@ -137,7 +140,7 @@ def run(argv: Sequence[str]) -> int:
                 logger.info("Loading vLLM.")
                 from ..server.server import serve
 
-                serve(deployment, key_file, admin_key, processes, signals, fallback)
+                serve(deployment, key_file, admin_key, processes, signals, fallback, learning)
 
         try:
             start(None)

@@ -37,6 +37,8 @@ Limit = Annotated[Whole, Field(ge=1, le=2**40)]
 Size = Annotated[ByteSize, BeforeValidator(_not_boolean), Field(ge=1)]
 LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda name: fold(str(name)))]
 
+# With `--learn`, these methods need no checkpoint. The first is the default.
+NEW_HEADS = ("eagle3", "dflash", "dspark")
 MAX_STEERED_TOKENS = 128
 MAX_LOOKUP_TOKENS = 127
 _LOOKUPS = ("request", "shared", "off")
@@ -176,6 +178,8 @@ class Deployment(BaseModel):
     # `preflight` sets these two from the fit check.
     lengths: Lengths | None = Field(default=None, exclude=True)
     attention_backend: str | None = Field(default=None, exclude=True)
+    # With `--learn`, the device memory to keep free for the trainer. `learning.plan` sets it.
+    trainer_bytes: int | None = Field(default=None, exclude=True)
 
     @property
     def preset_tokens(self) -> int | None:

@@ -15,6 +15,10 @@ from .refused import refuse_near_misses as refuse_near_misses
 
 
 def fit_of(deployment: Deployment, release: Release) -> Fit:
+    return Fit(plan_of(deployment, release))
+
+
+def plan_of(deployment: Deployment, release: Release) -> Plan:
     if deployment.model is None:
         raise UsageError("No model was given. Put MODEL first, or use --config or --preset.")
     engine = engine_options(deployment, release)
@@ -26,7 +30,7 @@ def fit_of(deployment: Deployment, release: Release) -> Fit:
     if str(engine.get("hf_token")).lower() == "true":  # To vLLM, `true` means the stored token.
         del engine["hf_token"]
     drafter = deployment.drafter
-    plan = Plan(
+    return Plan(
         target=deployment.model,
         method=drafter.method,
         drafter=drafter.model,
@@ -37,7 +41,6 @@ def fit_of(deployment: Deployment, release: Release) -> Fit:
         environ={**deployment.environment, **os.environ},
         release=release,
     )
-    return Fit(plan)
 
 
 def check_here(deployment: Deployment) -> Report:

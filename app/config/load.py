@@ -13,7 +13,7 @@ from drafters.fit.features import NEEDS_DRAFTER
 
 from ..errors import UsageError
 from ..utils.text import nearest, suggest
-from .deployment import Deployment, Drafter, Server
+from .deployment import NEW_HEADS, Deployment, Drafter, Server
 from .file import read_file
 from .flags import CommandLine, split_flags
 from .keys import check_api_keys
@@ -101,6 +101,8 @@ def _check_drafter(deployment: Deployment) -> None:
             f"fixed at {k} ({deployment.origin('drafter', 'num_speculative_tokens')}). "
             "Raise max K, or set K to auto."
         )
+    if deployment.server.learn and method and find(method).name in NEW_HEADS:
+        return  # Such a head can begin from nothing.
     try:
         deployment.drafter.speculative_config()
     except DrafterError as error:

@@ -50,6 +50,19 @@ class CpuOrV1Platform(Platform):
         patches = HookSettings.required(config).worker_patches
         return "skip_drafter_v1" in patches or super().skips_drafter(config)
 
+    def swap_obstacle(self, config: VllmConfig) -> str | None:
+        if current_platform.is_cpu() and not config.model_config.enforce_eager:
+            return "on a CPU a compiled drafter keeps its packed weights (use --enforce-eager)"
+        return None
+
+    def _swap_patches(self, config: VllmConfig) -> Iterator[str]:
+        for name in super()._swap_patches(config):
+            if name == "swap" and current_platform.is_cpu():
+                yield "cpu_swap"
+            if name == "capture" and uses_v1_runner(config):
+                yield "capture_v1"
+            yield name
+
     def _scheduler_cls(self, config: VllmConfig) -> str:
         synchronous_cpu = current_platform.is_cpu() and not config.scheduler_config.async_scheduling
         if SteeringSettings.of(config) and (synchronous_cpu or uses_v1_runner(config)):

@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 import logging
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -29,13 +29,15 @@ from drafters.releases import untested
 from ..config import Deployment
 from ..config.fallback import DefaultsFailed, Fallback
 from ..errors import DraftgateError, RequestError, UsageError
-from ..metrics import Metrics, SpeculationMetrics
+from ..metrics import Metrics
 from ..patching.patch import usable
 from ..request_context import RequestContext
 from ..speculation.lookup.prediction import take_predictions
 from ..speculation.lookup.prediction_counts import receive_counts
+from ..speculation.lookup.request_args import Capture
 from ..speculation.scheduler_rpc import SchedulerRPC
 from ..speculation.settings import LookupSettings
+from ..swap.swapper import Swapper
 from .config.resolve import resolve_config
 from .frontend import request_errors
 from .frontend.client import Client
@@ -96,6 +98,7 @@ class Engine:
         self.model: str = (self._args.served_model_name or [self._args.model])[0]
         self.speculation = SchedulerRPC(resolved.steering, self.drafter.tokens, resolved.lookup)
         self.baseline = resolved.baseline
+        self.swapper = Swapper(self._config, self.drafter.method, self.speculation)
 
     @property
     def registry(self) -> CollectorRegistry:
@@ -113,6 +116,9 @@ class Engine:
     @property
     def stays_after_failure(self) -> bool:
         return bool(envs.VLLM_KEEP_ALIVE_ON_ENGINE_DEATH)
+
+    def capture_with(self, choose: Callable[[RequestContext, int], Capture | None]) -> None:
+        self._client.choose_capture = choose
 
     def attach(self, app: FastAPI) -> None:
         attach_routes(app, self._args)
@@ -152,7 +158,7 @@ class Engine:
         await self._load(metrics, processes)
         timeout = watchdog.warm_up_timeout(self._settings.stall_timeout)
         watching = asyncio.create_task(self.failure(processes, timeout))
-        preparing = asyncio.create_task(self._prepare(app, metrics.speculation))
+        preparing = asyncio.create_task(self._prepare(app, metrics))
         await asyncio.wait([watching, preparing], return_when=asyncio.FIRST_COMPLETED)
         if self.failed:
             failure = await watching
@@ -216,6 +222,7 @@ class Engine:
             raise DraftgateError(f"The engine did not start. {_with_hint(cause)}") from error
         if LookupSettings.of(self._config) is not None:
             receive_counts(self._client.engine_core)
+        self._client.stale_prefixes = self.swapper.stale_prefixes
         limit_prompt_size(self._client, self._settings.max_prompt_chars)
         divide_caches(self._client, self._settings.share_cache)
         usage.count_usage(
@@ -226,7 +233,7 @@ class Engine:
         if not (self._args.enable_log_requests or self._args.log_error_stack):
             log_redaction.withhold_request_text()
 
-    async def _prepare(self, app: FastAPI, metrics: SpeculationMetrics) -> None:
+    async def _prepare(self, app: FastAPI, metrics: Metrics) -> None:
         await self._client.reset_mm_cache()
         with explained():
             await init_app_state(self._client, app.state, self._args, TASKS)
@@ -240,13 +247,14 @@ class Engine:
         # vLLM's error handler would stop this server when the engine dies. `server` does that.
         app.state.server = SimpleNamespace()
         try:
-            await warm_up(self._client, self.speculation.widths)
-            await self.speculation.start(self._client, metrics)
+            await warm_up(self._client, self.speculation.widths, bool(self._settings.learn))
+            await self.speculation.start(self._client, metrics.speculation)
         except Exception as error:
             if not self.failed:
                 _vllm_logger.error("The warm-up failed.", exc_info=error)
             cause = cause_of(error.__cause__ or error)
             raise DraftgateError(f"The warm-up failed. {_with_hint(cause)}") from error
+        await self.swapper.start(metrics.learning)
         freeze_gc_heap()  # Else each full collection walks the objects of the start-up.
         envs.enable_envs_cache()  # Or each request would parse vLLM's variables again.
 

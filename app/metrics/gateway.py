@@ -8,6 +8,7 @@ from ..config.fallback import Fallback
 from ..errors import Reason
 from ..keys.metrics import KeyMetrics
 from ..utils import log_queue
+from .learning import LearningMetrics
 from .registry import Registry
 from .speculation import SpeculationMetrics
 
@@ -34,6 +35,8 @@ class Metrics:
             labels, tokens, window, max_k=max_k, baseline=baseline, max_width=max_width
         )
         self.registry.register(self.speculation)
+        self.learning = LearningMetrics(labels)
+        self.registry.register(self.learning)
         text = "Log lines that the API process dropped, for a slow reader or a full disk."
         self.registry.counter("log_dropped_lines", text, log_queue.dropped_lines)
 

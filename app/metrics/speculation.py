@@ -41,6 +41,7 @@ class SpeculationMetrics(Collector):
         self._sources = None if max_width is None else Sources()
         self._steps_by_k = [] if max_k is None else [0] * (max_k + 1)
         self._policy_errors = self._auto = 0
+        self._first_tokens: tuple[int, int] | None = None
         self._window = window
         self._clock = clock
         self._total = self._empty()
@@ -63,6 +64,8 @@ class SpeculationMetrics(Collector):
         self.tokens = max(engine["num_spec_tokens"] for engine in engines)
         self._auto = int(all(engine["auto"] for engine in engines))
         self._policy_errors = sum(engine["errors"] for engine in engines)
+        verified, accepted = zip(*(engine["first_tokens"] for engine in engines), strict=True)
+        self._first_tokens = sum(verified), sum(accepted)
         if lookups := [engine["lookup"] for engine in engines if "lookup" in engine]:
             self._sources = Sources.summed(lookups)
         steps = zip(*(engine["steps"] for engine in engines), strict=True)
@@ -81,6 +84,12 @@ class SpeculationMetrics(Collector):
             drafted=by_source(self._total.verified_tokens),
             accepted=by_source(self._total.accepted_tokens),
         )
+
+    @property
+    def first_tokens(self) -> tuple[int, int]:
+        """The drafter's own drafts that were verified, and those whose first token was accepted."""
+        verified, accepted = self._total.verified_by_position, self._total.accepted_by_position
+        return self._first_tokens or (sum(verified[:1]), sum(accepted[:1]))
 
     def recent(self) -> Counts:
         oldest = int(self._clock()) - self._window

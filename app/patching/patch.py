@@ -17,7 +17,7 @@ from .targets import NEWEST, OLDEST, Target, Version
 
 logger = logging.getLogger(__name__)
 
-Hook = Literal["scheduler", "speculator", "sampler"]
+Hook = Literal["scheduler", "worker", "speculator", "sampler"]
 
 
 @dataclass(frozen=True)

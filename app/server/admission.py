@@ -13,7 +13,7 @@ from ..asgi import PROBES, PROMPT_FIELDS, SHARE_KEY, context_of, route_path, tak
 from ..config.deployment import Server
 from ..errors import RequestError
 from ..keys.quota import count_of, estimate_tokens
-from ..recording.recorder import Recorder
+from ..recording.recorder import Recorder, allows_recording
 from ..request_context import RequestContext
 from .body import BodyReader, is_json
 
@@ -117,8 +117,9 @@ class CountSequences:
         ctx.prompts_left = prompts
         if isinstance(salt := body.get("cache_salt"), str):
             ctx.cache_salt = salt
+        ctx.may_record = allows_recording(request.headers)
         if self.recorder is not None:
-            self.recorder.begin(ctx, request.headers, raw)
+            self.recorder.begin(ctx, raw)
 
 
 def _count_prompts(prompts: object) -> int:

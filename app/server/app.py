@@ -12,7 +12,7 @@ from ..errors import RequestError
 from ..keys.access import Access, CheckKeys
 from ..metrics import Metrics
 from ..recording.recorder import Recorder
-from .admin import Speculation, attach_admin
+from .admin import Drafter, Speculation, attach_admin
 from .admission import AdmissionQueue, Admit, CountSequences
 from .body import BodyReader
 from .errors import Explainer, ShapeErrors
@@ -34,6 +34,8 @@ class Backend(Explainer, Protocol):
     def registry(self) -> CollectorRegistry: ...
     @property
     def speculation(self) -> Speculation: ...
+    @property
+    def swapper(self) -> Drafter: ...
     def attach(self, app: FastAPI) -> None: ...
 
 
@@ -79,7 +81,7 @@ def create_app(
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     if access.admins.keys:
-        attach_admin(app, backend.speculation)
+        attach_admin(app, backend.speculation, backend.swapper)
     metrics.requests.ready.set_function(lambda: not_ready_error() is None)
     metrics.requests.queue_length.set_function(lambda: queue.length)
     metrics.requests.queue_limit.set(queue.limit)

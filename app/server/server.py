@@ -24,6 +24,8 @@ from ..keys.access import Access
 from ..keys.file import KeyFile
 from ..keys.metrics_key import MetricsKeyFile
 from ..keys.ring import KeyFileWatcher, KeyRing
+from ..learning.plan import LearningPlan
+from ..learning.supervisor import Supervisor
 from ..metrics import Metrics
 from ..recording.recorder import Recorder
 from ..recording.writer import RecordWriter
@@ -58,6 +60,7 @@ class _Gateway:
         engine: Engine,
         key_file: KeyFile | None,
         admin_key: str | None,
+        learning: LearningPlan | None = None,
     ) -> None:
         settings, drafter = deployment.server, engine.drafter
         self._engine = engine
@@ -73,13 +76,14 @@ class _Gateway:
         )
         registry = self._metrics.registry
         self._metrics.export_fallback(engine.fallback)
+        self._learning = learning and Supervisor(learning, engine, self._metrics)
         ring = KeyRing(engine.front_end.api_keys, admin_key, engine.front_end.has_priorities)
         # These run in threads of their own, from before the first request to after the last.
         self._threads: list[KeyFileWatcher | RecordWriter] = []
         if key_file is not None:
             ring.load(key_file)
             self._threads.append(KeyFileWatcher(key_file, ring, registry))
-        if recorder := Recorder.from_settings(settings, registry):
+        if recorder := Recorder.from_settings(settings, self._metrics):
             self._threads.append(recorder.writer)
         access = Access(settings, ring, admin_key, MetricsKeyFile.named_in(os.environ))
         self._has_keys = access.needs_key
@@ -109,7 +113,10 @@ class _Gateway:
         listening = asyncio.create_task(self._http.serve([self._engine.socket]))
         try:
             await self._engine.start(self._app, self._metrics, processes)
-            async with self._engine.housekeeping(self._app, self._http.config.ssl):
+            async with (
+                self._engine.housekeeping(self._app, self._http.config.ssl),
+                self._learning.running() if self._learning else contextlib.nullcontext(),
+            ):
                 await self._serve(processes, signals)
         finally:
             self._http.should_exit = True
@@ -199,7 +206,9 @@ def serve(
     processes: EngineProcesses,
     signals: Signals,
     fallback: Fallback | None,
+    learning: LearningPlan | None,
 ) -> None:
     with contextlib.closing(Engine(deployment, admin_key is not None, fallback=fallback)) as engine:
         sys.set_int_max_str_digits(_MAX_DIGITS)
-        uvloop.run(_Gateway(deployment, engine, key_file, admin_key).run(processes, signals))
+        gateway = _Gateway(deployment, engine, key_file, admin_key, learning)
+        uvloop.run(gateway.run(processes, signals))

@@ -31,11 +31,13 @@ class ReportingScheduler(_Base):
 
     def __new__(cls, *, vllm_config: VllmConfig, **_: Any) -> Self:
         """Extend the scheduler that would have run: the user's, or one of vLLM's two."""
-        if (name := HookSettings.required(vllm_config).scheduler_cls) is not None:
+        hooks = HookSettings.required(vllm_config)
+        if (name := hooks.scheduler_cls) is not None:
             chosen = resolve_obj_by_qualname(name)
         else:
             chosen = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-        scheduler: Self = super().__new__(extend(chosen, cls))
+        mixins = map(resolve_obj_by_qualname, hooks.scheduler_mixins)
+        scheduler: Self = super().__new__(extend(chosen, *mixins, cls))
         return scheduler
 
     def __init__(self, **options: Any) -> None:

@@ -18,7 +18,7 @@ from ..patching.patch import Patch, usable
 from .config.graphs import has_decode_graphs
 from .config.vllm_config import SteeredConfig
 from .patches import PATCHES
-from .settings import HookSettings, LookupSettings, SteeringSettings
+from .settings import HookSettings, LookupSettings, SteeringSettings, SwapSettings
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +40,12 @@ class Platform:
     def install(self, config: VllmConfig) -> None:
         """Name our scheduler and our worker in the finished config, where it needs them."""
         scheduler, parallel = config.scheduler_config, config.parallel_config
-        patches = usable(self.patches[name] for name in self._worker_patches(config))
+        wanted = (*self._worker_patches(config), *self._swap_patches(config))
+        patches = usable(self.patches[name] for name in wanted)
         names = [patch.name for patch in patches]
-        HookSettings(parallel.worker_cls, scheduler.scheduler_cls, names).store(config)
+        for_scheduler = usable([PATCHES["renew_prefixes"]]) if "swap" in names else []
+        mixins = [f"{PACKAGE}.{patch.code}" for patch in for_scheduler]
+        HookSettings(parallel.worker_cls, scheduler.scheduler_cls, names, mixins).store(config)
         if names:
             logger.info("Changes to vLLM's workers: %s.", ", ".join(names))
             parallel.worker_cls = f"{PACKAGE}.speculation.worker.worker.Worker"
@@ -53,6 +56,10 @@ class Platform:
     def skips_drafter(self, config: VllmConfig) -> bool:
         """Whether the drafter does not run at all at K=0. Call this after `install`."""
         return "skip_drafter_gemma4" in HookSettings.required(config).worker_patches
+
+    def swap_obstacle(self, config: VllmConfig) -> str | None:
+        """Why this platform cannot swap the drafter, as a clause that follows "because"."""
+        return None
 
     def _scheduler_cls(self, config: VllmConfig) -> str:
         if SteeringSettings.of(config) is None:
@@ -83,6 +90,12 @@ class Platform:
             if config.model_config.is_hybrid or config.model_config.is_attention_free:
                 yield "mamba_widths"
 
+    def _swap_patches(self, config: VllmConfig) -> Iterator[str]:
+        if (settings := SwapSettings.of(config)) is not None:
+            yield "swap"
+            if settings.trainer_bytes is not None:
+                yield "capture"
+
 
 def current() -> Platform:
     if current_platform.is_cpu() or RELEASE.has_v1_runner:
@@ -90,6 +103,12 @@ def current() -> Platform:
 
         return CpuOrV1Platform()
     return Platform()
+
+
+def has_drafter_weights(config: VllmConfig) -> bool:
+    """n-gram and suffix have the target's config in the place of a drafter's."""
+    drafter = getattr(config.speculative_config, "draft_model_config", None)
+    return drafter is not None and drafter is not config.model_config
 
 
 def has_cacheless_drafter(config: VllmConfig) -> bool:

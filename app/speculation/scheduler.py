@@ -46,6 +46,10 @@ class SteeredScheduler(ReportingScheduler, Scheduler):
         self._controller.steering.pin(k)
         return self.counters()
 
+    def expect_acceptance(self, first_rate: float | None) -> None:
+        assert self._controller is not None
+        self._controller.steering.policy.expect_acceptance(first_rate)
+
     def counters(self) -> EngineCounters:
         assert self._controller is not None
         counters = self._controller.steering.counters()
@@ -117,11 +121,11 @@ class SteeredAsyncScheduler(SteeredScheduler, AsyncScheduler):
 def _expose(name: str) -> None:
     """vLLM's utility RPC lets the front end call a method of `EngineCore` between two steps."""
 
-    def call(core: EngineCore, *args: int | None) -> Any:
+    def call(core: EngineCore, *args: float | None) -> Any:
         return getattr(core.scheduler, name)(*args)
 
     setattr(EngineCore, f"draftgate_{name}", call)
 
 
-for _name in ("warm_up", "pin", "counters", "describe"):
+for _name in ("warm_up", "pin", "expect_acceptance", "counters", "describe"):
     _expose(_name)

@@ -1,4 +1,4 @@
-"""Start, pin and read the steering in every engine core, from the API process."""
+"""From the API process, start, pin and read every engine core's steering, or call its workers."""
 
 import asyncio
 from dataclasses import asdict
@@ -15,7 +15,7 @@ from .settings import LookupSettings, SteeringSettings
 
 _POLL_SECONDS = 0.5
 # The methods of `SteeredScheduler` that are called from here.
-_Method = Literal["pin", "counters", "describe"]
+_Method = Literal["pin", "expect_acceptance", "counters", "describe"]
 
 
 class SchedulerRPC:
@@ -95,6 +95,18 @@ class SchedulerRPC:
             await self._record("pin", num_spec_tokens)
             self._setting = "auto" if num_spec_tokens is None else num_spec_tokens
 
+    async def expect_acceptance(self, first_rate: float | None) -> None:
+        """Tell the policy that the drafter has new weights, and their acceptance rate if known."""
+        if isinstance(self._plan, SteeringSettings):
+            await self._call("expect_acceptance", first_rate)
+            await self._record("counters")
+
+    async def call_workers(self, method: str, *args: object) -> list[Any]:
+        """Returns the answer of each worker. vLLM's own call gives only one engine core's."""
+        call = self._client.engine_core.call_utility_all_async
+        engines = await call("collective_rpc", f"draftgate_{method}", None, args, None)
+        return [answer for workers in engines for answer in workers]
+
     def _describe_lookup(self, engines: list[dict[str, Any]]) -> dict[str, Any]:
         lookup, sources = self._lookup, self._metrics.sources if self._metrics else Sources()
         if isinstance(lookup, NoLookup):
@@ -117,6 +129,6 @@ class SchedulerRPC:
         if self._metrics is not None:
             self._metrics.record_steering(engines)
 
-    async def _call(self, method: _Method, *args: int | None) -> Any:
+    async def _call(self, method: _Method, *args: float | None) -> Any:
         """Returns a list with the answer of each engine core."""
         return await self._client.engine_core.call_utility_all_async(f"draftgate_{method}", *args)

@@ -40,6 +40,8 @@ class HookSettings(_Settings):
     scheduler_cls: str | None = None
     # The names of the patches that each worker applies.
     worker_patches: Sequence[str] = ()
+    # The dotted names of further classes that go in front of the scheduler.
+    scheduler_mixins: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -66,3 +68,11 @@ class LookupSettings(_Settings):
     drafts_a_block: bool = False
     # The most tokens that a step may have and still run as a CUDA graph. None with no graphs.
     graph_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class SwapSettings(_Settings):
+    """It is stored only if the drafter's weights may be replaced."""
+
+    # The device memory to keep free for the trainer of `--learn`. None if there is no trainer.
+    trainer_bytes: int | None = None

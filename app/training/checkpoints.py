@@ -2,26 +2,23 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import drafters
 from drafters.checkpoint.checkpoint import load_checkpoint
-from drafters.checkpoint.hub_errors import hub_refusal
 from drafters.checkpoint.source import Broken, Folder, Unreadable
 
 from ..config import Deployment
 from ..config.deployment import Drafter
 from ..config.export import without_drafter
-from ..errors import DraftgateError, UsageError
+from ..errors import UsageError
 from ..measure.launch.fit import check_fit, require_fit
+from ..utils.hub import local_folder
 from ..utils.text import printable, suggest
 from .folder import Record
 from .trainer.job import Models
 
 METHODS = ("eagle3", "dflash", "dspark", "mtp", "draft-model")
-# Only these are downloaded, since a repository may also hold copies in ONNX and other formats.
-_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,9 @@ def fetch_models(record: Record, engine: Mapping[str, Any]) -> Models:
     return Models(
         method=record.options.method,
         target_name=record.data.model,
-        target=_local_folder(record.data.model, revision=engine.get("revision"), **hub),
+        target=local_folder(record.data.model, revision=engine.get("revision"), **hub),
         start_name=start_from,
-        start_from=_local_folder(start_from, **hub) if start_from else None,
+        start_from=local_folder(start_from, **hub) if start_from else None,
         trust_remote_code=bool(engine.get("trust_remote_code")),
     )
 
@@ -88,18 +85,3 @@ def identify_target(models: Models, base: Deployment) -> TargetIdentity:
     served = base.engine.get("served_model_name") or []
     names = [models.target_name, *([served] if isinstance(served, str) else served)]
     return TargetIdentity(names, vocabulary or 1 << 31)
-
-
-def _local_folder(name: str, **hub_options: str | None) -> Path:
-    if Path(name).is_dir():
-        return Path(name).absolute()
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=_FILES, **hub_options))
-        if not any(folder.glob("*.safetensors")):  # The EAGLE authors' checkpoints have none.
-            snapshot_download(name, allow_patterns=["pytorch_model*"], **hub_options)
-    except Exception as error:  # Its type depends on the hub client's HTTP library.
-        otherwise = f"Cannot download {name} ({type(error).__name__}). Check the network and disk."
-        raise DraftgateError(printable(hub_refusal(name, error) or otherwise)) from error
-    return folder

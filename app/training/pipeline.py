@@ -84,6 +84,7 @@ class Pipeline:
         record.estimate, skip_check = run_to_end(trainer.estimate(job)), self.base.server.skip_check
         resources = allot(record.estimate, work, self.processes, self.max_cache_bytes, skip_check)
         record.processes = resources.processes
+        job.models.has_hidden_states = record.estimate.target_bytes > 0
         job.max_cache_bytes, job.spread = resources.cache_bytes, resources.spread
         logger.info("%s", resources.description)
 

@@ -41,7 +41,7 @@ def allot(
         raise MisfitError(
             f"Training on {where} needs {needs}, {_size(estimate.target_bytes)} of it for the "
             f"target, and {_size(estimate.free_bytes)} is free. Stop what else runs there, lower "
-            "--max-length, or use --method draft-model, which does not load the target."
+            "--max-length, or use --method draft-model, which can do without the target."
         )
     if not skip_check and estimate.state_bytes > disk:
         raise MisfitError(

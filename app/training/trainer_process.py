@@ -54,22 +54,27 @@ class Trainer:
         write_text(job.work / JOB, job.model_dump_json())
         torchrun = [*_TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m"]
         command = [str(self.python), "-m", *(torchrun if processes > 1 else ())]
-        threads = {"OMP_NUM_THREADS": str(max(1, hardware.cores() // processes))}
-        own = {
-            # On a GPU, speculators would compile its models again for each length of batch.
-            "TORCHDYNAMO_DISABLE": "1",
-            "PYTHONSAFEPATH": "1",  # Otherwise a local `drafters` folder would shadow ours.
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        }
         with log.open("wb") as output:
             return subprocess.Popen(
                 [*command, f"{PACKAGE}.training.trainer", task, str(job.work / JOB)],
-                env=threads | dict(self.environ) | own,
+                env=variables(self.environ, processes),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
+
+
+def variables(environ: Mapping[str, str], processes: int = 1) -> dict[str, str]:
+    """The environment of a trainer's process."""
+    threads = {"OMP_NUM_THREADS": str(max(1, hardware.cores() // processes))}
+    own = {
+        # On a GPU, speculators would compile its models again for each length of batch.
+        "TORCHDYNAMO_DISABLE": "1",
+        "PYTHONSAFEPATH": "1",  # Otherwise a local `drafters` folder would shadow ours.
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+    return threads | dict(environ) | own
 
 
 def _stop(process: subprocess.Popen[bytes], saves: bool) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from drafters.base import Method
-from drafters.checkpoint.checkpoint import Checkpoint
+from drafters.checkpoint.checkpoint import HfConfig
 from drafters.checkpoint.source import Unreadable
 from drafters.fit import heads, native
 from drafters.fit.pair import Pair
@@ -38,12 +38,12 @@ def memory_of(pair: Pair, method: Method) -> Memory | None:
         stored_size = 4 if drafter.get("dtype", "torch_dtype") == "float32" else 2
         if stored:
             return Memory(stored * size // stored_size, "headers", cache)
-    values = layers * _layer_values(drafter) + _outer_values(pair, drafter.hidden_size, is_head)
+    values = layers * layer_values(drafter) + _outer_values(pair, drafter.hidden_size, is_head)
     quantized = drafter.section("quantization_config")
     return Memory(values * (1 if quantized else size), "config", cache)
 
 
-def _cache_values(checkpoint: Checkpoint) -> int:
+def _cache_values(checkpoint: HfConfig) -> int:
     """The KV cache's values for one token in one layer. MLA keeps one short vector."""
     if rank := checkpoint.number("kv_lora_rank"):
         return rank + (checkpoint.number("qk_rope_head_dim") or 0)
@@ -51,7 +51,7 @@ def _cache_values(checkpoint: Checkpoint) -> int:
     return 2 * count * checkpoint.head_size
 
 
-def _layer_values(checkpoint: Checkpoint) -> int:
+def layer_values(checkpoint: HfConfig) -> int:
     queries = (checkpoint.number("num_attention_heads") or 1) * checkpoint.head_size
     experts = checkpoint.number("n_routed_experts", "num_experts", "num_local_experts")
     inner = checkpoint.number("intermediate_size") or 0

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.engine import swaps
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import KEY, REASONING, TARGET
 from tests.engine.test_options import SEEDED, THINKING, thinking
@@ -257,3 +258,19 @@ def test_an_error_turns_the_lookup_off_and_the_drafter_goes_on(gateway, plain):
     assert engine["mode"] != "fallback"
     assert "ZeroDivisionError" in engine["lookup"]["reason"]
     assert "The lookup failed" in gateway.log
+
+
+@pytest.mark.parametrize("drafter", ["draft-model"])
+def test_a_swap_renews_a_draft_models_tied_head_and_its_8_bit_copy(gateway, real_model, tmp_path):
+    other = swaps.scrambled(real_model, tmp_path / "other")
+    (notes,) = swaps.assert_swaps_change_only_the_drafter(
+        gateway, real_model, other, lambda: gateway.tokens(STORY, 6)
+    )
+    assert "8 bits" in notes["after"]["drafter"]
+
+
+@on_ngram
+def test_a_drafter_with_no_weights_has_no_swap(gateway):
+    response = swaps.put(gateway, model=TARGET)
+    assert (response.status_code, "ngram has no weights" in response.text) == (409, True)
+    assert swaps.shown(gateway)["checkpoint"] is None

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
+import torch
 import yaml
 
-from app.measure.gpu_test.offline.tiny_models import PAIRS
+from app.measure.gpu_test.offline.tiny_models import PAIRS, TOKENS, WIDTH
 from drafters.releases import RELEASES, installed_version, nearest_release
 from testkit.h100.install import IMAGE_VERSION
 from tests.checkpoints import write_checkpoints
-from tests.engine import lookups, options
+from tests.engine import lookups, options, swaps
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import KEY, Reference, assert_gauges_agree_with_vllm, eventually, moving
 from tests.engine.releases import AS_ON_GPU, on_v2, sources
@@ -255,6 +256,48 @@ def test_at_k_0_a_drafter_runs_only_if_it_has_a_cache_to_fill(gateway, case):
     # From vLLM 0.34, a block drafter fills its cache without running its layers.
     skips = method in ("dflash", "dspark") and release_of(case).number >= (0, 34)
     assert (at_zero < at_one) == (method == "gemma4-mtp" or skips)
+
+
+def test_a_swap_under_load_changes_every_weight_of_the_drafter_and_no_token(
+    gateway, checkpoints, case, tmp_path
+):
+    target, model = PAIRS[method_of(case)]
+    original = checkpoints / (model or target)
+    # An MTP checkpoint's copies of the target's embedding and head are scrambled too.
+    other = swaps.scrambled(original, tmp_path / "other")
+
+    def ask():
+        seeded = gateway.tokens(PROMPTS[1], 8, temperature=0.8, seed=5)
+        return gateway.tokens(PROMPTS[:2], 12), seeded
+
+    swaps.assert_swaps_change_only_the_drafter(gateway, original, other, ask)
+
+
+@thorough
+def test_a_checkpoint_that_does_not_fit_is_refused_and_the_old_weights_serve(
+    started, checkpoints, tmp_path
+):
+    original, before = checkpoints / "eagle3", swaps.shown(started)
+    cut = swaps.edited(original, tmp_path / "cut", lambda tensors: None) / "model.safetensors"
+    cut.write_bytes(cut.read_bytes()[:-1000])
+    embedding = {"embed_tokens.weight": torch.ones(TOKENS, WIDTH)}
+    edits = {
+        "has its own embed_tokens": lambda tensors: tensors.update(embedding),
+        "lacks lm_head": lambda tensors: tensors.pop("lm_head.weight"),
+        "lacks the tensor fc.weight": lambda tensors: tensors.pop("fc.weight"),
+    }
+    causes = {cause: swaps.edited(original, tmp_path / cause, edits[cause]) for cause in edits}
+    causes |= {"shorter than its header": cut.parent, "does not exist": tmp_path / "nowhere"}
+    causes["its method is dflash"] = checkpoints / "dflash"
+    for cause, checkpoint in causes.items():
+        with started.fault("note-tensors"):
+            response = swaps.put(started, model=str(checkpoint))
+        assert response.status_code == 400
+        assert cause in response.json()["error"]["message"]
+        if cause in list(edits)[:2]:  # Only a worker can find these two.
+            assert [notes["after"] == notes["before"] for notes in swaps.noted(started)] == [True]
+    assert swaps.shown(started) == before
+    assert started.total("draftgate_drafter_swaps_total", outcome="rejected") == len(causes)
 
 
 @thorough

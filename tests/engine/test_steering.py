@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from tests.checkpoints import write_checkpoints
+from tests.engine import swaps
 from tests.engine.distribution import FALSE_ALARM, p_value
 from tests.engine.gateway import (
     ADMIN_KEY,
@@ -210,3 +211,19 @@ def test_a_draft_model_follows_k_on_the_v2_runner(tmp_path):
         assert drafter_passes < 2 * target_passes
         assert gateway.pin(0)["baseline"] == "k0_drafter_running"
         assert gateway.tokens(["abcd", "Hello there"], 20) == tokens
+
+
+def test_after_a_swap_a_cached_prefix_gets_the_new_drafters_keys(gateway, real_model, tmp_path):
+    """The target drafts for itself, so it is always right unless its cache is another's."""
+    gateway.pin(3)
+    other, prompt = swaps.scrambled(real_model, tmp_path / "other"), f"A new list. {LONG}"
+    swaps.put(gateway, model=str(other)).raise_for_status()
+    try:
+        expected = gateway.tokens(prompt, 13)
+    finally:
+        swaps.put(gateway, undo=True).raise_for_status()
+    for is_cached in (False, True):
+        with growth(gateway) as grown:
+            assert gateway.tokens(prompt, 13) == expected
+        assert (grown["hits"] > 0) == is_cached
+        assert grown["accepted_tokens"] == grown["verified_tokens"] > 0

@@ -4,7 +4,7 @@ import pytest
 
 from testkit.h100.install import IMAGE_VERSION
 from tests.checkpoints import write_checkpoints
-from tests.engine import lookups
+from tests.engine import lookups, swaps
 from tests.engine.gateway import moving, serving
 from tests.engine.releases import AS_ON_GPU, on_v2, sources
 from tests.support import DRAFTGATE, ENVIRON
@@ -39,6 +39,21 @@ def test_both_ranks_verify_the_lookups_drafts(gateway, undrafted):
     alone, predicted = lookups.predict(gateway)
     assert alone.tokens == predicted.tokens == undrafted
     assert alone.accepted["model"] > 0 < predicted.accepted["prediction"]
+    assert_the_ranks_had_the_same_drafts(gateway)
+
+
+def test_both_ranks_take_a_swap_or_neither_does(gateway, undrafted):
+    folder = gateway.server.log.parent
+    other = swaps.scrambled(folder / "eagle", folder / "other")
+    with gateway.fault("note-tensors"), gateway.fault("fail-swap-on-rank-1"):
+        assert swaps.put(gateway, model=str(other)).status_code == 400
+    assert [notes["after"] == notes["before"] for notes in swaps.noted(gateway)] == [True, True]
+
+    def ask():
+        assert gateway.tokens(lookups.PROMPT, 12) == [undrafted[:12]]
+
+    ranks = swaps.assert_swaps_change_only_the_drafter(gateway, folder / "eagle", other, ask)
+    assert len(ranks) == 2
     assert_the_ranks_had_the_same_drafts(gateway)
 
 

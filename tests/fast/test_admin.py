@@ -21,9 +21,19 @@ class Speculation:
         self.pinned = tokens
 
 
+class Drafter:
+    chosen = "untouched"
+
+    def describe(self):
+        return {"chosen": self.chosen}
+
+    async def set_by_operator(self, name):
+        self.chosen = name
+
+
 def connected(keys=(), admin_key="admin"):
     backend = Backend()
-    backend.speculation = Speculation()
+    backend.speculation, backend.swapper = Speculation(), Drafter()
     return connect(backend, keys, admin_key)
 
 
@@ -80,3 +90,23 @@ def test_a_wrong_body_changes_nothing_and_says_what_to_send(body):
     assert response.status_code == 400
     assert '{"num_speculative_tokens": N}' in response.json()["error"]["message"]
     assert client.get(ROUTE, headers=ADMIN).json() == {"pinned": "untouched"}
+
+
+def test_only_the_admin_key_and_a_clear_body_swap_the_drafter():
+    client, route = connected(["client"]), "/admin/drafter"
+    assert (
+        client.put(route, json={"model": "x"}, headers={"x-api-key": "client"}).status_code == 401
+    )
+    for body in (
+        {},
+        [],
+        {"model": " "},
+        {"model": 1},
+        {"undo": False},
+        {"model": "x", "undo": True},
+    ):
+        response = client.put(route, json=body, headers=ADMIN)
+        assert (response.status_code, "Send only" in response.text) == (400, True)
+    assert client.get(route, headers=ADMIN).json() == {"chosen": "untouched"}
+    assert client.put(route, content='{"model": "x"}', headers=ADMIN).json() == {"chosen": "x"}
+    assert client.put(route, json={"undo": True}, headers=ADMIN).json() == {"chosen": None}

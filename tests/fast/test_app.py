@@ -24,7 +24,7 @@ from tests.support import Scrape
 
 class Backend:
     failed = False
-    speculation = None
+    speculation = swapper = None
     registry = CollectorRegistry()
 
     def __init__(self, **options):

@@ -19,10 +19,10 @@ from starlette.datastructures import Headers
 from app.config import load_deployment
 from app.config.deployment import Server
 from app.errors import UsageError
-from app.metrics.registry import Registry
+from app.metrics import Metrics
 from app.recording import writer as writing
 from app.recording.format import OWN_FILE, Transcript, encode, new_file_name
-from app.recording.recorder import HEADER, Recorder
+from app.recording.recorder import HEADER, Recorder, allows_recording
 from app.recording.writer import RecordWriter
 from app.request_context import RequestContext
 from tests.support import ROOT, Scrape
@@ -279,15 +279,15 @@ def test_a_disk_that_hangs_blocks_no_request_and_holds_bounded_memory(start, mon
 
 
 def test_the_records_that_are_written_and_dropped_are_exported(tmp_path):
-    registry = Registry({"model": "m"})
-    assert Recorder.from_settings(Server(), registry) is None
+    metrics = Metrics("m", "none", 0, 60)
+    assert Recorder.from_settings(Server(), metrics) is None
     settings = Server(record=str(tmp_path), record_max_bytes=1 << 20)
-    writer = Recorder.from_settings(settings, registry).writer
+    writer = Recorder.from_settings(settings, metrics).writer
     writer.start()
     for text in ("a", "b", "x" * (2 << 20)):
         writer.put(transcript(text), {})
     writer.close()
-    seen = Scrape(generate_latest(registry).decode())
+    seen = Scrape(generate_latest(metrics.registry).decode())
     assert seen.value("draftgate_records_total", model="m") == 2
     assert seen.values("draftgate_records_dropped_total") == [0, 1, 0]
 
@@ -314,9 +314,12 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path, start):
 )
 def test_the_rate_and_the_header_choose_the_requests(header, rate, least, most):
     random.seed(0)
-    recorder, contexts = Recorder(None, rate, "m"), [RequestContext("id") for _ in range(400)]
+    recorder, contexts = Recorder(None, rate, "m", None), [RequestContext("id") for _ in range(400)]
     for ctx in contexts:
-        recorder.begin(ctx, Headers(raw=[(HEADER.encode(), v.encode()) for v in header]), b"{}")
+        ctx.may_record = allows_recording(
+            Headers(raw=[(HEADER.encode(), v.encode()) for v in header])
+        )
+        recorder.begin(ctx, b"{}")
     assert least <= sum(ctx.transcript is not None for ctx in contexts) <= most
 
 

@@ -29,6 +29,18 @@ class QuickLlama:
         """`weights` are those of each linear layer, as they were before vLLM packed them."""
         self._model = body = model.model
         self._forward, self._compute_logits = model.forward, model.compute_logits
+        self._epsilon, self._vocabulary = float(body.norm.variance_epsilon), model.config.vocab_size
+        first = body.layers[0].self_attn
+        self._rotary, self._sizes = first.rotary_emb, (first.q_size, first.kv_size, first.kv_size)
+        plain = self._rotary.cos_sin_cache.shape[1] == first.head_dim and self._rotary.is_neox_style
+        if not plain or hasattr(model.config, "logit_scale"):
+            raise ValueError("The 8-bit kernels lack this Llama's rotary embedding or logit scale.")
+        self._head_layer = model.lm_head
+        self.quantize(weights)
+
+    def quantize(self, weights: Mapping[torch.nn.Module, torch.Tensor]) -> None:
+        """Call this again whenever the model's weights have changed."""
+        body = self._model
         self._layers = [
             _LlamaLayer(
                 _floats(layer.input_layernorm.weight),
@@ -41,13 +53,7 @@ class QuickLlama:
             )
             for layer in body.layers
         ]
-        self._norm, self._epsilon = _floats(body.norm.weight), float(body.norm.variance_epsilon)
-        self._head, self._vocabulary = _quantized(weights[model.lm_head]), model.config.vocab_size
-        first = body.layers[0].self_attn
-        self._rotary, self._sizes = first.rotary_emb, (first.q_size, first.kv_size, first.kv_size)
-        plain = self._rotary.cos_sin_cache.shape[1] == first.head_dim and self._rotary.is_neox_style
-        if not plain or hasattr(model.config, "logit_scale"):
-            raise ValueError("The 8-bit kernels lack this Llama's rotary embedding or logit scale.")
+        self._norm, self._head = _floats(body.norm.weight), _quantized(weights[self._head_layer])
 
     def forward(
         self, input_ids: torch.Tensor, positions: torch.Tensor, **others: object

@@ -63,6 +63,7 @@ def apply() -> None:
             logger.exception("The draft model keeps vLLM's own passes, which are slower.")
         else:
             model.forward, model.compute_logits = quick.forward, quick.compute_logits
+            model.quick_llama = quick
         return model
 
     DraftModelProposer._get_model = get_model

@@ -196,4 +196,30 @@ PATCHES = by_name(
         until=_LAST_WITH_V1,
         code="cpu.draft_model.quick.apply",
     ),
+    Patch(
+        "cpu_swap",
+        "safety",
+        [_CPU_GEMM, Target("vllm.compilation.backends", texts=['model_tag: str = "backbone"'])],
+        hook="worker",
+        code="cpu.patches.swap.RepackingWorker",
+    ),
+    Patch(
+        "capture_v1",
+        "safety",
+        [
+            Target(
+                _V1_RUNNER,
+                [
+                    "ExecuteModelState.hidden_states",
+                    "ExecuteModelState.aux_hidden_states",
+                    "GPUModelRunner.query_start_loc",
+                    "GPUModelRunner.input_ids",
+                    "GPUModelRunner.positions",
+                ],
+            )
+        ],
+        until=_LAST_WITH_V1,
+        hook="worker",
+        code="cpu.patches.capture.V1CapturingWorker",
+    ),
 )

@@ -22,7 +22,7 @@ from ...speculation.config.drafter import RunningDrafter, running_drafter
 from ...speculation.config.graphs import Graphs, announce, count_graphs
 from ...speculation.config.plan import NoLookup, Unsteered, plan_speculation
 from ...speculation.config.vllm_config import steered_config
-from ...speculation.settings import LookupSettings, SteeringSettings
+from ...speculation.settings import LookupSettings, SteeringSettings, SwapSettings
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
 from ..patches.request_checks import restrict_media
@@ -103,6 +103,9 @@ def resolve_config(
     front_end = read_front_end(args, config)
     # `server` enforces this limit, because it can refuse a request before reading the body.
     config.scheduler_config.max_num_queued_reqs = None
+    swaps = admin or deployment.server.learn is not None
+    if swaps and platforms.has_drafter_weights(config):
+        SwapSettings(deployment.trainer_bytes).store(config)
     platform.install(config)
     baseline = "unmeasured"
     if isinstance(steering, SteeringSettings):

@@ -1,13 +1,15 @@
 """vLLM's engine client, which also tells each HTTP request what became of its prompts."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from vllm import AsyncLLMEngine
 
 from ... import request_context
-from ...speculation.lookup.request_args import with_request_args
+from ...speculation.lookup.request_args import Capture, with_request_args
 from ...speculation.settings import LookupSettings
+from ...swap.prefix_cache import StalePrefixes
 from ...utils.text import printable
 from ..patches.request_checks import refuse_what_would_fail
 from .request_errors import explain, rejected
@@ -15,6 +17,9 @@ from .request_errors import explain, rejected
 
 class Client(AsyncLLMEngine):  # type: ignore[misc]
     refusal: Exception | None = None
+    stale_prefixes: StalePrefixes
+    # Given a request and its prompt's length, it says whether `--learn` captures it.
+    choose_capture: Callable[[request_context.RequestContext, int], Capture | None] | None = None
 
     @cached_property
     def _lookup(self) -> LookupSettings | None:
@@ -31,8 +36,9 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
                 raise self.refusal
             refuse_what_would_fail(params)
             adapter = options.get("lora_request")
+            capture = self._capture(ctx, prompt, params)
             params = with_request_args(
-                params, prompt, adapter, ctx, self._lookup, self._drafts_by_suffix
+                params, prompt, adapter, ctx, self._lookup, self._drafts_by_suffix, capture
             )
             if ctx is not None:
                 self._apply_context(ctx, options)
@@ -54,6 +60,19 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
                     await self.abort(queue.request_id, internal=True)
                     raise
         return queue
+
+    def _capture(
+        self, ctx: request_context.RequestContext | None, prompt: Any, params: Any
+    ) -> Capture | None:
+        """Only a prompt of plain tokens will do. Beam search asks for one token at a time."""
+        is_plain = isinstance(prompt, dict) and prompt.get("type") == "token"
+        if ctx is None or not is_plain or params.max_tokens == 1:
+            return None
+        tokens = prompt["prompt_token_ids"]
+        capture = self.choose_capture(ctx, len(tokens)) if self.choose_capture else None
+        if self.stale_prefixes.should_recompute(request_context.team_of(ctx), tokens):
+            return Capture(capture.team if capture else 0, recomputes_prompt=True)
+        return capture
 
     def _apply_context(self, ctx: request_context.RequestContext, options: dict[str, Any]) -> None:
         """Here, because a priority can come from a body or a header, and some routes have none."""

@@ -44,7 +44,7 @@ class _WarmUpStats:
         self.counts.add(step_counts(scheduler_stats, iteration_stats))
 
 
-async def warm_up(client: AsyncLLMEngine, widths: Sequence[int]) -> None:
+async def warm_up(client: AsyncLLMEngine, widths: Sequence[int], learns: bool) -> None:
     """Check that the drafter drafts, and run a step at each width that a steered engine may use."""
     drafts = client.vllm_config.speculative_config is not None
     length = max(1, min(_PROMPT_TOKENS, client.model_config.max_model_len // 2))
@@ -70,7 +70,10 @@ async def warm_up(client: AsyncLLMEngine, widths: Sequence[int]) -> None:
             length,
         )
     # On the V2 runner n-gram and suffix always draft, even with no match.
-    elif not accepted and client.vllm_config.speculative_config.method not in ("ngram", "suffix"):
+    elif not (accepted or learns) and client.vllm_config.speculative_config.method not in (
+        "ngram",
+        "suffix",
+    ):
         logger.warning(
             "Warm-up: no draft token was accepted on text that only repeats itself. "
             "Check that the drafter was made for this model, and watch draftgate_acceptance_rate."

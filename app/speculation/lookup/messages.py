@@ -23,6 +23,8 @@ class RequestArgs(NamedTuple):
     # Requests draft from each other's answers only within one scope, with the shared lookup and
     # with vLLM's `suffix`. A client's is from 1 to 2**62. It is 0 where nothing is shared.
     scope: int = 0
+    # Above 0 if the request is captured for `--learn`. Requests of one team have one number.
+    capture_team: int = 0
 
     @classmethod
     def of(cls, params: "SamplingParams | None") -> "RequestArgs":

@@ -1,9 +1,9 @@
-"""Put a request's prediction and scope in its sampling parameters. No client may do that itself."""
+"""Put what our workers need of a request in its sampling parameters. No client may do that."""
 
 import copy
 import hashlib
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...request_context import RequestContext, team_of
 from ..settings import LookupSettings
@@ -18,6 +18,15 @@ _SECRET = secrets.token_bytes(32)
 _LEAD_IN = 7
 
 
+class Capture(NamedTuple):
+    """What `--learn` or a recent swap wants of a request."""
+
+    # As `RequestArgs.capture_team`.
+    team: int
+    # A token from the prefix cache has no hidden states, and may have an older drafter's KV.
+    recomputes_prompt: bool
+
+
 def with_request_args(
     params: "SamplingParams",
     prompt: Any,
@@ -25,6 +34,7 @@ def with_request_args(
     ctx: RequestContext | None,
     lookup: LookupSettings | None,
     suffix: bool = False,
+    capture: Capture | None = None,
 ) -> "SamplingParams":
     """Returns a copy if anything changes, because several prompts may share `params`."""
     prediction, scope = [], 0
@@ -34,14 +44,16 @@ def with_request_args(
     if ctx is not None and (suffix or (lookup is not None and lookup.shared)):
         scope = _scope(ctx, prompt, adapter)
     extra_args = dict(params.extra_args or {})
-    if prediction or scope:
-        extra_args[REQUEST_ARGS] = RequestArgs(prediction, scope)
+    if prediction or scope or capture:
+        extra_args[REQUEST_ARGS] = RequestArgs(prediction, scope, capture.team if capture else 0)
     elif REQUEST_ARGS in extra_args:
         del extra_args[REQUEST_ARGS]
     else:
         return params
     params = copy.copy(params)
     params.extra_args = extra_args or None
+    if capture and capture.recomputes_prompt:
+        params.skip_reading_prefix_cache = True
     return params
 
 

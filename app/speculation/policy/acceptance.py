@@ -13,6 +13,7 @@ from operator import sub
 _DECAY = 1e-4
 _DECAY_UNOBSERVED = 1e-2
 _MIN_WEIGHT = 3
+_PRIOR_RATE = 0.7
 # The weight of each position's rate as a prior for the next position's.
 _PRIOR_WEIGHT = 4
 # If recent steps are this far from the long-run rate, the workload has changed.
@@ -25,7 +26,7 @@ class AcceptanceModel:
 
     def __init__(self, max_k: int) -> None:
         # By position, the probability that its token is accepted if all before it were.
-        self._rates = [0.7] * max_k
+        self._rates = [_PRIOR_RATE] * max_k
         self._weights = [0.0] * max_k
         self._weights[0] = _MIN_WEIGHT
         # By position, the share of requests whose draft is long enough to reach it.
@@ -57,6 +58,14 @@ class AcceptanceModel:
         max_pending = min(_MAX_PENDING_STEPS, self._weights[0] / 16)
         if changed or gap_decay or len(self._pending) >= max_pending:
             self._update(gap_decay, changed)
+
+    def restart(self, first_rate: float | None) -> None:
+        """The drafter has changed, so the old evidence is worth no more than a prior."""
+        self._pending.clear()
+        self._weights = [_MIN_WEIGHT] + [0.0] * (len(self._weights) - 1)
+        self._rates[0] = _PRIOR_RATE if first_rate is None else first_rate
+        self._excess = self._excess_variance = 0.0
+        self._derive()
 
     def survival(self) -> list[float]:
         """By position, the probability that the drafter's draft is accepted at least that far."""

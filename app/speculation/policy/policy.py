@@ -64,6 +64,12 @@ class Policy:
             limit = 2 * times.state[self._best]
             self._engine_seconds += seconds if step.prompt_tokens or seconds < limit else limit
 
+    def expect_acceptance(self, first_rate: float | None) -> None:
+        """Call this when the drafter's weights change. None means that the rate is unknown."""
+        self.model.acceptance.restart(first_rate)
+        if first_rate == 0:
+            self._best = 0
+
     def select_bucket(self, batch: int) -> None:
         if self.model.step_time.select_bucket(batch):
             self._exploration, self._dwell = None, 0

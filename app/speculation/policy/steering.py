@@ -39,6 +39,8 @@ class Steering:
         self._last_end = -math.inf
         self._steps_by_k = [0] * (self.max_k + 1)
         self._errors = 0
+        # The drafter's own drafts that were verified, and those whose first token was accepted.
+        self._first_tokens = [0, 0]
         # The speed-up estimate is the second of these over the first.
         self._seconds = self._seconds_at_zero = 0.0
 
@@ -111,6 +113,9 @@ class Steering:
         if seconds == math.inf:  # No step has ended before this one.
             return 0
         ratio, accepted, num_positions = correction or (1, sum(step.accepted), verified_k)
+        if num_positions and step.verified:
+            self._first_tokens[0] += step.verified[0]
+            self._first_tokens[1] += step.accepted[0] if step.accepted else 0
         model = self.policy.model
         timed = seconds / ratio if 1 / _MAX_TIME_RATIO < ratio < _MAX_TIME_RATIO else 0
         model.observe(step, timed, verified_k, drafted_k, num_positions)
@@ -126,6 +131,7 @@ class Steering:
             "auto": self.is_auto,
             "steps": list(self._steps_by_k),
             "errors": self._errors,
+            "first_tokens": list(self._first_tokens),
             "seconds": self._seconds,
             "seconds_at_zero": self._seconds_at_zero,
         }

@@ -14,7 +14,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
 from ... import PACKAGE
-from ...patching.patch import Hook
+from ...patching.patch import Hook, Patch
 from ...patching.tools import extend
 from .. import platform
 from ..messages import with_report
@@ -28,28 +28,25 @@ class Worker(WorkerBase):  # type: ignore[misc]
     def __new__(cls, *, vllm_config: VllmConfig, **_: Any) -> Self:
         """Extend the worker that would have run: the device's, or the user's."""
         chosen = resolve_obj_by_qualname(HookSettings.required(vllm_config).worker_cls)
-        worker: Self = super().__new__(extend(chosen, cls))
+        worker: Self = super().__new__(extend(chosen, *_code(_patches(vllm_config), "worker"), cls))
         return worker
 
     def __init__(self, *, vllm_config: VllmConfig, **options: Any) -> None:
-        self._patches = [
-            platform.current().patches[name]
-            for name in HookSettings.required(vllm_config).worker_patches
-        ]
+        self._patches = _patches(vllm_config)
         for patch in self._patches:
             # The API process reports the patch as on, but checked only the vLLM on its own node.
             if obstacle := patch.obstacle():
                 raise RuntimeError(
                     f"This worker cannot start, because {obstacle}. Use one image on every node."
                 )
-        for apply in self._code(hook=None):
+        for apply in _code(self._patches, hook=None):
             apply()
         self._our_speculator: SpeculatorExtension | None = None
         super().__init__(vllm_config=vllm_config, **options)
 
     def init_device(self) -> None:
         """vLLM makes the model runner here, and the runner makes its speculator."""
-        if not (extensions := self._code("speculator")):
+        if not (extensions := _code(self._patches, "speculator")):
             super().init_device()
             return
         from .speculator import extended_speculator
@@ -64,7 +61,7 @@ class Worker(WorkerBase):  # type: ignore[misc]
     def load_model(self, **options: Any) -> None:
         """The runner makes its rejection sampler once it has the model."""
         super().load_model(**options)
-        extensions = self._code("sampler")
+        extensions = _code(self._patches, "sampler")
         if extensions and (sampler := self.model_runner.rejection_sampler) is not None:
             self.model_runner.rejection_sampler = extend(type(sampler), *extensions)(sampler)
 
@@ -90,9 +87,14 @@ class Worker(WorkerBase):  # type: ignore[misc]
         """vLLM looks for this method on the class that `worker_cls` names."""
         return super().profile(*args, **kwargs)
 
-    def _code(self, hook: Hook | None) -> list[Any]:
-        names = (patch.code for patch in self._patches if patch.hook == hook)
-        return [resolve_obj_by_qualname(f"{PACKAGE}.{name}") for name in names]
+
+def _patches(config: VllmConfig) -> list[Patch]:
+    return [platform.current().patches[n] for n in HookSettings.required(config).worker_patches]
+
+
+def _code(patches: list[Patch], hook: Hook | None) -> list[Any]:
+    names = (patch.code for patch in patches if patch.hook == hook)
+    return [resolve_obj_by_qualname(f"{PACKAGE}.{name}") for name in names]
 
 
 class _OutputWithReport(AsyncModelRunnerOutput):

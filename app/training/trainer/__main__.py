@@ -28,9 +28,6 @@ _RUNTIME_BYTES = hardware.GIB
 
 
 def main(task: str, job: Job) -> None:
-    # On Hopper torch prefers cuDNN's attention, which can give NaN with a mask (pytorch#196678)
-    # and builds a plan for every new length.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     stop = threading.Event()
 
     def watch() -> None:
@@ -52,6 +49,20 @@ def estimate(job: Job, ranks: Ranks) -> Estimate:
     """This builds the drafter, so it also finds a checkpoint that cannot be trained."""
     gpus = torch.cuda.device_count()
     free = [torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus)] or [hardware.available_memory()]
+    if job.models.method != "draft-model":
+        return _estimate(job, ranks, gpus, free)
+    # A draft model can learn from the tokens alone, so it does without a target that is too large,
+    # or that transformers cannot run.
+    with contextlib.suppress(DraftgateError, ValueError):
+        needs = _estimate(job, ranks, gpus, free)
+        quantized = getattr(text_config(job.models), "quantization_config", None)
+        if needs.target_bytes + needs.training_bytes <= needs.free_bytes and not quantized:
+            return needs
+    job.models.has_hidden_states = False
+    return _estimate(job, ranks, gpus, free)
+
+
+def _estimate(job: Job, ranks: Ranks, gpus: int, free: list[int]) -> Estimate:
     trainee = TRAINEES[job.models.method](job.models, None)
     trained = sum(one.numel() for one in trainee.trained().values())
     weights = 4 * sum(one.numel() for one in trainee.model.parameters())

@@ -9,6 +9,8 @@ JOB, EXAMPLES, ESTIMATE, PROGRESS = "job.json", "examples.sqlite", "estimate.jso
 LOCK = "trainer.lock"
 # How the trainer begins its last message when it exits with an error.
 ERROR_PREFIX = "draftgate trainer: "
+# The values of `model_type` whose MTP layers `speculators` can train.
+MTP_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 class Models(BaseModel):
@@ -20,6 +22,10 @@ class Models(BaseModel):
     start_name: str | None
     start_from: Path | None
     trust_remote_code: bool
+    # Without the target's hidden states, a draft model learns only its tokens. A head needs them.
+    has_hidden_states: bool = True
+    # The size of a new head's vocabulary. None follows the examples.
+    vocabulary: int | None = None
 
 
 class Job(BaseModel):

@@ -166,6 +166,6 @@ class Training:
         partial = self._job.work / "checkpoint"
         shutil.rmtree(partial, ignore_errors=True)
         self._learner.load_weights(torch.load(self._best, map_location="cpu"))
-        self._learner.trainee.export(partial)
+        self._learner.export(partial)
         self._publish()
         partial.rename(self._job.checkpoint)

@@ -1,6 +1,7 @@
 """The order of the batches, the learning rate, and when training ends."""
 
 import functools
+import math
 import random
 from dataclasses import dataclass
 
@@ -16,6 +17,20 @@ _RATE_DRAFT_MODEL = 2e-5
 _HIDDEN_SIZE = 576
 
 
+def peak_rate(method: str, new: bool, hidden_size: int) -> float:
+    rate = _RATE_NEW if new else _RATE_CONTINUED
+    rate = _RATE_DRAFT_MODEL if method == "draft-model" else rate
+    return rate * math.sqrt(_HIDDEN_SIZE / hidden_size)
+
+
+def max_epochs(new: bool) -> int:
+    return _MAX_EPOCHS_NEW if new else _MAX_EPOCHS_CONTINUED
+
+
+def warm_up(step: int) -> float:
+    return min(1, (step + 1) / _WARM_UP_STEPS)
+
+
 @dataclass(frozen=True)
 class Schedule:
     batches_per_epoch: int
@@ -26,11 +41,8 @@ class Schedule:
     @classmethod
     def of(cls, job: Job, batches: int, hidden_size: int) -> "Schedule":
         new = job.models.start_from is None and job.models.method != "mtp"
-        rate = _RATE_NEW if new else _RATE_CONTINUED
-        rate = _RATE_DRAFT_MODEL if job.models.method == "draft-model" else rate
-        rate *= (_HIDDEN_SIZE / hidden_size) ** 0.5
-        epochs = _MAX_EPOCHS_NEW if new else _MAX_EPOCHS_CONTINUED
-        return cls(batches, epochs, job.learning_rate or rate, job.seed)
+        rate = job.learning_rate or peak_rate(job.models.method, new, hidden_size)
+        return cls(batches, max_epochs(new), rate, job.seed)
 
     def batch(self, count: int) -> int:
         """The number of the batch to train on after `count` batches."""
@@ -46,7 +58,7 @@ class Schedule:
         return min(1, max(by_time, batches / (self.max_epochs * self.batches_per_epoch)))
 
     def learning_rate(self, step: int, done: float) -> float:
-        return self.peak_rate * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - done)
+        return self.peak_rate * warm_up(step) * (1 - done)
 
 
 @functools.lru_cache(1)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from speculators.utils.loading import load_model_layers
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 from ...errors import UsageError
@@ -16,6 +17,17 @@ STORED = torch.bfloat16
 def text_config(models: Models) -> PretrainedConfig:
     config = AutoConfig.from_pretrained(models.target, trust_remote_code=models.trust_remote_code)
     return config.get_text_config()
+
+
+def output_head(models: Models) -> torch.Tensor:
+    """The weight that turns the target's last hidden state into its logits."""
+    weights = load_model_layers(["embed_tokens.weight", "lm_head.weight"], str(models.target))
+    if any(not one.is_floating_point() or one.element_size() < 2 for one in weights.values()):
+        raise UsageError(
+            f"The embedding or the output head of {models.target_name} is quantized, so the "
+            "trainer cannot read it. Use a checkpoint that quantizes only the layers."
+        )
+    return weights.get("lm_head.weight", weights["embed_tokens.weight"])
 
 
 def target_bytes(models: Models, device: torch.device) -> int:

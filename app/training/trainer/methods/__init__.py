@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from transformers import PretrainedConfig
 
 from ..batches import Batch
 from ..examples import Example
@@ -14,6 +13,8 @@ from ..job import Models
 
 class Trainee(ABC):
     model: torch.nn.Module
+    # The type of the weights in its checkpoint.
+    stored_dtype: torch.dtype
     # The K at which it is evaluated.
     positions = 3
     # The target's layers that it reads beside the last hidden state, or None if it reads no state.
@@ -32,7 +33,7 @@ class Trainee(ABC):
 
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Write a checkpoint that vLLM loads. The model cannot be trained afterwards."""
+        """Write a checkpoint that vLLM loads."""
 
     @abstractmethod
     def activation_bytes(self, tokens: int) -> int:
@@ -42,8 +43,8 @@ class Trainee(ABC):
         return {name: one for name, one in self.model.named_parameters() if one.requires_grad}
 
 
-def activation_bytes(config: PretrainedConfig, rows: int, vocabulary: int, layers: int) -> int:
-    """Each row keeps its layers' activations, and the loss makes several copies of its logits."""
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    return int(4 * rows * (layers * (16 * hidden + 4 * inner) + 4 * vocabulary))
+def distillation_loss(logits: torch.Tensor, target_logits: torch.Tensor) -> torch.Tensor:
+    """The mean KL divergence from the target's distribution, as `speculators` has for its heads."""
+    ours, theirs = (one.log_softmax(-1, dtype=torch.float32) for one in (logits, target_logits))
+    total = torch.nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True)
+    return total / max(1, len(logits))

@@ -16,16 +16,13 @@ from speculators.train.vocab_mapping import build_vocab_mappings_from_distributi
 from ..batches import Batch
 from ..examples import Example
 from ..job import Models
-from ..target import text_config
-from . import Trainee, activation_bytes
+from ..sizes import MAX_VOCABULARY, VOCABULARY_STEP, activation_bytes, block_layers
+from ..target import output_head, text_config
+from . import Trainee
 from .published import load_head
 
-_MAX_VOCABULARY = 32_000
-_VOCABULARY_STEP = 64  # vLLM pads an output head to a multiple of this.
 # If the target has fewer layers than this, a new drafter reads its last three.
 _MIN_USUAL_LAYERS = 8
-# A new block drafter has a layer for every six of the target's, up to the published drafters' five.
-_TARGET_LAYERS_PER_LAYER, _MAX_BLOCK_LAYERS = 6, 5
 # The blocks of a training step have this many rows for each token of its batch.
 _ROWS_PER_TOKEN = 2
 
@@ -42,7 +39,10 @@ class Head(Trainee):
             "loss_implementation": "eager",
         }
         self._settings = TrainConfig.from_flat(settings | self.shape()).flatten()
+        # This is only mapped. Reading it first refuses a target whose head is quantized.
+        self.target_head = output_head(models)
         self.model = self.build(examples).float()
+        self.stored_dtype = self._target.dtype or torch.bfloat16
         self.target_layers = self.model.target_layer_ids
         # The target applies its own last norm, whose kind `speculators` would have to guess.
         self.model.verifier_norm = torch.nn.Identity()
@@ -60,7 +60,8 @@ class Head(Trainee):
         if layers < _MIN_USUAL_LAYERS:
             settings.target_layer_ids = list(range(max(0, layers - 3), layers))
         counts = _token_counts(examples) if examples else dict.fromkeys(range(vocabulary), 1)
-        size = min(len(counts) + -len(counts) % _VOCABULARY_STEP, _MAX_VOCABULARY, vocabulary)
+        size = self._models.vocabulary or len(counts) + -len(counts) % VOCABULARY_STEP
+        size = min(size, MAX_VOCABULARY, vocabulary)
         d2t, t2d = build_vocab_mappings_from_distribution(counts, size, vocabulary)
         model_class = SpeculatorModel.registry[self._models.method]
         return build_draft_model(settings, model_class, t2d, d2t, size)
@@ -83,7 +84,7 @@ class Head(Trainee):
 
     def export(self, folder: Path) -> None:
         self.model.config.speculators_config.verifier.name_or_path = self._models.target_name
-        self.model.to(self._target.dtype or torch.bfloat16).save_pretrained(folder)
+        self.model.save_pretrained(folder)
 
 
 class Eagle3Head(Head):
@@ -112,16 +113,14 @@ class Eagle3Head(Head):
         config, rows = self.model.config.transformer_layer_config, tokens * self.positions
         masks = 4 * tokens * rows * 2
         vocabulary = self.model.draft_vocab_size
-        return masks + activation_bytes(config, rows, vocabulary, config.num_hidden_layers)
+        return masks + activation_bytes(config.to_dict(), rows, vocabulary)
 
 
 class BlockHead(Head):
     """DFlash and DSpark, which draft a whole block after an anchor token."""
 
     def shape(self) -> dict[str, object]:
-        layers = min(
-            _MAX_BLOCK_LAYERS, -(-self._target.num_hidden_layers // _TARGET_LAYERS_PER_LAYER)
-        )
+        layers = block_layers(self._target.num_hidden_layers)
         return {"num_layers": layers, "full_attention_indices": [*range(layers)], "block_size": 8}
 
     def build(self, examples: Iterable[Example] | None) -> torch.nn.Module:
@@ -166,7 +165,7 @@ class BlockHead(Head):
         config, rows = self.model.config.transformer_layer_config, tokens * _ROWS_PER_TOKEN
         masks = 4 * rows * (rows + tokens) * config.num_hidden_layers
         vocabulary = 2 * self.model.draft_vocab_size  # The target has logits for each row too.
-        return int(masks) + activation_bytes(config, rows, vocabulary, config.num_hidden_layers)
+        return int(masks) + activation_bytes(config.to_dict(), rows, vocabulary)
 
     def _anchors_at_once(self, batch: Batch) -> int:
         return max(1, _ROWS_PER_TOKEN * sum(batch.lengths) // int(self.model.block_size))

@@ -15,11 +15,11 @@ from speculators.convert.mtp import MTPConverter
 from ....errors import UsageError
 from ..batches import Batch
 from ..examples import Example
-from ..job import Models
-from . import activation_bytes
+from ..job import MTP_FAMILIES, Models
+from ..sizes import activation_bytes
+from . import distillation_loss
 from .heads import Head
 
-_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 # vLLM's MTP models load these beside their own weights, and then share the target's.
 _SHARED = ("embed_tokens.weight", "lm_head.weight")
 
@@ -33,7 +33,7 @@ class MtpHead(Head):
         return {"num_speculative_steps": self.positions}
 
     def build(self, examples: Iterable[Example] | None) -> torch.nn.Module:
-        if self._target.model_type not in _FAMILIES:
+        if self._target.model_type not in MTP_FAMILIES:
             raise UsageError(
                 "speculators trains the MTP layers of Qwen3-Next and Qwen3.5 only, and this is "
                 f"a {self._target.model_type} model. Use --method eagle3."
@@ -53,8 +53,11 @@ class MtpHead(Head):
         inputs = super().inputs(batch)
         return inputs | {"hidden_states": inputs["verifier_last_hidden_states"]}
 
+    def loss(self, batch: Batch) -> torch.Tensor:
+        return self._forward(batch)[0]
+
     def evaluate(self, batch: Batch) -> tuple[float, torch.Tensor]:
-        logits, loss, _ = self.model(**self.inputs(batch), **self.arguments)
+        loss, logits = self._forward(batch)
         # A row of the model belongs to a hidden state, which is one before the last known token.
         return float(loss), torch.cat([step.argmax(-1) for step in logits]).T.roll(1, dims=0)
 
@@ -68,7 +71,24 @@ class MtpHead(Head):
             stitch(trained, original, folder)
 
     def activation_bytes(self, tokens: int) -> int:
-        return activation_bytes(self._target, tokens * self.positions, self._target.vocab_size, 1)
+        rows, vocabulary = tokens * self.positions, 2 * self._target.vocab_size
+        return activation_bytes(self._target.to_dict(), rows, vocabulary, layers=1)
+
+    def _forward(self, batch: Batch) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The loss of `speculators` is on the target's tokens. This is on its distribution."""
+        inputs = self.inputs(batch)
+        logits, _, _ = self.model(**inputs, **self.arguments)
+        in_answer = inputs["loss_mask"][0]
+        with torch.no_grad():
+            target_logits = self.model.lm_head(inputs["hidden_states"][0])
+        losses = []
+        for step, (ours, weight) in enumerate(
+            zip(logits, self.arguments["step_weights"], strict=True)
+        ):
+            # At this step, row t predicts token t + step + 2. The target did so a row earlier.
+            rows = in_answer[step + 2 :][: ours.shape[1]].nonzero()[:, 0]
+            losses.append(weight * distillation_loss(ours[0, rows], target_logits[rows + step + 1]))
+        return torch.stack(losses).sum(), logits
 
     def _original_weights(self) -> dict[str, torch.Tensor]:
         weights: dict[str, torch.Tensor] = {}

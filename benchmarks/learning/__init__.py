@@ -1,0 +1,1 @@
+"""`serve --learn` and swaps: what they gain, and what they cost."""
