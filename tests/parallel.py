@@ -13,7 +13,6 @@ _BY_FIXTURE = {"steered": "steered", "plain": "fixed-k", "ngram": "fixed-k", "dr
 _UNSHARED = (
     "test_tune",
     "test_train",
-    "test_learning",
     "test_start_and_stop",
     "test_steering",
     "test_fallback",

@@ -80,7 +80,10 @@ SLOW = {
     # A new head's whole story stays in `make test`.
     "learning": Suite(
         sources=("app/learning", "app/swap", "app/training"),
-        tests=("engine/test_learning::test_each_method_learns_and_changes_no_answer",),
+        tests=(
+            "engine/test_learning::test_each_method_learns_and_changes_no_answer",
+            "engine/test_learning::test_it_outlives_a_full_disk_and_undoes_a_bad_promotion",
+        ),
     ),
     # These need Prometheus and nginx, so `make test-deploy` runs them, not `make test-slow`.
     "deploy": Suite(

@@ -145,11 +145,9 @@ def _given_drafter(deployment: Deployment) -> tuple[Deployment, Index]:
     method = drafters.find(drafter.method).name if drafter.method else None
     if method is None:
         named = with_method(deployment, {})
-        if named.drafter.method is None:
-            require_fit(deployment, {})
-            raise UsageError(f"{where}: the drafter's method is not known. Give --spec-method.")
         if named.drafter.method != "none":
-            deployment, method = named, named.drafter.method
+            # As in vLLM, a checkpoint that is no known kind of head is a draft model.
+            deployment, method = named, named.drafter.method or "draft-model"
     if (method := method or NEW_HEADS[0]) not in METHODS:
         raise UsageError(
             printable(

@@ -20,7 +20,7 @@ from tests.engine import swaps
 from tests.engine.gateway import ADMIN_KEY, KEY, eventually, serving, wait_until
 from tests.engine.releases import AS_ON_GPU, on_v2, sources
 from tests.engine.test_train import WITHOUT_TORCHVISION
-from tests.support import DRAFTGATE, ENVIRON
+from tests.support import DRAFTGATE, ENVIRON, ROOT
 
 FLAGS = ["--dtype=float32", "--max-model-len=128", "--kv-cache-memory-bytes=64M", "--port={port}"]
 FLAGS += ["--max-num-seqs=16", "--max-spec-tokens=3", "--spec-lookup=off"]
@@ -64,13 +64,16 @@ def answers(gateway):
 def acceptance(gateway):
     """The share of first draft tokens that are accepted, on prompts that are never learnt from."""
     names = [f"draftgate_position_{verb}_tokens_total" for verb in ("accepted", "verified")]
-    gateway.pin(2)
+    is_steered = gateway.speculation()["choices"]  # On V1, a hybrid model's K is fixed.
+    if is_steered:
+        gateway.pin(2)
     before = [gateway.total(name, position="1") for name in names]
     gateway.tokens(UNSEEN, 24, extra_headers={"X-Draftgate-Record": "off"})
     accepted, verified = (
         gateway.total(n, position="1") - b for n, b in zip(names, before, strict=True)
     )
-    gateway.pin("auto")
+    if is_steered:
+        gateway.pin("auto")
     return accepted / verified
 
 
@@ -255,3 +258,21 @@ def test_each_method_learns_and_changes_no_answer(tiny, tmp_path, write, case, t
 def drop_mtp(tensors):
     for name in [name for name in tensors if "mtp" in name]:
         del tensors[name]
+
+
+@pytest.mark.xdist_group("engine/test_learning/rollback")
+def test_it_outlives_a_full_disk_and_undoes_a_bad_promotion(tiny, tmp_path):
+    paths = os.pathsep.join([ENVIRON["PYTHONPATH"], str(ROOT / "tests/engine/spoiling")])
+    flags = [f"--spec-model={tiny}/eagle3", "--spec-tokens=2"]
+    with learning(tmp_path, tiny / "qwen3", *flags, PYTHONPATH=paths) as gateway:
+        first, expected = swaps.shown(gateway)["checkpoint"], answers(gateway)
+        with traffic(gateway):
+            eventually(lambda: "No space left on device" in gateway.log)
+            assert gateway.total("draftgate_learning_errors_total") == 1
+            assert any(
+                wait_until(lambda: gateway.total(SWAPS, outcome="rolled_back")) for _ in "12"
+            )
+        assert f"is now {first} ({tiny}/eagle3), rolled back" in gateway.log
+        assert answers(gateway) == expected
+        await_promotions(gateway, 2)  # The trainer goes on from the weights that serve.
+        assert gateway.total(SWAPS, outcome="rolled_back") == 1

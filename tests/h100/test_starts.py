@@ -12,7 +12,8 @@ import pytest
 from app.measure.gpu_test.offline import eight_b
 from testkit.h100.install import install
 from tests.checkpoints import write_checkpoints
-from tests.engine.gateway import ADMIN_KEY, serving
+from tests.engine import swaps
+from tests.engine.gateway import ADMIN_KEY, eventually, serving
 from tests.support import ROOT
 
 pytestmark = pytest.mark.timeout(1800)
@@ -51,10 +52,10 @@ def models(tmp_path_factory):
 @pytest.fixture
 def started(models):
     @contextlib.contextmanager
-    def started(*flags):
+    def started(*flags, weights="dummy"):
         mock = install()
         command = [mock.python, "-P", "-m", "draftgate", "serve", *flags, "--port={port}"]
-        command += ["--load-format=dummy", "--dtype=bfloat16"]
+        command += [f"--load-format={weights}", "--dtype=bfloat16"]
         variables = mock.environ | {"H100_ACCEPTS": "1", "DRAFTGATE_ADMIN_KEY": ADMIN_KEY}
         variables["TORCHDYNAMO_DISABLE"] = None  # The other tests compile nothing.
         with serving(command, models, **variables) as gateway:
@@ -125,3 +126,23 @@ def test_a_wide_lookup_beside_a_block_drafter_takes_no_concurrency_away(started)
         assert gateway.speculation()["lookup"]["widths"][-1] == 15
         assert "Overriding max_num_active_seqs" not in gateway.log
         assert_it_serves_at_every_k(gateway)
+
+
+def test_a_learning_gateway_sets_memory_aside_captures_and_swaps_under_graphs(started, models):
+    def cache_gib(gateway):
+        return float(re.search(r"Available KV cache memory: ([\d.]+) GiB", gateway.log)[1])
+
+    line = ["qwen3", "--spec-model=dspark", "--max-num-seqs=8"]
+    with started(*line, weights="auto") as gateway:
+        without = cache_gib(gateway)
+    with started(*line, "--learn=learnt", "--learn-buffer-bytes=64MiB", weights="auto") as gateway:
+        reserved = float(re.search(r"about ([\d.]+) GiB of one device", gateway.log)[1])
+        assert without - cache_gib(gateway) == pytest.approx(reserved, abs=0.1)
+        eventually(lambda: gateway.total("draftgate_learning_state", state="waiting"))
+        assert_it_serves_at_every_k(gateway)
+        other = swaps.scrambled(models / "dspark", models / "other")
+        for body in ({"model": str(other)}, {"undo": True}):
+            response = swaps.put(gateway, **body)
+            assert response.status_code == 200, response.text
+            assert_it_serves_at_every_k(gateway)
+        assert gateway.total("draftgate_learning_errors_total") == 0
