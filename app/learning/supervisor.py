@@ -128,7 +128,7 @@ class Supervisor:
                 serial=self._serial,
                 serving=self._folder.path / current.name if current else weights.folder,
                 promoted=self._promoted,
-                steps_since_new=current and current.steps_since_new,
+                steps_since_new=current.steps_since_new if current else None,
             )
             if order != sent:
                 trainer.send(sent := order)

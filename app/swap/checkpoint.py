@@ -86,7 +86,8 @@ def read_tensors(checkpoint: Checkpoint, method: str) -> dict[str, torch.Tensor]
             method != "mtp" or name.endswith((EMBEDDING, HEAD)) or is_mtp_tensor(checkpoint, name)
         )
 
-    folder, tensors = Path(checkpoint.source.name), {}
+    folder = Path(checkpoint.source.name)
+    tensors: dict[str, torch.Tensor] = {}
     if any(folder.glob("*.safetensors")):
         files = {folder / file for name, file in checkpoint.tensor_files.items() if wanted(name)}
     elif not (files := set(folder.glob("pytorch_model*.bin"))):

@@ -58,7 +58,8 @@ class Swapper:
 
     def describe(self) -> dict[str, Any]:
         def named(weights: Fingerprint | None) -> dict[str, str | None]:
-            return {"model": weights and weights.name, "checkpoint": weights and weights.hash}
+            name, digest = (weights.name, weights.hash) if weights else (None, None)
+            return {"model": name, "checkpoint": digest}
 
         previous = named(self.previous) if self.previous else None
         return {"version": 1, "method": self._method, **named(self.current), "previous": previous}
@@ -116,7 +117,9 @@ class Swapper:
     async def _load(self, method: str, *args: str) -> None:
         # Saving is a call of its own, so that a step can run between the two copies.
         errors = await self._errors("save_drafter") or await self._errors(method, *args)
-        await self._errors("end_swap", not errors)
+        while any(await self._engines.call_workers("is_staging_drafter")):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        errors += await self._errors("end_swap", not errors)
         if errors:
             raise DraftgateError(f"The checkpoint cannot be loaded. {errors[0]}")
 

@@ -64,31 +64,41 @@ class SwappingWorker(WorkerBase):  # type: ignore[misc]
             ):
                 self._load_drafter(weights, tensors)
         except Exception:
-            self._restore_drafter(weights, self._saved)  # No step may run on half of a checkpoint.
+            assert self._saved is not None
+            weights.restore(self._saved)  # No step may run on half of a checkpoint.
             raise
-        self._refresh_derived(weights)
+        self._stage(weights)
 
     @_swap_call
     def draftgate_load_previous_drafter(self, weights: DrafterWeights) -> None:
-        self._restore_drafter(weights, self._previous)
+        assert self._previous is not None
+        weights.restore(self._previous)
+        self._stage(weights)
+
+    def draftgate_is_staging_drafter(self) -> bool:
+        return self._is_staging()
 
     @_swap_call
     def draftgate_end_swap(self, weights: DrafterWeights, keep: bool) -> None:
-        saved, self._saved = self._saved, None
-        if keep:
-            self._previous = saved
-        else:
-            self._restore_drafter(weights, saved)
+        self._commit(weights, keep)
+        self._previous, self._saved = self._saved if keep else self._previous, None
 
     def _load_drafter(self, weights: DrafterWeights, tensors: dict[str, torch.Tensor]) -> None:
         weights.load(tensors)
 
-    def _restore_drafter(self, weights: DrafterWeights, snapshot: Snapshot | None) -> None:
-        if snapshot is not None:
-            weights.restore(snapshot)
-            self._refresh_derived(weights)
+    def _stage(self, weights: DrafterWeights) -> None:
+        """The drafter's tensors have the new values. On a GPU, they serve from the next step."""
+        self._refresh_derived()
 
-    def _refresh_derived(self, weights: DrafterWeights) -> None:
+    def _is_staging(self) -> bool:
+        return False
+
+    def _commit(self, weights: DrafterWeights, keep: bool) -> None:
+        if not keep and self._saved is not None:
+            weights.restore(self._saved)
+            self._refresh_derived()
+
+    def _refresh_derived(self) -> None:
         """DSpark's speculator keeps its own copy of the draft vocabulary, for sampled drafts."""
         speculator = getattr(self.model_runner, "speculator", None)
         if (index := getattr(speculator, "_d2t_scatter_index", None)) is not None:

@@ -89,5 +89,5 @@ def assert_swaps_change_only_the_drafter(gateway, original, other, ask):
             name for name, sum in at_start["drafter"].items() if after[0]["drafter"][name] == sum
         ]
         assert same == []
-        assert after[0]["stale"] == []
+        assert [notes["stale"] for notes in after] == [[]] * 4
     return changed[1]

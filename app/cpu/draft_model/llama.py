@@ -22,6 +22,12 @@ class _LlamaLayer(NamedTuple):
     down: QuantizedWeight
 
 
+class _Weights(NamedTuple):
+    layers: list[_LlamaLayer]
+    norm: np.ndarray
+    head: QuantizedWeight
+
+
 class QuickLlama:
     def __init__(
         self, model: torch.nn.Module, weights: Mapping[torch.nn.Module, torch.Tensor]
@@ -36,24 +42,27 @@ class QuickLlama:
         if not plain or hasattr(model.config, "logit_scale"):
             raise ValueError("The 8-bit kernels lack this Llama's rotary embedding or logit scale.")
         self._head_layer = model.lm_head
-        self.quantize(weights)
+        self.weights = self.quantize(weights)
 
-    def quantize(self, weights: Mapping[torch.nn.Module, torch.Tensor]) -> None:
-        """Call this again whenever the model's weights have changed."""
-        body = self._model
-        self._layers = [
+    def quantize(self, weights: Mapping[torch.nn.Module, torch.Tensor]) -> _Weights:
+        """A norm that `weights` does not have gives its own weight."""
+
+        def norm(module: torch.nn.Module) -> np.ndarray:
+            return _floats(weights.get(module, module.weight)).copy()
+
+        layers = [
             _LlamaLayer(
-                _floats(layer.input_layernorm.weight),
+                norm(layer.input_layernorm),
                 _quantized(weights[layer.self_attn.qkv_proj]),
                 layer.self_attn.attn,
                 _quantized(weights[layer.self_attn.o_proj]),
-                _floats(layer.post_attention_layernorm.weight),
+                norm(layer.post_attention_layernorm),
                 _quantized(weights[layer.mlp.gate_up_proj]),
                 _quantized(weights[layer.mlp.down_proj]),
             )
-            for layer in body.layers
+            for layer in self._model.layers
         ]
-        self._norm, self._head = _floats(body.norm.weight), _quantized(weights[self._head_layer])
+        return _Weights(layers, norm(self._model.norm), _quantized(weights[self._head_layer]))
 
     def forward(
         self, input_ids: torch.Tensor, positions: torch.Tensor, **others: object
@@ -65,20 +74,20 @@ class QuickLlama:
         residual, epsilon = np.zeros_like(added), self._epsilon
         qkv = embedded.new_empty(len(positions), sum(self._sizes))
         query, key, value = qkv.split(self._sizes, dim=-1)
-        for layer in self._layers:
+        for layer in self.weights.layers:
             x = gemm(add_and_norm(residual, added, layer.input_norm, epsilon), *layer.qkv)
             rotate(x, cos_sin, sum(self._sizes[:2]))
             qkv.copy_(torch.from_numpy(x))
             added = gemm(layer.attention(query, key, value).float().numpy(), *layer.output)
             x = gemm(add_and_norm(residual, added, layer.mlp_norm, epsilon), *layer.gate_up)
             added = gemm(silu_and_multiply(x), *layer.down)
-        hidden = add_and_norm(residual, added, self._norm, epsilon)
+        hidden = add_and_norm(residual, added, self.weights.norm, epsilon)
         return torch.from_numpy(hidden).to(embedded.dtype)
 
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         if len(hidden) > _MAX_TOKENS:
             return self._compute_logits(hidden)
-        return torch.from_numpy(gemm(_floats(hidden), *self._head))[:, : self._vocabulary]
+        return torch.from_numpy(gemm(_floats(hidden), *self.weights.head))[:, : self._vocabulary]
 
 
 def _floats(tensor: torch.Tensor) -> np.ndarray:

@@ -114,7 +114,7 @@ def describe_tensors(worker):
         "stale": [name for name, layer in layers if layer.weight.numel() and is_stale(layer)],
     }
     if quick := getattr(drafter, "quick_llama", None):
-        notes["drafter"]["8 bits"] = zlib.crc32(quick._layers[0].qkv[0])
+        notes["drafter"]["8 bits"] = zlib.crc32(quick.weights.layers[0].qkv[0])
     return notes
 
 
