@@ -95,7 +95,8 @@ def read_tensors(checkpoint: Checkpoint, method: str) -> dict[str, torch.Tensor]
     for path in sorted(files):
         try:
             if path.suffix == ".bin":
-                tensors |= torch.load(path, "cpu", weights_only=True, mmap=True)
+                loaded = torch.load(path, "cpu", weights_only=True, mmap=True)
+                tensors |= {name: tensor.detach() for name, tensor in loaded.items()}
                 continue
             with safe_open(path, "pt") as file:
                 tensors |= {name: file.get_tensor(name) for name in filter(wanted, file.keys())}

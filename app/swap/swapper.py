@@ -49,7 +49,7 @@ class Swapper:
                 raise DraftgateError("They are random.")
             folder = cached_folder(model.model, model.revision, load.download_dir)
             self.current = await self._read(model.model, folder)
-        except DraftgateError as error:
+        except Exception as error:  # vLLM reads more formats, and this must never stop a start.
             logger.info("The drafter's weights have no hash. %s", printable(str(error)))
             self.obstacle = self.obstacle or "the running drafter's checkpoint cannot be read"
         else:

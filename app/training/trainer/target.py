@@ -22,10 +22,16 @@ def text_config(models: Models) -> PretrainedConfig:
 def output_head(models: Models) -> torch.Tensor:
     """The weight that turns the target's last hidden state into its logits."""
     weights = load_model_layers(["embed_tokens.weight", "lm_head.weight"], str(models.target))
-    if any(not one.is_floating_point() or one.element_size() < 2 for one in weights.values()):
+    config = AutoConfig.from_pretrained(models.target, trust_remote_code=models.trust_remote_code)
+    tied = any(getattr(one, "tie_word_embeddings", 0) for one in (config, config.get_text_config()))
+    # A packed weight has another name.
+    found = "embed_tokens.weight" in weights and (tied or "lm_head.weight" in weights)
+    if not found or any(
+        not w.is_floating_point() or w.element_size() < 2 for w in weights.values()
+    ):
         raise UsageError(
-            f"The embedding or the output head of {models.target_name} is quantized, so the "
-            "trainer cannot read it. Use a checkpoint that quantizes only the layers."
+            f"The embedding or the output head of {models.target_name} is quantized, or has a name "
+            "that the trainer does not know. Use a checkpoint that quantizes only the layers."
         )
     return weights.get("lm_head.weight", weights["embed_tokens.weight"])
 
