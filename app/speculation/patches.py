@@ -344,7 +344,7 @@ PATCHES = by_name(
         "renew_prefixes",
         "speed",
         [
-            Target("vllm.v1.request", ["Request.skip_reading_prefix_cache"]),
+            Target("vllm.sampling_params", ["SamplingParams.skip_reading_prefix_cache"]),
             Target("vllm.v1.core.kv_cache_manager", ["KVCacheManager.get_blocks(request_id)"]),
             Target(
                 "vllm.v1.core.block_pool",

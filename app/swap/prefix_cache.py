@@ -41,8 +41,9 @@ class RenewingScheduler(SchedulerInterface):
     kv_cache_manager: Any
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        params = request.sampling_params
         # A user's own scheduler may have no such manager.
-        if request.skip_reading_prefix_cache and hasattr(self, "kv_cache_manager"):
+        if params and params.skip_reading_prefix_cache and hasattr(self, "kv_cache_manager"):
             pool = self.kv_cache_manager.block_pool
             find = pool.cached_block_hash_to_block.get_one_block
             groups = self.kv_cache_manager.get_blocks(request.request_id).blocks

@@ -61,6 +61,10 @@ MEANING = {
         "record": None,
         "record_sample_rate": 1,
         "record_max_bytes": 1 << 30,
+        "learn": None,
+        "learn_share": 0.1,
+        "learn_min_gain": 0.01,
+        "learn_buffer_bytes": None,
     },
 }
 FLAT = """\
