@@ -5,9 +5,11 @@ import contextlib
 import os
 import subprocess
 from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
 from typing import Self
 
 from .. import PACKAGE
+from ..engine.lifecycle.reaper import MARKER
 from ..errors import DraftgateError
 from ..training.environment import trainer_python
 from ..training.trainer_process import variables
@@ -48,6 +50,8 @@ class TrainerProcess:
             env=_environ() | dict(device) | {"RANK": "0", "WORLD_SIZE": "1"},
         )
         try:
+            # The reaper then frees its shared memory, even if it has ended before the gateway.
+            Path(os.environ[MARKER], f"{process.pid}.pid").touch()
             trainer = cls(process)
             trainer.send(job)
             yield trainer
