@@ -50,8 +50,7 @@ class TrainerProcess:
             env=_environ() | dict(device) | {"RANK": "0", "WORLD_SIZE": "1"},
         )
         try:
-            # The reaper then frees its shared memory, even if it has ended before the gateway.
-            Path(os.environ[MARKER], f"{process.pid}.pid").touch()
+            _tell_reaper(process.pid)
             trainer = cls(process)
             trainer.send(job)
             yield trainer
@@ -73,6 +72,11 @@ class TrainerProcess:
         if (report := Report.model_validate_json(line)).failure:
             raise _failure(report.failure, 1)
         return report
+
+
+def _tell_reaper(pid: int) -> None:
+    """It then frees the process's shared memory, even if that has ended before the gateway."""
+    Path(os.environ[MARKER], f"{pid}.pid").touch()
 
 
 def _environ() -> dict[str, str]:
