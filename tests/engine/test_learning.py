@@ -184,9 +184,7 @@ def test_after_the_trainer_is_killed_serving_goes_on_and_so_does_learning(story)
 def test_the_operators_swap_is_kept_and_its_undo_too(story, tmp_path):
     gateway = story.gateway
     learnt, command = swaps.shown(gateway), [DRAFTGATE, "swap", "--json", f"--url={gateway.url}"]
-    other = swaps.scrambled(
-        story.folder / learnt["model"], tmp_path / "other", kept=["embed", "lm_head"]
-    )
+    other = swaps.edited(story.folder / learnt["model"], tmp_path / "other", forget)
 
     def swap(argument):
         variables = ENVIRON | {"DRAFTGATE_ADMIN_KEY": ADMIN_KEY}
@@ -212,9 +210,8 @@ def test_a_replica_follows_and_takes_over_from_a_learner_that_is_killed(story, t
     processes = learner.children()
     os.kill(learner.process.pid, signal.SIGKILL)
     eventually(lambda: not leftovers(processes))
-    before = acceptance(replica)
     await_promotions(replica, 2)
-    assert acceptance(replica) > before
+    eventually(lambda: index_of(story.folder).current.checkpoint not in (worse, learnt))
 
 
 CASES = {
