@@ -10,7 +10,7 @@ from .job import Job
 _WARM_UP_STEPS = 20
 # With little data and much time, more epochs would only learn the examples by heart.
 _MAX_EPOCHS_NEW, _MAX_EPOCHS_CONTINUED = 20, 4
-_RATE_NEW, _RATE_CONTINUED = 1.5e-3, 1.5e-4
+_RATE_NEW_EAGLE3, _RATE_NEW_BLOCK, _RATE_CONTINUED = 8e-4, 1.5e-3, 1.5e-4
 # A whole model has more to lose. At a head's rate, SmolLM2-135M drafted worse than before.
 _RATE_DRAFT_MODEL = 2e-5
 # Those rates suit this hidden size. A larger model needs a lower rate.
@@ -18,7 +18,8 @@ _HIDDEN_SIZE = 576
 
 
 def peak_rate(method: str, new: bool, hidden_size: int) -> float:
-    rate = _RATE_NEW if new else _RATE_CONTINUED
+    rate = _RATE_NEW_EAGLE3 if method == "eagle3" else _RATE_NEW_BLOCK
+    rate = rate if new else _RATE_CONTINUED
     rate = _RATE_DRAFT_MODEL if method == "draft-model" else rate
     return rate * math.sqrt(_HIDDEN_SIZE / hidden_size)
 

@@ -19,6 +19,7 @@ from ..job import Models
 from ..sizes import MAX_VOCABULARY, VOCABULARY_STEP, activation_bytes, block_layers
 from ..target import output_head, text_config
 from . import Trainee
+from .copying import start_as_copier
 from .published import load_head
 
 # If the target has fewer layers than this, a new drafter reads its last three.
@@ -89,13 +90,22 @@ class Head(Trainee):
 
 class Eagle3Head(Head):
     def shape(self) -> dict[str, object]:
-        # vLLM's EAGLE-3 layer has no sliding window, so it must not be trained with one.
-        return {"full_attention_indices": [0], "ttt_steps": self.positions}
+        return {
+            # vLLM's EAGLE-3 layer has no sliding window, so it must not be trained with one.
+            "full_attention_indices": [0],
+            "ttt_steps": self.positions,
+            # Each of the target's layers gets a norm, or the last one's scale drowns the others.
+            "fc_norm": True,
+            "norm_before_fc": False,
+        }
 
     def build(self, examples: Iterable[Example] | None) -> torch.nn.Module:
         model = super().build(examples)
         if not model.uses_sliding_window_attn:
             model.config.transformer_layer_config.sliding_window = None
+        if not self._models.start_from:
+            embeddings = model.embed_tokens.weight[slice(None) if model.t2d is None else model.t2d]
+            start_as_copier(model.layers[0], embeddings.float(), model.lm_head.weight.float())
         return model
 
     def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
