@@ -171,3 +171,30 @@ def test_the_trainer_keeps_off_the_attention_of_cudnn(tmp_path):
     options = {"cwd": tmp_path, "env": ENVIRON, "stdin": subprocess.DEVNULL, "text": True}
     said = subprocess.check_output([trainer_python(), "-c", script], **options)
     assert said.split()[:2] == ["True", "False"]
+
+
+def test_a_new_eagle3_head_copies_the_token_that_it_attends_to(tmp_path):
+    """The output head is not the embedding, and the values are half as wide as either."""
+    script = """if True:
+        import torch
+        from transformers import LlamaConfig
+        from speculators.models.eagle3.model_definitions import LlamaDecoderEagle3FirstLayer
+        from draftgate.training.trainer.methods.copying import start_as_copier
+        torch.manual_seed(0)
+        config = LlamaConfig(hidden_size=128, num_attention_heads=4, num_key_value_heads=2)
+        layer, inputs = LlamaDecoderEagle3FirstLayer(config, 0), torch.randn(200, 128)
+        outputs = inputs @ torch.linalg.qr(torch.randn(128, 128)).Q
+
+        def copied():
+            values = layer.self_attn.v_proj(torch.cat([inputs, torch.randn(200, 128)], 1))
+            heads = values.view(200, 2, 32).repeat_interleave(2, 1).flatten(1)
+            tokens = (layer.self_attn.o_proj(heads) @ outputs.T).argmax(1)
+            return (tokens == torch.arange(200)).sum().item()
+
+        before = copied()
+        start_as_copier(layer, inputs, outputs)
+        print(before, copied())
+    """
+    said = subprocess.check_output([trainer_python(), "-c", script], cwd=tmp_path, env=ENVIRON)
+    before, after = map(int, said.split()[-2:])
+    assert before < 10 < 190 < after

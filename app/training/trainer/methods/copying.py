@@ -12,11 +12,10 @@ import torch
 _STRENGTH = 3
 
 
-@torch.no_grad()
 def start_as_copier(layer: torch.nn.Module, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
     """`inputs` has some tokens' embeddings, and `outputs` has their rows of the output head."""
     attention, hidden = layer.self_attn, inputs.shape[1]
-    values, groups = attention.v_proj.weight, attention.num_key_value_groups
+    values, groups = attention.v_proj.weight.data, attention.num_key_value_groups
     rank = min(len(values), hidden)
     # The values are narrower than an embedding. These are the directions that carry most of a
     # token from its embedding to its logit.
@@ -26,6 +25,6 @@ def start_as_copier(layer: torch.nn.Module, inputs: torch.Tensor, outputs: torch
     values[:rank] = torch.nn.functional.pad(read.T, (0, hidden))
     by_head = torch.nn.functional.pad(write, (0, len(values) - rank))
     by_head = by_head.view(hidden, -1, attention.head_dim).repeat_interleave(groups, dim=1)
-    attention.o_proj.weight.copy_(by_head.flatten(1) * _STRENGTH / groups)
+    attention.o_proj.weight.data.copy_(by_head.flatten(1) * _STRENGTH / groups)
     # A random MLP would only add noise to that.
-    layer.mlp.down_proj.weight.zero_()
+    layer.mlp.down_proj.weight.data.zero_()

@@ -105,7 +105,9 @@ class Eagle3Head(Head):
             model.config.transformer_layer_config.sliding_window = None
         if not self._models.start_from:
             embeddings = model.embed_tokens.weight[slice(None) if model.t2d is None else model.t2d]
-            start_as_copier(model.layers[0], embeddings.float(), model.lm_head.weight.float())
+            start_as_copier(
+                model.layers[0], embeddings.data.float(), model.lm_head.weight.data.float()
+            )
         return model
 
     def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
