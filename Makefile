@@ -97,7 +97,9 @@ build/stand-in.tar:
 		--include=python3,python3-dev,libnuma1,libgomp1,g++,procps,prometheus,nginx-light bookworm $@.part
 	mv $@.part $@
 
+# The trainer's wheels are fetched first, because a private Docker engine has no network.
 test-compose: setup build/tools/installed build/stand-in.tar
+	$(BIN)/python -m tests.image.wheels build/wheels
 	bash scripts/with_docker.sh build/docker $(BIN)/pytest tests/compose $(ARGS)
 
 test-h100: setup

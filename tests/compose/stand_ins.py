@@ -10,10 +10,10 @@ import subprocess
 import sysconfig
 
 from tests.deploy.tools import BIN
-from tests.image.wheels import write_trainer_wheels
 from tests.support import ROOT
 
-DEBIAN = ROOT / "build/stand-in.tar"
+# `make test-compose` writes these two.
+DEBIAN, WHEELS = ROOT / "build/stand-in.tar", ROOT / "build/wheels"
 BASE, PROMETHEUS, ROUTER, NGINX = (
     f"draftgate-stand-in/{name}" for name in ("vllm", "prometheus", "router", "nginx")
 )
@@ -57,8 +57,8 @@ def images(folder):
         # pip builds with the packages that are there, and so needs no network.
         offline = "ENV PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 HF_HUB_OFFLINE=1"
         offline += " PIP_FIND_LINKS=/wheels"
-        ours, wheels = sysconfig.get_path("purelib"), write_trainer_wheels(folder / "wheels")
-        derive(debian, BASE, offline, *starting("vllm", "serve"), packages=ours, top=wheels)
+        ours = sysconfig.get_path("purelib")
+        derive(debian, BASE, offline, *starting("vllm", "serve"), packages=ours, top=WHEELS)
         flags = ["--config.file=/etc/prometheus/prometheus.yml", "--storage.tsdb.path=/prometheus"]
         # As in the real image, it is not root, and so must be let read the metrics key.
         (storage := folder / "prometheus").mkdir()

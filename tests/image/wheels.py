@@ -14,3 +14,7 @@ def write_trainer_wheels(folder):
     pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--disable-pip-version-check"]
     subprocess.run([*pip, "--no-deps", f"--wheel-dir={folder}", *pins], check=True)
     return folder
+
+
+if __name__ == "__main__":
+    write_trainer_wheels(sys.argv[1])
