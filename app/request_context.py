@@ -56,8 +56,9 @@ class RequestContext:
     key_learns: bool = True
     # Set if `--record` chose this request.
     transcript: Transcript | None = field(default=None, repr=False)
-    # The token ids of `prediction`.
+    # The token ids of `prediction`, or else of the gateway's hints for the lookup.
     prediction: list[int] | None = field(default=None, repr=False)
+    hints: list[int] | None = field(default=None, repr=False)
     # None if the route needs no API key, or the request had no valid one.
     key_name: str | None = None
     key_digest: bytes = field(default=b"", repr=False)

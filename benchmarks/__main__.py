@@ -34,6 +34,7 @@ def pair(args: argparse.Namespace, folder: Path) -> bool:
 # Each part returns whether its targets are met.
 PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "simulated": parts.simulated,
+    "contexts": parts.long_contexts,
     "front-end": front_end,
     "record": recording.measure,
     "pair": pair,
@@ -96,6 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--minutes", type=int, choices=range(1, 1441), metavar="N", help="of each traffic to learn")
     add("--rival", choices=BASELINES, action="append", help="compare auto only with these")
     add("--work", choices=PAIRED_WORKLOADS, action="append", help="on these, not on edits and chat")
+    add("--plain-passes", action="store_true", help="auto, without the CPU's 8-bit draft pass")
+    add("--quick", action="store_true", help="auto takes no more turns to narrow an interval")
     add("--folder", type=Path, help="add to the results that are there")
     add("--data", type=Path, default=Path("../shared/data"), help="public prompts and sweeps")
     add("--sweeps", type=Path, metavar="CSV", help="other sweeps for the simulator")

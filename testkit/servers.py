@@ -81,11 +81,13 @@ def describe_hardware() -> str:
 
 
 def same_gemm_flags() -> list[str]:
-    """The flags that give `vllm serve` the gateway's GEMM patch, on a CPU that gets it."""
-    if has_avx512():
-        return []
+    """The flags that give `vllm serve` the gateway's GEMM patch, on a CPU that gets it.
+
+    They also mend its sampler, which otherwise gives noise for a sampled request with a draft.
+    """
+    patches = ["cpu_sampler"] if has_avx512() else ["cpu_sampler", "cpu_gemm"]
     hooks = SimpleNamespace(additional_config={})
-    HookSettings("vllm.v1.worker.cpu_worker.CPUWorker", worker_patches=["cpu_gemm"]).store(hooks)
+    HookSettings("vllm.v1.worker.cpu_worker.CPUWorker", worker_patches=patches).store(hooks)
     return [
         "--worker-cls=draftgate.speculation.worker.worker.Worker",
         f"--additional-config={json.dumps(hooks.additional_config)}",

@@ -26,6 +26,7 @@ class World:
     # Given K, the share of the drafts that are accepted as far as each position.
     survival: Callable[[int], Sequence[float]]
     batch: int = 1
+    context: int = 1000
     noise: float = 0.1
     # How many steps are scheduled ahead of the one that runs. It is 1 under async scheduling.
     steps_ahead: int = 1
@@ -110,6 +111,7 @@ class EngineSimulator:
             started = time.perf_counter()
             while len(self._in_flight) <= self.world.steps_ahead:
                 self._drafter.shadow_draft_requested = False
+                self.steering.set_context(self.world.context)
                 k = controller.choose(self.world.batch, self._now)
                 self._in_flight.append((k, self._drafter.shadow_draft_requested))
             run.policy_seconds += time.perf_counter() - started

@@ -105,6 +105,8 @@ def _lines(report: Report, summary: dict[str, Any]) -> Iterator[str]:
             f"{_size(cache)} of cache for each token"
             + (f" ({_size(cache * length)} for a full context)" if cache and length else "")
         )
+        if cache:
+            facts["KV cache"] = f"the drafter takes about {memory.cache_share:.0%} of it"
     yield from (f"{name + ':':<14}{value}" for name, value in facts.items() if value)
     yield ""
     yield from (f"{f.level:<14}{f.check}: {f.message}" for f in report.findings)

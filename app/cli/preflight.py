@@ -55,6 +55,7 @@ def preflight(deployment: Deployment, report: Report | None = None) -> Deploymen
     refuse_misfit(report)
 
     found: dict[str, object] = {"attention_backend": report.attention_backend}
+    found["cache_share"] = report.memory.cache_share if report.memory else None
     drafter = deployment.drafter
     # If a `speculators` checkpoint is served as the model, vLLM fills the drafter in from it.
     if report.lengths and (drafter.method or drafter.model or "subfolder" in drafter.options):

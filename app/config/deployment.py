@@ -175,8 +175,9 @@ class Deployment(BaseModel):
     # The flags that are left for vLLM's parser. They beat `engine`.
     engine_flags: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
     origins: dict[tuple[str, ...], str] = Field(default_factory=dict, exclude=True, repr=False)
-    # `preflight` sets these two from the fit check.
+    # `preflight` sets these three from the fit check.
     lengths: Lengths | None = Field(default=None, exclude=True)
+    cache_share: float | None = Field(default=None, exclude=True)
     attention_backend: str | None = Field(default=None, exclude=True)
     # With `--learn`, the device memory to keep free for the trainer. `learning.plan` sets it.
     trainer_bytes: int | None = Field(default=None, exclude=True)

@@ -91,11 +91,12 @@ class EarlyStopLookup(HostLookup):
             steering, settings.widths[-1], settings.with_fixed_k, drafter, can_stop
         )
         super().__init__(scheduler, steering, settings, planner)
+        self._steering = steering
 
     def _order(self, k: int) -> DraftOrder:
         if (rule := self._planner.stop_rule(self._req_ids)) is None:
             return DraftOrder(k)
-        return DraftOrder(self._settings.max_k, DrafterCommand(rule))
+        return DraftOrder(self._steering.k_limit, DrafterCommand(rule))
 
     def _read_worker_report(self, output: ModelRunnerOutput) -> None:
         report = report_of(output, DrafterReport) or DrafterReport()

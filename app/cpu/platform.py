@@ -8,9 +8,10 @@ from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 
 from ..patching.compat import uses_v1_runner
+from ..patching.patch import usable
 from ..speculation.config.vllm_config import SteeredConfig
 from ..speculation.platform import Platform
-from ..speculation.settings import HookSettings, SteeringSettings
+from ..speculation.settings import HookSettings, SampledDraftSettings, SteeringSettings
 from .draft_model import quick, skipping
 from .environment import cpu_environment
 from .patches import PATCHES, gemm
@@ -18,9 +19,6 @@ from .settings import CpuChoices, choose_cache_size, choose_for_cpu
 
 
 class V1SteeredConfig(SteeredConfig):
-    # The V1 runner allocates the lookup's tokens as it does the drafter's.
-    num_lookahead_tokens = VllmConfig.num_lookahead_tokens
-
     def declare_widths(self, widths: Sequence[int]) -> None:
         super().declare_widths(widths)
         self._maybe_override_dynamic_sd_cudagraph_mode()  # It has no full graphs if K moves.
@@ -49,6 +47,12 @@ class CpuOrV1Platform(Platform):
     def skips_drafter(self, config: VllmConfig) -> bool:
         patches = HookSettings.required(config).worker_patches
         return "skip_drafter_v1" in patches or super().skips_drafter(config)
+
+    def can_sample_drafts(self, config: VllmConfig) -> bool:
+        """On a GPU, the V1 runner would make the host wait for each seeded token."""
+        if not uses_v1_runner(config):
+            return super().can_sample_drafts(config)
+        return bool(current_platform.is_cpu() and usable([PATCHES["sampled_drafts_v1"]]))
 
     def swap_obstacle(self, config: VllmConfig) -> str | None:
         if current_platform.is_cpu() and not config.model_config.enforce_eager:
@@ -89,6 +93,8 @@ def _v1_drafting_patches(config: VllmConfig) -> Iterator[str]:
     if current_platform.is_cpu() and not HAS_TRITON:
         yield "cpu_sampler"
     yield from ("options_v1", "min_tokens_v1", "thinking_v1", "seeds_v1")
+    if SampledDraftSettings.of(config) is not None:
+        yield "sampled_drafts_v1"
     if config.speculative_config.method == "suffix":
         yield "suffix_scopes_v1"
     if skipping.can_skip(config):

@@ -238,7 +238,7 @@ class Engine:
         with explained():
             await init_app_state(self._client, app.state, self._args, TASKS)
         parse_token_by_token(app.state, self._client)
-        take_predictions(app.state, self._client)
+        take_predictions(app.state, self._client, self._args.chat_template)
         divide_responses(app.state.openai_serving_responses)
         follow_background_responses(app.state.openai_serving_responses, self._why_failed)
         for handler in (app.state.openai_serving_chat, app.state.openai_serving_completion):

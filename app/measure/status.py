@@ -84,6 +84,8 @@ class Status:
     # These count from the gateway's start, even under `--watch`.
     swaps: dict[str, int]
     learning: Learning | None
+    # The drafter's share of the KV cache, or None if it has none or that is unknown.
+    cache_share: float | None
 
     def as_json(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
@@ -101,6 +103,8 @@ class Status:
             lines.insert(1, f"Warning:  {self.fallback}")
         if shares := [f"{_SOURCES.get(s, s)} {share:.0%}" for s, share in self.sources.items()]:
             lines.append(f"Accepted: from {', '.join(shares)}")
+        if self.cache_share:
+            lines.append(f"KV cache: the drafter takes about {self.cache_share:.0%} of it")
         if self.learning:
             lines += self.learning.lines()
         swaps = [f"{n} {outcome.replace('_', ' ')}" for outcome, n in self.swaps.items() if n]
@@ -138,6 +142,7 @@ def assess(now: Snapshot, earlier: Snapshot | None = None) -> Status:
     enough = verdict != "too little data"
     accepted = Counter({source: counts[f"source_accepted_tokens/{source}"] for source in _SOURCES})
     sources = {s: round(n / accepted.total(), 3) for s, n in accepted.most_common() if n and enough}
+    cache_share = now.gauges.get("drafter_cache_share", 0)
     return Status(
         model=now.labels["model"],
         method=method,
@@ -158,6 +163,7 @@ def assess(now: Snapshot, earlier: Snapshot | None = None) -> Status:
         checkpoint=label_of("drafter_info", now.gauges),
         swaps=swaps_in(now.counters),
         learning=Learning.of(now.gauges, now.counters),
+        cache_share=cache_share if cache_share > 0 else None,
     )
 
 

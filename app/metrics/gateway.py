@@ -1,5 +1,6 @@
 """All of a gateway's metrics, and the series of its HTTP requests."""
 
+import math
 from typing import get_args
 
 from prometheus_client import Counter, Histogram
@@ -39,6 +40,10 @@ class Metrics:
         self.registry.register(self.learning)
         text = "Log lines that the API process dropped, for a slow reader or a full disk."
         self.registry.counter("log_dropped_lines", text, log_queue.dropped_lines)
+
+    def export_cache_share(self, share: float | None) -> None:
+        text = "The drafter's share of the KV cache, by the checkpoints' configs. NaN if unknown."
+        self.registry.gauge("drafter_cache_share", text).set(math.nan if share is None else share)
 
     def export_fallback(self, fallback: Fallback | None) -> None:
         dropped, cause = (",".join(fallback.dropped), fallback.cause) if fallback else ("", "")

@@ -76,6 +76,7 @@ class _Gateway:
         )
         registry = self._metrics.registry
         self._metrics.export_fallback(engine.fallback)
+        self._metrics.export_cache_share(deployment.cache_share)
         self._learning = learning and Supervisor(learning, engine, self._metrics)
         ring = KeyRing(engine.front_end.api_keys, admin_key, engine.front_end.has_priorities)
         # These run in threads of their own, from before the first request to after the last.

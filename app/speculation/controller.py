@@ -7,6 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
+from .cache_room import CacheRoom
 from .lookup.scheduling import DeviceLookup, SchedulerLookup
 from .messages import DraftOrder
 from .policy import Steering, Step
@@ -26,13 +27,24 @@ class StepController:
         k, lookup = SteeringSettings.required(config), LookupSettings.of(config)
         self.steering = self._steering_class(k.k_values, k.fixed_k, make_policy)
         self.lookup = None if lookup is None else self._make_lookup(lookup)
+        self._room = CacheRoom(scheduler)
+
+    def prepare(self) -> None:
+        """Before vLLM schedules a step: set its width, and what it reserves in the KV cache."""
+        if self.lookup is not None:
+            self.lookup.set_width()
+        self.steering.k_limit = self.steering.max_k
+        try:
+            self.steering.k_limit = self._room.fit(self.steering.wanted_k)
+        except Exception as error:
+            self._fail(error)
 
     def choose(self, scheduled: SchedulerOutput) -> DraftOrder:
         try:
             k = self._choose(scheduled)
         except Exception as error:
             self._fail(error)
-            k = self.steering.num_spec_tokens
+            k = min(self.steering.num_spec_tokens, self.steering.k_limit)
         return DraftOrder(k) if self.lookup is None else self.lookup.order(k)
 
     def observe(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> None:
@@ -49,7 +61,8 @@ class StepController:
         return max(1, len(self._scheduler.running))
 
     def _choose(self, scheduled: SchedulerOutput) -> int:
-        batch = self._batch_size(scheduled)
+        batch, running = self._batch_size(scheduled), self._scheduler.running
+        self.steering.set_context(sum([r.num_tokens for r in running]) / max(1, len(running)))
         override = self.lookup.choose_k(scheduled) if self.lookup else None
         return self.steering.choose(batch, time.perf_counter(), override)
 

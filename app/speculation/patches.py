@@ -82,8 +82,21 @@ PATCHES = by_name(
                     "Scheduler._free_request(request)",
                     "Scheduler.num_spec_tokens",
                 ],
-                ["self._update_after_schedule(", "self._free_request("],
+                [
+                    "self._update_after_schedule(",
+                    "self._free_request(",
+                    "num_lookahead_tokens=self.num_lookahead_tokens",
+                ],
             ),
+            Target("vllm.v1.core.block_pool", ["BlockPool.get_num_free_blocks"]),
+            Target(
+                "vllm.v1.core.kv_cache_coordinator", ["KVCacheCoordinator.single_type_managers"]
+            ),
+            Target(
+                "vllm.v1.core.single_type_kv_cache_manager",
+                ["SingleTypeKVCacheManager.req_to_blocks", "SingleTypeKVCacheManager.block_size"],
+            ),
+            Target("vllm.config.speculative", ["SpeculativeConfig.use_multi_module_mtp"]),
             Target(
                 "vllm.v1.core.sched.async_scheduler",
                 ["AsyncScheduler._update_after_schedule(scheduler_output)"],
@@ -135,7 +148,15 @@ PATCHES = by_name(
         "seeds",
         "safety",
         [
-            Target(_V2_SAMPLER, [_V2_VERIFY, "RejectionSampler.watermark_key"], ["self._verify("]),
+            Target(
+                _V2_SAMPLER,
+                [
+                    _V2_VERIFY,
+                    "RejectionSampler.watermark_key",
+                    "RejectionSampler.num_speculative_steps",
+                ],
+                ["self._verify(", "= rejection_sample("],
+            ),
             Target(
                 f"{_V2}.sample.gumbel",
                 [
@@ -148,6 +169,31 @@ PATCHES = by_name(
         ],
         hook="sampler",
         code="speculation.worker.sampler.SeededSampler",
+    ),
+    Patch(
+        "sampled_drafts",
+        "speed",
+        [
+            *_SPECULATOR_HOOK,
+            Target(
+                f"{_V2}.spec_decode.speculator",
+                [
+                    "DraftModelSpeculator.sample_draft(hidden_states sample_src_positions "
+                    "idx_mapping temperature seeds draft_step draft_logits spec_step_idx)",
+                    "DraftModelSpeculator.compute_draft_logits(hidden_states spec_step_idx)",
+                    "DraftModelSpeculator.seeds",
+                    "DraftModelSpeculator.use_fp64_gumbel",
+                ],
+            ),
+            Target(
+                f"{_V2}.spec_decode.dspark.speculator",
+                ["DSparkSpeculator._sample_logits(logits idx_map sample_pos)"],
+                ["sample_pos - 1,", "model.draft_id_to_target_id"],
+            ),
+            Target(f"{_V2}.states", ["RequestState.req_id_to_index", "RequestState.max_num_reqs"]),
+        ],
+        hook="speculator",
+        code="speculation.sampled.speculator.SamplingSpeculator",
     ),
     Patch(
         "chosen_logprobs",

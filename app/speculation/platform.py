@@ -18,7 +18,13 @@ from ..patching.patch import Patch, usable
 from .config.graphs import has_decode_graphs
 from .config.vllm_config import SteeredConfig
 from .patches import PATCHES
-from .settings import HookSettings, LookupSettings, SteeringSettings, SwapSettings
+from .settings import (
+    HookSettings,
+    LookupSettings,
+    SampledDraftSettings,
+    SteeringSettings,
+    SwapSettings,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +63,9 @@ class Platform:
         """Whether the drafter does not run at all at K=0. Call this after `install`."""
         return "skip_drafter_gemma4" in HookSettings.required(config).worker_patches
 
+    def can_sample_drafts(self, config: VllmConfig) -> bool:
+        return bool(usable([PATCHES["sampled_drafts"]]))
+
     def swap_obstacle(self, config: VllmConfig) -> str | None:
         """Why this platform cannot swap the drafter, as a clause that follows "because"."""
         return None
@@ -75,6 +84,8 @@ class Platform:
         yield from ("chosen_logprobs", "seeds")
         if LookupSettings.of(config) is not None:
             yield "lookup"
+        if SampledDraftSettings.of(config) is not None:
+            yield "sampled_drafts"
         if speculative.method == "suffix":
             yield "suffix_scopes"
         if SteeringSettings.of(config) is None:

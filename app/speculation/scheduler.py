@@ -64,8 +64,8 @@ class SteeredScheduler(ReportingScheduler, Scheduler):
         return answer | {"lookup": self._lookup.report()} if self._lookup else answer
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        if self._lookup is not None:
-            self._lookup.set_width()
+        if self._controller is not None:
+            self._controller.prepare()
         step = super().schedule(*args, **kwargs)
         return with_command(step, self._order.command) if step.num_scheduled_tokens else step
 

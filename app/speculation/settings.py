@@ -76,3 +76,8 @@ class SwapSettings(_Settings):
 
     # The device memory to keep free for the trainer of `--learn`. None if there is no trainer.
     trainer_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class SampledDraftSettings(_Settings):
+    """It is stored only if the drafter draws with the target's noise."""

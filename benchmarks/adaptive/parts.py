@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.adaptive import sweeps
+from benchmarks.adaptive import contexts, sweeps
 from benchmarks.adaptive.estimate import estimates, report
 from testkit.servers import describe_hardware
 
@@ -16,6 +16,12 @@ def simulated(args: argparse.Namespace, folder: Path) -> bool:
         return True
     text, met = sweeps.report(list(sweeps.replay_all(sweeps.read_sweeps(path), args.rounds)))
     print(f"Simulated, from {path.name}\n\n{text}\n")
+    return met
+
+
+def long_contexts(args: argparse.Namespace, folder: Path) -> bool:
+    text, met = contexts.report(10 * args.rounds)
+    print(f"Simulated: speed ÷ that of the best K, over {contexts.STEPS} steps\n\n{text}\n")
     return met
 
 

@@ -28,6 +28,13 @@ from testkit.servers import describe_hardware
 
 # By the number of requests, the most milliseconds that a step may take on average.
 _BOUNDS = {1: 0.3, 16: 1.0, 64: 1.0, 256: 1.0}
+# Whether the lookup is on, the share of the answers that is copied, and whether the cache is full.
+_CASES = {
+    "`auto` alone": (False, 0.0, False),
+    "With the lookup, new text": (True, 0.0, False),
+    "With the lookup, 60% copied": (True, 0.6, False),
+    "The same, with no free block": (True, 0.6, True),
+}
 _WIDTH, _MAX_K, _VOCABULARY = 15, 6, 50_000
 _STEPS, _UNTIMED = 600, 10
 _NO_LIMITS = DraftLimits(1 << 30, ())
@@ -36,11 +43,11 @@ _NO_LIMITS = DraftLimits(1 << 30, ())
 def measure(args: argparse.Namespace, folder: Path) -> bool:
     lines, met = [], True
     for batch, bound in _BOUNDS.items():
-        runs = [_Engine(batch, *case).run() for case in ((False, 0), (True, 0), (True, 0.6))]
+        runs = [_Engine(batch, *case).run() for case in _CASES.values()]
         met &= max(map(fmean, runs)) <= bound
         cells = (f"{fmean(times):.2f} ({quantiles(times, n=20)[-1]:.2f})" for times in runs)
         lines.append((str(batch), *cells))
-    head = ("Requests", "`auto` alone", "With the lookup, new text", "With the lookup, 60% copied")
+    head = ("Requests", *_CASES)
     print(f"{describe_hardware()}. Milliseconds a step: mean (95th percentile)\n")
     print(table(head, lines), end="\n\n")
     return met
@@ -60,12 +67,13 @@ class _Request:
     num_output_tokens: int = 0
     num_computed_tokens: int = 0
     num_tokens: int = 0
+    num_output_placeholders: int = 0
     sampling_params: None = None
 
 
 class _Engine:
-    def __init__(self, batch: int, lookup: bool, copied: float) -> None:
-        self._random, self._lookup = random.Random(batch), lookup
+    def __init__(self, batch: int, lookup: bool, copied: float, is_full: bool) -> None:
+        self._random, self._lookup, self._is_full = random.Random(batch), lookup, is_full
         self._requests = {str(n): self._request(str(n), copied) for n in range(batch)}
         self._searches = Searches(_WIDTH, _VOCABULARY, shared=False)
         for req_id, request in self._requests.items():
@@ -101,7 +109,16 @@ class _Engine:
         return _Request(req_id, prompt, answer, guesses, [])
 
     def _scheduler(self, k_values: list[int]) -> Any:
-        config = SimpleNamespace(additional_config={})
+        drafter = SimpleNamespace(
+            method="eagle3", parallel_drafting=False, use_multi_module_mtp=bool
+        )
+        config = SimpleNamespace(
+            additional_config={}, speculative_config=drafter, num_lookahead_tokens=_MAX_K
+        )
+        group = SimpleNamespace(
+            block_size=16, req_to_blocks={req_id: [0, 0] for req_id in self._requests}
+        )
+        pool = SimpleNamespace(get_num_free_blocks=lambda: 0 if self._is_full else 1 << 20)
         SteeringSettings(k_values, 3, auto=True).store(config)
         if self._lookup:
             LookupSettings(False, _MAX_K, [*k_values, _WIDTH], False).store(config)
@@ -109,16 +126,20 @@ class _Engine:
             vllm_config=config,
             scheduler_config=SimpleNamespace(async_scheduling=True),
             max_num_scheduled_tokens=16384,
+            max_model_len=32768,
+            kv_cache_manager=SimpleNamespace(
+                block_pool=pool, coordinator=SimpleNamespace(single_type_managers=[group])
+            ),
             running=list(self._requests.values()),
             requests=self._requests,
         )
 
     def _step(self, controller: Any, in_flight: deque[tuple[Any, Any, float]]) -> float:
         self._own_seconds = 0
-        if controller.lookup:
-            self._timed(controller.lookup.set_width)
+        self._timed(controller.prepare)
         counts = {req_id: 1 + len(one.spec_token_ids) for req_id, one in self._requests.items()}
         scheduled = SimpleNamespace(
+            scheduled_new_reqs=(),
             num_scheduled_tokens=counts,
             total_num_scheduled_tokens=sum(counts.values()),
             scheduled_spec_decode_tokens={

@@ -16,6 +16,7 @@ from testkit.servers import describe_hardware, has_avx512
 
 # The minimum ratio to the best baseline, by workload.
 _TARGETS = {**dict.fromkeys(PAIRED_WORKLOADS, 1.0), MIX: 1.35, "chat-16": 0.97, "chat-64": 0.97}
+_TARGETS |= {EDITS: 1.4, CHAT: 1.45, "sampled": 1.35, "structured": 1.4, "full-24": 0.9}
 
 
 def rivals(args: argparse.Namespace, folder: Path) -> bool:
@@ -23,9 +24,9 @@ def rivals(args: argparse.Namespace, folder: Path) -> bool:
     pairs = (
         pair
         for rival in args.rival or BASELINES
-        for pair in run_against(rival, works, args.waves, args.data, folder)
+        for pair in run_against(rival, works, args, folder)
     )
-    return _keep(pairs, folder / "rivals.jsonl", _TARGETS)
+    return _keep(pairs, folder / f"rivals{'-plain' * args.plain_passes}.jsonl", _TARGETS)
 
 
 def prediction(args: argparse.Namespace, folder: Path) -> bool:

@@ -1,6 +1,8 @@
 """Paired ratios with their 95% intervals, as a Markdown table."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 
 from app.measure.intervals import Ratio, mean_ratio
 from benchmarks.paired.run import PairedSpeeds
@@ -32,9 +34,17 @@ def report(pairs: Sequence[PairedSpeeds]) -> str:
     lines = []
     for rival in dict.fromkeys(pair.rival for pair in pairs):
         cells = []
-        for by_baseline in found.values():
+        for work, by_baseline in found.items():
             one = by_baseline.get(rival)
             best = len(by_baseline) > 1 and one == min(by_baseline.values())
-            cells.append(f"**{one}**" if best else str(one or ""))
+            steps = _tokens_per_step([p for p in pairs if (p.rival, p.work) == (rival, work)])
+            cells.append((f"**{one}**" if best else str(one or "")) + steps)
         lines.append((rival, *cells))
     return table(("Draftgate ÷", *found), lines)
+
+
+def _tokens_per_step(pairs: Sequence[PairedSpeeds]) -> str:
+    if not pairs or math.isnan(ours := fmean(pair.our_tokens_per_step for pair in pairs)):
+        return ""
+    theirs = fmean(pair.their_tokens_per_step for pair in pairs)
+    return f"; {ours:.2f} tokens a step against {theirs:.2f}"

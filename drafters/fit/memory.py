@@ -16,6 +16,8 @@ class Memory:
     weights_bytes: int = 0
     weights_from: str = "headers"
     cache_bytes_per_token: int = 0
+    # The drafter's share of each token's KV cache, which comes out of the target's room.
+    cache_share: float = 0
 
 
 def memory_of(pair: Pair, method: Method) -> Memory | None:
@@ -29,6 +31,9 @@ def memory_of(pair: Pair, method: Method) -> Memory | None:
     cache_dtype = pair.plan.options.get("kv_cache_dtype") or engine.get("kv_cache_dtype")
     cache_size = 1 if "8" in str(cache_dtype) else size
     cache = layers * _cache_values(drafter) * cache_size if method.has_cache else 0
+    target_size = 1 if "8" in str(engine.get("kv_cache_dtype")) else size
+    target_cache = _attention_layers(pair.target) * _cache_values(pair.target) * target_size
+    share = round(cache / (cache + target_cache), 3) if cache else 0
 
     with contextlib.suppress(Unreadable):
         if inside_a_model:
@@ -37,10 +42,17 @@ def memory_of(pair: Pair, method: Method) -> Memory | None:
             stored = drafter.weight_bytes()
         stored_size = 4 if drafter.get("dtype", "torch_dtype") == "float32" else 2
         if stored:
-            return Memory(stored * size // stored_size, "headers", cache)
+            return Memory(stored * size // stored_size, "headers", cache, share)
     values = layers * layer_values(drafter) + _outer_values(pair, drafter.hidden_size, is_head)
     quantized = drafter.section("quantization_config")
-    return Memory(values * (1 if quantized else size), "config", cache)
+    return Memory(values * (1 if quantized else size), "config", cache, share)
+
+
+def _attention_layers(checkpoint: HfConfig) -> int:
+    """A hybrid model's other layers keep a state, which does not grow with the tokens."""
+    kinds = [str(kind) for kind in checkpoint.items("layer_types")]
+    with_cache = sum("attention" in kind and "linear" not in kind for kind in kinds)
+    return with_cache or checkpoint.num_layers or 0
 
 
 def _cache_values(checkpoint: HfConfig) -> int:

@@ -1,4 +1,4 @@
-"""Compile the lookup's kernels for a GPU that need not be here, and print each binary's size.
+"""Compile our kernels for a GPU that need not be here, and print each binary's size.
 
 The arguments are those that `Tables` passes, at the sizes of a real deployment.
 """
@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from app.speculation.lookup.kernels import tables
+from app.speculation.sampled import truncation
 
 TARGETS = {"gfx942": GPUTarget("hip", "gfx942", 64), "sm90": GPUTarget("cuda", 90, 32)}
 
@@ -44,4 +45,7 @@ if __name__ == "__main__":
         setattr(tables, name, Compiling(getattr(tables, name), TARGETS[sys.argv[1]], sizes))
     histories = torch.zeros(2, 131072, dtype=torch.int32)
     tables.Tables(histories, histories[:, 0], 151936, 24, tables.Ring()).warm_up()
+    truncation.truncate_rows = Compiling(truncation.truncate_rows, TARGETS[sys.argv[1]], sizes)
+    logits = torch.zeros(2, 151936, dtype=torch.bfloat16)
+    truncation.truncate(logits, torch.arange(2), torch.zeros(3, 2))
     print(json.dumps(sizes))

@@ -193,6 +193,66 @@ def test_a_grammar_and_a_tool_call_overrule_a_prediction(gateway, plain):
     assert grown["draft", "prediction"] + grown["draft", "lookup"] > 0
 
 
+@on_ngram
+def test_a_prediction_with_crlf_is_as_good_as_one_with_lf(gateway):
+    def accepted(text):
+        answer = complete(
+            gateway, "def mean(values):\n", predicting(text) | {"cache_salt": str(len(text))}
+        )
+        return answer.usage.completion_tokens_details.accepted_prediction_tokens
+
+    text = complete(gateway, "def mean(values):\n").choices[0].text
+    assert text.count("\n") > 3
+    assert accepted(text.replace("\n", "\r\n")) == accepted(text) > 36
+
+
+@on_ngram
+@pytest.mark.parametrize("kind", ["schema", "tool", "numbered lines"])
+def test_hints_save_steps_change_nothing_and_are_no_prediction(gateway, plain, kind):
+    keys = ["is_the_sky_blue_today", "was_it_raining_at_noon", "will_there_be_snow_at_night"]
+    schema = {"type": "object", "properties": {key: {"type": "boolean"} for key in keys}}
+    schema |= {"required": keys, "additionalProperties": False}
+    tool = {
+        "type": "function",
+        "function": {"name": "weather", "parameters": schema, "strict": True},
+    }
+    numbered = "".join(f"{n}: {line}\n" for n, line in enumerate(CODE.splitlines(), 1))
+    content, fields = {
+        "schema": (
+            "Weather?",
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "w", "schema": schema},
+                }
+            },
+        ),
+        "tool": (
+            "Weather?",
+            {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "weather"}}},
+        ),
+        "numbered lines": (
+            [{"type": "text", "text": numbered}],
+            {"structured_outputs": {"choice": [CODE]}},
+        ),
+    }[kind]
+    body = {"messages": [{"role": "user", "content": content}], "temperature": 0, **fields}
+    body |= {"max_tokens": 64, "return_token_ids": True}
+
+    def ask(server, salt, **more):
+        answer = server.http.post(
+            "/v1/chat/completions", json=body | more | {"cache_salt": kind + salt}
+        )
+        return answer.raise_for_status().json()["choices"][0]["token_ids"]
+
+    with growth(gateway) as hinted:
+        assert ask(gateway, "hinted") == ask(plain, "")
+    with growth(gateway) as without:  # A prediction takes the place of the hints.
+        ask(gateway, "without", **predicting("?"))
+    assert hinted["decode_steps"] < 0.75 * without["decode_steps"]
+    assert hinted["accepted", "lookup"] > hinted["draft", "prediction"] == 0
+
+
 def test_preempted_requests_go_on_unchanged(gateway, plain):
     prompts = [f"# Version {number}\n{EDIT}" for number in range(5)]
     with growth(gateway) as grown:
@@ -245,6 +305,16 @@ def test_the_draft_models_own_passes_draft_what_the_target_gives(gateway):
         gateway.tokens(PROMPTS, 32)
     gateway.pin("auto")
     assert grown["accepted_tokens"] > 0.75 * grown["verified_tokens"] > 0
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 1}, {"temperature": 1.5, "top_p": 0.7}])
+def test_sampled_drafts_are_accepted_nearly_as_often_as_greedy_ones(gateway, sampling):
+    """The target drafts for itself. Its greedy drafts would be right in under half of the steps."""
+    gateway.pin(1)
+    with growth(gateway) as grown:
+        gateway.tokens([STORY] * 4, 48, **sampling)
+    gateway.pin("auto")
+    assert grown["accepted_tokens"] > 0.65 * grown["verified_tokens"] > 0
 
 
 @pytest.mark.parametrize("drafter", ["draft-model", "ngram"], ids=["worker", "scheduler"])

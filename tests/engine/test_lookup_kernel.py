@@ -1,4 +1,4 @@
-"""The V2 runner's lookup kernels and their report, without an engine."""
+"""The V2 runner's kernels for the lookup and for sampled drafts, without an engine."""
 
 import json
 import subprocess
@@ -16,7 +16,7 @@ def run(module, *arguments, **variables):
         command, cwd=ROOT, env=environ | variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_the_kernel_drafts_what_the_host_does():
@@ -26,8 +26,14 @@ def test_the_kernel_drafts_what_the_host_does():
     assert {name for name, count in covered.items() if count} == {*ways, *events}
 
 
+def test_a_drafts_top_k_and_top_p_keep_the_tokens_that_vllm_keeps():
+    ours, theirs = run("tests.engine.truncation_check", TRITON_INTERPRET="1")
+    assert ours == theirs
+    assert [len(row) < 50 for row in ours] == [False, False, True, True, True, True, False]
+
+
 @pytest.mark.parametrize("gpu", ["gfx942", "sm90"])
 def test_the_kernels_compile(gpu):
     sizes = run("tests.engine.kernel_compilation", gpu)
-    assert sizes.keys() == {"index_requests", "share_answer", "merge_drafts"}
+    assert sizes.keys() == {"index_requests", "share_answer", "merge_drafts", "truncate_rows"}
     assert all(sizes.values())

@@ -194,6 +194,20 @@ def test_sampled_tokens_keep_their_distribution(gateway, baseline):
         assert p_value(gateway.tokens(**SAMPLING, temperature=0.4), expected) > FALSE_ALARM
 
 
+def test_drafts_are_drawn_with_the_targets_noise_and_change_no_seeded_answer(gateway):
+    """At this temperature the noise chooses the token, so a greedy draft would hardly ever hit."""
+    gateway.pin(0)
+    seeded = gateway.tokens(PROMPTS[:2], 12, temperature=2, seed=3)
+    gateway.pin(2)
+    assert gateway.tokens(PROMPTS[:2], 12, temperature=2, seed=3) == seeded
+    before = gateway.scrape()
+    assert len({*map(tuple, gateway.tokens([PROMPTS[0]] * 4, 24, temperature=2))}) == 4
+    grown = growth(gateway, before)
+    first, second, *_ = grown("draftgate_position_accepted_tokens_total")
+    assert first > 0.3 * grown("draftgate_position_verified_tokens_total")[0]
+    assert second > 0.25 * first
+
+
 def test_the_gauges_agree_with_the_counters_of_vllm(gateway, case):
     """This precedes the stop string, after which vLLM counts tokens that were never sent."""
     gateway.tokens(PROMPTS[0], 8)

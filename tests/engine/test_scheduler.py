@@ -26,7 +26,8 @@ from app.engine import engine as engine_module
 from app.engine.engine import Engine
 from app.errors import UsageError
 from app.speculation import controller as controller_module
-from app.speculation.settings import LookupSettings
+from app.speculation.cache_room import CacheRoom
+from app.speculation.settings import LookupSettings, SampledDraftSettings
 from tests.checkpoints import write_checkpoints
 
 
@@ -165,6 +166,21 @@ def test_the_admin_route_says_why_there_is_no_lookup(make):
     assert lookup["drafted"] == {"model": 0, "lookup": 0, "prediction": 0}
 
 
+@pytest.mark.parametrize(
+    ("flags", "sampled"),
+    [
+        ([], True),
+        (["-sc.num_speculative_tokens", "2"], True),
+        (["-sc.draft_sample_method", "greedy"], False),
+        (["-sc.draft_sample_method", "probabilistic"], False),
+        (["-sc.use_local_argmax_reduction", "true"], False),
+    ],
+)
+def test_drafts_are_sampled_unless_the_deployment_says_how(make, root, flags, sampled):
+    engine = make("-sc.method", "eagle3", "-sc.model", root / "eagle3", *flags)
+    assert (SampledDraftSettings.of(engine._config) is not None) == sampled
+
+
 def test_a_lookup_without_a_drafter_is_refused(make):
     with pytest.raises(UsageError, match=r"--spec-lookup: .*--spec-method ngram"):
         make("--spec-lookup=request", "--skip-check")
@@ -190,6 +206,7 @@ class Accelerator:
         while self.scheduler.has_requests() or self.queue:
             while len(self.queue) < 2 and self.scheduler.has_requests():
                 self.queue.append(self.scheduler.schedule())
+                self.assert_the_drafter_has_its_slots(self.queue[-1])
             step = self.queue.popleft()
             for outputs in self.scheduler.update_from_output(step, self.execute(step)).values():
                 for output in outputs.outputs:
@@ -198,11 +215,17 @@ class Accelerator:
                 drafted.append(step.num_spec_tokens_to_schedule)
         return drafted
 
+    def assert_the_drafter_has_its_slots(self, step):
+        for req_id in step.num_scheduled_tokens:
+            (blocks,) = self.scheduler.kv_cache_manager.get_block_ids(req_id)
+            end = self.scheduler.requests[req_id].num_computed_tokens
+            assert 16 * len(blocks) >= min(128, end + step.num_spec_tokens_to_schedule)
+
     def execute(self, step):
         req_ids, sampled = list(step.num_scheduled_tokens), []
         for req_id in req_ids:
             width, accepted = len(step.scheduled_spec_decode_tokens.get(req_id, ())), 0
-            assert width in (0, self.asked)  # The model has no other drafts to put in.
+            assert width <= (self.asked or 0)  # The model has no other drafts to put in.
             while accepted < width and self.random.random() < 0.7:
                 accepted += 1
             sampled.append([7] * (accepted + 1))
@@ -215,27 +238,53 @@ class Accelerator:
         return ModelRunnerOutput(req_ids=req_ids, req_id_to_index=rows, sampled_token_ids=sampled)
 
 
-def test_auto_follows_the_load_under_asynchronous_scheduling(make, root, monkeypatch):
+@pytest.fixture
+def accelerator(make, root, monkeypatch):
     def as_on_a_gpu(args, create=engine_module._create_config):
         config = create(args)
         config.scheduler_config.async_scheduling = True
         return config
 
+    def accelerator(blocks=4096):
+        flags = ["--no-enable-prefix-caching", "--max-model-len=128", "--max-num-seqs=256"]
+        config = make(f"--spec-model={root / 'eagle3'}", *flags, "--spec-lookup=off")._config
+        config.cache_config.num_gpu_blocks = blocks
+        layer = FullAttentionSpec(block_size=16, num_kv_heads=1, head_size=1, dtype=torch.float32)
+        scheduler = config.scheduler_config.get_scheduler_cls()(
+            vllm_config=config,
+            kv_cache_config=KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], layer)]),
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=16,
+        )
+        assert isinstance(scheduler, AsyncScheduler)
+        model = Accelerator(scheduler)
+        clock = SimpleNamespace(perf_counter=lambda: model.now)
+        monkeypatch.setattr(controller_module, "time", clock)
+        return model
+
     monkeypatch.setattr(engine_module, "_create_config", as_on_a_gpu)
-    flags = ["--no-enable-prefix-caching", "--max-model-len=128", "--max-num-seqs=256"]
-    flags.append("--spec-lookup=off")
-    config = make(f"--spec-model={root / 'eagle3'}", *flags)._config
-    config.cache_config.num_gpu_blocks = 4096
-    layer = FullAttentionSpec(block_size=16, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    scheduler = config.scheduler_config.get_scheduler_cls()(
-        vllm_config=config,
-        kv_cache_config=KVCacheConfig(4096, [], [KVCacheGroupSpec(["layer"], layer)]),
-        structured_output_manager=StructuredOutputManager(config),
-        block_size=16,
-    )
-    assert isinstance(scheduler, AsyncScheduler)
-    model = Accelerator(scheduler)
-    monkeypatch.setattr(controller_module, "time", SimpleNamespace(perf_counter=lambda: model.now))
+    return accelerator
+
+
+@pytest.mark.parametrize("k", [0, 3, 6])
+def test_no_draft_preempts_a_request_that_fits_the_cache_without_it(accelerator, k, monkeypatch):
+    def preemptions():
+        model = accelerator(blocks=1 + 2 * 24)  # vLLM keeps one block for itself.
+        model.scheduler.pin(k)
+        model.add(24, 24)
+        requests, drafted = list(model.scheduler.requests.values()), model.run()
+        assert set(model.generated.values()) == {24}
+        assert (max(drafted), model.scheduler.counters()["errors"]) == (k, 0)
+        return sum(request.num_preemptions for request in requests)
+
+    assert preemptions() == 0
+    monkeypatch.setattr(CacheRoom, "fit", lambda *_: 6)
+    assert preemptions() > 0
+
+
+def test_auto_follows_the_load_under_asynchronous_scheduling(accelerator):
+    model = accelerator()
+    scheduler = model.scheduler
     scheduler.pin(None)
 
     def commonest_k(concurrency, waves):

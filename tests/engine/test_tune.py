@@ -141,6 +141,17 @@ def test_each_sampled_check_fails_if_its_setting_is_lost(draftgate, ngram, plain
     assert [checks[name]["verdict"] for name in checks if "sampled" in name] == ["fails"] * 3
 
 
+def test_sampled_drafts_pass_and_fail_if_they_are_verified_wrongly(draftgate, draft_model, plain):
+    def verdicts():
+        checks = verify_servers(draftgate, draft_model.url, plain)
+        return {checks[name]["verdict"] for name in checks if "sampled" in name}
+
+    assert "sampled_drafts_v1" in draft_model.log
+    assert verdicts() == {"passes"}
+    with draft_model.fault("lose-draws"):
+        assert "fails" in verdicts()
+
+
 def test_a_stock_vllm_that_samples_wrongly_fails(draftgate, plain, tmp_path):
     if not plain.http.get("/version").json()["version"].startswith("0.32"):
         pytest.skip("the fault is known in vLLM 0.32")

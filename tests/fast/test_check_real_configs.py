@@ -78,7 +78,10 @@ def test_k_context_and_memory(check, configs, drafter, start, trained, cache):
     assert report["context_length"] == 40960
     # Five layers of 192,937,984 values, and a projection of 5 x 4096 x 4096, in 16 bits.
     memory = {"weights_bytes": 2_097_152_000, "weights_from": "config"}
-    assert report["memory"] == memory | {"cache_bytes_per_token": cache}
+    assert report["memory"] == memory | {
+        "cache_bytes_per_token": cache,
+        "cache_share": round(5 / 41, 3),
+    }
 
 
 @pytest.fixture

@@ -173,7 +173,7 @@ def test_memory_comes_from_the_headers_where_they_are(check, checkpoints):
     tensors = load_file(checkpoints / "mimo/model.safetensors")
     own = sum(tensor.nbytes for name, tensor in tensors.items() if "mtp" in name)
     memory = {"weights_bytes": own, "weights_from": "headers", "cache_bytes_per_token": 2 * 64 * 4}
-    assert check(*flags("mtp"), "--dtype=float32").report["memory"] == memory
+    assert check(*flags("mtp"), "--dtype=float32").report["memory"].items() > memory.items()
     assert check(*flags("gemma4-mtp")).report["memory"]["cache_bytes_per_token"] == 0
 
 

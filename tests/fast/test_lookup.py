@@ -55,6 +55,12 @@ def test_a_prediction_is_used_although_the_prompt_has_the_same_text():
     assert found(search, *numbers(106, 150)).text == PREDICTION
 
 
+def test_an_exact_prediction_is_used_even_where_the_prompt_has_a_longer_match():
+    lead, answer = numbers(10, 50), numbers(100, 200)
+    search = Search([*lead, *answer, *lead], lead[-7:] + answer, None)
+    assert found(search, 100) == (PREDICTION, 8, numbers(101, 105))
+
+
 def test_the_three_ways_to_join_a_lookup_and_a_model():
     def tokens(model, override_lengths):
         return Search([*numbers(10, 20), 5, 30, 31, 32, 10, 11], (), None).draft(

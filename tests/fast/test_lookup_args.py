@@ -32,7 +32,7 @@ def test_a_client_cannot_set_our_keys_and_keeps_its_own(lookup):
 
 def test_a_prediction_is_sent_only_where_the_lookup_runs():
     given, ctx = parameters(), RequestContext("a", prediction=[1, 2])
-    assert RequestArgs.of(with_request_args(given, {}, None, ctx, REQUEST)) == ([1, 2], 0, 0)
+    assert RequestArgs.of(with_request_args(given, {}, None, ctx, REQUEST)) == ([1, 2], 0, 0, False)
     assert with_request_args(given, {}, None, ctx, None) is given
     assert given.extra_args is None
 
@@ -40,12 +40,14 @@ def test_a_prediction_is_sent_only_where_the_lookup_runs():
 def test_suffix_has_a_scope_even_where_the_lookup_shares_nothing():
     ctx = RequestContext("a")
     params = with_request_args(parameters(), {}, None, ctx, REQUEST, suffix=True)
-    assert RequestArgs.of(params) == ([], scope(ctx), 0)
+    assert RequestArgs.of(params) == ([], scope(ctx), 0, False)
 
 
 def test_a_clients_scope_is_replaced_by_its_own():
     given, ctx = parameters(**{REQUEST_ARGS: [[10**9], 1]}), RequestContext("a")
-    assert RequestArgs.of(with_request_args(given, {}, None, ctx, SHARED)) == ([], scope(ctx), 0)
+    assert RequestArgs.of(with_request_args(given, {}, None, ctx, SHARED)) == RequestArgs(
+        [], scope(ctx)
+    )
 
 
 def test_keys_of_one_name_have_one_scope():

@@ -13,7 +13,7 @@ from app.cpu.policy.drafter_prefill import SkippingStep
 from app.cpu.policy.low_acceptance import LowAcceptanceFilter
 from app.errors import UsageError
 from app.speculation.policy import k_values_up_to
-from benchmarks.adaptive import sweeps
+from benchmarks.adaptive import contexts, sweeps
 from testkit.simulator import EngineSimulator, World
 from tests.support import as_saved, shared_data
 
@@ -55,6 +55,20 @@ def test_k_follows_the_load_within_100_steps(simulate, steps_ahead):
     for batch in (1, 256, 2, 256, 16):
         simulator.world.batch = batch
         assert settles_well(simulator), batch
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_k_follows_a_change_of_context_length_that_it_has_seen_before_at_once(seed):
+    _, first, *later = contexts.shares_of_best(seed, knows_context=True)
+    assert first > 0.5
+    assert min(later) > 0.8
+    assert min(contexts.shares_of_best(seed, knows_context=False)) < 0.4
+
+
+def test_k_keeps_to_the_limit_that_the_cache_sets(simulate):
+    simulator = simulate(0.9)
+    simulator.steering.k_limit = 1
+    assert max(simulator.run(100).drafted) == 1 < simulator.steering.wanted_k
 
 
 def test_what_a_full_batch_taught_does_not_keep_the_drafter_from_a_small_one(simulate):

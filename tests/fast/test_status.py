@@ -13,11 +13,19 @@ from app.metrics import Counts, Metrics
 
 
 def exported(
-    steps=1000, drafts=1000, accepted=1500, speedup=None, method="eagle3", auto=True, model="m"
+    steps=1000,
+    drafts=1000,
+    accepted=1500,
+    speedup=None,
+    method="eagle3",
+    auto=True,
+    model="m",
+    cache_share=None,
 ):
     baseline = "unmeasured" if speedup is None else "k0_drafter_running"
     metrics = Metrics(model, method, 3, 60, baseline=baseline)
     metrics.requests.ready.set(1)
+    metrics.export_cache_share(cache_share)
     first = min(accepted, drafts) // 2
     counts = Counts(
         decode_steps=steps,
@@ -197,3 +205,8 @@ def test_a_promotion_before_the_watched_minute_still_counts():
 def test_smoke_excuses_only_a_head_that_awaits_its_first_promotion(swaps, level):
     run = SimpleNamespace(counters=SimpleNamespace(accepted=0, verified=64))
     assert _drafts(run, learning("training", swaps)).level == level
+
+
+def test_it_says_what_share_of_the_cache_the_drafter_takes(status):
+    assert "the drafter takes about 12% of it" in status([exported(cache_share=0.122)]).out
+    assert json.loads(status([exported()], "--json").out)["cache_share"] is None

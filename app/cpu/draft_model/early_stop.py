@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from ...speculation.lookup.messages import RequestArgs
 from ...speculation.lookup.search import Search
+from ..patches.sampled_drafts import draws_of
 from ..policy.early_stop import EarlyStopRule
 
 logger = logging.getLogger("vllm.draftgate")
@@ -54,9 +55,10 @@ class EarlyStop:
         tokens: list[torch.Tensor] = []
         bins: list[torch.Tensor] = []
 
-        def sample(hidden: torch.Tensor) -> torch.Tensor:
-            logits = drafter.model.compute_logits(hidden)
-            probability, token = logits.softmax(dim=-1, dtype=torch.float32).max(dim=-1)
+        def sample(hidden: torch.Tensor, _: object) -> tuple[torch.Tensor, None]:
+            logits, draws = drafter.model.compute_logits(hidden), draws_of(drafter)
+            token, logits = draws.next(logits) if draws else (logits.argmax(dim=-1), logits)
+            probability = logits.softmax(dim=-1, dtype=torch.float32)[range(len(token)), token]
             tokens.append(token)
             bins.append(
                 (probability.nan_to_num() * len(acceptance)).long().clamp(0, len(acceptance) - 1)
@@ -64,17 +66,17 @@ class EarlyStop:
             done = torch.tensor(self._is_done(rule, torch.stack(tokens, dim=1).tolist()))
             if (acceptance[torch.stack(bins)].prod(dim=0) * ~done).mean() < rule.min_survival:
                 raise _StopDrafting
-            return token
+            return token, None
 
-        drafter._greedy_sample = sample
+        drafter._sample_draft_tokens = sample
         try:
             propose()
         except _StopDrafting:
             pass
         finally:
-            del drafter._greedy_sample
+            del drafter._sample_draft_tokens
         if not tokens:
-            raise RuntimeError("vLLM's draft model no longer samples in `_greedy_sample`.")
+            raise RuntimeError("vLLM's draft model no longer samples in `_sample_draft_tokens`.")
         return torch.stack(tokens, dim=1), torch.stack(bins, dim=1).tolist()
 
     def _extend_search(self, req_id: str, search: Search | None, sampled: Sequence[int]) -> None:

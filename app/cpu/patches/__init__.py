@@ -149,6 +149,27 @@ PATCHES = by_name(
         code="cpu.patches.seeds.apply",
     ),
     Patch(
+        "sampled_drafts_v1",
+        "speed",
+        [
+            Target(
+                "vllm.v1.spec_decode.llm_base_proposer",
+                [
+                    "SpecDecodeBaseProposer.propose(*sampling_metadata)",
+                    "SpecDecodeBaseProposer._sample_draft_tokens(hidden_states sampling_metadata)",
+                    "SpecDecodeBaseProposer.use_fp64_gumbel",
+                ],
+            ),
+            Target(_V1_RUNNER, texts=["sampling_metadata=sampling_metadata,"]),
+            Target(
+                "vllm.v1.sample.ops.topk_topp_sampler",
+                ["TopKTopPSampler.__init__(*use_fp64_gumbel)", "apply_top_k_top_p(logits k p)"],
+            ),
+        ],
+        until=_LAST_WITH_V1,
+        code="cpu.patches.sampled_drafts.apply",
+    ),
+    Patch(
         "suffix_scopes_v1",
         "safety",
         [
@@ -182,7 +203,7 @@ PATCHES = by_name(
                 "vllm.v1.spec_decode.llm_base_proposer",
                 [
                     "SpecDecodeBaseProposer.build_per_group_and_layer_attn_metadata",
-                    "SpecDecodeBaseProposer._greedy_sample",
+                    "SpecDecodeBaseProposer._sample_draft_tokens(hidden_states sampling_metadata)",
                 ],
             ),
         ],

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...speculation.lookup.planning.cost_model import StepShape
+from ...speculation.policy.acceptance import AcceptanceModel
 from ...speculation.policy.kalman import StepTimeFilter, Terms
 from ...speculation.policy.step import Step, by_position
 from ...speculation.policy.step_time import StepTimeModel
@@ -92,9 +93,11 @@ class SkippingThroughputModel(ThroughputModel):
         self._output_tokens *= _PROMPT_DECAY
         self._output_tokens += step.num_decode_reqs + sum(step.accepted)
 
-    def predict(self, times: StepTimeFilter, batch: int) -> ThroughputTable:
+    def predict(
+        self, times: StepTimeFilter, batch: int, acceptance: AcceptanceModel
+    ) -> ThroughputTable:
         """Every K above 0 is charged for the drafter's prefill of prompts, which K=0 saves."""
-        table = super().predict(times, batch)
+        table = super().predict(times, batch, acceptance)
         per_output_token = times.state[DRAFTER_TOKEN] * self._prompt_to_output
         table.throughput[1:] = [1 / (1 / rate + per_output_token) for rate in table.throughput[1:]]
         return table

@@ -22,7 +22,13 @@ from ...speculation.config.drafter import RunningDrafter, running_drafter
 from ...speculation.config.graphs import Graphs, announce, count_graphs
 from ...speculation.config.plan import NoLookup, Unsteered, plan_speculation
 from ...speculation.config.vllm_config import steered_config
-from ...speculation.settings import LookupSettings, SteeringSettings, SwapSettings
+from ...speculation.sampled.requests import can_sample_drafts
+from ...speculation.settings import (
+    LookupSettings,
+    SampledDraftSettings,
+    SteeringSettings,
+    SwapSettings,
+)
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
 from ..patches.request_checks import restrict_media
@@ -106,6 +112,13 @@ def resolve_config(
     swaps = admin or deployment.server.learn is not None
     if swaps and platforms.has_drafter_weights(config):
         SwapSettings(deployment.trainer_bytes).store(config)
+    if (
+        "sampled_drafts" not in dropped
+        and can_sample_drafts(config, drafter.method, deployment.drafter.options)
+        and platform.can_sample_drafts(config)
+    ):
+        SampledDraftSettings().store(config)
+        defaults.append("sampled_drafts")
     platform.install(config)
     baseline = "unmeasured"
     if isinstance(steering, SteeringSettings):

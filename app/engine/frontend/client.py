@@ -8,7 +8,8 @@ from vllm import AsyncLLMEngine
 
 from ... import request_context
 from ...speculation.lookup.request_args import Capture, with_request_args
-from ...speculation.settings import LookupSettings
+from ...speculation.sampled.requests import with_seed
+from ...speculation.settings import LookupSettings, SampledDraftSettings
 from ...swap.prefix_cache import StalePrefixes
 from ...utils.text import printable
 from ..patches.request_checks import refuse_what_would_fail
@@ -29,6 +30,10 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
     def _drafts_by_suffix(self) -> bool:
         return getattr(self.vllm_config.speculative_config, "method", None) == "suffix"
 
+    @cached_property
+    def _samples_drafts(self) -> bool:
+        return SampledDraftSettings.of(self.vllm_config) is not None
+
     async def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> Any:
         ctx = request_context.current.get()
         try:
@@ -40,6 +45,8 @@ class Client(AsyncLLMEngine):  # type: ignore[misc]
             params = with_request_args(
                 params, prompt, adapter, ctx, self._lookup, self._drafts_by_suffix, capture
             )
+            if self._samples_drafts:
+                params = with_seed(params)
             if ctx is not None:
                 self._apply_context(ctx, options)
             # The id is in the engine's log, and the client chooses part of it.

@@ -25,6 +25,8 @@ class RequestArgs(NamedTuple):
     scope: int = 0
     # Above 0 if the request is captured for `--learn`. Requests of one team have one number.
     capture_team: int = 0
+    # Whether `prediction` holds the gateway's own hints, because the client sent none.
+    is_hinted: bool = False
 
     @classmethod
     def of(cls, params: "SamplingParams | None") -> "RequestArgs":

@@ -1,4 +1,7 @@
-"""OpenAI's Predicted Outputs: read `prediction` from a request, and report what became of it."""
+"""OpenAI's Predicted Outputs: read `prediction` from a request, and report what became of it.
+
+A chat request that has none gets `hints` in its place.
+"""
 
 import asyncio
 import contextlib
@@ -10,10 +13,13 @@ from fastapi import FastAPI
 from starlette.datastructures import State
 from vllm import AsyncLLMEngine
 from vllm.entrypoints.serve.engine.protocol import CompletionTokenUsageInfo
+from vllm.renderers.chat_utils import load_chat_template
 
 from ... import request_context
 from ...errors import RequestError
 from ...request_context import RequestContext, Usage
+from ..settings import LookupSettings
+from .hints import hints_for
 from .messages import MAX_PREDICTION_TOKENS
 
 Handler = Callable[..., Awaitable[Any]]
@@ -23,6 +29,7 @@ _HANDLERS = {
     "openai_serving_chat": "create_chat_completion",
     "openai_serving_completion": "create_completion",
 }
+_HINTED_FIELDS = {"tools", "tool_choice", "response_format", "structured_outputs"}
 # Prose has about four characters a token. A longer text is refused without being tokenized.
 _MAX_CHARS_PER_TOKEN = 32
 _WRONG_SHAPE = (
@@ -45,8 +52,11 @@ _SCHEMA = {
 }
 
 
-def take_predictions(state: State, client: AsyncLLMEngine) -> None:
+def take_predictions(state: State, client: AsyncLLMEngine, chat_template: str | None) -> None:
     """vLLM's handlers accept the field and ignore it, and have no hook for a field of ours."""
+    if LookupSettings.of(client.vllm_config) and (chat := state.openai_serving_chat) is not None:
+        template = load_chat_template(chat_template)
+        chat.create_chat_completion = _with_hints(chat.create_chat_completion, client, template)
     for name, method in _HANDLERS.items():
         if (serving := getattr(state, name, None)) is not None:
             setattr(serving, method, _with_prediction(getattr(serving, method), client))
@@ -63,6 +73,29 @@ def document_prediction(app: FastAPI) -> None:
         return document
 
     app.openapi = with_field  # type: ignore[method-assign]
+
+
+def _with_hints(handle: Handler, client: AsyncLLMEngine, template: str | None) -> Handler:
+    renderer = client.renderer
+
+    def render(messages: list[dict[str, Any]]) -> str:
+        return str(
+            renderer.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        )
+
+    def encode(request: Any) -> list[int]:
+        body = request.model_dump(include=_HINTED_FIELDS, by_alias=True, warnings=False)
+        # A message may hold an iterator, which a dump would consume.
+        text = hints_for(body | {"messages": request.messages}, render)
+        return _encode(text, client)[: _max_tokens(client)] if text else []
+
+    async def handle_hints(request: Any, *args: Any, **kwargs: Any) -> Any:
+        ctx = request_context.current.get()
+        if ctx is not None and not ctx.prediction and renderer.tokenizer is not None:
+            ctx.hints = await _on_tokenizer_thread(client, lambda: encode(request))
+        return await handle(request, *args, **kwargs)
+
+    return handle_hints
 
 
 def _with_prediction(handle: Handler, client: AsyncLLMEngine) -> Handler:
@@ -100,25 +133,40 @@ def _is_text_part(part: Any) -> bool:
 
 
 async def _tokenize(text: str, client: AsyncLLMEngine) -> list[int]:
-    model, renderer = client.model_config, client.renderer
-    limit, vocabulary = min(model.max_model_len, MAX_PREDICTION_TOKENS), model.get_vocab_size()
+    limit = _max_tokens(client)
     too_long = f"A prediction holds at most {limit} tokens on this server. Send only its beginning."
     if len(text) > limit * _MAX_CHARS_PER_TOKEN:
         raise RequestError(400, too_long, _FIELD)
-    if renderer.tokenizer is None:
+    if client.renderer.tokenizer is None:
         return []
 
     def encode() -> list[int]:
-        # JSON can hold half of a surrogate pair, which a tokenizer refuses.
-        plain = text.encode(errors="replace").decode()
-        tokens = renderer.tokenizer.encode(plain, add_special_tokens=False)
+        # Models mostly write LF, even for a file with CRLF. The text as it was given follows that.
+        tokens = _encode(text.replace("\r\n", "\n"), client)
         if len(tokens) > limit:
             raise RequestError(400, too_long, _FIELD)
-        # A tokenizer may know tokens that the model lacks, and one of those would end the engine.
-        return [token for token in tokens if 0 <= token < vocabulary]
+        return (tokens + _encode(text, client))[:limit] if "\r\n" in text else tokens
 
-    # On vLLM's own threads, because the tokenizer is not thread-safe.
-    return await asyncio.get_running_loop().run_in_executor(renderer._executor, encode)
+    return await _on_tokenizer_thread(client, encode)
+
+
+def _max_tokens(client: AsyncLLMEngine) -> int:
+    return min(int(client.model_config.max_model_len), MAX_PREDICTION_TOKENS)
+
+
+def _encode(text: str, client: AsyncLLMEngine) -> list[int]:
+    # JSON can hold half of a surrogate pair, which a tokenizer refuses.
+    plain, vocabulary = text.encode(errors="replace").decode(), client.model_config.get_vocab_size()
+    tokens = client.renderer.tokenizer.encode(plain, add_special_tokens=False)
+    # A tokenizer may know tokens that the model lacks, and one of those would end the engine.
+    return [token for token in tokens if 0 <= token < vocabulary]
+
+
+async def _on_tokenizer_thread(
+    client: AsyncLLMEngine, encode: Callable[[], list[int]]
+) -> list[int]:
+    """These are vLLM's own threads, because the tokenizer is not thread-safe."""
+    return await asyncio.get_running_loop().run_in_executor(client.renderer._executor, encode)
 
 
 def _counts(ctx: RequestContext, delivered: int | None) -> dict[str, int]:

@@ -37,15 +37,19 @@ def with_request_args(
     capture: Capture | None = None,
 ) -> "SamplingParams":
     """Returns a copy if anything changes, because several prompts may share `params`."""
-    prediction, scope = [], 0
+    prediction, is_hinted, scope = [], False, 0
     # Beam search asks for one token at a time, and then nothing is drafted.
-    if ctx is not None and lookup is not None and ctx.prediction and params.max_tokens != 1:
-        prediction = _end_of(prompt) + ctx.prediction
+    if ctx is not None and lookup is not None and params.max_tokens != 1:
+        if ctx.prediction:
+            prediction = _end_of(prompt) + ctx.prediction
+        elif ctx.hints:
+            prediction, is_hinted = ctx.hints, True
     if ctx is not None and (suffix or (lookup is not None and lookup.shared)):
         scope = _scope(ctx, prompt, adapter)
     extra_args = dict(params.extra_args or {})
     if prediction or scope or capture:
-        extra_args[REQUEST_ARGS] = RequestArgs(prediction, scope, capture.team if capture else 0)
+        team = capture.team if capture else 0
+        extra_args[REQUEST_ARGS] = RequestArgs(prediction, scope, team, is_hinted)
     elif REQUEST_ARGS in extra_args:
         del extra_args[REQUEST_ARGS]
     else:

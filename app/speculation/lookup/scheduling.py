@@ -63,6 +63,9 @@ class SchedulerLookup:
     def choose_k(self, scheduled: SchedulerOutput) -> int | None:
         """The drafter's K for this step, or None to leave it to the policy."""
         with self._guard:
+            for new in scheduled.scheduled_new_reqs:
+                if RequestArgs.of(new.sampling_params).is_hinted:
+                    self._planner.hinted.add(new.req_id)
             if self._planner.active:
                 self._req_ids = self._drafted_for(scheduled)
                 return self._planner.plan_k(self._req_ids)
@@ -121,8 +124,8 @@ class SchedulerLookup:
 
     def _track(self, req_ids: list[str]) -> None:
         for req_id in self._planner.to_track(req_ids):
-            params = self._scheduler.requests[req_id].sampling_params
-            self._planner.tracker.add(req_id, bool(RequestArgs.of(params).prediction))
+            args = RequestArgs.of(self._scheduler.requests[req_id].sampling_params)
+            self._planner.tracker.add(req_id, bool(args.prediction) and not args.is_hinted)
 
 
 class DeviceLookup(SchedulerLookup):

@@ -91,13 +91,16 @@ class Search:
         """The longest match. The first candidate wins a tie.
 
         A copy of the prediction counts double, because the same text is often in the prompt too,
-        where the match is longer only by the tokens that lead up to it.
+        where the match is longer only by the tokens that lead up to it. One that reaches back to
+        the prediction's start counts as the longest, since nothing precedes that to be matched.
         """
         best, highest, backwards = None, 0, end[::-1]
         unbeatable = MAX_MATCH_LENGTH * (2 if PREDICTION in self._own else 1)
         for text, position in self._candidates(end, cursor):
             length = common_prefix_length(backwards, self._texts[text].before(position)[::-1])
-            score = length * (2 if text == PREDICTION and length >= MIN_COPY_LENGTH else 1)
+            score = length
+            if text == PREDICTION and length >= MIN_COPY_LENGTH:
+                score = 2 * (MAX_MATCH_LENGTH if length == position else length)
             if score > highest:
                 best, highest = (text, position, length), score
                 if score == unbeatable:

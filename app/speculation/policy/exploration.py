@@ -4,6 +4,7 @@
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Self
@@ -21,6 +22,9 @@ _MIN_GAIN = 0.0005
 _FEW_TIMED_STEPS, PAYBACK_STEPS = 9, 50
 # K=0 is timed again once the relative error of the speed-up estimate reaches this.
 _MAX_BASELINE_ERROR = 0.035
+# At a new context length it is timed at once, outside the budget. The steps may all be prefill, so
+# that is tried up to this many times.
+_MAX_CONTEXT_TRIES = 16
 _NORMAL = NormalDist()
 
 
@@ -84,6 +88,7 @@ class Explorer:
         self._steps_since_last = 0
         self._cooldown, self._searches_to_skip = _COOLDOWN_STEPS, 0
         self._acceptance_before = math.inf
+        self._tries_by_context: Counter[int] = Counter()
 
     @property
     def awaits_result(self) -> bool:
@@ -109,6 +114,8 @@ class Explorer:
             # The last sample raised the estimate, so the workload may have changed: sample again.
             self._acceptance_before, self._steps_since_last = acceptance, 0
             return self._sample_acceptance(table, again=True)
+        if best and (first := self._time_new_context()):
+            return first
         if self._cooldown > 0:
             return None
         self._cooldown = _COOLDOWN_STEPS
@@ -150,6 +157,15 @@ class Explorer:
             cost = 0
         reason = f"K={k_values[index]} is being tried, because it may be faster."
         return Exploration(k_values[index], _NUM_STEPS, self._search, cost, reason).if_paid()
+
+    def _time_new_context(self) -> Exploration | None:
+        """A long context can slow the drafter far more than the target, and only K=0 shows that."""
+        times, tries = self.model.step_time, self._tries_by_context
+        if tries[times.context] >= _MAX_CONTEXT_TRIES or not times.is_context_untimed():
+            return None
+        tries[times.context] += 1
+        reason = "K=0 is being tried, because the contexts have a new length."
+        return Exploration(0, _NUM_STEPS, self._monitor, 0, reason)
 
     def _time_baseline(self, table: ThroughputTable, best: int) -> Exploration | None:
         sigma = math.sqrt(table.times.log_ratio_variance(0, best))

@@ -66,7 +66,7 @@ class Policy:
 
     def expect_acceptance(self, first_rate: float | None) -> None:
         """Call this when the drafter's weights change. None means that the rate is unknown."""
-        self.model.acceptance.restart(first_rate)
+        self.model.restart_acceptance(first_rate)
         if first_rate == 0:
             self._best = 0
 
@@ -85,7 +85,8 @@ class Policy:
             step_seconds = times.state[self._best]
             self._explorer.advance(self._steady_steps + 1, self._engine_seconds, step_seconds)
             self._steady_steps, self._engine_seconds = 0, 0.0
-            self._table, self._dwell = self.model.predict(times, batch), self._dwell - 1
+            self._table = self.model.predict(times, batch, self.model.acceptance)
+            self._dwell -= 1
             if (faster := self._faster_index(self._table)) is not None:
                 self._best, self._dwell = faster, _MIN_DWELL_STEPS
                 self._explorer.restart(self.best_k)

@@ -33,9 +33,12 @@ class Steering:
         self.policy = make_policy(k_values, fixed)
         self._pinned: int | None = None
         self._failure: str | None = None
+        # The highest K that the KV cache has room for, and the last step's K before that limit.
+        self.k_limit, self.wanted_k = self.max_k, fixed
         self._last_k = fixed
-        # For each step: the K that it verifies, the K that it drafts, and when it was scheduled.
-        self._in_flight: deque[tuple[int, int, float]] = deque()
+        # For each step: the K that it verifies, the K that it drafts, when it was scheduled, and
+        # its context bucket.
+        self._in_flight: deque[tuple[int, int, float, int]] = deque()
         self._last_end = -math.inf
         self._steps_by_k = [0] * (self.max_k + 1)
         self._errors = 0
@@ -54,6 +57,11 @@ class Steering:
     @property
     def acceptance(self) -> AcceptanceModel:
         return self.policy.model.acceptance
+
+    @property
+    def context(self) -> int:
+        """The bucket of the batch's mean context length."""
+        return self.policy.model.step_time.context
 
     @property
     def has_failed(self) -> bool:
@@ -77,6 +85,11 @@ class Steering:
         self._in_flight.clear()
         return first
 
+    def set_context(self, mean_tokens: float) -> None:
+        """Call this before `choose`, with the mean length of the step's requests."""
+        if not self._failure:
+            self.policy.model.set_context(mean_tokens)
+
     def choose(self, batch: int, now: float, planned_k: int | None = None) -> int:
         """The K of this step. A `planned_k` from the lookup's planner overrides the policy."""
         if self._failure:
@@ -86,9 +99,10 @@ class Steering:
         else:
             self.policy.select_bucket(batch)
             k = self._pinned or planned_k or 0
+        self.wanted_k, k = k, min(k, self.k_limit)
         self._steps_by_k[k] += 1
         if not self._failure:
-            self._in_flight.append((self._last_k, k, now))
+            self._in_flight.append((self._last_k, k, now, self.context))
         self._last_k = k
         return k
 
@@ -104,7 +118,7 @@ class Steering:
         """Learn from the oldest step in flight. Return its seconds, or 0 if they are unknown."""
         if not self._in_flight:
             return 0
-        verified_k, drafted_k, scheduled_at = self._in_flight.popleft()
+        verified_k, drafted_k, scheduled_at, context = self._in_flight.popleft()
         drafted_k = self.timed_k(verified_k, drafted_k)
         # Steps overlap, so each is timed from the end of the last. With no request decoding, the
         # engine may have stood idle since.
@@ -116,6 +130,8 @@ class Steering:
         if num_positions and step.verified:
             self._first_tokens[0] += step.verified[0]
             self._first_tokens[1] += step.accepted[0] if step.accepted else 0
+        if context != self.context:
+            return 0
         model = self.policy.model
         timed = seconds / ratio if 1 / _MAX_TIME_RATIO < ratio < _MAX_TIME_RATIO else 0
         model.observe(step, timed, verified_k, drafted_k, num_positions)
@@ -153,20 +169,24 @@ class Steering:
         filters = self.policy.model.step_time.filters
         return report | {
             "acceptance_by_position": [round(share, 3) for share in self.acceptance.survival()],
-            "table": [row for batch in sorted(filters) for row in self._rows(filters[batch])],
+            "table": [
+                row for key in sorted(filters) for row in self._rows(filters[key], key.context)
+            ],
         }
 
-    def _rows(self, times: StepTimeFilter) -> list[dict[str, float]]:
+    def _rows(self, times: StepTimeFilter, context: int) -> list[dict[str, float]]:
         if not any(times.timed_steps):
             return []
-        table = self.policy.model.predict(times, times.batch)
+        acceptance = self.policy.model.acceptance_by_context.get(context, self.acceptance)
+        table = self.policy.model.predict(times, times.batch, acceptance)
         return [
             {
                 "batch_size": times.batch,
+                "context_tokens": context,
                 "num_speculative_tokens": k,
                 "timed_steps": times.timed_steps[index],
                 "step_ms": round(1000 * table.seconds[index], 3),
-                "tokens_per_step": round(self.acceptance.tokens_per_step[k], 3),
+                "tokens_per_step": round(acceptance.tokens_per_step[k], 3),
                 "tokens_per_second": round(table.throughput[index], 2),
             }
             for index, k in enumerate(self.k_values)

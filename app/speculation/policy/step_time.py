@@ -1,17 +1,23 @@
-"""Learns the step time by batch size and K, from steps that are noisy and may include prefill.
+"""Learns the step time by batch size, context length and K, from steps that may include prefill.
 
-Batch sizes are rounded to powers of two, called buckets, and each bucket has its own Kalman filter.
+Batch sizes and mean context lengths are rounded to powers of two, and each such bucket has its own
+Kalman filter. Time is not linear in the context, because attention kernels change with it.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .kalman import TOKEN, StepTimeFilter, Terms
 from .step import Step
 
-# A bucket stays in use a little past the midpoint to the next, so that a batch size that wavers
+# A bucket stays in use a little past the midpoint to the next, so that a size that wavers
 # there does not alternate between them.
 _BUCKET_HYSTERESIS = 1.6
+# Shorter contexts share this one's bucket, since attention is then a small part of a step.
+_SHORT_CONTEXT = 2048
+# How much the speed and the ratios between step times may change when the context doubles.
+_CONTEXT_SPEED_NOISE, _CONTEXT_SHAPE_NOISE = 0.3, 0.12
 _OUTLIER_SIGMAS = 3
 # Process noise in the machine's speed for each step, as a share of the measurement noise.
 _SPEED_DRIFT = 0.15
@@ -25,36 +31,60 @@ _WELL_TIMED = 32
 _LINEAR_ERROR = 0.2
 
 
+class Bucket(NamedTuple):
+    context: int
+    batch: int
+
+
 class StepTimeModel:
     _filter_class = StepTimeFilter
 
     def __init__(self, k_values: Sequence[int]) -> None:
         self._k_values = k_values
-        self.filters: dict[int, StepTimeFilter] = {}
+        self.filters: dict[Bucket, StepTimeFilter] = {}
+        # The context bucket of the step that is being scheduled, and that of `current`.
+        self.context = self._current_context = _SHORT_CONTEXT
         # The filter of the current bucket. It is None until a step has been timed.
         self.current: StepTimeFilter | None = None
         # The relative variance of one step's time.
         self._noise = 0.1**2
         self._num_steps = self._run_length = 0
-        # By bucket, the value of `_num_steps` when the batch size left it.
-        self._left_at: dict[int, int] = {}
+        # By bucket, the value of `_num_steps` when the engine left it.
+        self._left_at: dict[Bucket, int] = {}
         self._last_index = -1
         # The tokens and seconds of the largest step before there was a filter.
         self._largest_prefill = (0, 0.0)
 
+    def is_context_untimed(self) -> bool:
+        """Whether the contexts are long, and K=0 has hardly been timed at their length."""
+        own = (times for bucket, times in self.filters.items() if bucket.context == self.context)
+        return self.context > _SHORT_CONTEXT and sum(times.timed_steps[0] for times in own) < 2
+
+    def select_context(self, mean_tokens: float) -> bool:
+        """Return whether the context bucket has changed. `select_bucket` then follows it."""
+        if _is_near(tokens := max(mean_tokens, _SHORT_CONTEXT), self.context):
+            return False
+        self.context = _bucket(tokens)
+        return True
+
     def select_bucket(self, batch: int) -> bool:
         """Make `current` the filter for this batch size, and return whether that changed it."""
-        old = self.current
-        if old is None or old.batch / _BUCKET_HYSTERESIS <= batch <= old.batch * _BUCKET_HYSTERESIS:
+        old, same_context = self.current, self.context == self._current_context
+        if old is None or (same_context and _is_near(batch, old.batch)):
             return False
-        self._left_at[old.batch] = self._num_steps
-        new = old.extrapolated(_bucket(batch))
-        if known := self.filters.get(new.batch):
-            steps_away = self._num_steps - self._left_at[new.batch]
+        self._left_at[Bucket(self._current_context, old.batch)] = self._num_steps
+        bucket = Bucket(self.context, _bucket(batch))
+        new = old.extrapolated(bucket.batch)
+        distance = math.sqrt(abs(math.log2(self.context / self._current_context)))
+        new.add_speed_noise(_CONTEXT_SPEED_NOISE * distance)
+        new.add_shape_noise(_CONTEXT_SHAPE_NOISE * distance)
+        if known := self.filters.get(bucket):
+            steps_away = self._num_steps - self._left_at[bucket]
             known.add_speed_noise(min(0.3, 0.03 * math.sqrt(steps_away)))
             known.add_shape_noise(min(0.3, _SHAPE_DRIFT * math.sqrt(steps_away)))
-            new = min(known, new, key=StepTimeFilter.total_variance)
-        self.current = self.filters[new.batch] = new
+            new = min(known, new, key=StepTimeFilter.total_variance) if same_context else known
+        self.current = self.filters[bucket] = new
+        self._current_context = self.context
         return True
 
     def observe(self, step: Step, seconds: float, verified_index: int, index: int) -> None:
@@ -104,6 +134,8 @@ class StepTimeModel:
             times.add_noise(TOKEN, sigma / step.prompt_tokens)
         elif times.timed_steps[index] < 3:
             times.add_noise(index, sigma)
+            if index and self.context > _SHORT_CONTEXT:  # The drafter may be that slow at any K.
+                times.add_shape_noise(min(1, abs(error) / expected / 2))
         else:
             times.add_speed_noise(sigma / expected)
             if index != self._last_index:
@@ -124,12 +156,17 @@ class StepTimeModel:
         per_token = min(per_token, seconds / total)
         seconds -= per_token * step.prompt_tokens
         first = self._filter_class(self._k_values, step.num_decode_reqs, index, seconds, per_token)
-        bucket = _bucket(step.num_decode_reqs)
-        self.current = self.filters[bucket] = first.extrapolated(bucket)
+        bucket = Bucket(self.context, _bucket(step.num_decode_reqs))
+        self.current = self.filters[bucket] = first.extrapolated(bucket.batch)
+        self._current_context = self.context
 
 
-def _bucket(batch: int) -> int:
-    return 1 << round(math.log2(batch))
+def _bucket(size: float) -> int:
+    return 1 << round(math.log2(size))
+
+
+def _is_near(size: float, bucket: int) -> bool:
+    return bucket / _BUCKET_HYSTERESIS <= size <= bucket * _BUCKET_HYSTERESIS
 
 
 def _terms(

@@ -1,5 +1,6 @@
 """The expected throughput at each K value, which is the acceptance length over the step time."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,8 +29,24 @@ class ThroughputModel:
         self.k_values = k_values
         self.acceptance = AcceptanceModel(k_values[-1])
         self.step_time = self._step_time_class(k_values)
+        # A drafter is often worse on contexts that are longer than those it was trained on.
+        self.acceptance_by_context = {self.step_time.context: self.acceptance}
         # A pinned K may lie between two K values, and then has no index.
         self._index = {k: index for index, k in enumerate(k_values)}
+
+    def set_context(self, mean_tokens: float) -> None:
+        if not self.step_time.select_context(mean_tokens):
+            return
+        if (known := self.acceptance_by_context.get(self.step_time.context)) is None:
+            known = self.acceptance_by_context[self.step_time.context] = copy.deepcopy(
+                self.acceptance
+            )
+            known.restart(known.rates[0])
+        self.acceptance = known
+
+    def restart_acceptance(self, first_rate: float | None) -> None:
+        for acceptance in self.acceptance_by_context.values():
+            acceptance.restart(first_rate)
 
     def observe(
         self, step: Step, seconds: float, verified_k: int, drafted_k: int, num_positions: int
@@ -40,8 +57,10 @@ class ThroughputModel:
         if seconds > 0 and verified_k in self._index and drafted_k in self._index:
             self.step_time.observe(step, seconds, self._index[verified_k], self._index[drafted_k])
 
-    def predict(self, times: StepTimeFilter, batch: int) -> ThroughputTable:
-        widths, tokens = self.acceptance.widths, self.acceptance.tokens_per_step
+    def predict(
+        self, times: StepTimeFilter, batch: int, acceptance: AcceptanceModel
+    ) -> ThroughputTable:
+        widths, tokens = acceptance.widths, acceptance.tokens_per_step
         seconds = [times.seconds(i, batch * (1 + widths[k])) for i, k in enumerate(self.k_values)]
         by_k = zip(self.k_values, seconds, strict=True)
         return ThroughputTable(times, batch, seconds, [batch * tokens[k] / t for k, t in by_k])

@@ -26,19 +26,40 @@ class SeededSampler(_SamplerExtension):
 
     Here each of a seeded request's tokens is drawn as it is with no drafter, from the seed and the
     position. The draft is accepted as far as it equals those tokens. A greedy draft is accepted
-    just as often that way.
+    just as often that way, and `speculation.sampled` makes drafts that are accepted more often.
     """
 
-    def _verify(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        logits, tokens, counts = super()._verify(*args)
-        given, states = (
-            dict(zip(_VERIFY_ARGUMENTS, args, strict=False)),
-            self.sampler.sampling_states,
-        )
-        req_indices = given["idx_mapping_np"]
-        seeded = states.seeds_set[req_indices] & (states.temperature.np[req_indices] > 0)
+    def _verify(self, *args: Any) -> Any:
+        given = dict(zip(_VERIFY_ARGUMENTS, args, strict=False))
+        states, req_indices = self.sampler.sampling_states, given["idx_mapping_np"]
+        sampled = states.temperature.np[req_indices] > 0
+        seeded = states.seeds_set[req_indices] & sampled
         if self.watermark_key is not None or not seeded.any():  # A watermark has its own draws.
-            return logits, tokens, counts
+            return super()._verify(*args)
+        if self._verifies_exactly and (seeded == sampled).all():
+            # The comparison is right for greedy requests too, so vLLM's kernels are spared.
+            def compare(
+                logits: torch.Tensor, *_: Any, **__: Any
+            ) -> tuple[torch.Tensor, torch.Tensor]:
+                return self._draw_and_compare(logits, given)
+
+            with replaced(rejection_sampler, "rejection_sample", compare):
+                return super()._verify(*args)
+        logits, tokens, counts = super()._verify(*args)
+        ours, our_counts = self._draw_and_compare(logits, given)
+        chosen = async_tensor_h2d(seeded.tolist(), dtype=torch.bool, device=tokens.device)
+        tokens = torch.where(chosen[:, None], ours, tokens)
+        return logits, tokens, torch.where(chosen, our_counts, counts)
+
+    @property
+    def _verifies_exactly(self) -> bool:
+        """Whether a greedy request's draft is accepted only where it has the highest logit."""
+        return self.synthetic_conditional_rates is None and not getattr(self, "fly_window_size", 0)
+
+    def _draw_and_compare(
+        self, logits: torch.Tensor, given: dict[str, Any]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        states = self.sampler.sampling_states
         drawn = gumbel_sample(
             logits,
             given["expanded_idx_mapping"],
@@ -51,13 +72,7 @@ class SeededSampler(_SamplerExtension):
         )
         # 0.32 and 0.33 have a second copy of the drafts, without those that a grammar rules out.
         inputs = given.get("verify_draft_sampled", given["draft_sampled"])
-        ours, our_counts = _compare(drawn, inputs, given["cu_num_logits"], tokens.shape[1])
-        chosen = async_tensor_h2d(seeded.tolist(), dtype=torch.bool, device=tokens.device)
-        return (
-            logits,
-            torch.where(chosen[:, None], ours.to(tokens.dtype), tokens),
-            torch.where(chosen, our_counts.to(counts.dtype), counts),
-        )
+        return _compare(drawn, inputs, given["cu_num_logits"], 1 + self.num_speculative_steps)
 
 
 class ChosenLogprobsSampler(_SamplerExtension):
@@ -104,4 +119,4 @@ def _compare(
     drafted, last = rows + 1 < bounds[1:, None], len(drawn) - 1
     tokens = drawn[rows.clamp(max=last)]
     accepted = drafted & (tokens == inputs[(rows + 1).clamp(max=last)])
-    return tokens, 1 + accepted.cumprod(dim=1).sum(dim=1)
+    return tokens, 1 + accepted.cumprod(dim=1).sum(dim=1, dtype=torch.int32)

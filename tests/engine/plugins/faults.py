@@ -6,6 +6,7 @@ A file in the gateway's folder turns each fault on.
 import time
 from pathlib import Path
 
+from draftgate.cpu.patches import seeds
 from draftgate.speculation.settings import SteeringSettings
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.gpu_worker import Worker
@@ -50,6 +51,13 @@ def constrain(logits, *more, apply=rejection_sampler.apply_sampling_constraints)
     return logits if Path("lose-sampling").exists() else apply(logits, *more)
 
 
+def draw(self, row, logits, *limits, real=seeds._Draws._draw):
+    """A sampled draft is compared with the likeliest token, and not with the target's draw."""
+    token = real(self, row, logits, *limits)
+    return int(logits.argmax()) if Path("lose-draws").exists() else token
+
+
+seeds._Draws._draw = draw
 Worker.execute_model = execute_model
 rejection_sampler.apply_sampling_constraints = constrain
 wait_while("pause-loading")

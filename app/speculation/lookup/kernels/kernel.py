@@ -142,7 +142,8 @@ def _best(
     same = (before == end[None, :]) & (before >= 0)
     lengths = tl.min(tl.where(same, MAX_MATCH_LENGTH, backs[None, :]), 1)
 
-    scores = tl.where((text == PREDICTION) & (lengths >= MIN_COPY_LENGTH), 2 * lengths, lengths)
+    doubled = 2 * tl.where(lengths == positions, MAX_MATCH_LENGTH, lengths)
+    scores = tl.where((text == PREDICTION) & (lengths >= MIN_COPY_LENGTH), doubled, lengths)
     ranks = scores * _CANDIDATES + (_CANDIDATES - 1 - lanes)
     won = (ranks == tl.max(ranks)) & (lengths > 0)
     length = tl.max(tl.where(won, lengths, 0))

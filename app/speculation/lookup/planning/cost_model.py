@@ -130,7 +130,7 @@ class StepCostModel:
         self._set_state(state)
         self._covariance += np.outer(state, state * drift**2) - np.outer(cross, cross / variance)
         sigmas = _DRIFT * state
-        # Attention slows as contexts grow. No term has their length, so this one drifts faster.
+        # Attention slows as contexts grow within their bucket, so this term drifts faster.
         sigmas[_REQUEST] += _DRIFT * expected / max(1, shape.num_decode_reqs)
         self._covariance += np.diag(sigmas**2)
 

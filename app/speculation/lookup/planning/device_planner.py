@@ -88,7 +88,7 @@ class DevicePlanner(LookupPlanner):
             return
         shape = self._last_shape
         sizes = shape.num_decode_reqs.bit_length(), (shape.decode_tokens - 1).bit_length()
-        kind = shape.passes, *sizes, shape.prompt_tokens > 0
+        kind = self._steering.context, shape.passes, *sizes, shape.prompt_tokens > 0
         self._steps_by_kind[kind] = seen = self._steps_by_kind[kind] + (seconds > 0)
         if seen <= _WELL_TIMED or seen % _TIMING_PERIOD == 0:
             super().observe_time(seconds)

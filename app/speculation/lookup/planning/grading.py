@@ -1,12 +1,12 @@
 """Counts a step's verified and accepted tokens by source, and grades the drafter's own drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
 
-from ..draft import PREDICTION, Draft, common_prefix_length
+from ..draft import CONTEXT, PREDICTION, Draft, common_prefix_length
 from ..records import (
     AGREED,
     FOUND_TEXT,
@@ -44,6 +44,8 @@ class StepGrades:
     counts: SourceCounts
     # How many of the drafter's positions the acceptance rates may be learnt from.
     num_positions: int
+    # The requests whose prediction is the gateway's own hints, whose tokens count as the lookup's.
+    hinted: Collection[str] = ()
     # For each request, the length of the drafter's own draft and how much of it was right, even if
     # the step verified a looked-up draft in its place.
     model_lengths: list[int] = field(default_factory=list)
@@ -65,11 +67,12 @@ class StepGrades:
             return
         self.model_lengths.append(len(draft.model))
         self.model_accepted.append(common_prefix_length(draft.model, output))
-        agreed = min(draft.num_kept, draft.num_agreed) if draft.found.text == PREDICTION else 0
+        predicted = None if req_id in self.hinted else PREDICTION
+        agreed = min(draft.num_kept, draft.num_agreed) if draft.found.text == predicted else 0
         parts = (
             ("prediction", agreed),
             ("model", draft.num_kept - agreed),
-            ("prediction" if draft.tail.text == PREDICTION else "lookup", len(draft.tail.tokens)),
+            ("prediction" if draft.tail.text == predicted else "lookup", len(draft.tail.tokens)),
         )
         for source, length in parts:
             if drafted := min(length, num_verified):
@@ -97,11 +100,14 @@ class StepGrades:
         packed = np.frombuffer(bytes(num_verified) + bytes(map(len, outputs)), np.uint8)
         # This and each part of the drafts below have two rows: tokens verified, and accepted.
         verified, accepted = tokens = packed.reshape(2, -1) - np.array([[0], [1]], np.int32)
-        header = np.ascontiguousarray(rows[:, :TOKENS].T)
+        header = rows[:, :TOKENS].T.copy()
         if not (made := header[MADE] != 0).all():  # Some verified the drafter's own draft.
             header *= made
             header[[MODEL_COUNT, NUM_KEPT]] += verified * ~made
         model_lengths, kept = header[MODEL_COUNT], header[NUM_KEPT]
+        if self.hinted:
+            hinted = np.fromiter(map(self.hinted.__contains__, req_ids), bool, len(req_ids))
+            header[FOUND_TEXT, hinted] = header[TAIL_TEXT, hinted] = CONTEXT
 
         agreed = np.minimum(tokens, header[AGREED] * (header[FOUND_TEXT] == PREDICTION))
         head, whole = np.minimum(tokens, kept), np.minimum(tokens, kept + header[TAIL_COUNT])

@@ -6,7 +6,7 @@ had not run. The planner lowers that K where the lookup is expected to give the 
 
 import math
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -76,11 +76,16 @@ class LookupPlanner(ABC):
         self._steering, self._with_fixed_k, self._engine = steering, with_fixed_k, engine
         self._widths = widths
         self.tracker = DraftTracker(steering.max_k, widths[-1], k_staleness, engine.staleness)
-        self._costs = (
-            GraphedCostModel(engine.graph_tokens) if engine.graph_tokens else StepCostModel()
+        graph_tokens = engine.graph_tokens
+        # Each bucket of context lengths has its own prices.
+        self._costs_by_context: dict[int, GraphedCostModel | StepCostModel] = defaultdict(
+            lambda: GraphedCostModel(graph_tokens) if graph_tokens else StepCostModel()
         )
+        self._costs = self._costs_by_context[steering.context]
         # A cache of `_priced_widths` by batch size and K, which holds until the costs next change.
         self._prices: dict[tuple[int, int], list[tuple[int, float]]] = {}
+        # The requests that have the gateway's hints in the place of a client's prediction.
+        self.hinted: set[str] = set()
         self._failure: str | None = None
         # A spared step is one in which the lookup made the drafter needless.
         self._errors = self._spared_steps = self._num_plans = self._num_reviews = 0
@@ -110,6 +115,7 @@ class LookupPlanner(ABC):
 
     def remove(self, req_id: str) -> None:
         self.tracker.requests.pop(req_id, None)
+        self.hinted.discard(req_id)
 
     def plan_k(self, req_ids: Sequence[str]) -> int | None:
         """A lower K for a step that drafts for `req_ids`, or None to leave K to `Steering`."""
@@ -143,12 +149,15 @@ class LookupPlanner(ABC):
         """Call this for every step, once its K is final."""
         self._in_flight.append((self._last_k, k))
         self._last_k = k
+        if (costs := self._costs_by_context[self._steering.context]) is not self._costs:
+            self._costs = costs
+            self._prices.clear()
 
     def review(self, step: Step, results: VerifiedDrafts) -> StepReview:
         """Grade a finished step, and restate it for `Steering` with only the drafter's tokens."""
         verified_k, drafted_k = self._in_flight.popleft()
         self._num_reviews += 1
-        grades = StepGrades(self.tracker.counts, verified_k)
+        grades = StepGrades(self.tracker.counts, verified_k, self.hinted)
         self._grade(results, grades)
         passes = self._passes(self._steering.timed_k(verified_k, drafted_k))
         real, model_only = self._shapes(step, sum(grades.model_lengths), passes)
