@@ -91,6 +91,10 @@ def test_text_that_the_prompt_already_has_gives_no_hint(text):
     assert hints(text, role="user") == ""
 
 
+def test_a_message_that_is_no_dict_gives_no_hint():
+    assert hints_for({"messages": [object()]}, str) == ""
+
+
 def test_a_schema_that_refers_to_itself_and_a_huge_message_stay_within_the_limit():
     endless = {
         "properties": {str(n) * 999: {"$ref": "#"} for n in range(99)}

@@ -3,8 +3,7 @@
 vLLM draws a token by adding Gumbel noise to the logits and taking the highest. With a seed, that
 noise is known beforehand, so the drafter can add it too, and then mostly picks the same token. A
 draft is accepted as far as it equals the target's own draws. The answer therefore never depends on
-the draft, and the lookup may replace any of it. The coupling is that of Daliri et al. (arXiv
-2408.07978).
+the draft, and the lookup may replace any of it. This is Gumbel coupling (arXiv 2408.07978).
 
 In the API process, `requests` gives each sampled request a seed. In the worker, `speculator` draws
 the drafts after `truncation` has applied top-k and top-p, and `worker.sampler` verifies them.

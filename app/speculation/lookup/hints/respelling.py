@@ -17,7 +17,8 @@ _MAX_MESSAGES = 8
 def respelt(body: Mapping[str, Any], limit: int) -> Iterator[str]:
     """The newest text comes first. Only the first `limit` characters of each message are read."""
     for message in body["messages"][::-1][:_MAX_MESSAGES]:
-        if message.get("role") not in ("tool", "user"):
+        # vLLM also takes gpt-oss's own messages, which are objects.
+        if not isinstance(message, dict) or message.get("role") not in ("tool", "user"):
             continue
         for text in _plain_texts(given := _text_of(message.get("content"))[:limit]):
             if text != given:

@@ -86,6 +86,7 @@ class _Examples:
             for option in chosen(key):
                 return inner(option)
         if isinstance(reference := schema.get("$ref"), str):
+            self._room -= len(reference)
             return inner(_resolve(reference, root))
         if isinstance(properties := schema.get("properties"), dict):
             return {
@@ -94,7 +95,7 @@ class _Examples:
         kind = next(chosen("type"), schema.get("type"))
         if kind == "array":  # Two items also show what stands between them.
             return [inner(schema.get("items")) for _ in range(2)]
-        return {} if kind == "object" else _SCALARS.get(str(kind), "x")
+        return {} if kind == "object" else _SCALARS.get(str(self._quoted(kind)), "x")
 
 
 def _resolve(reference: str, root: object) -> object:

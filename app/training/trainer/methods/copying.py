@@ -2,8 +2,7 @@
 
 Much of an answer repeats its context: names, numbers and phrases. From random weights, a head is
 slow to learn that, because attending to the right token gains nothing until the values pass that
-token on, and the reverse. With the values set beforehand, only the attention is left to learn. The
-idea is that of mimetic initialisation (Trockman and Kolter, arXiv 2305.09828).
+token on, and the reverse. With the values set beforehand, only the attention is left to learn.
 """
 
 import torch
