@@ -19,7 +19,8 @@ def test_the_drafter_is_swapped_under_load_and_no_request_fails(clone):
     eventually(lambda: clone.http.post("/v1/completions", json=body).is_success)
     with traffic(clone) as clients:
         eventually(lambda: served_by("ngram") == 2)
-        assert clone.query("max_over_time(ALERTS[1h])") == []
+        # On a busy machine K=0 is best, and that alert then begins its six hours of waiting.
+        assert clone.query('max_over_time(ALERTS{alertname!="DraftgateDrafterUnused"}[1h])') == []
         clone.configure(DRAFTGATE_SPEC_METHOD="draft-model", DRAFTGATE_SPEC_MODEL="deploy/tiny")
         for gateway in ("gateway", "gateway-2"):
             clone.compose("up", "--detach", "--no-deps", "--wait", gateway)

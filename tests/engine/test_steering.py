@@ -142,7 +142,9 @@ def test_a_shadow_draft_learns_the_acceptance_with_nothing_verified(gateway):
 def test_a_request_whose_drafts_keep_failing_stops_having_them_verified(gateway, plain):
     def wasted():
         with growth(gateway) as grown, ThreadPoolExecutor(1) as client:
-            hot = client.submit(gateway.tokens, "Once", 32, temperature=2, seed=1)
+            # The drafter does not know of this limit, so its drafts fail.
+            limited = {"allowed_token_ids": [*range(30_000, 31_000)]}
+            hot = client.submit(gateway.tokens, "Once", 32, limited, temperature=2, seed=1)
             assert gateway.tokens(PROMPTS[:3], 80) == expected
             hot.result()
         return grown["verified_tokens"] - grown["accepted_tokens"]
