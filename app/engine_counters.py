@@ -28,4 +28,6 @@ class EngineCounters(TypedDict):
     # The time of the steps that the speed-up estimate covers, and their estimated time at K=0.
     seconds: float
     seconds_at_zero: float
+    # The time of all steps.
+    busy_seconds: float
     lookup: NotRequired[LookupCounters]

@@ -24,7 +24,11 @@ SLOW = {
     # Each trained method on tiny models. The case that stays is the one that a GPU runs.
     "methods": Suite(
         sources=("app/speculation", "app/cpu", "app/patching", "app/swap", "drafters"),
-        tests=("engine/test_methods", "engine/test_newest_release"),
+        tests=(
+            "engine/test_methods",
+            "engine/test_newest_release",
+            "engine/test_draft_vocabulary[draft-model]",
+        ),
         but=("engine/test_methods[eagle3 in the image]",),
     ),
     # The V1 runner with further drafters. `make test` has ngram at a fixed K, a draft model on

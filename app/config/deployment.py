@@ -57,6 +57,8 @@ class Drafter(BaseModel):
     # None means `request` with `auto`, and `off` with a fixed K or where the lookup is unsafe.
     lookup: Literal["request", "shared", "off"] | None = None
     max_lookup_tokens: Annotated[Whole, Field(ge=1, le=MAX_LOOKUP_TOKENS)] | None = None
+    # 0 keeps the whole vocabulary, and None leaves the choice to `speculation.vocabulary.plan`.
+    draft_vocab_size: Annotated[Whole, Field(ge=0, multiple_of=16)] | None = None
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod
@@ -175,6 +177,9 @@ class Deployment(BaseModel):
     # The flags that are left for vLLM's parser. They beat `engine`.
     engine_flags: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
     origins: dict[tuple[str, ...], str] = Field(default_factory=dict, exclude=True, repr=False)
+    # As in `invocation.Invocation`.
+    arguments: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
+    secret_flags: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
     # `preflight` sets these three from the fit check.
     lengths: Lengths | None = Field(default=None, exclude=True)
     cache_share: float | None = Field(default=None, exclude=True)

@@ -7,7 +7,9 @@ from typing import Literal
 from ..errors import DraftgateError
 
 # `admin` is the scheduler that lets the admin route change a fixed K.
-Default = Literal["auto", "lookup", "admin", "attention_backend", "sampled_drafts"]
+Default = Literal[
+    "auto", "lookup", "admin", "attention_backend", "sampled_drafts", "draft_vocabulary"
+]
 
 # `tune`, `verify` and `gpu-test` set this, since they must measure the server that they asked for.
 NO_FALLBACK_VARIABLE = "_DRAFTGATE_NO_FALLBACK"
@@ -18,6 +20,7 @@ _NAMES = {
     "admin": "the admin route's control of K",
     "attention_backend": "Draftgate's choice of attention backend",
     "sampled_drafts": "sampled drafts",
+    "draft_vocabulary": "a draft vocabulary",
 }
 
 

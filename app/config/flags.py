@@ -20,7 +20,7 @@ from .layers import OWN_OPTIONS, Layer, json_or_text, merge, nest, option_name
 _NAMES = (*OWN_OPTIONS, "config")
 # vLLM accepts any unambiguous prefix of a flag. A flag that only Draftgate has must be spelt out,
 # or `--api-key` would be short for `--api-key-file`.
-_DRAFTER_FLAGS = ("max_spec_tokens", "spec_lookup", "max_lookup_tokens")
+_DRAFTER_FLAGS = ("max_spec_tokens", "spec_lookup", "max_lookup_tokens", "draft_vocab_size")
 _OURS_ALONE = {*Server.model_fields, *_DRAFTER_FLAGS} - {"host", "port"}
 _SHARED_WITH_VLLM = [name for name in _NAMES if name not in _OURS_ALONE]
 _SWITCHES = [name for name, field in Server.model_fields.items() if field.annotation is bool]

@@ -24,6 +24,7 @@ Key = tuple[str, ...]
 
 METHOD = ("drafter", "method")
 PRESET = ("preset",)
+_K = ("drafter", "num_speculative_tokens")
 # These settings suit any method, so they outlast a change of method.
 _LOOKUP_KEYS = (("drafter", "lookup"), ("drafter", "max_lookup_tokens"))
 
@@ -33,10 +34,11 @@ OWN_OPTIONS: dict[str, Key] = {
     "preset": PRESET,
     "spec_method": METHOD,
     "spec_model": ("drafter", "model"),
-    "spec_tokens": ("drafter", "num_speculative_tokens"),
+    "spec_tokens": _K,
     "max_spec_tokens": ("drafter", "max_speculative_tokens"),
     "spec_lookup": ("drafter", "lookup"),
     "max_lookup_tokens": ("drafter", "max_lookup_tokens"),
+    "draft_vocab_size": ("drafter", "draft_vocab_size"),
     "speculative_config": ("drafter",),
     **{name: ("server", name) for name in Server.model_fields},
 }
@@ -72,6 +74,10 @@ class Layer:
         if value is None:
             return
         earlier = self.settings.get(key)
+        if earlier is not None and key == _K and "auto" in (earlier.value, value):
+            # One flag thus steers a --speculative-config that was brought from `vllm serve`.
+            self.settings[key] = Setting(value, origin) if value == "auto" else earlier
+            return
         if earlier is not None and earlier.value != value:
             raise UsageError(
                 f"{origin}: {'.'.join(key)} is already set by {earlier.origin}. "

@@ -16,6 +16,7 @@ from ..utils.text import nearest, suggest
 from .deployment import NEW_HEADS, Deployment, Drafter, Server
 from .file import read_file
 from .flags import CommandLine, split_flags
+from .invocation import invocation_of
 from .keys import check_api_keys
 from .layers import CONFIG_VARIABLE, METHOD, PRESET, Layer, Setting, read_environment, read_preset
 
@@ -37,7 +38,8 @@ def load_deployment(argv: Sequence[str], environ: Mapping[str, str]) -> Deployme
     deployment = _validate(merged, flags.for_vllm)
     _check_drafter(deployment)
     check_api_keys(deployment, environ)
-    return deployment
+    arguments, secrets = invocation_of(layers[-2], layers[-1], path, flags.for_vllm)
+    return deployment.model_copy(update={"arguments": (*arguments,), "secret_flags": (*secrets,)})
 
 
 def config_path(flags: CommandLine, environ: Mapping[str, str]) -> Path | None:

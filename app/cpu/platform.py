@@ -11,7 +11,7 @@ from ..patching.compat import uses_v1_runner
 from ..patching.patch import usable
 from ..speculation.config.vllm_config import SteeredConfig
 from ..speculation.platform import Platform
-from ..speculation.settings import HookSettings, SampledDraftSettings, SteeringSettings
+from ..speculation.settings import SampledDraftSettings, SteeringSettings
 from .draft_model import quick, skipping
 from .environment import cpu_environment
 from .patches import PATCHES, gemm
@@ -44,20 +44,27 @@ class CpuOrV1Platform(Platform):
             choose_cache_size(config)
         super().install(config)
 
-    def skips_drafter(self, config: VllmConfig) -> bool:
-        patches = HookSettings.required(config).worker_patches
-        return "skip_drafter_v1" in patches or super().skips_drafter(config)
-
     def can_sample_drafts(self, config: VllmConfig) -> bool:
         """On a GPU, the V1 runner would make the host wait for each seeded token."""
         if not uses_v1_runner(config):
             return super().can_sample_drafts(config)
         return bool(current_platform.is_cpu() and usable([PATCHES["sampled_drafts_v1"]]))
 
+    def has_default_vocabulary(self) -> bool:
+        """On a CPU the kept rows are not packed, so in a batch they can be the slower."""
+        return not current_platform.is_cpu()
+
     def swap_obstacle(self, config: VllmConfig) -> str | None:
         if current_platform.is_cpu() and not config.model_config.enforce_eager:
             return "on a CPU a compiled drafter keeps its packed weights (use --enforce-eager)"
         return None
+
+    def _for_this_runner(self, config: VllmConfig, name: str) -> list[str]:
+        if not uses_v1_runner(config):
+            return [name]
+        return [f"{name}_v1", name] * (
+            len(usable([PATCHES[f"{name}_v1"], self.patches[name]])) == 2
+        )
 
     def _swap_patches(self, config: VllmConfig) -> Iterator[str]:
         for name in super()._swap_patches(config):

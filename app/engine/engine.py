@@ -20,6 +20,7 @@ from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.utils.ssl import SSLCertRefresher
 from vllm.exceptions import GracefulHTTPError
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.metrics.prometheus import get_prometheus_registry
@@ -36,7 +37,7 @@ from ..speculation.lookup.prediction import take_predictions
 from ..speculation.lookup.prediction_counts import receive_counts
 from ..speculation.lookup.request_args import Capture
 from ..speculation.scheduler_rpc import SchedulerRPC
-from ..speculation.settings import LookupSettings
+from ..speculation.settings import HookSettings, LookupSettings
 from ..swap.swapper import Swapper
 from .config.resolve import resolve_config
 from .frontend import request_errors
@@ -96,8 +97,14 @@ class Engine:
         self.graphs = resolved.graphs
         self.front_end = resolved.front_end
         self.model: str = (self._args.served_model_name or [self._args.model])[0]
-        self.speculation = SchedulerRPC(resolved.steering, self.drafter.tokens, resolved.lookup)
+        times_drafter = "drafter_time" in HookSettings.required(self._config).worker_patches
+        self.speculation = SchedulerRPC(
+            resolved.steering, self.drafter.tokens, resolved.lookup, times_drafter
+        )
         self.baseline = resolved.baseline
+        self.switches, self.can_be_auto = resolved.switches, resolved.can_be_auto
+        # The GPUs of one engine core.
+        self.gpus: int = 0 if current_platform.is_cpu() else self._config.parallel_config.world_size
         self.swapper = Swapper(self._config, self.drafter.method, self.speculation)
 
     @property
@@ -228,7 +235,7 @@ class Engine:
         usage.count_usage(
             self._client.output_processor,
             hide_acceptance=hide_acceptance,
-            count_drafts=metrics.keys.drafted if self._config.speculative_config else None,
+            count_drafts=metrics.count if self._config.speculative_config else None,
         )
         if not (self._args.enable_log_requests or self._args.log_error_stack):
             log_redaction.withhold_request_text()

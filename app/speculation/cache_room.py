@@ -4,10 +4,12 @@ vLLM allocates each request's draft tokens, and then lookahead slots for the dra
 draft, whatever K is. If that does not fit, it preempts a request, whose work is then done again.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from vllm.config import VllmConfig
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
@@ -46,15 +48,14 @@ class CacheRoom:
 
         # These drafts have been paid for, so they come before the next. With async scheduling, the
         # next step is allocated before this one's rejections are known, which takes one more slot.
-        widths = (w for w in reversed(self._widths) if needed(w, self._lookahead(0) + 1) <= free)
-        width = next(widths, 0)
+        width = _largest(self._widths, free, lambda w: needed(w, self._lookahead(0) + 1))
         for request in running:
             if len(request.spec_token_ids) > width:
                 request.spec_token_ids = request.spec_token_ids[:width]
         # One token is kept possible even at K=0, for the single steps that sample acceptance.
         highest = max(wanted_k, 1)
-        lower = [k for k in reversed(self._k_values) if k < highest]
-        k = next((k for k in (highest, *lower) if needed(width, self._lookahead(k)) <= free), 0)
+        k_values = [*(k for k in self._k_values if k < highest), highest]
+        k = _largest(k_values, free, lambda k: needed(width, self._lookahead(k)))
         scheduler.num_lookahead_tokens = self._lookahead(k)
         return max_k if self._min_lookahead == self._max_lookahead else k
 
@@ -62,7 +63,7 @@ class CacheRoom:
         return min(max(k, self._min_lookahead), self._max_lookahead)
 
     def _blocks(self, num_tokens: int) -> int:
-        return sum(-(-num_tokens // int(group.block_size)) for group in self._groups)
+        return sum(cdiv(num_tokens, group.block_size) for group in self._groups)
 
     def _new_blocks(self, running: Sequence[Request]) -> Callable[[int, int], int]:
         """Gives the blocks that the running requests need, from a width and a lookahead."""
@@ -75,14 +76,20 @@ class CacheRoom:
         sizes = np.array([[group.block_size] for group in self._groups])
         held = [[len(g.req_to_blocks[r.request_id]) for r in running] for g in self._groups]
         # A group that keeps only a state or a window lists fewer blocks than the tokens fill.
-        held = np.maximum(held, -(-computed // sizes))
+        held = np.maximum(held, cdiv(computed, sizes))
 
         def needed(width: int, lookahead: int) -> int:
             tokens = known + np.minimum(drafted, width) + lookahead
             tokens = np.minimum(tokens, self._scheduler.max_model_len)
-            return int(np.maximum(-(-tokens // sizes) - held, 0).sum())
+            return int(np.maximum(cdiv(tokens, sizes) - held, 0).sum())
 
         return needed
+
+
+def _largest(rising: Sequence[int], free: int, blocks: Callable[[int], int]) -> int:
+    """The largest value whose blocks are free, or else 0."""
+    fitting = bisect_right(rising, free, key=blocks)
+    return rising[fitting - 1] if fitting else 0
 
 
 def _lookahead_at_k_0(config: VllmConfig) -> int:

@@ -24,9 +24,12 @@ from .settings import (
     SampledDraftSettings,
     SteeringSettings,
     SwapSettings,
+    VocabularySettings,
 )
 
 logger = logging.getLogger(__name__)
+
+_SKIPPING = {"skip_drafter_gemma4", "skip_drafter_v1"}
 
 
 class Platform:
@@ -46,8 +49,14 @@ class Platform:
     def install(self, config: VllmConfig) -> None:
         """Name our scheduler and our worker in the finished config, where it needs them."""
         scheduler, parallel = config.scheduler_config, config.parallel_config
-        wanted = (*self._worker_patches(config), *self._swap_patches(config))
+        wanted = [*self._worker_patches(config), *self._swap_patches(config)]
+        if VocabularySettings.of(config) is not None:
+            wanted += self._for_this_runner(config, "draft_vocabulary")
         patches = usable(self.patches[name] for name in wanted)
+        if SteeringSettings.of(config) and not any(one.name in _SKIPPING for one in patches):
+            patches += usable(
+                self.patches[n] for n in self._for_this_runner(config, "drafter_time")
+            )
         names = [patch.name for patch in patches]
         for_scheduler = usable([PATCHES["renew_prefixes"]]) if "swap" in names else []
         mixins = [f"{PACKAGE}.{patch.code}" for patch in for_scheduler]
@@ -61,10 +70,14 @@ class Platform:
 
     def skips_drafter(self, config: VllmConfig) -> bool:
         """Whether the drafter does not run at all at K=0. Call this after `install`."""
-        return "skip_drafter_gemma4" in HookSettings.required(config).worker_patches
+        return not _SKIPPING.isdisjoint(HookSettings.required(config).worker_patches)
 
     def can_sample_drafts(self, config: VllmConfig) -> bool:
         return bool(usable([PATCHES["sampled_drafts"]]))
+
+    def has_default_vocabulary(self) -> bool:
+        """Whether a drafter with a large head gets a draft vocabulary without being asked."""
+        return True
 
     def swap_obstacle(self, config: VllmConfig) -> str | None:
         """Why this platform cannot swap the drafter, as a clause that follows "because"."""
@@ -100,6 +113,10 @@ class Platform:
                 yield "graph_widths"
             if config.model_config.is_hybrid or config.model_config.is_attention_free:
                 yield "mamba_widths"
+
+    def _for_this_runner(self, config: VllmConfig, name: str) -> list[str]:
+        """The patch, after any that adapts it to another runner."""
+        return [name]
 
     def _swap_patches(self, config: VllmConfig) -> Iterator[str]:
         if (settings := SwapSettings.of(config)) is not None:

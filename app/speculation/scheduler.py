@@ -89,7 +89,7 @@ class SteeredScheduler(ReportingScheduler, Scheduler):
             self._controller.observe(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if self._lookup is not None:
-            self._lookup.attach_prediction_counts(outputs.values())
+            self._lookup.attach_counts(outputs.values())
         return outputs
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:

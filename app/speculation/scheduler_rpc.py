@@ -1,6 +1,8 @@
 """From the API process, start, pin and read every engine core's steering, or call its workers."""
 
 import asyncio
+import math
+import time
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -14,6 +16,8 @@ from .config.plan import NoLookup, Unsteered
 from .settings import LookupSettings, SteeringSettings
 
 _POLL_SECONDS = 0.5
+# Asking the workers can hold up one step, so that is done less often.
+_WORKER_POLL_SECONDS = 10
 # The methods of `SteeredScheduler` that are called from here.
 _Method = Literal["pin", "expect_acceptance", "counters", "describe"]
 
@@ -24,7 +28,11 @@ class SchedulerRPC:
         plan: SteeringSettings | Unsteered,
         num_spec_tokens: int,
         lookup: LookupSettings | NoLookup,
+        times_drafter: bool = False,
     ) -> None:
+        self._times_drafter = times_drafter
+        # When the workers were last asked for the drafter's share, and the steps at K=0 by then.
+        self._share_read_at, self._steps_at_zero = -math.inf, -1
         self._plan, self._num_spec_tokens, self._lookup = plan, num_spec_tokens, lookup
         self._client: Any = None
         self._metrics: SpeculationMetrics | None = None
@@ -93,7 +101,11 @@ class SchedulerRPC:
             )
         async with self._lock:
             await self._record("pin", num_spec_tokens)
-            self._setting = "auto" if num_spec_tokens is None else num_spec_tokens
+            setting = "auto" if num_spec_tokens is None else num_spec_tokens
+            if setting != self._setting and self._metrics is not None:
+                is_as_deployed = not plan.auto and setting == plan.fixed_k
+                self._metrics.record_pin(setting != "auto" and not is_as_deployed)
+            self._setting = setting
 
     async def expect_acceptance(self, first_rate: float | None) -> None:
         """Tell the policy that the drafter has new weights, and their acceptance rate if known."""
@@ -128,6 +140,16 @@ class SchedulerRPC:
         engines: list[EngineCounters] = await self._call(method, *args)
         if self._metrics is not None:
             self._metrics.record_steering(engines)
+            if self._times_drafter:
+                await self._read_share(self._metrics, sum(one["steps"][0] for one in engines))
+
+    async def _read_share(self, metrics: SpeculationMetrics, steps_at_zero: int) -> None:
+        is_due = time.monotonic() - self._share_read_at > _WORKER_POLL_SECONDS
+        may_be_new = metrics.drafter_share is None and steps_at_zero != self._steps_at_zero
+        if is_due or may_be_new:
+            self._share_read_at, self._steps_at_zero = time.monotonic(), steps_at_zero
+            if shares := [s for s in await self.call_workers("drafter_share") if s is not None]:
+                metrics.drafter_share = max(shares)
 
     async def _call(self, method: _Method, *args: float | None) -> Any:
         """Returns a list with the answer of each engine core."""

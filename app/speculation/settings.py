@@ -81,3 +81,11 @@ class SwapSettings(_Settings):
 @dataclass(frozen=True)
 class SampledDraftSettings(_Settings):
     """It is stored only if the drafter draws with the target's noise."""
+
+
+@dataclass(frozen=True)
+class VocabularySettings(_Settings):
+    """It is stored only if the drafter drafts from a part of its head."""
+
+    # The rows that each rank keeps.
+    size: int

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from app.speculation.lookup.kernels import tables
-from app.speculation.sampled import truncation
+from app.speculation.sampled import candidates, truncation
 
 TARGETS = {"gfx942": GPUTarget("hip", "gfx942", 64), "sm90": GPUTarget("cuda", 90, 32)}
 
@@ -48,4 +48,7 @@ if __name__ == "__main__":
     truncation.truncate_rows = Compiling(truncation.truncate_rows, TARGETS[sys.argv[1]], sizes)
     logits = torch.zeros(2, 151936, dtype=torch.bfloat16)
     truncation.truncate(logits, torch.arange(2), torch.zeros(3, 2))
+    candidates.walk_rows = Compiling(candidates.walk_rows, TARGETS[sys.argv[1]], sizes)
+    ids, floats = torch.zeros(2, 7, 16, dtype=torch.int64), torch.zeros(2)
+    candidates.walk(floats, ids, floats, 2, ids, ids.int(), floats, ids, ids, None, False)
     print(json.dumps(sizes))

@@ -27,6 +27,8 @@ def here():
     """The rows for the vLLM that this process imports, without their releases."""
     from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
     from vllm.model_executor.models.registry import _SPECULATIVE_DECODING_MODELS
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
 
     from app.engine.config.arguments import make_parser
 
@@ -45,6 +47,8 @@ def here():
         rows.append([f"drafter.{field.name}", "", kind, ""])
     names = [f"method.{name}" for name in typing.get_args(SpeculativeMethod)]
     names += [f"architecture.{name}" for name in _SPECULATIVE_DECODING_MODELS]
+    names += [f"tool_call_parser.{name}" for name in ToolParserManager.list_registered()]
+    names += [f"reasoning_parser.{name}" for name in ReasoningParserManager.list_registered()]
     return rows + [[name, "", "other", ""] for name in names]
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.engine.releases import on_v2
 from tests.support import ENVIRON, ROOT
 
 
@@ -34,6 +35,9 @@ def test_a_drafts_top_k_and_top_p_keep_the_tokens_that_vllm_keeps():
 
 @pytest.mark.parametrize("gpu", ["gfx942", "sm90"])
 def test_the_kernels_compile(gpu):
-    sizes = run("tests.engine.kernel_compilation", gpu)
-    assert sizes.keys() == {"index_requests", "share_answer", "merge_drafts", "truncate_rows"}
+    sizes = run("tests.engine.kernel_compilation", gpu, PYTHONPATH=on_v2()["PYTHONPATH"])
+    assert sizes.keys() == {"index_requests", "share_answer", "merge_drafts"} | {
+        "truncate_rows",
+        "walk_rows",
+    }
     assert all(sizes.values())

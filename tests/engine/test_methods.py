@@ -4,6 +4,8 @@ A case is one engine, which its tests share in the order of this file. `moving` 
 policy with a fixed cycle of K. `make test-vllm VERSION=...` runs all five methods on V2.
 """
 
+import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -17,7 +19,14 @@ from testkit.h100.install import IMAGE_VERSION
 from tests.checkpoints import write_checkpoints
 from tests.engine import lookups, options, swaps
 from tests.engine.distribution import FALSE_ALARM, p_value
-from tests.engine.gateway import KEY, Reference, assert_gauges_agree_with_vllm, eventually, moving
+from tests.engine.gateway import (
+    ADMIN_KEY,
+    KEY,
+    Reference,
+    assert_gauges_agree_with_vllm,
+    eventually,
+    moving,
+)
 from tests.engine.releases import AS_ON_GPU, on_v2, sources
 from tests.support import DRAFTGATE, ENVIRON
 
@@ -234,6 +243,40 @@ def test_a_nearly_right_prediction_saves_steps_and_changes_nothing(gateway):
     assert predicted.steps < alone.steps * 0.75
     assert predicted.accepted["prediction"] > len(alone.tokens) / 4
     assert predicted.drafted["prediction"] > predicted.accepted["prediction"]
+
+
+def test_status_has_a_row_for_each_kind_and_knows_the_drafters_cost(gateway):
+    def status(by):
+        command = [DRAFTGATE, "status", f"--url={gateway.url}", f"--api-key={KEY}", f"--by={by}"]
+        return json.loads(subprocess.check_output([*command, "--json"], env=ENVIRON))
+
+    before = gateway.scrape()
+    lookups.predict(gateway)
+    gateway.tokens("abcd abcd abcd abc", 48)
+    gateway.tokens(PROMPTS[0], 8, temperature=1)
+    grown = growth(gateway, before)
+    # What the front end counts for each request adds up to what the scheduler counts.
+    for by in ("kind", "key"):
+        assert sum(grown(f"draftgate_{by}_decode_tokens_total")) == sum(
+            grown("draftgate_decode_tokens_total")
+        )
+        looked_up = sum(grown(f"draftgate_{by}_lookup_accepted_tokens_total"))
+        assert 0 < looked_up == pytest.approx(sum(grown(lookups.ACCEPTED, source="lookup")), abs=8)
+    rows = {row["name"]: row for row in status("kind")["rows"]}
+    assert rows.keys() >= {"greedy", "sampled", "prediction"}
+    assert "prediction" in rows["prediction"]["sources"].keys() - rows["greedy"]["sources"].keys()
+    assert "kind=prediction" in gateway.log
+
+    gateway.pin(0)
+    gateway.tokens(PROMPTS[0], 16)
+    eventually(lambda: gateway.total("draftgate_drafter_k0_share") >= 0)
+    share, pinned = gateway.total("draftgate_drafter_k0_share"), status("key")
+    assert (0.01 < share < 0.9) == (pinned["baseline"] == "k0_drafter_running")
+    assert (pinned["verdict"], pinned["pinned"], len(pinned["rows"])) == ("idle", True, 1)
+    environ = ENVIRON | {"DRAFTGATE_ADMIN_KEY": ADMIN_KEY, "no_proxy": "*"}
+    subprocess.run(pinned["command"], shell=True, env=environ, check=True, capture_output=True)
+    assert status("key")["auto"]
+    assert "auto:       on   That is the default." in gateway.log
 
 
 @thorough

@@ -35,6 +35,23 @@ def test_dflash2_drafts_from_a_subfolder_with_k_moving_and_changes_nothing(gatew
     assert gateway.total("draftgate_speculation_auto", method="dflash2") == 1
 
 
+def test_the_lookup_is_wider_than_dflash2_whose_convolutions_keep_their_block(gateway):
+    assert gateway.speculation()["lookup"]["widths"][-1] > 3
+    gateway.passes(3)
+    assert gateway.server.log.with_name("block-size").read_text() == "4"
+
+
+def test_dflash2_draws_with_the_targets_noise_and_changes_no_seeded_answer(gateway):
+    """At this temperature the noise chooses the token, so a greedy draft would hardly ever hit."""
+    options = {"prompt": ["abcd", "x", "42", "cc b"], "max_tokens": 24, "temperature": 2, "seed": 3}
+    gateway.pin(0)
+    undrafted = gateway.tokens(**options)
+    gateway.pin(1)
+    before = gateway.total("draftgate_accepted_tokens_total")
+    assert gateway.tokens(**options) == undrafted
+    assert gateway.total("draftgate_accepted_tokens_total") - before >= 8
+
+
 def test_the_lookups_report_arrives_inside_an_output_with_checksums(gateway, undrafted):
     with gateway.fault("checksums"):
         predicted = lookups.predict(gateway).predicted

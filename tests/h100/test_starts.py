@@ -6,6 +6,7 @@ No kernel runs, so the tokens mean nothing. Each start takes minutes, and none m
 import contextlib
 import json
 import re
+import shutil
 
 import pytest
 
@@ -74,6 +75,7 @@ def assert_it_serves_at_every_k(gateway):
         assert [len(answer) for answer in gateway.tokens([[5] * 8] * 3, 24)] == [24] * 3
     assert gateway.total("draftgate_policy_errors_total") == 0
     assert gateway.total("draftgate_lookup_errors_total") == 0
+    assert gateway.total("draftgate_statistics_errors_total") == 0
 
 
 def test_the_shipped_deployment_has_everything_on(started, models):
@@ -86,6 +88,7 @@ def test_the_shipped_deployment_has_everything_on(started, models):
     with started("8b", "--spec-model=8b-dspark", f"--config={ROOT}/deploy/rocm.yaml") as gateway:
         assert "K=auto (0 to 7), lookup=request (up to 15)" in gateway.log
         assert "tokens from device memory" in gateway.log
+        assert "sampled_drafts, swap, drafter_time" in gateway.log
         assert gateway.openai.models.list().data[0].max_model_len == 40960
         assert_it_serves_at_every_k(gateway)
         gateway.pin("auto")
@@ -114,9 +117,18 @@ def test_lora_starts_on_the_default_budget_with_a_narrower_lookup(started):
         assert_it_serves_at_every_k(gateway)
 
 
-def test_a_drafter_that_is_built_for_one_k_is_steered_below_it(started):
+def test_a_draft_vocabulary_is_on_by_default_for_a_large_head(started, models):
+    target = shutil.copytree(models / "mimo", models / "large-head")
+    config = json.loads((target / "config.json").read_text()) | {"vocab_size": 65536}
+    (target / "config.json").write_text(json.dumps(config))
+    with started("large-head", "--spec-method=mtp", "--max-num-seqs=8") as gateway:
+        assert "drafts from 32768 of its head's 65536 rows" in gateway.log
+        assert_it_serves_at_every_k(gateway)
+
+
+def test_dflash2_has_a_wide_lookup(started):
     with started("qwen3", "--spec-model=dflash2", "--max-num-seqs=8") as gateway:
-        assert gateway.speculation()["lookup"]["widths"][-1] == 3
+        assert gateway.speculation()["lookup"]["widths"][-1] == 15
         assert_it_serves_at_every_k(gateway)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...speculation.vocabulary.rows import KeptRows
 from .kernels import ROWS, QuantizedWeight, add_and_norm, gemm, rotate, silu_and_multiply
 
 # With more tokens, the overhead of calling operators is small, and vLLM's GEMM is faster.
@@ -43,6 +44,8 @@ class QuickLlama:
             raise ValueError("The 8-bit kernels lack this Llama's rotary embedding or logit scale.")
         self._head_layer = model.lm_head
         self.weights = self.quantize(weights)
+        # With a draft vocabulary, these rows of the head take its place.
+        self.kept_rows: KeptRows | None = None
 
     def quantize(self, weights: Mapping[torch.nn.Module, torch.Tensor]) -> _Weights:
         """A norm that `weights` does not have gives its own weight."""
@@ -87,7 +90,10 @@ class QuickLlama:
     def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         if len(hidden) > _MAX_TOKENS:
             return self._compute_logits(hidden)
-        return torch.from_numpy(gemm(_floats(hidden), *self.weights.head))[:, : self._vocabulary]
+        kept = self.kept_rows
+        head = [tensor.numpy() for tensor in kept.tensors] if kept else self.weights.head
+        logits = torch.from_numpy(gemm(_floats(hidden), *head))
+        return (kept.spread(logits) if kept else logits)[:, : self._vocabulary]
 
 
 def _floats(tensor: torch.Tensor) -> np.ndarray:

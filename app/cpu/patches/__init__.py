@@ -218,6 +218,36 @@ PATCHES = by_name(
         code="cpu.draft_model.quick.apply",
     ),
     Patch(
+        "draft_vocabulary_v1",
+        "speed",
+        [
+            Target(
+                _V1_RUNNER,
+                [
+                    f"GPUModelRunner.{name}"
+                    for name in ("input_ids", "execute_model_state", "get_draft_model")
+                ],
+            )
+        ],
+        until=_LAST_WITH_V1,
+        hook="worker",
+        code="cpu.patches.vocabulary.V1VocabularyWorker",
+    ),
+    Patch(
+        "drafter_time_v1",
+        "speed",
+        [
+            Target(
+                _V1_RUNNER,
+                ["GPUModelRunner.propose_draft_token_ids"],
+                ["self.propose_draft_token_ids("],
+            )
+        ],
+        until=_LAST_WITH_V1,
+        hook="worker",
+        code="cpu.patches.drafter_time.V1TimingWorker",
+    ),
+    Patch(
         "cpu_swap",
         "safety",
         [_CPU_GEMM, Target("vllm.compilation.backends", texts=['model_tag: str = "backbone"'])],

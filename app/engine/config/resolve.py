@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from vllm.config import VllmConfig
 from vllm.logger import configure_logging_from_args
 
+from drafters.fit.switches import Switch
+
 from ...config import Deployment
 from ...config.fallback import Default, DefaultsFailed
 from ...config.flags import engine_options
@@ -29,6 +31,7 @@ from ...speculation.settings import (
     SteeringSettings,
     SwapSettings,
 )
+from ...speculation.vocabulary.plan import plan_vocabulary
 from ..lifecycle.socket_bind import listen
 from ..lifecycle.startup_errors import explained
 from ..patches.request_checks import restrict_media
@@ -51,6 +54,8 @@ class ResolvedConfig:
     baseline: str
     # What is on although the deployment does not ask for it.
     defaults: Sequence[Default]
+    switches: Mapping[str, Switch]
+    can_be_auto: bool
 
 
 def resolve_config(
@@ -83,7 +88,9 @@ def resolve_config(
         )
 
     drafter = running_drafter(deployment, config)
-    steering, lookup = plan_speculation(deployment, config, drafter, admin, dropped)
+    steering, lookup, switches, can_be_auto = plan_speculation(
+        deployment, config, drafter, admin, dropped
+    )
     settings = lookup if isinstance(lookup, LookupSettings) else None
     defaults = _defaults(deployment, steering, settings is not None, chose_backend)
     if isinstance(steering, SteeringSettings):
@@ -112,19 +119,24 @@ def resolve_config(
     swaps = admin or deployment.server.learn is not None
     if swaps and platforms.has_drafter_weights(config):
         SwapSettings(deployment.trainer_bytes).store(config)
-    if (
-        "sampled_drafts" not in dropped
-        and can_sample_drafts(config, drafter.method, deployment.drafter.options)
-        and platform.can_sample_drafts(config)
-    ):
-        SampledDraftSettings().store(config)
-        defaults.append("sampled_drafts")
+    defaults += _store_shortcuts(deployment, config, drafter.method, platform, dropped)
     platform.install(config)
     baseline = "unmeasured"
     if isinstance(steering, SteeringSettings):
         baseline = "k0_drafter_off" if platform.skips_drafter(config) else "k0_drafter_running"
     return ResolvedConfig(
-        args, listener, config, drafter, steering, lookup, graphs, front_end, baseline, defaults
+        args,
+        listener,
+        config,
+        drafter,
+        steering,
+        lookup,
+        graphs,
+        front_end,
+        baseline,
+        defaults,
+        switches,
+        can_be_auto,
     )
 
 
@@ -137,6 +149,27 @@ def configure_process(
     for name, variable in VLLM_LIMITS.items():  # vLLM enforces these limits too.
         os.environ[variable] = str(getattr(deployment.server, name))
     os.environ.update(variables)
+
+
+def _store_shortcuts(
+    deployment: Deployment,
+    config: VllmConfig,
+    method: str,
+    platform: platforms.Platform,
+    dropped: Sequence[Default],
+) -> list[Default]:
+    """Turn on sampled drafts and the draft vocabulary. Returns those that are on by default."""
+    defaults: list[Default] = []
+    can_sample = can_sample_drafts(config, method, deployment.drafter.options)
+    if "sampled_drafts" not in dropped and can_sample and platform.can_sample_drafts(config):
+        SampledDraftSettings().store(config)
+        defaults.append("sampled_drafts")
+    vocabulary = plan_vocabulary(deployment, config, method, platform.has_default_vocabulary())
+    if vocabulary and "draft_vocabulary" not in dropped:
+        vocabulary.store(config)
+        if deployment.drafter.draft_vocab_size is None:
+            defaults.append("draft_vocabulary")
+    return defaults
 
 
 def _defaults(

@@ -1,7 +1,7 @@
 """Count each request's tokens and steps, and keep the tokens for `--record`, on every route."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -9,7 +9,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 
 from ... import request_context
 from ...request_context import Usage
-from ...speculation.lookup.prediction_counts import counts_of
+from ...request_kinds import sampling_kind
+from ...speculation.lookup.prediction_counts import counts_of, looked_up_of
 
 # A sequence that never reaches the engine core is never reported, so the oldest are forgotten.
 _MAX_UNREPORTED = 1 << 16
@@ -31,16 +32,16 @@ def count_usage(
     processor: Any,
     *,
     hide_acceptance: bool,
-    count_drafts: Callable[[str, int, int], None] | None,
+    count_drafts: Callable[[str | None, str, Mapping[str, int]], None] | None,
 ) -> None:
     """Wrap vLLM's output processor, the one place that sees every step of every request.
 
-    `count_drafts` gets a key's name, and a sequence's verified and accepted tokens. Those of an
+    `count_drafts` gets a key's name, a kind of request, and a sequence's draft tokens. Those of an
     aborted sequence arrive after its request has ended.
     """
     add_request, process_outputs = processor.add_request, processor.process_outputs
     states = processor.request_states
-    key_names: dict[str, str] = {}
+    unreported: dict[str, tuple[str | None, str]] = {}
 
     def add_and_mark(request: EngineCoreRequest, *args: Any, **kwargs: Any) -> None:
         add_request(request, *args, **kwargs)
@@ -48,15 +49,18 @@ def count_usage(
             state = states[request.request_id]
             usage = ctx.usage = ctx.usage or Usage()
             state.draftgate_usage = usage
-            if count_drafts is not None and ctx.key_name is not None:
-                key_names[request.request_id] = ctx.key_name
-                if len(key_names) > _MAX_UNREPORTED + len(states):
-                    del key_names[next(iter(key_names))]
             if state.request_index == 0 and not usage.searches_beams:
                 usage.prompt_tokens += state.prompt_len
             assert request.sampling_params is not None
             assert request.external_req_id is not None
             usage.structured |= request.sampling_params.structured_outputs is not None
+            ctx.kind = ctx.kind or sampling_kind(
+                usage.structured, request.sampling_params.temperature
+            )
+            if count_drafts is not None:
+                unreported[request.request_id] = ctx.key_name, ctx.kind
+                if len(unreported) > _MAX_UNREPORTED + len(states):
+                    del unreported[next(iter(unreported))]
             if ctx.transcript is not None and not usage.searches_beams:
                 state.draftgate_answer = ctx.transcript.add_answer(
                     request.external_req_id, request.prompt_token_ids
@@ -77,8 +81,9 @@ def count_usage(
                 if usage is not None:
                     usage.verified_tokens += verified
                     usage.accepted_tokens += accepted
-                if count_drafts is not None and (name := key_names.pop(output.request_id, None)):
-                    count_drafts(name, verified, accepted)
+                if count_drafts is not None and (whose := unreported.pop(output.request_id, None)):
+                    counts = {"verified_tokens": verified, "accepted_tokens": accepted}
+                    count_drafts(*whose, counts | {"lookup_accepted_tokens": looked_up_of(output)})
                 if hide_acceptance:  # vLLM would put it in the response.
                     output.spec_decode_metrics = None
         result = process_outputs(outputs, *args, **kwargs)

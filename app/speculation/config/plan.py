@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
@@ -10,9 +11,12 @@ from vllm.platforms import current_platform
 import drafters
 from drafters.fit.facts import EngineFacts, LoraBudget, Setup, model_facts
 from drafters.fit.features import Features, decide
+from drafters.fit.hybrid import draft_states
+from drafters.fit.switches import Switch, can_be_auto, switches
 
 from ...config import Deployment
 from ...config.fallback import Default
+from ...config.flags import engine_options
 from ...errors import UsageError
 from ...patching.compat import RELEASE, uses_v1_runner
 from ..patches import PATCHES
@@ -38,13 +42,20 @@ class NoLookup:
     reason: str
 
 
+class SpeculationPlan(NamedTuple):
+    steering: SteeringSettings | Unsteered
+    lookup: LookupSettings | NoLookup
+    switches: dict[str, Switch]
+    can_be_auto: bool
+
+
 def plan_speculation(
     deployment: Deployment,
     config: VllmConfig,
     running: RunningDrafter,
     admin: bool,
     dropped: Sequence[Default],
-) -> tuple[SteeringSettings | Unsteered, LookupSettings | NoLookup]:
+) -> SpeculationPlan:
     """`dropped` are the defaults with which a first start failed."""
     faults: dict[str, str | None] = {}
 
@@ -67,7 +78,10 @@ def plan_speculation(
         logger.log(level, "The lookup is off, because %s.", features.lookup.why)
     if features.max_width.why:
         logger.info("The lookup drafts at most %d tokens, because %s.", *features.max_width)
-    return _plan(features, setup, config)
+    if features.max_k.why:
+        logger.info("Max K is %d, because %s.", *features.max_k)
+    steering, lookup = _plan(features, setup, config)
+    return SpeculationPlan(steering, lookup, switches(setup, fault), can_be_auto(setup, fault))
 
 
 def _describe(
@@ -96,9 +110,11 @@ def _describe(
         lora=None if config.lora_config is None else lora,
     )
     settings = deployment.drafter.settings
-    models = model_facts(method, config_of(config.model_config), drafter_config(config))
+    target = config_of(config.model_config)
+    models = model_facts(method, target, drafter_config(config))
+    states = draft_states(target, engine_options(deployment, RELEASE))
     return Setup(
-        method, settings, running.tokens, deployment.lengths, models, engine, admin, dropped
+        method, settings, running.tokens, deployment.lengths, models, engine, admin, dropped, states
     )
 
 

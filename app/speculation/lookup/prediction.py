@@ -3,10 +3,9 @@
 A chat request that has none gets `hints` in its place.
 """
 
-import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import FastAPI
@@ -19,17 +18,14 @@ from ... import request_context
 from ...errors import RequestError
 from ...request_context import RequestContext, Usage
 from ..settings import LookupSettings
-from .hints import hints_for
-from .messages import MAX_PREDICTION_TOKENS
-
-Handler = Callable[..., Awaitable[Any]]
+from .hints.requests import Handler, with_hints
+from .tokenizing import encode_text, max_tokens, on_tokenizer_thread
 
 _FIELD = "prediction"
 _HANDLERS = {
     "openai_serving_chat": "create_chat_completion",
     "openai_serving_completion": "create_completion",
 }
-_HINTED_FIELDS = {"tools", "tool_choice", "response_format", "structured_outputs"}
 # Prose has about four characters a token. A longer text is refused without being tokenized.
 _MAX_CHARS_PER_TOKEN = 32
 _WRONG_SHAPE = (
@@ -56,7 +52,7 @@ def take_predictions(state: State, client: AsyncLLMEngine, chat_template: str | 
     """vLLM's handlers accept the field and ignore it, and have no hook for a field of ours."""
     if LookupSettings.of(client.vllm_config) and (chat := state.openai_serving_chat) is not None:
         template = load_chat_template(chat_template)
-        chat.create_chat_completion = _with_hints(chat.create_chat_completion, client, template)
+        chat.create_chat_completion = with_hints(chat.create_chat_completion, client, template)
     for name, method in _HANDLERS.items():
         if (serving := getattr(state, name, None)) is not None:
             setattr(serving, method, _with_prediction(getattr(serving, method), client))
@@ -73,29 +69,6 @@ def document_prediction(app: FastAPI) -> None:
         return document
 
     app.openapi = with_field  # type: ignore[method-assign]
-
-
-def _with_hints(handle: Handler, client: AsyncLLMEngine, template: str | None) -> Handler:
-    renderer = client.renderer
-
-    def render(messages: list[dict[str, Any]]) -> str:
-        return str(
-            renderer.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-        )
-
-    def encode(request: Any) -> list[int]:
-        body = request.model_dump(include=_HINTED_FIELDS, by_alias=True, warnings=False)
-        # A message may hold an iterator, which a dump would consume.
-        text = hints_for(body | {"messages": request.messages}, render)
-        return _encode(text, client)[: _max_tokens(client)] if text else []
-
-    async def handle_hints(request: Any, *args: Any, **kwargs: Any) -> Any:
-        ctx = request_context.current.get()
-        if ctx is not None and not ctx.prediction and renderer.tokenizer is not None:
-            ctx.hints = await _on_tokenizer_thread(client, lambda: encode(request))
-        return await handle(request, *args, **kwargs)
-
-    return handle_hints
 
 
 def _with_prediction(handle: Handler, client: AsyncLLMEngine) -> Handler:
@@ -133,7 +106,7 @@ def _is_text_part(part: Any) -> bool:
 
 
 async def _tokenize(text: str, client: AsyncLLMEngine) -> list[int]:
-    limit = _max_tokens(client)
+    limit = max_tokens(client)
     too_long = f"A prediction holds at most {limit} tokens on this server. Send only its beginning."
     if len(text) > limit * _MAX_CHARS_PER_TOKEN:
         raise RequestError(400, too_long, _FIELD)
@@ -142,31 +115,12 @@ async def _tokenize(text: str, client: AsyncLLMEngine) -> list[int]:
 
     def encode() -> list[int]:
         # Models mostly write LF, even for a file with CRLF. The text as it was given follows that.
-        tokens = _encode(text.replace("\r\n", "\n"), client)
+        tokens = encode_text(text.replace("\r\n", "\n"), client)
         if len(tokens) > limit:
             raise RequestError(400, too_long, _FIELD)
-        return (tokens + _encode(text, client))[:limit] if "\r\n" in text else tokens
+        return (tokens + encode_text(text, client))[:limit] if "\r\n" in text else tokens
 
-    return await _on_tokenizer_thread(client, encode)
-
-
-def _max_tokens(client: AsyncLLMEngine) -> int:
-    return min(int(client.model_config.max_model_len), MAX_PREDICTION_TOKENS)
-
-
-def _encode(text: str, client: AsyncLLMEngine) -> list[int]:
-    # JSON can hold half of a surrogate pair, which a tokenizer refuses.
-    plain, vocabulary = text.encode(errors="replace").decode(), client.model_config.get_vocab_size()
-    tokens = client.renderer.tokenizer.encode(plain, add_special_tokens=False)
-    # A tokenizer may know tokens that the model lacks, and one of those would end the engine.
-    return [token for token in tokens if 0 <= token < vocabulary]
-
-
-async def _on_tokenizer_thread(
-    client: AsyncLLMEngine, encode: Callable[[], list[int]]
-) -> list[int]:
-    """These are vLLM's own threads, because the tokenizer is not thread-safe."""
-    return await asyncio.get_running_loop().run_in_executor(client.renderer._executor, encode)
+    return await on_tokenizer_thread(client, encode)
 
 
 def _counts(ctx: RequestContext, delivered: int | None) -> dict[str, int]:

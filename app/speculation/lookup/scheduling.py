@@ -4,7 +4,7 @@ The worker searches, on the device. The scheduler only chooses the drafter's K a
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -20,7 +20,7 @@ from ..step_stats import discount_padding, read_verified_drafts
 from .messages import LookupCommand, LookupReport, RequestArgs
 from .planning.device_planner import DevicePlanner
 from .planning.planner import EngineTraits, LookupPlanner, StepReview
-from .prediction_counts import attach_counts
+from .prediction_counts import attach_counts, attach_looked_up
 
 logger = logging.getLogger("vllm.draftgate")
 
@@ -51,6 +51,9 @@ class SchedulerLookup:
         self._scheduler, self._settings, self._planner = scheduler, settings, planner
         self._guard = _Guard(planner)
         self._predicted: dict[str, tuple[int, int]] = {}
+        # The lookup's accepted tokens, of each running request and of each that has just ended.
+        self._looked_up: dict[str, int] = {}
+        self._of_ended: dict[str, int] = {}
         # The requests that the step being scheduled drafts for.
         self._req_ids: list[str] = []
 
@@ -87,6 +90,7 @@ class SchedulerLookup:
             if not self._planner.has_failed:
                 review = self._planner.review(step, read_verified_drafts(scheduled, output))
                 self._predicted = review.grades.predicted
+                self._count_looked_up(review.grades.looked_up)
                 return review
         self._planner.tracker.counts.add("model", sum(step.verified), sum(step.accepted))
         return None
@@ -95,14 +99,27 @@ class SchedulerLookup:
         with self._guard:
             self._planner.observe_time(seconds)
 
-    def attach_prediction_counts(self, outputs: Iterable[EngineCoreOutputs]) -> None:
-        if self._predicted:
-            for of_one_client in outputs:
+    def attach_counts(self, outputs: Iterable[EngineCoreOutputs]) -> None:
+        for of_one_client in outputs:
+            if self._predicted:
                 attach_counts(of_one_client, self._predicted)
-            self._predicted = {}
+            if self._of_ended:
+                attach_looked_up(of_one_client, self._of_ended)
+        self._predicted, self._of_ended = {}, {}
 
     def finish(self, request: Request) -> None:
         self._planner.remove(request.request_id)
+        if count := self._looked_up.pop(request.request_id, 0):
+            self._of_ended[request.request_id] = count
+
+    def _count_looked_up(self, of_step: Mapping[str, int]) -> None:
+        """With async scheduling, a step may still have a request that has ended."""
+        totals, requests = self._looked_up, self._scheduler.requests
+        for req_id, count in of_step.items():
+            if req_id in totals:
+                totals[req_id] += count
+            elif req_id in requests and not requests[req_id].is_finished():
+                totals[req_id] = count
 
     def _order(self, k: int) -> DraftOrder:
         return DraftOrder(k)

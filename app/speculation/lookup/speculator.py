@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pcp_group, get_tp_group
+from vllm.model_executor.models.qwen3_dflash2 import DFlashGroupedConv
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
@@ -67,6 +68,11 @@ class LookupSpeculator(SpeculatorExtension):
         wide.speculative_config = self._wide_config
         with replaced(self, "vllm_config", wide):
             super().load_model(target_model)
+        if self._wide_config.num_speculative_tokens > self.num_speculative_steps:
+            # DFlash2's convolutions took the length of a request's block from that config.
+            for module in self.model.modules():
+                if isinstance(module, DFlashGroupedConv):
+                    module.block_size = self.num_query_per_req
 
     def init_cudagraph_manager(self, *args: Any, **kwargs: Any) -> None:
         """An autoregressive drafter's later passes are one graph for each K, up to its max K."""

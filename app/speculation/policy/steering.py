@@ -46,6 +46,7 @@ class Steering:
         self._first_tokens = [0, 0]
         # The speed-up estimate is the second of these over the first.
         self._seconds = self._seconds_at_zero = 0.0
+        self._busy_seconds = 0.0
 
     @property
     def num_spec_tokens(self) -> int:
@@ -126,6 +127,7 @@ class Steering:
         seconds, self._last_end = now - start, now
         if seconds == math.inf:  # No step has ended before this one.
             return 0
+        self._busy_seconds += seconds
         ratio, accepted, num_positions = correction or (1, sum(step.accepted), verified_k)
         if num_positions and step.verified:
             self._first_tokens[0] += step.verified[0]
@@ -150,6 +152,7 @@ class Steering:
             "first_tokens": list(self._first_tokens),
             "seconds": self._seconds,
             "seconds_at_zero": self._seconds_at_zero,
+            "busy_seconds": self._busy_seconds,
         }
 
     def report(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ the draft, and the lookup may replace any of it. This is Gumbel coupling (arXiv 
 
 In the API process, `requests` gives each sampled request a seed. In the worker, `speculator` draws
 the drafts after `truncation` has applied top-k and top-p, and `worker.sampler` verifies them.
+`candidates` draws those of DFlash2.
 """
 
 # The drafter draws at this share of the request's temperature. Its logits are flatter than the

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from vllm import SamplingParams
 from vllm.config import VllmConfig
 
-# DFlash2 is left out, because it chooses its tokens in a kernel of its own.
-_METHODS = ("mtp", "gemma4-mtp", "eagle", "eagle3", "dflash", "dspark", "draft-model")
+_METHODS = ("mtp", "gemma4-mtp", "eagle", "eagle3", "dflash", "dflash2", "dspark", "draft-model")
 
 
 def can_sample_drafts(config: VllmConfig, method: str, options: Mapping[str, object]) -> bool:

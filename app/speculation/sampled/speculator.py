@@ -1,5 +1,6 @@
 """Have any speculator of the V2 runner draw its drafts with the target's noise."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from ..worker.speculator import SpeculatorExtension
 from . import TEMPERATURE_SHARE
+from .candidates import walk
 from .truncation import truncate
 
 
@@ -24,6 +26,8 @@ class SamplingSpeculator(SpeculatorExtension):
         # By request: its temperature, top-k and top-p, and the temperature of its drafts. The
         # sampler's own copies move between buffers, so a graph could not read them.
         self._sampling = torch.zeros(4, req_states.max_num_reqs, dtype=torch.float32, device=device)
+        if hasattr(self, "candidate_sampler"):
+            self.candidate_sampler.sample = partial(walk, self._sampling[3])
 
     def after_forward(self, step: SchedulerOutput) -> None:
         super().after_forward(step)

@@ -58,6 +58,8 @@ def note_layer(module, _):
     if hasattr(module, "layer_name") and (file := Path("note-layers")).exists():
         with file.open("a") as notes:
             print(module.layer_name, file=notes)
+    if hasattr(module, "attention_conv"):  # A layer of DFlash2.
+        Path("block-size").write_text(str(module.attention_conv.block_size))
 
 
 @cache

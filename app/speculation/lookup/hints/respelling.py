@@ -8,7 +8,8 @@ from typing import Any
 
 # As `cat -n`, `grep -n` and the file readers of coding agents number their lines.
 _LINE_NUMBER = re.compile(r"^ {0,8}\d{1,7}(?:\t|→| ?\| ?|: ?)", re.MULTILINE)
-_MIN_NUMBERED_LINES = 3
+# A text with fewer lines is not taken for a file.
+_MIN_FILE_LINES = 3
 # The closing quote is optional, since a result may have been cut off.
 _JSON_STRING = re.compile(r'"((?:[^"\\]+|\\.)*)"?')
 _MAX_MESSAGES = 8
@@ -24,7 +25,7 @@ def respelt(body: Mapping[str, Any], limit: int) -> Iterator[str]:
             if text != given:
                 yield text
             # An edit quotes the text in a tool's argument, which many models write as JSON.
-            if body.get("tools") and text.count("\n") >= _MIN_NUMBERED_LINES:
+            if body.get("tools") and text.count("\n") >= _MIN_FILE_LINES:
                 yield json.dumps(text, ensure_ascii=False)
 
 
@@ -39,7 +40,7 @@ def _plain_texts(text: str) -> Iterator[str]:
     for one in _unescaped_strings(text) or [text]:
         one = one.replace("\r\n", "\n")
         bare, count = _LINE_NUMBER.subn("", one)
-        yield bare if count >= _MIN_NUMBERED_LINES else one
+        yield bare if count >= _MIN_FILE_LINES else one
 
 
 def _unescaped_strings(text: str) -> list[str]:

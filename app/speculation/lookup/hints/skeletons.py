@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 # A schema may refer to itself, so an example ends at this depth, and all end at about this size.
-_MAX_DEPTH, _MAX_CHARACTERS, _CHARACTERS_PER_VALUE = 8, 16_000, 8
+_MAX_DEPTH, _CHARACTERS_PER_VALUE = 8, 8
+MAX_SKELETON_CHARACTERS = 16_000
 # Each further example takes the next choice of every `enum` and `anyOf`.
 _MAX_EXAMPLES = 4
 _SCALARS = {"integer": 1, "number": 1, "boolean": True, "null": None}
@@ -47,7 +48,7 @@ class _Examples:
     """A schema is any JSON from a client, so whatever is not understood counts as a string."""
 
     def __init__(self) -> None:
-        self._room = _MAX_CHARACTERS
+        self._room = MAX_SKELETON_CHARACTERS
 
     def of(self, schema: object, count: int = _MAX_EXAMPLES) -> list[object]:
         if isinstance(schema, str):

@@ -52,6 +52,8 @@ class StepGrades:
     model_accepted: list[int] = field(default_factory=list)
     # By request, how many of the prediction's tokens were verified, and how many accepted.
     predicted: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # By request, how many of the lookup's own tokens were accepted, if any were.
+    looked_up: dict[str, int] = field(default_factory=dict)
     # By request, how many verified tokens only filled its draft up to the batch's width.
     padding: dict[str, int] = field(default_factory=dict)
 
@@ -82,6 +84,8 @@ class StepGrades:
                 if source == "prediction":
                     before = self.predicted.get(req_id, (0, 0))
                     self.predicted[req_id] = before[0] + drafted, before[1] + accepted
+                elif source == "lookup" and accepted:
+                    self.looked_up[req_id] = accepted
         # Padding is a real token, so by chance it may be accepted, and then does not count.
         if num_verified > num_accepted:
             self.padding[req_id] = num_verified - num_accepted
@@ -114,7 +118,9 @@ class StepGrades:
         tail = whole - head
         predicted_tail = tail * (header[TAIL_TEXT] == PREDICTION)
         self.counts.add("model", *(head - agreed).sum(axis=1).tolist())
-        self.counts.add("lookup", *(tail - predicted_tail).sum(axis=1).tolist())
+        drafted, right = (tail - predicted_tail).tolist()
+        self.counts.add("lookup", sum(drafted), sum(right))
+        self.looked_up = dict(compress(zip(req_ids, right, strict=True), right))
         if (predicted := agreed + predicted_tail).any():
             drafted, right = predicted.tolist()
             self.counts.add("prediction", sum(drafted), sum(right))
