@@ -1,4 +1,4 @@
-"""The flags, drafter keys, methods and drafters' architectures of each vLLM release.
+"""The flags, drafter keys, methods, parsers and drafters' architectures of each vLLM release.
 
 They are for use without importing vLLM. `make vllm-names` writes the table from the releases.
 """
@@ -15,7 +15,7 @@ TABLE = Path(__file__).with_suffix(".csv")
 
 
 class Name(NamedTuple):
-    # `--flag`, `drafter.key`, `method.name` or `architecture.Name`.
+    # `--flag`, `drafter.key`, `method.name`, `architecture.Name`, or `OPTION.name` for a parser.
     name: str
     short_for: str
     # `text`, `switch` (whose full name has a `--no-` form too) or `other`.

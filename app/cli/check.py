@@ -6,28 +6,28 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
+import drafters
 from drafters import releases
+from drafters.fit import parsers
 from drafters.fit.check import Finding, Report
+from drafters.fit.pair import Lengths
 from drafters.fit.platforms import PLATFORMS
 
 from ..utils.text import printable
+from .check_text import lines
 
-_VERDICTS = {
-    "fails": "It does not fit.",
-    "fits": "Nothing that was checked stands in its way.",
-    "not checked": "Nothing is known: a checkpoint could not be read.",
-}
-_NOT_UNDERSTOOD = "Whether it fits is not known: Draftgate has no rules for this kind of drafter."
+if TYPE_CHECKING:
+    from ..config import Deployment
 
 
 def run(argv: Sequence[str]) -> int:
     args, rest = _parser().parse_known_args(argv)
 
     from ..config import load_deployment
-    from ..config.fit import fit_of
+    from ..config.fit import fit_of, plan_of
     from ..config.keys import KEY_NEEDED, lacks_required_key, read_admin_key
     from ..config.refused import refuse_near_misses, refuse_without_vllm
 
@@ -53,8 +53,12 @@ def run(argv: Sequence[str]) -> int:
     report = fit.on(args.platform)
     if learning:
         report.findings.append(Finding("ok", "learning", str(learning)))
+        if learning.lacks_head:
+            _with_new_head(report, learning.deployment)
     if warning:
         report.findings.append(Finding("warning", "version", warning))
+    else:
+        report.run("parsers", parsers.findings(plan_of(deployment, release)))
     # This is only a warning, because a key is often given only to the container that serves.
     if lacks_required_key(deployment, os.environ):
         report.findings.append(Finding("warning", "access", f"`serve` would refuse. {KEY_NEEDED}"))
@@ -68,7 +72,7 @@ def run(argv: Sequence[str]) -> int:
     if args.json:
         print(json.dumps(summary, indent=2))
     else:
-        print("\n".join(map(printable, _lines(report, summary))))
+        print("\n".join(map(printable, lines(report, summary))))
     return 1 if report.errors else 0
 
 
@@ -83,42 +87,37 @@ def _summary(report: Report, platform: str | None, release: str) -> dict[str, An
         "vllm": release,
         "platform": platform,
         "speculative_tokens": report.lengths and dataclasses.asdict(report.lengths),
+        **_k(report),
+        "features": report.switches and {n: one._asdict() for n, one in report.switches.items()},
         "context_length": report.context_length,
         "memory": report.memory and dataclasses.asdict(report.memory),
         "findings": [dataclasses.asdict(finding) for finding in report.findings],
     }
 
 
-def _lines(report: Report, summary: dict[str, Any]) -> Iterator[str]:
-    lengths, memory, length = report.lengths, report.memory, report.context_length
-    facts = {
-        "Target": report.target,
-        "Drafter": " ".join(filter(None, [report.method, report.drafter])),
-        "For": f"vLLM {summary['vllm']} on {summary['platform'] or 'any hardware'}",
-        "K": lengths and f"{lengths}; start with {lengths.start or 'the default of vLLM'}",
-        "Context": length and f"{length:,} tokens",
+def _k(report: Report) -> dict[str, int | str | None]:
+    """The K that will run. It is None where only vLLM knows it, as for suffix."""
+    setup, features = report.setup, report.features
+    if setup is None or features is None or setup.method.name == "none":
+        return {"num_speculative_tokens": None, "max_speculative_tokens": None}
+    start = setup.settings.fixed_k or (setup.lengths.start if setup.lengths else None)
+    return {
+        "num_speculative_tokens": "auto" if features.auto.on else start,
+        "max_speculative_tokens": features.max_k.value if start else setup.settings.max_k,
     }
-    if memory and memory.weights_bytes:
-        cache = memory.cache_bytes_per_token
-        facts["Extra memory"] = (
-            f"about {_size(memory.weights_bytes)} of weights (from the {memory.weights_from}), and "
-            f"{_size(cache)} of cache for each token"
-            + (f" ({_size(cache * length)} for a full context)" if cache and length else "")
+
+
+def _with_new_head(report: Report, deployment: "Deployment") -> None:
+    """The check ran with no drafter, because `--learn` has yet to write its head."""
+    method, settings = drafters.find(deployment.drafter.method or ""), deployment.drafter.settings
+    report.method, report.lengths = method.name, Lengths(method.default_tokens)
+    if report.setup is not None:
+        start, lengths = settings.fixed_k or method.default_tokens or 1, report.lengths
+        report.settle(
+            dataclasses.replace(
+                report.setup, method=method, settings=settings, start_k=start, lengths=lengths
+            )
         )
-        if cache:
-            facts["KV cache"] = f"the drafter takes about {memory.cache_share:.0%} of it"
-    yield from (f"{name + ':':<14}{value}" for name, value in facts.items() if value)
-    yield ""
-    yield from (f"{f.level:<14}{f.check}: {f.message}" for f in report.findings)
-    yield ""
-    yield _VERDICTS[summary["verdict"]] if report.understood or report.errors else _NOT_UNDERSTOOD
-    if summary["verdict"] == "fits" and report.drafter:
-        yield "Only running it shows how well it drafts: try `draftgate tune`."
-
-
-def _size(size: int) -> str:
-    power = min(3, max(1, (size.bit_length() - 1) // 10))
-    return f"{size / 1024**power:.1f} {' KMG'[power]}iB"
 
 
 def _parser() -> argparse.ArgumentParser:

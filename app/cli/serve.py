@@ -39,6 +39,8 @@ options:
                              with auto, and off with a fixed K
   --max-lookup-tokens N      the most tokens in such a draft; \
 default {CPU_WIDTH} on a CPU and {GPU_WIDTH} on a GPU
+  --draft-vocab-size N       how many of the traffic's tokens a draft model or MTP drafts from;
+                             0 is all. The default is 32768 on a GPU, if its head is large
   --speculative-config JSON  the drafter, written as for vLLM
   --host HOST                default {defaults.HOST} (`vllm serve` listens on every interface)
   --port PORT                default {defaults.PORT}

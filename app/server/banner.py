@@ -3,6 +3,10 @@
 import json
 import shlex
 import socket
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from drafters.fit.switches import Switch
 
 from ..config.fallback import Fallback
 from ..config.keys import is_loopback
@@ -32,6 +36,7 @@ def banner(
     drafter: str,
     graphs: str,
     fallback: Fallback | None = None,
+    switches: Mapping[str, Switch] = MappingProxyType({}),
 ) -> str:
     scheme = "https" if tls else "http"
     curl = ["curl"]
@@ -54,10 +59,14 @@ def banner(
     if has_keys:
         command += ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"'
     warning = f"  Warning: {fallback}\n" if fallback else ""
+    features = "".join(
+        f"    {name + ':':<12}{'on ' if one.on else 'off'}  {one.why}\n"
+        for name, one in switches.items()
+    )
     return (
         f"\nDraftgate is ready at {address}\n"
         f"  Model:   {model}\n"
-        f"  Drafter: {drafter}\n{warning}"
+        f"  Drafter: {drafter}\n{features}{warning}"
         f"  Graphs:  {graphs}\n"
         f"  Gauges:  {url}/metrics\n"
         f"  Try:     {command}\n"

@@ -13,8 +13,10 @@ from drafters.checkpoint.source import Broken, Subfolder, Unreadable, open_sourc
 from drafters.fit import adaptive_verification, architecture, context, platforms, rocm_attention
 from drafters.fit.facts import Setup, model_facts
 from drafters.fit.features import Features, decide
+from drafters.fit.hybrid import draft_states
 from drafters.fit.memory import Memory, memory_of
 from drafters.fit.pair import Findings, Lengths, Level, Pair, Plan, is_on
+from drafters.fit.switches import Switch, switches
 
 T = TypeVar("T")
 
@@ -47,11 +49,19 @@ class Report:
     # The description of the deployment, and what `features.decide` made of it.
     setup: Setup | None = None
     features: Features | None = None
+    switches: dict[str, Switch] | None = None
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.level == "error"]
+
+    def settle(self, setup: Setup) -> Features:
+        """Decide what will be on for this setup, and add the memory that follows from that."""
+        self.setup, self.features, self.switches = setup, decide(setup), switches(setup)
+        if self.memory is not None:
+            self.memory = self.memory.with_states(setup.states, self.features.max_width.value)
+        return self.features
 
     def attempt(self, name: str, read: Callable[[], T]) -> T | None:
         """Call `read`, and turn a failure to read a file into a finding."""
@@ -184,6 +194,7 @@ def _path(plan: Plan, method: Method) -> Findings:
 def _inspect_checkpoints(pair: Pair, method: Method, report: Report) -> None:
     limits = context.context_of(pair, method.is_head)
     report.context_length = limits.effective
+    report.run("context", context.beyond_the_target(pair))
     if method.name == "none":
         return
     for rule in method.rules(pair):
@@ -228,8 +239,9 @@ def _inspect_engine(pair: Pair, method: Method, report: Report) -> None:
     start_k = settings.fixed_k or (report.lengths.start if report.lengths else None)
     models = model_facts(method, pair.target, pair.drafter)
     engine = platforms.expected_engine(pair, method, report.context_length)
-    report.setup = setup = Setup(method, settings, start_k or 1, report.lengths, models, engine)
-    report.features = features = decide(setup)
+    states = draft_states(pair.target, pair.plan.engine)
+    setup = Setup(method, settings, start_k or 1, report.lengths, models, engine, states=states)
+    features = report.settle(setup)
     if features.auto.on and start_k:
         because = f", because {features.max_k.why}" if features.max_k.why else ""
         message = f"K will follow the load, from 0 to {features.max_k.value}{because}."

@@ -5,12 +5,13 @@
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import HfConfig
 from drafters.fit import architecture
+from drafters.fit.hybrid import DraftStates
 from drafters.fit.pair import Lengths, Settings
 from drafters.releases import Release
 
@@ -23,7 +24,7 @@ _KERNELS_FOLLOW_K = (
 # size themselves by it, so one that is not listed is taken to do so.
 _BLOCKS_AT_ANY_K = (
     *("DFlashDraftModel", "DFlashLagunaForCausalLM", "DFlashMuseGlimmerAssistantModel"),
-    *("Qwen3DSparkModel", "Gemma4DSparkModel", "DSparkDraftModel"),
+    *("Qwen3DSparkModel", "Gemma4DSparkModel", "DSparkDraftModel", "DFlash2DraftModel"),
 )
 # These drafters size themselves by it too, although they draft no block.
 _SIZED_BY_K = ("inkling", "musespark", "mistrallarge4")
@@ -100,6 +101,7 @@ class Setup:
     admin: bool = False
     # The defaults with which a first start failed: `auto`, `lookup` or `admin`.
     failed: Collection[str] = ()
+    states: DraftStates = field(default_factory=DraftStates)
 
     @property
     def corrupts_state(self) -> bool:

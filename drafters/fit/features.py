@@ -86,7 +86,7 @@ def _steering(setup: Setup, fault: Fault) -> Feature:
 def _auto(setup: Setup, steering: Feature) -> Feature:
     explicit = setup.settings.k == "auto"
     if setup.settings.fixed_k:
-        return Feature(False, "K is set to a number")
+        return Feature(False, f"K is set to {setup.settings.fixed_k}")
     if "auto" in setup.failed:
         return Feature(False, _FAILED)
     if not steering.on:
@@ -144,8 +144,16 @@ def _why_k_must_be_fixed(setup: Setup) -> str | None:
 def _max_k(setup: Setup, auto: bool) -> Limit:
     if setup.settings.max_k or not auto:
         return Limit(setup.settings.max_k or setup.start_k)
-    usual, lora = setup.method.max_k(setup.lengths) or 0, setup.engine.lora
-    if lora and max(lora.max_width, setup.start_k) < usual:
-        step = setup.models.multiple_of
-        return Limit(max(lora.max_width // step * step, setup.start_k), lora.why)
-    return Limit(max(usual, setup.start_k))
+    limit = Limit(max(setup.method.max_k(setup.lengths) or 0, setup.start_k))
+    lora, states, step = setup.engine.lora, setup.states, setup.models.multiple_of
+    if lora and max(lora.max_width, setup.start_k) < limit.value:
+        limit = Limit(max(lora.max_width // step * step, setup.start_k), lora.why)
+    lower = max(states.max_k(limit.value) // step * step, step)
+    if lower < limit.value and not setup.models.drafter_sized_by_k:
+        why = (
+            f"at {states.requests} requests, this model's states take "
+            f"{states.bytes_at(1) / 2**30:.1f} GiB for each draft token "
+            "(--max-spec-tokens overrides this)"
+        )
+        limit = Limit(lower, why)
+    return limit

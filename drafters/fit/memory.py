@@ -1,13 +1,13 @@
 """An estimate of the memory that a drafter adds, summed over all GPUs."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from drafters.base import Method
 from drafters.checkpoint.checkpoint import HfConfig
 from drafters.checkpoint.source import Unreadable
-from drafters.fit import heads, native
+from drafters.fit import heads, hybrid, native
 from drafters.fit.pair import Pair
 
 
@@ -18,6 +18,18 @@ class Memory:
     cache_bytes_per_token: int = 0
     # The drafter's share of each token's KV cache, which comes out of the target's room.
     cache_share: float = 0
+    # A hybrid target's states for the drafts: of one token, and of each request's widest draft.
+    state_bytes_per_token: int = 0
+    state_requests: int = 0
+    state_bytes: int = 0
+
+    def with_states(self, states: hybrid.DraftStates, max_width: int) -> "Memory":
+        return replace(
+            self,
+            state_bytes_per_token=states.bytes_per_token,
+            state_requests=states.requests if states.bytes_per_token else 0,
+            state_bytes=states.bytes_at(max_width),
+        )
 
 
 def memory_of(pair: Pair, method: Method) -> Memory | None:
@@ -32,7 +44,7 @@ def memory_of(pair: Pair, method: Method) -> Memory | None:
     cache_size = 1 if "8" in str(cache_dtype) else size
     cache = layers * _cache_values(drafter) * cache_size if method.has_cache else 0
     target_size = 1 if "8" in str(engine.get("kv_cache_dtype")) else size
-    target_cache = _attention_layers(pair.target) * _cache_values(pair.target) * target_size
+    target_cache = hybrid.attention_layers(pair.target) * _cache_values(pair.target) * target_size
     share = round(cache / (cache + target_cache), 3) if cache else 0
 
     with contextlib.suppress(Unreadable):
@@ -46,13 +58,6 @@ def memory_of(pair: Pair, method: Method) -> Memory | None:
     values = layers * layer_values(drafter) + _outer_values(pair, drafter.hidden_size, is_head)
     quantized = drafter.section("quantization_config")
     return Memory(values * (1 if quantized else size), "config", cache, share)
-
-
-def _attention_layers(checkpoint: HfConfig) -> int:
-    """A hybrid model's other layers keep a state, which does not grow with the tokens."""
-    kinds = [str(kind) for kind in checkpoint.items("layer_types")]
-    with_cache = sum("attention" in kind and "linear" not in kind for kind in kinds)
-    return with_cache or checkpoint.num_layers or 0
 
 
 def _cache_values(checkpoint: HfConfig) -> int:

@@ -61,13 +61,19 @@ def _preset(target: Mapping[str, Any], pair: Mapping[str, Any]) -> Preset:
 
 def presets_for(model: str) -> list[Preset]:
     """`model` may be part of a name, or a longer one such as a path to a copy."""
-
-    def plain(text: str) -> str:
-        return re.sub(r"[\W_]+", "-", text.lower()).strip("-")
-
     return [
         preset
         for preset in presets().values()
-        if plain(model) in f"{plain(preset.model)} {plain(preset.name)}"
-        or plain(preset.model.partition("/")[2]) in plain(model)
+        if _plain(model) in f"{_plain(preset.model)} {_plain(preset.name)}"
+        or _plain(preset.model.partition("/")[2]) in _plain(model)
     ]
+
+
+def is_for(preset: Preset, model: str) -> bool:
+    """Whether `model` names the preset's own target, with or without its owner or a path."""
+    names = (_plain(name.rstrip("/").rpartition("/")[2]) for name in (preset.model, model))
+    return len(set(names)) == 1
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\W_]+", "-", text.lower()).strip("-")

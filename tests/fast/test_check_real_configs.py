@@ -81,6 +81,7 @@ def test_k_context_and_memory(check, configs, drafter, start, trained, cache):
     assert report["memory"] == memory | {
         "cache_bytes_per_token": cache,
         "cache_share": round(5 / 41, 3),
+        **dict.fromkeys(("state_bytes_per_token", "state_requests", "state_bytes"), 0),
     }
 
 

@@ -68,7 +68,7 @@ def test_for_a_named_release_it_imports_no_vllm_and_runs_no_code(checkpoints, ed
     command = [sys.executable, "-X", "importtime", DRAFTGATE, *argv]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "1 to 3; start with 3" in result.stdout
+    assert "auto, from 0 to 3. The drafter takes 1 to 3." in result.stdout
     assert not imported & {"vllm", "torch", "transformers", "huggingface_hub"}
     assert not (tmp_path / "ran").exists()
 

@@ -34,6 +34,7 @@ MEANING = {
         "max_speculative_tokens": None,
         "lookup": None,
         "max_lookup_tokens": None,
+        "draft_vocab_size": None,
         "attention_backend": "TRITON_ATTN",
     },
     "engine": {"tensor_parallel_size": 2},

@@ -126,9 +126,10 @@ def test_deepseeks_own_dspark_drafter_takes_a_width_that_is_set(check, edited):
 
 def test_a_drafter_built_for_one_k_keeps_it_whatever_is_set(check, checkpoints, edited):
     target = [checkpoints / "qwen3", "--max-lookup-tokens=30", "--spec-model"]
-    second = edited("dflash", architectures=["DFlash2DraftModel"])
-    assert "model for one K" in said(check(*target, second))
-    assert said(check(*target, checkpoints / "dflash")) == ""
+    sized = edited("dflash", architectures=["LiLiCorrDraftModel"])
+    assert "model for one K" in said(check(*target, sized))
+    for name in ("dflash", "dflash2"):
+        assert said(check(*target, checkpoints / name)) == ""
     on_v1 = check(*target, checkpoints / "dflash", "--platform=cpu", "--vllm-version=0.32")
     assert "V1 runner" in said(on_v1)
 
