@@ -25,3 +25,5 @@ STALL_TIMEOUT = 300
 SHUTDOWN_TIMEOUT = 60
 LEARN_SHARE = 0.1
 LEARN_MIN_GAIN = 0.01
+# `status` gives no verdict on fewer decode steps.
+MIN_DECODE_STEPS = 200

@@ -15,6 +15,16 @@ from .recording.format import Transcript
 # It is None on a gateway with no keys, and for the gateway's own requests.
 Team = str | bytes | None
 
+# What is counted for each key and each kind of request.
+DRAFTING_COUNTS = {
+    "decode_steps": "Decode steps",
+    "decode_tokens": "Tokens of decode steps",
+    "verified_tokens": "Draft tokens verified",
+    "accepted_tokens": "Draft tokens accepted",
+    "lookup_accepted_tokens": "Accepted tokens that the lookup drafted",
+    "prediction_accepted_tokens": "Accepted tokens that a prediction drafted",
+}
+
 
 @dataclass(slots=True)
 class Usage:
@@ -51,6 +61,10 @@ class RequestContext:
     on_admitted: Callable[[], Awaitable[None]] | None = None
     error: RequestError | None = None
     usage: Usage | None = None
+    # One of `request_kinds.KINDS`, at the latest once the engine has the request.
+    kind: str | None = None
+    # The sequences in the admission queue once this request's had joined them.
+    in_flight: int = 0
     # False if the request opted out of recording and learning, or its key out of learning.
     may_record: bool = False
     key_learns: bool = True

@@ -122,15 +122,68 @@ def _overview() -> list[stat.Panel]:
     ]
 
 
+def _savings() -> list[stat.Panel]:
+    def grown(name: str) -> str:
+        return f"sum by (job, instance) (increase({_series(name)}[$__range]))"
+
+    estimated, gpus = grown("estimated_seconds_total"), _series("engine_gpus")
+    saved = f"({grown('baseline_seconds_total')} - {estimated})"
+    each = f"clamp_min(max by (job, instance) (max_over_time({gpus}[$__range])), 1)"
+    return [
+        _stat(
+            "GPU-hours saved",
+            "suffix: hours",
+            "How much longer the GPUs would have worked with no speculation, in the chosen time "
+            "range. It is negative for a loss. An engine on a CPU counts as one GPU.",
+            f"sum({saved} * {each}) / 3600",
+        )
+        .decimals(2)
+        .span(12),
+        _stat(
+            "Time that this covers",
+            "percentunit",
+            "The share of the engines' working time whose speed-up is known. The rest is prefill, "
+            "or decoding that has not been compared with K=0.",
+            f"clamp_max(sum({estimated}) / sum({grown('busy_seconds_total')}), 1)",
+        ).span(12),
+    ]
+
+
+def _kinds() -> list[timeseries.Panel]:
+    def by_kind(part: str, whole: str) -> dict[str, str]:
+        return {"{{kind}}": _nonempty_ratio(f"kind_{part}", f"kind_{whole}", "kind")}
+
+    return [
+        _timeseries(
+            "Tokens decoded, by kind",
+            "suffix: tokens/s",
+            "A request has the first kind that fits: prediction, tools, schema, sampled or greedy. "
+            "Its tokens count when it ends.",
+            {"{{kind}}": _rate("kind_decode_tokens_total", "kind")},
+        ),
+        _timeseries(
+            "Tokens per step, by kind",
+            "suffix: tokens",
+            "A kind near 1 gains nothing from drafting. `draftgate status --by kind` says why.",
+            by_kind("decode_tokens", "decode_steps"),
+        ),
+        _timeseries(
+            "Acceptance rate, by kind",
+            "percentunit",
+            "Sampled requests are the hardest to draft for, and predictions the easiest.",
+            by_kind("accepted_tokens", "verified_tokens"),
+        ).max(1),
+    ]
+
+
 def _steering() -> list[timeseries.Panel]:
     steps = _rate("steps_total", "k")
     return [
         _timeseries(
             "Speed-up, estimated",
             "suffix: times",
-            "Decoding against K=0 at the same load. Under 1, drafting loses. Against "
-            "k0_drafter_running it is too high, because the drafter slows K=0 too. It is empty "
-            "for a fixed K.",
+            "Decoding against K=0 at the same load, less the drafter's own time at K=0. Under 1, "
+            "drafting loses. It is empty for a fixed K.",
             {
                 "against {{baseline}}": f"{_rate('baseline_seconds_total', 'baseline')} / "
                 f"({_rate('estimated_seconds_total', 'baseline')} > 0)"
@@ -475,10 +528,11 @@ def render() -> str:
         .with_variable(_variable("instance", 'model=~"$model",method=~"$method"'))
     )
     for title, panels in (
-        ("Is speculation paying?", _overview()),
+        ("Is speculation paying?", [*_overview(), *_savings()]),
         ("Steering", _steering()),
         ("Drafts", _drafts()),
         ("Sources", _sources()),
+        ("Kinds of request", _kinds()),
         ("Learning", _learning()),
         ("Latency", _latency()),
         ("Capacity", _capacity()),

@@ -16,7 +16,8 @@ from .smoke import gateway_key
 
 if TYPE_CHECKING:
     from ..measure.client.endpoint import Endpoint
-    from ..measure.status import Snapshot, Status
+    from ..measure.status.report import Status
+    from ..measure.status.snapshot import Snapshot
 
 _WINDOW_SECONDS = 60
 
@@ -25,11 +26,12 @@ def run(argv: Sequence[str]) -> int:
     args = _parser().parse_args(argv)
 
     from ..measure.client.endpoint import Endpoint
-    from ..measure.status import assess, scrape
+    from ..measure.status.report import assess
+    from ..measure.status.snapshot import scrape
 
     gateway = Endpoint(args.url, gateway_key(args.api_key) or _metrics_key(), timeout=10)
     snapshot = asyncio.run(scrape(gateway))
-    _show(assess(snapshot), args.json)
+    _show(assess(snapshot, gateway.root, by=args.by), args.json)
     if args.watch is not None:
         _watch(gateway, snapshot, args)
     return 0
@@ -44,7 +46,8 @@ def _metrics_key() -> str | None:
 
 
 def _watch(gateway: "Endpoint", first: "Snapshot", args: argparse.Namespace) -> None:
-    from ..measure.status import assess, scrape
+    from ..measure.status.report import assess
+    from ..measure.status.snapshot import scrape
 
     earlier = deque([first], maxlen=max(1, round(_WINDOW_SECONDS / args.watch)))
     while True:
@@ -59,7 +62,7 @@ def _watch(gateway: "Endpoint", first: "Snapshot", args: argparse.Namespace) -> 
             earlier.clear()
         if not args.json:
             print(f"\n{time.strftime('%H:%M:%S')}")
-        _show(assess(snapshot, earlier[0] if earlier else None), args.json)
+        _show(assess(snapshot, gateway.root, earlier[0] if earlier else None, args.by), args.json)
         earlier.append(snapshot)
 
 
@@ -82,7 +85,13 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         const=5,
         metavar="SECONDS",
-        help="repeat this often (default 5), and cover the last minute instead of the whole run",
+        help="repeat this often (default 5), each time for the last minute",
+    )
+    add(
+        "--by",
+        type=str.lower,
+        choices=("key", "kind"),
+        help="add a row for each key's name, or each kind of request, since the gateway started",
     )
     add("--json", action="store_true", help="one JSON object a line")
     return parser

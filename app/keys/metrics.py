@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from ..asgi import CLIENT_LEFT
-from ..request_context import RequestContext
+from ..request_context import DRAFTING_COUNTS, RequestContext
 
 _OUTCOMES = ("completed", "aborted", "limited", "refused", "invalid", "failed")
 _OUTCOME_OF_STATUS = {CLIENT_LEFT: "aborted", 429: "limited", 503: "refused"}
 _TOKENS = {
     "prompt_tokens": "Prompt tokens, by key.",
     "output_tokens": "Tokens generated, by key.",
-    "verified_tokens": "Draft tokens verified, by key.",
-    "accepted_tokens": "Draft tokens accepted, by key.",
+    **{name: f"{text}, by key." for name, text in DRAFTING_COUNTS.items()},
 }
 # With at most this many names, every series starts at 0, so that PromQL sees its first increase.
 _MAX_IDLE_NAMES = 200
@@ -45,10 +44,10 @@ class KeyMetrics:
             counts["prompt_tokens"] += ctx.usage.prompt_tokens
             counts["output_tokens"] += ctx.usage.output_tokens
 
-    def drafted(self, name: str, verified_tokens: int, accepted_tokens: int) -> None:
+    def add(self, name: str, more: Mapping[str, int]) -> None:
         counts = self._counts_of(name)
-        counts["verified_tokens"] += verified_tokens
-        counts["accepted_tokens"] += accepted_tokens
+        for counter, count in more.items():
+            counts[counter] += count
 
     def export(self, names: Collection[str]) -> bytes:
         """The text of a scrape. `names` are those of the keys that are valid now."""

@@ -15,8 +15,8 @@ from .bench.results import LoadResult
 from .client.endpoint import Endpoint
 from .client.load import run_load
 from .client.spec import LoadSpec
-from .status import Snapshot
-from .status_learning import awaits_promotion
+from .status.learning import awaits_promotion
+from .status.snapshot import Snapshot
 
 # Any model can continue this, and any drafter that fits it can guess the continuation.
 _WORDS = "red, green, blue, " * 8

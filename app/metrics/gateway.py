@@ -1,14 +1,20 @@
 """All of a gateway's metrics, and the series of its HTTP requests."""
 
 import math
+import os
+import shlex
+from collections.abc import Mapping
 from typing import get_args
 
 from prometheus_client import Counter, Histogram
 
+from ..config import Deployment
 from ..config.fallback import Fallback
 from ..errors import Reason
 from ..keys.metrics import KeyMetrics
+from ..request_context import RequestContext
 from ..utils import log_queue
+from .kinds import KindMetrics
 from .learning import LearningMetrics
 from .registry import Registry
 from .speculation import SpeculationMetrics
@@ -31,7 +37,10 @@ class Metrics:
         labels = {"model": model, "method": method}
         self.registry = Registry(labels)
         self.requests = RequestMetrics(self.registry)
-        self.keys = KeyMetrics(labels)
+        self.keys, self._kinds = KeyMetrics(labels), KindMetrics(labels)
+        self.registry.register(self._kinds)
+        # Its series have paths and options of this machine, so only a caller there gets them.
+        self.local = Registry(labels)
         self.speculation = SpeculationMetrics(
             labels, tokens, window, max_k=max_k, baseline=baseline, max_width=max_width
         )
@@ -40,6 +49,36 @@ class Metrics:
         self.registry.register(self.learning)
         text = "Log lines that the API process dropped, for a slow reader or a full disk."
         self.registry.counter("log_dropped_lines", text, log_queue.dropped_lines)
+
+    def finished(self, ctx: RequestContext, status: int) -> None:
+        self.keys.finished(ctx, status)
+        if (usage := ctx.usage) is not None and ctx.kind is not None:
+            counts = {"decode_steps": usage.decode_steps, "decode_tokens": usage.decode_tokens}
+            counts["prediction_accepted_tokens"] = usage.accepted_prediction_tokens
+            self.count(ctx.key_name, ctx.kind, counts)
+
+    def count(self, key_name: str | None, kind: str, counts: Mapping[str, int]) -> None:
+        """`counts` has some of `DRAFTING_COUNTS`."""
+        self._kinds.add(kind, counts)
+        if key_name is not None:
+            self.keys.add(key_name, counts)
+
+    def export_deployment(
+        self, deployment: Deployment, has_api_key: bool, can_be_auto: bool, gpus: int
+    ) -> None:
+        self.registry.gauge("engine_gpus", "The GPUs of one engine. 0 on a CPU.").set(gpus)
+        secrets = dict.fromkeys([*["--api-key"] * has_api_key, *deployment.secret_flags])
+        record = deployment.server.record
+        labels = {
+            "arguments": shlex.join(deployment.arguments),
+            "folder": os.getcwd(),
+            "secrets": " ".join(secrets),
+            "record": os.path.expanduser(record) if record else "",
+            "can_be_auto": str(can_be_auto).lower(),
+        }
+        # A path need not be UTF-8, which a label must be.
+        labels = {name: text.encode(errors="replace").decode() for name, text in labels.items()}
+        self.local.gauge("deployment_info", "How the gateway was started.", **labels).set(1)
 
     def export_cache_share(self, share: float | None) -> None:
         text = "The drafter's share of the KV cache, by the checkpoints' configs. NaN if unknown."

@@ -1,6 +1,7 @@
 """The speculation gauges, over a rolling window, and the counters behind them."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from ..engine_counters import EngineCounters
 from .counts import Counts, Sources, by_source
+from .latest import Latest
 from .registry import family
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,11 @@ class SpeculationMetrics(Collector):
         """`tokens` is K. Give `max_k` if K is steered, and `max_width` if the lookup runs."""
         self.tokens = tokens
         self.baseline = baseline
+        # The share of a step at K=0 that the drafter takes. It is None until it is measured.
+        self.drafter_share: float | None = None if baseline == "k0_drafter_running" else 0
+        self._pinned = False
+        self._busy_seconds = self._counted_at_zero = 0.0
+        self._latest = Latest(self._judged_totals, window)
         self.errors = 0
         self._labels = dict(labels)
         self._positions = max_width or max_k or tokens
@@ -49,10 +56,16 @@ class SpeculationMetrics(Collector):
 
     def record(self, step: Counts) -> None:
         second = int(self._clock())
+        if step.decode_steps:
+            self._latest.before_step(second)
         if not self._seconds or self._seconds[-1][0] != second:
             self._seconds.append((second, Counts()))
         self._seconds[-1][1].add(step)
         self._total.add(step)
+
+    def record_pin(self, pinned: bool) -> None:
+        self._pinned = pinned
+        self._latest.restart()
 
     def record_error(self, message: str) -> None:
         """Count the exception that is being handled. Only the first is logged, with `message`."""
@@ -72,10 +85,12 @@ class SpeculationMetrics(Collector):
         self._steps_by_k = list(map(sum, steps))
         seconds = sum(engine["seconds"] for engine in engines) - self._total.seconds
         at_zero = sum(engine["seconds_at_zero"] for engine in engines)
-        if seconds > 1e-6:  # A smaller difference is rounding error.
-            self.record(
-                Counts(seconds=seconds, baseline_seconds=at_zero - self._total.baseline_seconds)
-            )
+        self._busy_seconds = sum(engine["busy_seconds"] for engine in engines)
+        # A smaller difference is rounding error. The seconds wait until the share is known.
+        if seconds > 1e-6 and self.drafter_share is not None:
+            baseline = (at_zero - self._counted_at_zero) * (1 - self.drafter_share)
+            self._counted_at_zero = at_zero
+            self.record(Counts(seconds=seconds, baseline_seconds=baseline))
 
     @property
     def sources(self) -> Sources:
@@ -112,6 +127,7 @@ class SpeculationMetrics(Collector):
         yield gauge("position_acceptance_rate", text, rates, by="position")
         yield gauge("speculative_tokens", "K, the tokens proposed in a step.", self.tokens)
         yield gauge("speculation_auto", "1 while the policy chooses K.", self._auto)
+        yield gauge("speculation_pinned", "1 while the admin route pins K.", self._pinned)
         yield gauge("lookup_active", "1 while the lookup is on.", sources.active)
 
         counter = partial(family, CounterMetricFamily, self._labels)
@@ -134,6 +150,10 @@ class SpeculationMetrics(Collector):
         yield counter("source_draft_tokens", text, sources.drafted, by="source")
         text = "Draft tokens accepted, by source."
         yield counter("source_accepted_tokens", text, sources.accepted, by="source")
+        text = (
+            "The drafter's own drafts that were verified, and those with an accepted first token."
+        )
+        yield counter("drafter_first_tokens", text, self._first_tokens_by_outcome(), by="outcome")
 
         text = "Decode throughput / the baseline's."
         yield gauge("speedup_estimate", text, {self.baseline: recent.speedup}, by="baseline")
@@ -142,6 +162,34 @@ class SpeculationMetrics(Collector):
         text = "Seconds that the baseline would have taken for the tokens of those steps."
         seconds = {self.baseline: total.baseline_seconds}
         yield counter("baseline_seconds", text, seconds, by="baseline")
+        yield counter(
+            "busy_seconds", "Seconds of all steps, where K can change.", self._busy_seconds
+        )
+        share = math.nan if self.drafter_share is None else self.drafter_share
+        yield gauge("drafter_k0_share", "The drafter's share of a step at K=0.", share)
+
+        text = "The growth of a counter over the latest traffic, for `draftgate status`."
+        yield gauge("latest", text, self._latest.growth(), by="counter")
+        last = self._latest.last_second
+        age = math.nan if last is None else int(self._clock()) - last
+        yield gauge("latest_age_seconds", "The time since that traffic.", age)
+
+    def _first_tokens_by_outcome(self) -> dict[str, int]:
+        return dict(zip(("verified", "accepted"), self.first_tokens, strict=True))
+
+    def _judged_totals(self) -> dict[str, float]:
+        """Each has the name of its counter, and after a slash the value of its label."""
+        total, sources = self._total, self.sources
+        names = ("decode_steps", "decode_tokens", "drafts", "verified_tokens", "accepted_tokens")
+        totals = {name: getattr(total, name) for name in names}
+        totals |= {"estimated_seconds": total.seconds, "baseline_seconds": total.baseline_seconds}
+        for name, counts in (
+            ("source_draft_tokens", sources.drafted),
+            ("source_accepted_tokens", sources.accepted),
+            ("drafter_first_tokens", self._first_tokens_by_outcome()),
+        ):
+            totals |= {f"{name}/{label}": count for label, count in counts.items()}
+        return totals
 
     def _empty(self) -> Counts:
         """Every position is there from the start, so that PromQL sees its first increase."""

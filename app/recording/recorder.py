@@ -59,6 +59,8 @@ class Recorder:
             "route": route,
             "status": status,
             "key_name": ctx.key_name,
+            "kind": ctx.kind,
+            "in_flight": ctx.in_flight,
             "target": self.model,
             "drafter_checkpoint": self.learning.checkpoint,
             "adapter": ctx.adapter,

@@ -15,6 +15,7 @@ from ..errors import RequestError
 from ..keys.quota import count_of, estimate_tokens
 from ..recording.recorder import Recorder, allows_recording
 from ..request_context import RequestContext
+from ..request_kinds import declared_kind
 from .body import BodyReader, is_json
 
 _NOT_READY = {
@@ -114,7 +115,7 @@ class CountSequences:
         if (share := request.scope.get(SHARE_KEY)) is not None:
             share.quota.reserve(share, sequences, estimate_tokens(raw, body, sequences))
         self.queue.reserve(ctx, sequences)
-        ctx.prompts_left = prompts
+        ctx.prompts_left, ctx.in_flight, ctx.kind = prompts, self.queue.length, declared_kind(body)
         if isinstance(salt := body.get("cache_salt"), str):
             ctx.cache_salt = salt
         ctx.may_record = allows_recording(request.headers)

@@ -7,6 +7,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
 
 from ..config.deployment import Server
+from ..config.keys import is_loopback
 from ..engine.config.http import FrontEnd
 from ..errors import RequestError
 from ..keys.access import Access, CheckKeys
@@ -78,6 +79,9 @@ def create_app(
         text = generate_latest(metrics.registry) + generate_latest(backend.registry)
         if sees_keys:
             text += metrics.keys.export(access.ring.names)
+        is_local = request.client is None or is_loopback(request.client.host)
+        if is_local and (sees_keys or not access.needs_key):
+            text += generate_latest(metrics.local)
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     if access.admins.keys:

@@ -119,7 +119,7 @@ class ObserveRequests:
     ) -> None:
         if ctx.background is not None and ctx.error is not None:  # It failed after its 200.
             status = ctx.error.status
-        self.metrics.keys.finished(ctx, status)
+        self.metrics.finished(ctx, status)
         self.log.write(scope, ctx, route, status, seconds)
         if self.recorder is not None:
             self.recorder.finish(ctx, route, status)
@@ -142,6 +142,7 @@ def _usage(ctx: RequestContext, model: str) -> dict[str, object]:
     first = usage.first_token_at
     return {
         "model": ctx.adapter[:256] if ctx.adapter else model,
+        "kind": ctx.kind,
         "priority": ctx.priority,
         "first_token_ms": first and round(1000 * (first - ctx.started_at), 1),
         "prompt_tokens": usage.prompt_tokens,

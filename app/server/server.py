@@ -77,6 +77,8 @@ class _Gateway:
         registry = self._metrics.registry
         self._metrics.export_fallback(engine.fallback)
         self._metrics.export_cache_share(deployment.cache_share)
+        has_api_key = bool(engine.front_end.api_keys)
+        self._metrics.export_deployment(deployment, has_api_key, engine.can_be_auto, engine.gpus)
         self._learning = learning and Supervisor(learning, engine, self._metrics)
         ring = KeyRing(engine.front_end.api_keys, admin_key, engine.front_end.has_priorities)
         # These run in threads of their own, from before the first request to after the last.
@@ -167,6 +169,7 @@ class _Gateway:
             drafter=str(self._engine.drafter),
             graphs=str(self._engine.graphs),
             fallback=self._engine.fallback,
+            switches=self._engine.switches,
         )
         print(text, flush=True)
         self._warn_if_exposed()  # The first warning has scrolled away by now.

@@ -64,6 +64,7 @@ groups:
           summary: The target rejects nearly every draft on {{ $labels.instance }}.
 
       - alert: DraftgateSpeculationLosing
+        # The estimate charges the drafter for its time at K=0, so a drafter that only idles can lose.
         expr: |
           (draftgate:speedup:rate5m < 0.95 or ((
             draftgate:tokens_per_drafting_step:rate5m{method!~"ngram|suffix"} < 1.25

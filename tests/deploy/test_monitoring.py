@@ -130,6 +130,8 @@ def test_each_query_of_a_panel_returns_data_and_follows_the_variables(prometheus
             assert values
             if "learning_acceptance_length" in query:  # Neither gateway learns, so none scores.
                 assert all(map(math.isnan, values))
+            elif title == "GPU-hours saved":  # A loss is negative.
+                assert all(abs(value) < 1 for value in values)
             else:
                 assert all(0 <= value < math.inf for value in values)
         for variable in ("model", "method", "instance"):

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 from starlette.testclient import TestClient
 
 from app.asgi import error_body
+from app.config import load_deployment
 from app.config.deployment import Server
 from app.engine.config.http import FrontEnd
 from app.errors import RequestError
@@ -53,7 +54,7 @@ def connect(backend=None, keys=(), admin_key=None, **settings):
     server = Server(**settings)
     app = create_app(backend or Backend(), queue, metrics, server, Access(server, ring, admin_key))
     client = TestClient(app)
-    client.queue = queue
+    client.queue, client.metrics = queue, metrics
     return client
 
 
@@ -193,3 +194,20 @@ def test_a_model_name_stays_text_in_the_curl_line():
     words = shlex.split(text.partition("Try:")[2])
     assert words[:2] == ["curl", f"{url}/v1/chat/completions"]
     assert json.loads(words[-1])["model"] == model
+
+
+@pytest.mark.parametrize(
+    ("address", "keys", "key", "shown"),
+    [
+        ("127.0.0.1", [], "", True),
+        ("10.0.0.5", [], "", False),
+        ("::1", ["k"], "k", True),
+        ("::1", ["k"], "x", False),
+        ("10.0.0.5", ["k"], "k", False),
+    ],
+)
+def test_only_a_caller_on_this_machine_is_shown_how_it_was_started(address, keys, key, shown):
+    client = connect(keys=keys)
+    client.metrics.export_deployment(load_deployment(["/models/private"], {}), bool(keys), True, 1)
+    answer = TestClient(client.app, client=(address, 1)).get("/metrics", headers={"x-api-key": key})
+    assert ("/models/private" in answer.text) == shown

@@ -107,7 +107,7 @@ def test_the_engines_sources_are_added_up_and_positions_reach_the_greatest_width
         lookup |= {"drafted": counts, "accepted": {name: n // 2 for name, n in counts.items()}}
         steering = {"num_spec_tokens": 2, "auto": True, "errors": 0, "steps": [0, 0, 1]}
         steering["first_tokens"] = [3, 2]
-        return steering | {"seconds": 0, "seconds_at_zero": 0, "lookup": lookup}
+        return steering | {"seconds": 0, "seconds_at_zero": 0, "busy_seconds": 0, "lookup": lookup}
 
     metrics = SpeculationMetrics({"model": "m", "method": "ngram"}, 2, 60, max_k=2, max_width=15)
     assert len(scrape(metrics).values("draftgate_position_verified_tokens_total")) == 15

@@ -223,7 +223,7 @@ def test_with_many_names_only_those_in_use_have_series():
         metrics.finished(RequestContext("id", key_name="n5", usage=Usage(3, 7)), 200)
         seen = Scrape(metrics.export(names).decode())
         assert seen.value("draftgate_key_output_tokens_total", model=model, key_name="n5") == total
-        assert len(seen.samples) == 5
+        assert len(seen.samples) == 9
 
 
 def test_every_series_of_the_keys_is_in_the_manual():
@@ -232,7 +232,7 @@ def test_every_series_of_the_keys_is_in_the_manual():
     seen = Scrape((generate_latest(metrics.registry) + metrics.keys.export(["a"])).decode())
     names = {sample.name for sample in seen.samples if sample.name.startswith("draftgate_key")}
     manual = (ROOT / "docs/metrics.md").read_text()
-    assert (len(names), [name for name in names if f"`{name}" not in manual]) == (7, [])
+    assert (len(names), [name for name in names if f"`{name}" not in manual]) == (11, [])
 
 
 @pytest.mark.parametrize("keys", [(), ["client"]])

@@ -1,49 +1,89 @@
 """`draftgate status`, on what the gateway's own metrics export."""
 
 import json
+import os
+import shlex
 from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, Response
 from prometheus_client import generate_latest
 
+from app.config import load_deployment
+from app.config.export import with_drafter
+from app.config.flags import engine_options
 from app.measure.smoke import _drafts
-from app.measure.status import Snapshot, assess
+from app.measure.status import report
+from app.measure.status.snapshot import Snapshot
 from app.metrics import Counts, Metrics
+from drafters.releases import RELEASES
 
 
-def exported(
-    steps=1000,
-    drafts=1000,
-    accepted=1500,
-    speedup=None,
-    method="eagle3",
-    auto=True,
-    model="m",
-    cache_share=None,
-):
-    baseline = "unmeasured" if speedup is None else "k0_drafter_running"
-    metrics = Metrics(model, method, 3, 60, baseline=baseline)
-    metrics.requests.ready.set(1)
-    metrics.export_cache_share(cache_share)
-    first = min(accepted, drafts) // 2
-    counts = Counts(
-        decode_steps=steps,
-        decode_tokens=steps + accepted,
-        drafts=drafts,
-        verified_tokens=3 * drafts,
-        accepted_tokens=accepted,
-        verified_by_position=[drafts] * 3,
-        accepted_by_position=[first, 0, 0],
-        seconds=10 if speedup else 0,
-        baseline_seconds=10 * (speedup or 0),
-    )
-    metrics.speculation.record(counts)
-    text = generate_latest(metrics.registry).decode()
-    gauge = next(
-        line for line in text.splitlines() if line.startswith("draftgate_speculation_auto")
-    )
-    return text.replace(gauge, f"{gauge.rpartition(' ')[0]} {int(auto)}")
+class Gateway:
+    """A gateway's metrics, to which `decode` adds what its engine would report."""
+
+    def __init__(
+        self, method="eagle3", model="m", line="m", variables=None, can_be_auto=True, gpus=2
+    ):
+        self.now, self.metrics = 0, Metrics(model, method, 3, 60, 6, "k0_drafter_running", 15)
+        self.speculation = self.metrics.speculation
+        self.speculation._clock, self.speculation.drafter_share = lambda: self.now, 0
+        self.metrics.requests.ready.set(1)
+        self.deployment = load_deployment(shlex.split(line), variables or {})
+        self.metrics.export_deployment(self.deployment, False, can_be_auto, gpus)
+        sources = {
+            name: {"model": 0, "lookup": 0, "prediction": 0} for name in ("drafted", "accepted")
+        }
+        self.engine = {"errors": 0, "steps": [0] * 7, "first_tokens": [0, 0], "busy_seconds": 0}
+        self.engine |= {"seconds": 0, "seconds_at_zero": 0}
+        self.engine["lookup"] = sources | {"active": True, "errors": 0, "spared_steps": 0}
+
+    def decode(
+        self, steps=1000, drafts=1000, accepted=1500, speedup=None, auto=True, k=3, looked_up=0
+    ):
+        """It takes a second of the clock. `drafts` and `accepted` are the drafter's own."""
+        self.now += 1
+        engine, lookup, copies = self.engine, self.engine["lookup"], looked_up // 4
+        self.speculation.record(
+            Counts(
+                steps,
+                steps + accepted + looked_up,
+                drafts + copies,
+                3 * drafts + 2 * looked_up,
+                accepted + looked_up,
+            )
+        )
+        for source, counts in (
+            ("model", (3 * drafts, accepted)),
+            ("lookup", (2 * looked_up, looked_up)),
+        ):
+            lookup["drafted"][source] += counts[0]
+            lookup["accepted"][source] += counts[1]
+        engine["first_tokens"][0] += drafts
+        engine["first_tokens"][1] += accepted // 2
+        engine["busy_seconds"] += 40
+        engine["seconds"] += 10 * bool(speedup)
+        engine["seconds_at_zero"] += 10 * (speedup or 0)
+        self.speculation.record_steering([engine | {"auto": auto, "num_spec_tokens": k}])
+        return self
+
+    @property
+    def text(self):
+        registries = map(generate_latest, (self.metrics.registry, self.metrics.local))
+        return b"".join([*registries, self.metrics.keys.export([])]).decode()
+
+    def status(self, by=None):
+        return assess(Snapshot.parse(self.text), by=by)
+
+
+def assess(now, earlier=None, by=None):
+    return report.assess(now, "http://here", earlier, by)
+
+
+def exported(method="eagle3", model="m", cache_share=None, **traffic):
+    gateway = Gateway(method, model).decode(**traffic)
+    gateway.metrics.export_cache_share(cache_share)
+    return gateway.text
 
 
 @pytest.fixture
@@ -60,12 +100,14 @@ def status(serve, draftgate):
     ("facts", "verdict", "summary", "advice"),
     [
         ({"speedup": 1.8}, "gains", "1.80x as fast", "No change is needed."),
-        ({"speedup": 1.01}, "level", "the true figure is lower", "gains nothing at this load"),
-        ({"speedup": 0.7, "auto": False}, "loses", "0.70x", "--spec-tokens auto"),
+        ({"speedup": 1.01}, "level", "as with no speculation", "none is faster at this load"),
+        ({"speedup": 1.01, "accepted": 500}, "level", "1.50 tokens", "learns this traffic"),
+        ({"speedup": 0.7, "auto": False}, "loses", "0.70x", "on `auto`"),
         ({"speedup": 0.7, "accepted": 20}, "loses", "1.02 tokens", "nearly always wrong"),
         ({"accepted": 20, "method": "ngram", "auto": False}, "unmeasured", "K=0", "is unlikely"),
-        ({"auto": False}, "unmeasured", "2.50 tokens", "Use `--spec-tokens auto`"),
-        ({"speedup": 1, "drafts": 20, "accepted": 60}, "idle", "2% of steps", "gains nothing"),
+        ({"auto": False}, "unmeasured", "2.50 tokens", "on `auto`"),
+        ({"speedup": 1, "drafts": 40, "accepted": 70, "k": 0}, "idle", "4% of steps", "this load"),
+        ({"speedup": 1, "drafts": 20, "accepted": 40, "method": "ngram"}, "idle", "2%", "new head"),
         ({"speedup": 1.8, "steps": 50}, "too little data", "50 decode steps", "Send it traffic"),
         ({"steps": 0, "drafts": 0, "accepted": 0}, "too little data", "0 decode", "Send it"),
         ({"method": "none", "drafts": 0, "accepted": 0}, "no drafter", "none", "draftgate tune"),
@@ -77,15 +119,157 @@ def test_the_verdict_and_the_advice_follow_the_counters(status, facts, verdict, 
     assert (outcome.code, answer["version"], answer["verdict"]) == (0, 1, verdict)
     assert summary in answer["summary"]
     assert advice in answer["advice"]
+    assert answer["command"].startswith("draftgate ")
     assert answer["speedup"] == (None if verdict == "too little data" else facts.get("speedup"))
 
 
-def test_each_source_has_its_share_of_the_accepted_tokens():
-    snapshot = Snapshot.parse(exported(speedup=2))
-    snapshot.counters["source_accepted_tokens/lookup"] = 4500
-    lines = assess(snapshot).lines()
-    assert lines[0] == "Running:  m with eagle3, K=3 (auto)"
-    assert lines[2] == "Accepted: from the lookup 75%, the drafter 25%"
+def test_a_drafter_gets_no_credit_for_what_the_lookup_gains():
+    judged = Gateway().decode(drafts=35, accepted=2, looked_up=600, speedup=1.19, k=0).status()
+    lines = list(judged.lines())
+    assert (judged.verdict, judged.drafter_pays, judged.cause) == ("gains", False, "wrong")
+    assert lines[1].startswith("Drafting: gains, from the lookup alone: decoding is about 1.19x")
+    assert "2 of its 105 tokens were accepted. It does not pay, because it is nearly" in lines[2]
+    assert lines[3] == "Lookup:   adds 0.60 tokens a step."
+    assert judged.command == "draftgate serve --model=m --spec-method=ngram"
+    both = Gateway().decode(looked_up=500, speedup=2).status()
+    assert (both.drafter_pays, both.sources) == (True, {"model": 0.75, "lookup": 0.25})
+
+
+def test_the_verdict_is_about_the_latest_traffic_even_long_after_it():
+    gateway = Gateway()
+    for speedup in [3] * 200 + [0.8] * 60:
+        gateway.decode(speedup=speedup)
+    gateway.now += 600
+    judged = gateway.status()
+    assert (judged.verdict, judged.speedup, judged.decode_steps) == ("loses", 0.8, 60_000)
+    assert "That traffic ended 10 minutes ago." in judged.summary
+
+
+def test_a_slow_machine_is_judged_over_more_than_the_window():
+    gateway = Gateway()
+    for _ in range(300):
+        gateway.decode(steps=2, drafts=2, accepted=3, speedup=1.5)
+    assert (gateway.status().verdict, gateway.status().decode_steps) == ("gains", 200)
+
+
+def test_a_pin_is_shown_and_earlier_gains_are_forgotten():
+    gateway = Gateway().decode(speedup=2)
+    gateway.speculation.record_pin(True)
+    judged = gateway.decode(steps=5, drafts=0, accepted=0, auto=False, k=0).status()
+    assert (judged.verdict, judged.speedup, judged.pinned) == ("idle", None, True)
+    assert "K=0 (pinned)" in next(judged.lines())
+    assert judged.command.endswith(
+        """'{"num_speculative_tokens": "auto"}' http://here/admin/speculation"""
+    )
+
+
+def test_the_drafters_cost_at_k_0_turns_a_seeming_gain_into_a_loss():
+    gateway = Gateway()
+    gateway.speculation.drafter_share = None
+    assert gateway.decode(speedup=1.1).status().verdict == "unmeasured"
+    gateway.speculation.drafter_share = 0.2
+    judged = gateway.decode(speedup=1.1).status()
+    assert (judged.verdict, judged.speedup) == ("loses", 0.88)
+    assert "Even at K=0, the drafter takes 20% of a step." in judged.drafter_summary
+    assert str(judged.saved).startswith("nothing, and lost 0.0013 GPU-hours")
+
+
+def test_the_hours_saved_count_each_gpu_and_say_what_they_cover():
+    saved = Gateway(gpus=8).decode(speedup=46).status().saved
+    assert str(saved) == "1.0 GPU-hours since the start. That covers 25% of the working time."
+    assert Gateway(gpus=0).decode(speedup=2).status().saved.gpu_hours is None
+
+
+@pytest.mark.parametrize(
+    ("line", "variables"),
+    [
+        (
+            'm -tp 2 -sc \'{"model": "a b", "num_speculative_tokens": 3, "revision": "x"}\'',
+            {},
+        ),
+        ("--preset qwen3-8b-dspark --no-auth --served-model-name a b", {"DRAFTGATE_PORT": "9"}),
+        (
+            "--max-spec-tokens 5",
+            {
+                "DRAFTGATE_MODEL": "$(m)",
+                "DRAFTGATE_SPEC_METHOD": "ngram",
+                "DRAFTGATE_SPEC_TOKENS": "2",
+            },
+        ),
+    ],
+)
+def test_the_command_is_the_same_deployment_but_for_the_change(line, variables):
+    gateway = Gateway(line=line, variables=variables).decode(auto=False)
+    program, command, *words = shlex.split(gateway.status().command)
+    was, advised = gateway.deployment, load_deployment(words, {})
+    assert (program, command) == ("draftgate", "serve")
+    assert advised.model_dump() == with_drafter(was, num_speculative_tokens="auto").model_dump()
+    assert engine_options(advised, RELEASES[-1]) == engine_options(was, RELEASES[-1])
+
+
+def test_no_secret_is_shown_and_no_key_is_lost_by_following_the_advice(monkeypatch, tmp_path):
+    line = (
+        "m --api-key s3cret-1 s3cret-2 --hf-tok=s3cret-3 --otlp-traces-endpoint http://a:s3cret@b"
+    )
+    gateway, started_in = Gateway(line=line).decode(auto=False), os.getcwd()
+    monkeypatch.chdir(tmp_path)
+    assert "s3cret" not in gateway.text + Gateway(variables={"DRAFTGATE_API_KEY": "s3cret"}).text
+    assert gateway.status().command.startswith(
+        f'cd {started_in} && DRAFTGATE_API_KEY="${{DRAFTGATE_API_KEY:?}}" '
+    )
+    assert gateway.status().advice.endswith("Add your --hf-token and --otlp-traces-endpoint.")
+
+
+def test_a_gateway_that_records_is_not_told_to_and_a_fixed_k_that_must_stay_is_tuned():
+    gateway = Gateway(line="m -pp 2 --record 'my traffic' --port 1", can_be_auto=False)
+    gateway.metrics.registry.counter("records", "Requests recorded.", lambda: 0)
+    command = gateway.decode(auto=False).status().command
+    assert command == "draftgate tune --model=m -pp=2 '--workload=my traffic' --out=tuned"
+
+
+def test_a_caller_who_is_not_shown_the_arguments_is_told_where_to_ask():
+    text = generate_latest(Gateway().decode(auto=False).metrics.registry).decode()
+    judged = assess(Snapshot.parse(text))
+    assert (judged.command, "on the gateway's own machine" in judged.advice) == (None, True)
+
+
+def test_each_key_and_kind_has_a_row_with_its_source_and_its_reason(status):
+    gateway = Gateway().decode(speedup=2)  # A step costs 1.25 of the baseline's.
+    for name, kind, steps, verified, accepted, predicted in (
+        ("chat", "sampled", 500, 1500, 100, 0),
+        ("edits", "prediction", 200, 1500, 1200, 900),
+        ("extract", "schema", 100, 25, 20, 0),
+        ("new", "greedy", 10, 30, 20, 0),
+    ):
+        counts = {"decode_steps": steps, "decode_tokens": steps + accepted}
+        counts |= {"verified_tokens": verified, "accepted_tokens": accepted}
+        gateway.metrics.count(name, kind, counts | {"prediction_accepted_tokens": predicted})
+    rows = json.loads(status([gateway.text], "--by=key", "--json").out)["rows"]
+    assert [(row["name"], row["tokens_per_step"], row["source"], row["pays"]) for row in rows] == [
+        ("chat", 1.2, "model", False),
+        ("edits", 7, "prediction", True),
+        ("extract", 1.2, "model", False),
+        ("new", 3, "model", None),
+    ]
+    assert (
+        rows[0]["reason"]
+        == "The drafter does not know its text: 7% of its draft tokens are accepted."
+    )
+    assert "a step costs 1.25 of the baseline's" in rows[2]["reason"]
+    table = status([gateway.text], "--by=KIND").out.split("\n\n")[1].splitlines()
+    assert "Sampling makes" in table[1]
+    assert table[2].split() == [
+        "prediction",
+        "200",
+        "7.00",
+        "predictions",
+        "75%,",
+        "the",
+        "drafter",
+        "25%",
+        "yes",
+    ]
+    assert "must have keys" in status([exported()], "--by=key").out
 
 
 def test_a_models_name_stays_text(status):
@@ -100,7 +284,7 @@ def test_watching_covers_only_recent_traffic_and_outlasts_a_restart(status, monk
             raise KeyboardInterrupt
 
     monkeypatch.setattr("app.cli.status.time", type("Clock", (), {"sleep": staticmethod(sleep)}))
-    texts = [exported(speedup=2), exported(speedup=2), "<html>", exported(300, speedup=0.5)]
+    texts = [exported(speedup=2), exported(speedup=2), "<html>", exported(steps=300, speedup=0.5)]
     answers = map(json.loads, status(texts, "--watch", "--json").out.splitlines())
     verdicts = [answer.get("verdict", "error") for answer in answers]
     assert verdicts == ["gains", "too little data", "error", "loses"]
@@ -142,7 +326,7 @@ def learning(state, swaps=None, lengths=None, share="NaN", **facts):
 
 
 def without_learning(text):
-    new = ("draftgate_learning_", "draftgate_drafter_")
+    new = ("draftgate_learning_", "draftgate_drafter_info", "draftgate_drafter_swaps")
     return "".join(line for line in text.splitlines(True) if not any(n in line for n in new))
 
 
@@ -150,8 +334,8 @@ def test_a_learning_gateway_shows_its_progress(status):
     lengths = {"first": 1.02, "10m": 1.5, "now": 1.61}
     text = learning("training", {"promoted": 3, "rolled_back": 1}, lengths, 0.094, speedup=1.5)
     lines = status([text]).out.splitlines()
-    assert lines[0].endswith("K=3 (auto), checkpoint 0123456789ab")
-    assert lines[-4:-1] == [
+    assert "K=3 (auto), checkpoint 0123456789ab" in lines[0]
+    assert lines[-5:-2] == [
         "Learning: training. The trainer has taken 9.4% of the time.",
         "Learnt:   acceptance length at first 1.02, 10 minutes ago 1.50, now 1.61",
         "Swaps:    3 promoted, 1 rolled back",
@@ -162,13 +346,11 @@ def test_a_learning_gateway_shows_its_progress(status):
 
 
 def test_a_gateway_that_does_not_learn_shows_nothing_of_it(status):
-    old, new = without_learning(exported(speedup=1)), learning("off", speedup=1)
-    answers = [json.loads(status([text], "--json").out) for text in (old, new)]
-    assert [one["learning"] for one in answers] == [None, None]
-    assert [one["checkpoint"] for one in answers] == [None, "0123456789ab"]
-    assert ["--learn DIR" in one["advice"] for one in answers] == [False, True]
-    assert "--learn" not in status([learning("off", speedup=1, method="ngram")]).out
-    assert "Swaps" not in status([new]).out
+    text = learning("off", speedup=1, accepted=500)
+    answer = json.loads(status([text], "--json").out)
+    assert (answer["learning"], answer["checkpoint"]) == (None, "0123456789ab")
+    assert answer["command"].endswith("--learn=learnt")
+    assert "Swaps" not in status([text]).out
 
 
 WRONG = {"speedup": 0.9, "accepted": 20}
@@ -181,7 +363,7 @@ WRONG = {"speedup": 0.9, "accepted": 20}
         ("failed", {}, {"steps": 5}, "The trainer failed"),
         ("training", {"rejected": 2}, WRONG, "promoted yet. It is still learning"),
         ("training", {"promoted": 1, "rolled_back": 1}, WRONG, "still learning"),
-        ("waiting", {}, WRONG | {"auto": False}, "later. Use `--spec-tokens auto`"),
+        ("waiting", {}, WRONG | {"auto": False}, "on `auto`"),
         ("training", {"promoted": 1}, WRONG, "nearly always wrong"),
         ("training", {"manual": 1}, WRONG, "nearly always wrong"),
         ("off", {}, WRONG, "nearly always wrong"),
