@@ -1,4 +1,4 @@
-"""`draftgate keys`: make a key, or check a key file."""
+"""`draftgate keys`: make or revoke a key, or check a key file."""
 
 import argparse
 import json
@@ -21,13 +21,15 @@ def run(argv: Sequence[str]) -> int:
     if args.action == "new":
         args.words = [*args.words, *rest]
         _new(args)
+    elif args.action == "revoke":
+        _revoke(args)
     else:
         _check(args)
     return 0
 
 
 def _new(args: argparse.Namespace) -> None:
-    from ..keys.file import new_key
+    from ..keys.editing import new_key
 
     path = None if args.file is None else Path(args.file).expanduser()
     key, line = new_key(args.name, args.words, path)
@@ -39,6 +41,21 @@ def _new(args: argparse.Namespace) -> None:
         print(json.dumps({"version": 1, "key": key, "line": line}))
     else:
         print(key if path else f"{key}\n{line}")
+
+
+def _revoke(args: argparse.Namespace) -> None:
+    from ..keys.editing import revoke
+
+    revoked, left = revoke(Path(args.file).expanduser(), args.name, args.line)
+    if not left:
+        logger.warning("The file holds no key now. Add one before the gateway's next start.")
+    lines = [key.line for key in revoked]
+    if args.json:
+        print(json.dumps({"version": 1, "name": args.name, "lines": lines, "keys_left": left}))
+    else:
+        print(
+            f"Revoked {args.name}, from line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}."
+        )
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -76,6 +93,10 @@ def _parser() -> argparse.ArgumentParser:
     new.add_argument("--file", help="add the line to this key file, and print only the key")
     check = actions.add_parser("check", help="list a key file's lines, or say what is wrong")
     check.add_argument("file", metavar="FILE")
-    for action in (new, check):
+    revoke = actions.add_parser("revoke", help="remove a name's keys from a key file")
+    revoke.add_argument("name", metavar="NAME", help="`unnamed` stands for keys with no name")
+    revoke.add_argument("--file", required=True, help="the key file")
+    revoke.add_argument("--line", type=int, metavar="N", help="only the key on this line")
+    for action in (new, check, revoke):
         action.add_argument("--json", action="store_true", help="print one JSON object")
     return parser

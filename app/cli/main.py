@@ -25,7 +25,7 @@ COMMANDS = {
     "verify": "check that a drafter leaves the output alone",
     "status": "say whether a running gateway's drafter pays, and what to do next",
     "swap": "replace a running gateway's drafter, or go back",
-    "keys": "make a named key, or check a key file",
+    "keys": "make or revoke a named key, or check a key file",
     "smoke": "wait for a new gateway, and try it once",
     "gpu-test": "try a new machine, and write one file for a bug report",
 }

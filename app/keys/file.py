@@ -1,20 +1,18 @@
-"""Read the key file, and add keys to it. A line has one key, then words such as `name=search`.
+"""Read the key file. A line has one key, then words such as `name=search`.
 
 No message quotes a line, because any part of a wrong line may be a key.
 """
 
 import hashlib
-import json
 import os
 import re
-import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..config.keys import checked_key
-from ..errors import DraftgateError, UsageError
+from ..errors import UsageError
 from ..utils.files import read_text
 from ..utils.text import nearest, suggest
 
@@ -155,39 +153,6 @@ def read_terms(words: Iterable[str], where: str) -> Terms:
             value = value[1:-1]
         values[name] = _value(name, value, where)
     return Terms(**values)
-
-
-def new_key(name: str, words: Sequence[str], path: Path | None) -> tuple[str, str]:
-    """Make a key and its line, and add the line to `path`. 192 random bits need no slow hash."""
-    key = f"sk-{secrets.token_hex(24)}"
-    hashed = f"{HASH_PREFIX}{digest_of(key).hex()}"
-    terms = read_terms([f"name={name}", *words], "The new line")
-    if path is None:
-        return key, f"{hashed} {terms}"
-    text = read_key_text(path) if os.path.exists(path) else ""
-    others = parse_key_file(path, text, may_be_empty=True).keys.values()
-    if not words:  # A successor keeps the limits of the key that it replaces.
-        terms = next((other.terms for other in others if other.name == terms.name), terms)
-    line = f"{hashed} {terms}"
-    added = "\n" * (text[-1:] not in ("", "\n")) + f"{line}\n"
-    parse_key_file(path, text + added)
-    _append(path, added)
-    return key, line
-
-
-def _append(path: Path, text: str) -> None:
-    """Write in place, so that the file keeps its owner, permissions, mounts and encoding."""
-    try:
-        with path.open("a+b") as file:
-            file.seek(0)
-            encoding = json.detect_encoding(start := file.read(4)).removesuffix("-sig")
-            if encoding in ("utf-16", "utf-32"):  # Keep the byte order, and write no second mark.
-                encoding += "-le" if start[0] == 0xFF else "-be"
-            file.write(text.encode(encoding))
-    except OSError as error:
-        raise DraftgateError(
-            f"Cannot write {path}: {error.strerror}. Check its permissions and the free space."
-        ) from error
 
 
 def _split_word(word: str) -> tuple[str, str, str]:

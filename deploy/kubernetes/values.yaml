@@ -6,6 +6,15 @@ image:
 
 replicas: 2
 
+# Adds replicas while each has over `queueLength` sequences, waiting or running. `replicas` is then
+# the least number. The cluster must offer the pods' metric draftgate_queue_length to autoscalers, as
+# the Prometheus adapter does.
+autoscaling:
+  enabled: false
+  maxReplicas: 8
+  queueLength: 64
+  scaleDownSeconds: 900  # How long the queue must stay short before a replica goes.
+
 # The whole deployment file. A change rolls the pods, so edit it to swap a drafter.
 # This one is deploy/rocm.yaml: with no K given, `auto`, the lookup and `prediction` are on.
 deployment: |
@@ -28,6 +37,14 @@ deployment: |
 learn:
   enabled: false
 
+# A job that runs `draftgate tune` on the deployment, with a replica's GPUs of its own. Its log has the
+# recommendation, and its files go in /data/tuned. Any change to its settings starts a new one, so
+# turn it off again once it has finished.
+tune:
+  enabled: false
+  workload: ""  # By default the deployment's recording.
+  args: []  # Such as [--budget=2h, --since=1d].
+
 gpus:
   resource: amd.com/gpu  # Or nvidia.com/gpu.
   count: 1  # For each replica. 0 on a CPU.
@@ -47,6 +64,11 @@ hubTokenSecret: ""  # Its entry `token`.
 noAuth: false  # With true the chart makes no API key, and anyone in reach may use the model.
 
 environment: {}  # Such as VLLM_ROCM_USE_AITER: "1".
+envFrom: []  # Such as [{secretRef: {name: storage-credentials}}].
+
+# As in a pod, such as for LoRA adapters or a chat template.
+extraVolumes: []
+extraVolumeMounts: []
 
 # A PersistentVolumeClaim that every replica can write. With none, each pod downloads for itself.
 modelsClaim: ""
@@ -77,6 +99,16 @@ serviceMonitor:
   labels: {}  # Those that your Prometheus selects by, such as release: kube-prometheus-stack.
 alerts: ""  # --set-file alerts=deploy/prometheus/alerts.yml
 
+serviceAccount:
+  create: false
+  name: ""  # One that exists, or the name of the one to create.
+  annotations: {}  # For the one that is created, such as a cloud's role.
+  automountToken: false  # Draftgate itself never calls Kubernetes.
+
+podLabels: {}
+podAnnotations: {}
+priorityClassName: ""
+runtimeClassName: ""  # Such as nvidia.
 nodeSelector: {}
 tolerations: []
 affinity: {}

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from app.cli import tune
 from app.config.keys import lacks_required_key
 from app.keys.file import read_key_file
 from tests.deploy.cluster import cluster_with
@@ -29,7 +30,21 @@ EVERYTHING = {
     "tolerations": [{"key": "gpu", "operator": "Exists"}],
     "alerts": ALERTS.read_text(),
 }
+IN_A_CLUSTER = {
+    "podLabels": {"team": 7, "app.kubernetes.io/name": "mine"},
+    "podAnnotations": {"sidecar.istio.io/inject": False, "note": 'a: "b" #c'},
+    "serviceAccount": {"create": True, "annotations": {"role": "reader"}},
+    "priorityClassName": "high",
+    "runtimeClassName": "nvidia",
+    "envFrom": [{"secretRef": {"name": "storage"}}],
+    "extraVolumes": [{"name": "adapters", "persistentVolumeClaim": {"claimName": "lora"}}],
+    "extraVolumeMounts": [{"name": "adapters", "mountPath": "/adapters", "readOnly": True}],
+    "autoscaling": {"enabled": True, "maxReplicas": 5},
+    "environment": {"DRAFTGATE_RECORD": "/data/traffic"},
+    "tune": {"enabled": True, "args": ["--budget=2h", "--since=1d"]},
+}
 VALUES = {
+    "in a cluster": IN_A_CLUSTER,
     "defaults": {},
     "everything": EVERYTHING,
     "cpu": {"gpus": {"count": 0}, "serviceMonitor": {"enabled": False}},
@@ -97,6 +112,7 @@ def test_the_pod_starts_the_gateway_and_outlasts_its_drain(objects, accepted, tm
 
 def test_every_selector_finds_its_object(objects):
     pod = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    pod.pop("team", None)  # A selector cannot be changed, so it must not have the user's labels.
     assert objects["Service"]["spec"]["selector"] == pod
     assert objects["PodDisruptionBudget"]["spec"]["selector"] == {"matchLabels": pod}
     if monitor := objects.get("ServiceMonitor"):
@@ -306,3 +322,52 @@ def test_the_replicas_learn_in_one_folder_that_outlives_them(
 )
 def test_a_gateway_that_stores_nothing_waits_for_no_volume(values):
     assert "persistentvolumeclaim" not in str(render(values)).lower()
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "Job"])
+def test_a_clusters_own_settings_reach_each_pod(kind):
+    objects = render(IN_A_CLUSTER)
+    metadata, pod = (objects[kind]["spec"]["template"][part] for part in ("metadata", "spec"))
+    (container,) = pod["containers"]
+    assert metadata["labels"]["team"] == "7"
+    assert metadata["annotations"]["sidecar.istio.io/inject"] == "false"
+    assert metadata["annotations"]["note"] == 'a: "b" #c'
+    assert pod["serviceAccountName"] == objects["ServiceAccount"]["metadata"]["name"]
+    assert (pod["priorityClassName"], pod["runtimeClassName"]) == ("high", "nvidia")
+    assert container["envFrom"] == IN_A_CLUSTER["envFrom"]
+    assert pod["volumes"][-1:] == IN_A_CLUSTER["extraVolumes"]
+    assert container["volumeMounts"][-1:] == IN_A_CLUSTER["extraVolumeMounts"]
+    selected = objects["Service"]["spec"]["selector"].items() <= metadata["labels"].items()
+    assert selected == (kind == "Deployment")
+
+
+def test_the_autoscaler_alone_sets_the_replicas():
+    objects = render(IN_A_CLUSTER)
+    scaler, deployment = objects["HorizontalPodAutoscaler"]["spec"], objects["Deployment"]
+    assert (scaler["minReplicas"], scaler["maxReplicas"]) == (2, 5)
+    assert scaler["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    assert scaler["metrics"][0]["pods"]["metric"]["name"] == "draftgate_queue_length"
+    assert "replicas" not in deployment["spec"]
+    with pytest.raises(AssertionError, match="maxReplicas is below"):
+        render(IN_A_CLUSTER | {"replicas": 6})
+
+
+def test_the_job_tunes_on_the_recording_and_is_renamed_when_it_changes():
+    job = render(IN_A_CLUSTER)["Job"]
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    args, rest = tune._parser().parse_known_args(container["args"])
+    assert (args.workload, args.budget, args.out.parent) == (
+        "/data/traffic",
+        7200,
+        Path("/data/tuned"),
+    )
+    assert rest == ["--config=/etc/draftgate/config/deployment.yaml"]
+    assert container["resources"]["limits"] == {"amd.com/gpu": 1}
+    names = [
+        render(IN_A_CLUSTER | change)["Job"]["metadata"]["name"]
+        for change in ({"replicas": 3}, {"priorityClassName": "low"})
+    ]
+    assert names[0] == job["metadata"]["name"] != names[1]
+    assert "PersistentVolumeClaim" in render({"tune": {"enabled": True, "workload": "chat"}})
+    with pytest.raises(AssertionError, match="tune has no workload"):
+        render({"tune": {"enabled": True}})

@@ -347,3 +347,44 @@ def test_a_key_and_its_successor_stay_out_of_learning(draftgate, write):
     assert shown == ["key name=a"] * 2 + ["hash name=legal learn=off"] * 2
     rows = json.loads(draftgate("keys", "check", path, "--json").out)["keys"]
     assert [row["learn"] for row in rows] == [True, True, False, False]
+
+
+REVOKED = "sk-chat-0123456789 name=chat # First\n# Others\n"
+REVOKED += "sk-old-01234567890 name=edits\nsk-new-01234567890 name=edits\n"
+
+
+@pytest.mark.parametrize("saved", ["bom", "crlf", "cr", "utf-16", "no last newline"])
+@pytest.mark.parametrize(
+    ("words", "gone"), [(["chat"], [0]), (["edits"], [2, 3]), (["edits", "--line=3"], [2])]
+)
+def test_revoking_takes_out_those_lines_and_no_other_byte(draftgate, tmp_path, saved, words, gone):
+    (path := tmp_path / "keys").write_bytes(as_saved(REVOKED)[saved])
+    inode, outcome = (
+        path.stat().st_ino,
+        draftgate("keys", "revoke", *words, f"--file={path}", "--json"),
+    )
+    assert json.loads(outcome.out)["lines"] == [number + 1 for number in gone]
+    kept = "".join(line for n, line in enumerate(REVOKED.splitlines(True)) if n not in gone)
+    expected = kept.encode() if saved == "no last newline" and 3 in gone else as_saved(kept)[saved]
+    assert (path.read_bytes(), path.stat().st_ino) == (expected, inode)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["edit"], "Did you mean 'edits'"),
+        (["sk-chat-0123456789"], "has no key of that name"),
+        (["edits", "--line=1"], "Give one of 3, 4"),
+    ],
+)
+def test_revoking_what_is_not_there_changes_nothing(draftgate, tmp_path, words, message):
+    (path := tmp_path / "keys").write_text(REVOKED)
+    outcome = draftgate("keys", "revoke", *words, f"--file={path}")
+    assert (outcome.code, message in outcome.err, path.read_text()) == (2, True, REVOKED)
+    assert "0123456789" not in outcome.err
+
+
+def test_a_key_that_stands_twice_is_revoked_on_both_lines(draftgate, tmp_path):
+    (path := tmp_path / "keys").write_text("sk-0123456789abcdef\n" * 2)
+    outcome = draftgate("keys", "revoke", "unnamed", "--line=1", f"--file={path}")
+    assert (path.read_text(), "holds no key now" in outcome.err) == ("", True)

@@ -27,7 +27,7 @@
 {{- $learns := or (include "draftgate.dataFolder" (list . "learn")) (include "draftgate.ownLearnFolder" .) -}}
 {{- if .Values.dataClaim -}}
 {{- .Values.dataClaim -}}
-{{- else if or $namesData $records $learns -}}
+{{- else if or $namesData $records $learns (.Values.tune).enabled -}}
 {{- include "draftgate.name" . }}-data
 {{- end -}}
 {{- end -}}
