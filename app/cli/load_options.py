@@ -11,7 +11,8 @@ from ..measure.client.arrivals import recorded_times
 from ..measure.client.spec import DEFAULT_MAX_TOKENS, require_plain_text
 from ..measure.verify.cases import VerifyOptions
 from ..workloads import Workload, names, sample_workload
-from .numbers import at_least, duration, factor, several
+from ..workloads.selection import Selection
+from .numbers import at_least, duration, factor, moment, several
 
 COUNT = at_least(1, int)
 # A sample holds spare prompts, which take the place of those that are too long for the server.
@@ -37,6 +38,16 @@ def add_workload(parser: argparse.ArgumentParser, default: str | None = None) ->
         help="the seed of the sample, and of any deployment file that is written (default 0)",
     )
     add("--in-order", action="store_true", help="take the first requests in place of a sample")
+    add(
+        "--key-name",
+        dest="key_names",
+        action="extend",
+        type=lambda text: [name.strip() for name in text.split(",") if name.strip()],
+        default=[],
+        metavar="NAME,NAME",
+        help="take only these keys' requests from a recording",
+    )
+    add("--since", type=moment, metavar="TIME", help="take only later requests: 6h, 2d or a date")
     add(
         "--endpoint", choices=("chat", "completions"), default="chat", help="the API (default chat)"
     )
@@ -147,6 +158,8 @@ def read_prompts(args: argparse.Namespace, count: int) -> Workload:
         seed=args.seed or 0,
         in_order=args.in_order,
         contiguous=timed,
+        covering=count,
+        selection=selection_of(args),
     )
     if timed:
         recorded_times(workload.prompts)
@@ -154,6 +167,10 @@ def read_prompts(args: argparse.Namespace, count: int) -> Workload:
         for prompt in workload.prompts:
             require_plain_text(prompt, args.workload)
     return workload
+
+
+def selection_of(args: argparse.Namespace) -> Selection:
+    return Selection(tuple(args.key_names), args.since and args.since.seconds)
 
 
 def sample_json(args: argparse.Namespace, workload: Workload, used: int) -> dict[str, Any]:

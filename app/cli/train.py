@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from ..utils.hardware import GIB
 from ..utils.text import printable
 from ..workloads import Workload
-from .load_options import COUNT, add_workload
+from .load_options import COUNT, add_workload, selection_of
 from .numbers import at_least, duration
-from .tuning import add_tuning, exit_code, planner_of, sample_of, settings_of
+from .tuning import DEFAULT_LEVELS, add_tuning, exit_code, planner_of, sample_of, settings_of
 
 if TYPE_CHECKING:
     from ..config import Deployment
@@ -40,19 +40,22 @@ def run(argv: Sequence[str]) -> int:
     from ..training.pipeline import Pipeline
     from .under_test import read_deployment
 
+    args.concurrency = args.concurrency or DEFAULT_LEVELS
     settings_of(args, Workload([], 0, 0, ""))  # A wrong option is refused now, not in an hour.
     base, launcher = read_deployment(rest, args)
     own_file = read_own_file(rest, os.environ)
     method = choose_method(args.method, args.start_from, base, launcher.secrets)
     folder = TrainingFolder(args.out.expanduser())
     given = vars(args) | {"model": str(base.model), "method": method, "seed": args.seed or 0}
-    given["chat"] = args.endpoint == "chat"
+    given |= {"chat": args.endpoint == "chat", "since": args.since and args.since.text}
     with folder.locked():
         record = folder.open(Record.model_validate({"data": given, "options": given}))
         if record.stage != "trained":
             budget = Budget(args.budget, began - record.seconds)
             cache_bytes = int(args.hidden_state_cache * GIB)
-            Pipeline(record, folder, base, launcher, budget, args.processes, cache_bytes).run()
+            Pipeline(record, folder, base, launcher, budget, args.processes, cache_bytes).run(
+                selection_of(args)
+            )
         folder.finish_training(record)
         require_fit(with_checkpoint(base, method, str(folder.checkpoint)), launcher.secrets)
         lines = [report.describe_learning(record), f"Drafter: {folder.checkpoint}"]
@@ -84,7 +87,9 @@ def _compare(
     args = copy.copy(args)
     # Each held-out request carries the length of its own answer.
     args.workload, args.max_tokens = str(folder.held_out), None
-    workload, planner = sample_of(args), planner_of(args, base, launcher)
+    args.key_names, args.since = [], None  # They have been selected already.
+    workload = sample_of(args)
+    planner = planner_of(args, base, launcher, workload)
     method, start_from = record.options.method, record.options.start_from
     # `tune` breaks a tie in favor of fewer details, so the new drafter wins only if it is faster.
     specs = [CandidateSpec({"method": method, "model": str(folder.checkpoint)}, details=["(new)"])]

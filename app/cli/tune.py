@@ -26,13 +26,17 @@ def run(argv: Sequence[str]) -> int:
     from .under_test import read_deployment
 
     folder = OutputFolder(args.out.expanduser())
-    if not args.overwrite and (defaults := earlier_defaults(folder.saved())):
+    saved = None if args.overwrite else folder.saved()
+    if defaults := earlier_defaults(saved):
         args, rest = _parser().parse_known_args(argv, argparse.Namespace(**defaults))
+    if saved and args.since and args.since.text == saved.settings.since:
+        # A time such as 6h goes on meaning what it did when the run began.
+        args.since = args.since._replace(seconds=saved.settings.since_time)
     workload = sample_of(args)
     settings = settings_of(args, workload)
     base, launcher = read_deployment(rest, args)
     own_file = read_own_file(rest, os.environ)
-    planned = plan(planner_of(args, base, launcher), args.candidate, settings, own_file)
+    planned = plan(planner_of(args, base, launcher, workload), args.candidate, settings, own_file)
 
     with folder.locked():
         if args.overwrite and (place := folder.set_aside()):
@@ -63,7 +67,12 @@ def _parser() -> argparse.ArgumentParser:
         help="a drafter to try, or a preset's name; repeat it for each (default: the "
         "deployment's drafter, the presets that fit, and ngram)",
     )
-    add("--budget", type=duration, metavar="TIME", help="the time to finish in, such as 45m")
+    add(
+        "--budget",
+        type=duration,
+        metavar="TIME",
+        help="the time to finish in, such as 45m. Run it again to measure what that left out",
+    )
     add_workload(parser)
     add_tuning(parser)
     return parser

@@ -1,7 +1,9 @@
 """What `tune` and `train` share: the options of a tuning run, and what they become."""
 
 import argparse
+import logging
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from drafters import releases
@@ -26,6 +28,11 @@ if TYPE_CHECKING:
     from ..measure.tune.candidates import CandidatePlanner
     from ..measure.tune.results import Results, TuneSettings
 
+logger = logging.getLogger(__name__)
+
+DEFAULT_LEVELS = [1, 4, 16]
+_MAX_RECORDED_LOAD = 1024
+
 
 def add_tuning(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -43,23 +50,49 @@ def add_tuning(parser: argparse.ArgumentParser) -> None:
         help="maximize output tokens/s, or minimize the median TPOT (default throughput)",
     )
     add_limits(parser)
-    add_load(parser, levels=[1, 4, 16], min_repeats=2)
+    add_load(parser, levels=DEFAULT_LEVELS, min_repeats=2)
+    parser.set_defaults(concurrency=None)  # `sample_of` chooses it.
     add_verification(parser)
 
 
 def sample_of(args: argparse.Namespace) -> Workload:
-    return read_prompts(args, max((open_requests_of(args) or requests_of(args)).values()))
+    """With no --concurrency, this adds a busy recording's own, to fill the KV cache as far."""
+
+    def draw() -> Workload:
+        return read_prompts(args, max((open_requests_of(args) or requests_of(args)).values()))
+
+    may_add = not (args.concurrency or args.requests or args.rate or args.arrivals)
+    args.concurrency = args.concurrency or DEFAULT_LEVELS
+    workload = draw()
+    if (
+        may_add
+        and (workload.busy_load or 0) > DEFAULT_LEVELS[-1]
+        and not Path(args.workload).is_fifo()
+    ):
+        args.concurrency = [*DEFAULT_LEVELS, min(workload.busy_load or 0, _MAX_RECORDED_LOAD)]
+        logger.info(
+            "The recording had up to %d requests in flight, so that is measured too.",
+            args.concurrency[-1],
+        )
+        return draw()
+    return workload
 
 
 def planner_of(
-    args: argparse.Namespace, base: "Deployment", launcher: "Launcher"
+    args: argparse.Namespace, base: "Deployment", launcher: "Launcher", workload: Workload
 ) -> "CandidatePlanner":
     from ..measure.tune.candidates import CandidatePlanner
     from ..speculation.policy import k_values_up_to
 
     gpu = releases.installed_platform() in ("rocm", "cuda")
+    samples = any(prompt.temperature != 0 for prompt in workload.prompts)
     return CandidatePlanner(
-        base, launcher.secrets, args.k, partial(k_values_up_to, graphs=gpu), gpu
+        base,
+        launcher.secrets,
+        args.k,
+        partial(k_values_up_to, graphs=gpu),
+        gpu,
+        samples if args.temperature is None else args.temperature > 0,
     )
 
 
@@ -99,6 +132,8 @@ def settings_of(args: argparse.Namespace, workload: Workload) -> "TuneSettings":
             "open_requests": open_requests,
             "arrivals": bool(args.arrivals),
             "seed": args.seed or 0,
+            "since": args.since and args.since.text,
+            "since_time": args.since and args.since.seconds,
             "chat": args.endpoint == "chat",
             "latency_limit_ms": args.latency_limit,
             "first_token_limit_ms": args.first_token_limit,

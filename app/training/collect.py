@@ -37,21 +37,23 @@ def collect(
         chained = any(prompt.follows for prompt in prompts)
         for place, turns in enumerate([prompts] if chained else [[one] for one in prompts]):
             if any(map(_has_media, turns)):
-                record.leave_out(_MEDIA)
+                record.leave_out(_MEDIA, turns[0])
                 continue
             conversation = requests.conversation_of(turns[0])
             if not answered:
-                record.leave_out(DUPLICATE, not requests.add(turns, conversation, waits=True)[1])
+                if not requests.add(turns, conversation, waits=True)[1]:
+                    record.leave_out(DUPLICATE, turns[0])
                 continue
             prompt, answers = answered[place]
             if not (prompt and (answers := [answer for answer in answers if len(answer) > 1])):
-                record.leave_out(NO_ANSWER)
+                record.leave_out(NO_ANSWER, turns[0])
                 continue
             number, _ = requests.add(turns, conversation, waits=False)
             for answer in answers:
-                new = requests.examples.add(conversation, number, prompt, answer)
-                record.recorded += new
-                record.leave_out(DUPLICATE, not new)
+                if requests.examples.add(conversation, number, prompt, answer):
+                    record.recorded += 1
+                else:
+                    record.leave_out(DUPLICATE, turns[0])
     reading.warn()
     if others:
         logger.warning(

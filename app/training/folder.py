@@ -14,12 +14,13 @@ from pydantic import BaseModel
 from ..errors import UsageError
 from ..measure.tune.folder import REPORT, OutputFolder
 from ..utils.files import read_text, write_text
+from ..workloads import Prompt
 from .trainer.examples import Size
 from .trainer.job import EXAMPLES, LOCK, PROGRESS, Estimate, Progress
 
 RECORD, VERSION = "training.json", 1
 # The options whose flag does not follow from their name.
-_FLAGS = {"model": "MODEL", "start_from": "--from", "chat": "--endpoint"}
+_FLAGS = {"model": "MODEL", "start_from": "--from", "chat": "--endpoint", "key_names": "--key-name"}
 
 
 class DataOptions(BaseModel):
@@ -32,6 +33,8 @@ class DataOptions(BaseModel):
     # With None, each request keeps its own value.
     max_tokens: int | None
     temperature: float | None
+    key_names: list[str] = []
+    since: str | None = None
 
 
 class TrainingOptions(BaseModel):
@@ -57,6 +60,11 @@ class Record(BaseModel):
     recorded: int = 0
     generated: int = 0
     left_out: dict[str, int] = {}
+    # The same by the reason and then by key name, where the workload has those.
+    left_out_by_key: dict[str, dict[str, int]] = {}
+    # For each key name, its examples that are trained on, and its prompts over --max-length.
+    trained_by_key: dict[str, int] = {}
+    too_long_by_key: dict[str, int] = {}
     # Examples over --max-length: those whose answer is cut, and those whose prompt is too long.
     cut: int = 0
     too_long: int = 0
@@ -66,9 +74,11 @@ class Record(BaseModel):
     processes: int = 1
     progress: Progress = Progress()
 
-    def leave_out(self, reason: str, count: int = 1) -> None:
-        if count:
-            self.left_out[reason] = self.left_out.get(reason, 0) + count
+    def leave_out(self, reason: str, prompt: Prompt) -> None:
+        self.left_out[reason] = self.left_out.get(reason, 0) + 1
+        if (name := prompt.key_name) is not None:
+            by_key = self.left_out_by_key.setdefault(reason, {})
+            by_key[name] = by_key.get(name, 0) + 1
 
 
 class _Versioned(BaseModel):
@@ -80,6 +90,7 @@ class TrainingFolder(OutputFolder):
     """The final comparison adds the files of `tune` to the same folder."""
 
     hint: str = "Repeat its options to resume it, or choose another --out."
+    budget_flag: str = "--tune-budget"
 
     @property
     def checkpoint(self) -> Path:
@@ -100,7 +111,7 @@ class TrainingFolder(OutputFolder):
                 raise UsageError(f"{self.path} holds other files. Name a new or empty folder.")
             return self._start(planned)
         saved = self._read()
-        if (self.path / REPORT).exists():
+        if (self.path / REPORT).exists() and not ((tuned := self.saved()) and tuned.can_go_on):
             raise UsageError(f"{self.path} holds a finished run. Choose another --out.")
         self._catch_up(saved)
         trained = saved.progress.step > 0

@@ -131,7 +131,7 @@ class Generation:
                         raise gateway.failed(f"The target failed: {refusal}.")
                     if refusal:
                         self._refusal = self._refusal or f"{turn.where}: {refusal}"
-                        self._record.leave_out("requests that the target refused")
+                        self._record.leave_out("requests that the target refused", turn)
                         self._requests.settle(request)
                         break
                     self._keep(request, answer)
@@ -166,11 +166,11 @@ class Generation:
     def _keep(self, request: Request, answer: _Answer) -> None:
         add = self._requests.examples.add
         if len(answer.tokens) < 2:
-            self._record.leave_out(NO_ANSWER)
+            self._record.leave_out(NO_ANSWER, request.turns[0])
         elif add(request.conversation, request.number, answer.prompt, answer.tokens):
             self._record.generated += 1
         else:
-            self._record.leave_out(DUPLICATE)
+            self._record.leave_out(DUPLICATE, request.turns[0])
         self._requests.settle(request)
 
     def _save(self) -> None:

@@ -11,6 +11,7 @@ from ..errors import DraftgateError
 from ..measure.launch.launcher import Launcher, run_to_end
 from ..measure.tune.schedule import as_time
 from ..workloads import open_workload
+from ..workloads.selection import Selection
 from .checkpoints import fetch_models, identify_target
 from .collect import collect
 from .environment import trainer_python
@@ -39,12 +40,12 @@ class Pipeline:
     processes: int | None
     max_cache_bytes: int
 
-    def run(self) -> None:
+    def run(self, selection: Selection) -> None:
         work = self.folder.work
         try:
             examples = Examples(work / EXAMPLES, self.record.options.max_length)
             with contextlib.closing(examples.db):
-                self._steps(Requests(examples, self.record.data))
+                self._steps(Requests(examples, self.record.data), selection)
         except (sqlite3.Error, OSError) as error:
             raise DraftgateError(
                 f"Cannot write in {work}: {getattr(error, 'strerror', None) or error}. "
@@ -56,12 +57,14 @@ class Pipeline:
         finally:
             self._save()
 
-    def _steps(self, requests: Requests) -> None:
+    def _steps(self, requests: Requests, selection: Selection) -> None:
         record, budget, work = self.record, self.budget, self.folder.work
         if record.stage != "reading":
             logger.info("Resuming, with %s of the budget left.", as_time(budget.left))
         # The workload is opened first, so that a wrong path is refused before any download.
-        reading = open_workload(record.data.workload) if record.stage == "reading" else None
+        reading = (
+            open_workload(record.data.workload, selection) if record.stage == "reading" else None
+        )
         with budget.paused():
             models = fetch_models(record, {**self.base.engine, **self.launcher.secrets})
             trainer = Trainer(trainer_python(), self.launcher.environ, self.folder)
@@ -91,7 +94,7 @@ class Pipeline:
         if record.stage == "generating":
             self._generate(requests)
         else:
-            self._count_examples(requests.examples)
+            self._count_examples(requests)
         for line in describe_data(record):
             logger.info("%s", line)
 
@@ -106,17 +109,20 @@ class Pipeline:
         if requests.count_waiting():
             generation = Generation(requests, self.record, self.budget, self._save)
             run_to_end(generation.run(self.base, self.launcher, self.folder))
-        unanswered = requests.count_waiting()
-        self._count_examples(requests.examples, out_of_time=unanswered > 0)
-        self.record.leave_out("requests that the budget had no room for", unanswered)
+        self._count_examples(requests, out_of_time=requests.count_waiting() > 0)
+        for request in requests.waiting():
+            self.record.leave_out("requests that the budget had no room for", request.turns[0])
         requests.write_held_out(self.folder.held_out)
         self.record.stage = "training"
         self._save()
 
-    def _count_examples(self, examples: Examples, out_of_time: bool = False) -> None:
-        record = self.record
+    def _count_examples(self, requests: Requests, out_of_time: bool = False) -> None:
+        record, examples = self.record, requests.examples
         record.training, record.held_out = examples.size(False), examples.size(True)
         record.cut, record.too_long = examples.over_max_length()
+        record.trained_by_key, record.too_long_by_key = requests.count_by_key(
+            record.options.max_length
+        )
         if not (record.training.examples and record.held_out.examples):
             fix = "Give it a larger workload, and another --out."
             fix = "Run the command with a larger --budget." if out_of_time else fix

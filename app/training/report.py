@@ -1,6 +1,7 @@
 """Describe a training run, for the terminal and for the HTML report."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from plotly import graph_objects as go
@@ -16,6 +17,7 @@ from .trainer.job import Evaluation
 
 # Together AI reports gains for its custom drafters from either of these amounts of data.
 _ENOUGH_TOKENS, _ENOUGH_EXAMPLES = 20_000_000, 10_000
+_TOO_LONG, _KEYS_NAMED = "prompts over --max-length", 10
 
 
 def describe_data(record: Record, warn: bool = True) -> Iterator[str]:
@@ -27,9 +29,14 @@ def describe_data(record: Record, warn: bool = True) -> Iterator[str]:
         f"answers, and {held_out.examples:,} held out. "
         f"Answers: {record.recorded:,} recorded, {record.generated:,} generated."
     )
-    left_out = record.left_out | {"prompts over --max-length": record.too_long}
-    if counts := ", ".join(f"{reason} ({count:,})" for reason, count in left_out.items() if count):
-        yield f"Left out: {counts}."
+    left_out = record.left_out | {_TOO_LONG: record.too_long}
+    by_key = record.left_out_by_key | {_TOO_LONG: record.too_long_by_key}
+    reasons = [f"{why} ({n:,}{_whose(by_key.get(why))})" for why, n in left_out.items() if n]
+    if reasons:
+        yield f"Left out: {', '.join(reasons)}."
+    names = {*record.trained_by_key, *(name for keys in by_key.values() for name in keys)}
+    if missing := sorted(name for name in names if not record.trained_by_key.get(name)):
+        yield f"Warning: it trains on no request of these keys: {_listed(missing)}."
     if record.cut:
         yield f"Answers that are cut at --max-length: {record.cut:,}."
     if warn and training.tokens < _ENOUGH_TOKENS and training.examples < _ENOUGH_EXAMPLES:
@@ -37,6 +44,16 @@ def describe_data(record: Record, warn: bool = True) -> Iterator[str]:
             f"Warning: this is little data. Published gains begin at about {_ENOUGH_EXAMPLES:,} "
             f"requests, or {_ENOUGH_TOKENS // 10**6} million tokens."
         )
+
+
+def _whose(counts: Mapping[str, int] | None) -> str:
+    most = Counter(counts).most_common()
+    return f": {_listed([f'{count:,} of {name}' for name, count in most])}" if most else ""
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = len(items) - _KEYS_NAMED
+    return ", ".join(items[:_KEYS_NAMED]) + f", and {more:,} more keys" * (more > 0)
 
 
 def describe_point(point: Evaluation) -> str:

@@ -107,6 +107,18 @@ class Requests:
         total, longest = self._db.execute(query, [with_waiting]).fetchone()
         return int(total), int(longest)
 
+    def count_by_key(self, max_length: int) -> tuple[dict[str, int], dict[str, int]]:
+        """Each key's examples that are trained on, and those whose prompt is too long."""
+        rows = self._db.execute(
+            "SELECT json_extract(turns, '$[0].key_name') AS name, "
+            "total(prompt_length + 1 < ?1 AND examples.conversation NOT IN held_out), "
+            "total(prompt_length + 1 >= ?1) FROM requests "
+            "LEFT JOIN examples ON request = requests.rowid WHERE name NOT NULL GROUP BY name",
+            [max_length],
+        ).fetchall()
+        trained = {name: int(count) for name, count, _ in rows}
+        return trained, {name: int(count) for name, _, count in rows if count}
+
     def write_held_out(self, path: Path) -> None:
         """Write them as a workload. Those with an answer come first, in the trainer's order."""
         rows = self._db.execute(
@@ -120,6 +132,7 @@ class Requests:
                 first = self._get(number).turns[0]  # A later turn needs a live answer.
                 body = self.load([first]).body(0)
                 line = {"route": f"/v1{route_of(body)}", "arrived_at": first.arrived_at}
+                line |= {"key_name": first.key_name} if first.key_name else {}
                 usage = {"completion_tokens": answer and answer * body.get("n", 1)}
                 file.write(json.dumps(line | {"usage": usage, "body": body}) + "\n")
 

@@ -7,7 +7,8 @@ A workload passes through four stages, one record at a time, so that only the sa
 3. Requests. `requests` turns a record into `Prompt`s. `logs` finds the request inside a log or a
    trace, `conversations` finds what it asks, `messages` and `parts` convert that to chat, and
    `settings` and `times` read the rest. `faults` checks that no text was lost on the way.
-4. Sample. `reading` runs the stages above and counts the bad records, and `sample` draws from it.
+4. Sample. `reading` runs the stages above, counts the bad records, and keeps those of a
+   `selection`. `sample` draws from it, in `proportion` to the keys and the kinds of request.
 """
 
 from .hub import built_in, names

@@ -14,8 +14,9 @@ from .fields import Fields
 from .files import read_rows
 from .hub import find
 from .logs import layers_of, split_traces
-from .prompt import Conversation, Prompt
+from .prompt import Conversation, Group, Prompt
 from .requests import Converter
+from .selection import EVERYTHING, Selection
 from .times import Clock
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,8 @@ _FAULTS_NAMED = 5
 _FIELDS_NAMED = 30
 
 
-def open_workload(name: str) -> "Reading":
-    return Reading(find(name))
+def open_workload(name: str, selection: Selection = EVERYTHING) -> "Reading":
+    return Reading(find(name), selection)
 
 
 def read_workload(name: str) -> list[Prompt]:
@@ -43,9 +44,15 @@ def load_workload(name: str) -> list[Conversation]:
 
 
 class Reading:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, selection: Selection = EVERYTHING) -> None:
+        self.path, self._selection = path, selection
+        # These count the selected requests: in all, by group, and by the load that each met.
         self.requests = self.timed_requests = 0
+        self.groups: Counter[Group] = Counter()
+        self.in_flight: Counter[int] = Counter()
+        # These two also cover the requests that are not selected.
+        self._key_names: set[str] = set()
+        self._latest = 0.0
         self.clock = Clock(self._all_layers)
         self._converter = Converter(self.clock)
         # How many records are good, are bad, and ask for no text.
@@ -77,13 +84,18 @@ class Reading:
             except RecursionError:
                 self._count_bad(where, "this record is nested too deeply. Flatten it.")
             else:
-                self._count_good(prompts, unsent)
-                yield record, prompts
+                self._good += 1
+                self._key_names.update(filter(None, [prompts[0].key_name]))
+                self._latest = max(self._latest, prompts[0].arrived_at or 0)
+                if self._selection.takes(prompts[0]):
+                    self._count_selected(prompts, unsent)
+                    yield record, prompts
         if self._bad > self._good:
             raise self._refusal(f"{self._bad:,} of {self._bad + self._good:,} records are bad")
         if not self._good:
             first = f" At {self._first_unasked}" if self._unasked else ""
             raise UsageError(f"{self.path} holds no prompts.{first} {SHAPES}")
+        self._selection.require_some(self.path, self.requests, self._key_names, self._latest)
 
     def warn(self) -> None:
         for warning in self._warnings():
@@ -116,8 +128,9 @@ class Reading:
             with contextlib.suppress(BadRecord, RecursionError):
                 yield layers_of(record)
 
-    def _count_good(self, prompts: list[Prompt], unsent: set[str]) -> None:
-        self._good += 1
+    def _count_selected(self, prompts: list[Prompt], unsent: set[str]) -> None:
+        self.groups[prompts[0].group] += len(prompts)
+        self.in_flight.update(filter(None, [prompts[0].in_flight]))
         self.requests += len(prompts)
         self.timed_requests += len(prompts) if prompts[0].arrived_at is not None else 0
         for name in sorted(name[:60] for name in unsent):

@@ -128,6 +128,7 @@ class Converter:
                 conversation=where if are_turns and count > 1 else None,
                 raw=kind == "raw",
                 follows=kind == "follows" and number > 1,
+                key_name=_key_name(layers[-1]),
             )
             for number, messages in enumerate(requests, 1)
         ]
@@ -171,9 +172,16 @@ class Converter:
                 where=_place(where, "prompt", number, len(prompts)),
                 answer_tokens=lengths[number - 1] if len(lengths) == len(prompts) else None,
                 arrived_at=number_of(line.get("arrived_at")),
+                key_name=_key_name(line),
+                in_flight=line["in_flight"] if type(line.get("in_flight")) is int else None,
             )
             for number, prompt in enumerate(prompts, 1)
         ]
+
+
+def _key_name(line: Fields) -> str | None:
+    name = line.get("key_name")
+    return name[:64] if name and isinstance(name, str) else None
 
 
 def _place(where: str, noun: str, number: int, count: int) -> str:

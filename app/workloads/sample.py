@@ -4,13 +4,17 @@ import heapq
 import logging
 import math
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from ..errors import UsageError
 from ..utils.text import printable
-from .prompt import Prompt
+from .prompt import Group, Prompt
+from .proportion import in_proportion
 from .reading import Reading, open_workload
+from .selection import EVERYTHING, Selection
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +35,10 @@ class Workload:
     skipped: int
     # How the prompts were chosen, as in "drawn with seed 0".
     method: str
+    # The whole workload's requests, by key and kind.
+    groups: Counter[Group] = field(default_factory=Counter)
+    # The sequences in flight that 95% of a recording's requests met at most.
+    busy_load: int | None = None
 
     def describe(self) -> str:
         noun = "request" if self.total == 1 else "requests"
@@ -39,17 +47,30 @@ class Workload:
 
 
 def sample_workload(
-    name: str, count: int, *, seed: int = 0, in_order: bool = False, contiguous: bool = False
+    name: str,
+    count: int,
+    *,
+    seed: int = 0,
+    in_order: bool = False,
+    contiguous: bool = False,
+    covering: int | None = None,
+    selection: Selection = EVERYTHING,
 ) -> Workload:
-    """Draw at most `count` requests. `contiguous` takes consecutive arrivals, sorted by time."""
-    reading = open_workload(name)
+    """Draw at most `count` requests. `contiguous` takes consecutive arrivals, sorted by time.
+
+    In a random draw, the first `covering` have each key and kind. The default is all of them.
+    """
+    reading = open_workload(name, selection)
     path, method = reading.path, "the first in order" if in_order else f"drawn with seed {seed}"
     if not contiguous:
-        prompts = _first(reading, count) if in_order else _drawn(reading, count, seed)
+        runs = (run for requests in reading for run in _runs(requests))
+        prompts = _first(
+            reading if in_order else in_proportion(runs, count, covering or count, seed), count
+        )
     elif in_order:
         prompts, method = _window(reading, count), "the earliest arrivals"
     elif path.is_file() or path.is_dir():
-        prompts = _window(Reading(path), count, _window_start(reading, count, seed))
+        prompts = _window(Reading(path, selection), count, _window_start(reading, count, seed))
         method = f"consecutive arrivals, {method}"
     else:
         raise UsageError(f"A pipe such as {path} cannot be read twice for its times. Name a file.")
@@ -63,7 +84,15 @@ def sample_workload(
         )
     if contiguous and (untimed := reading.requests - reading.timed_requests):
         logger.warning("%s: requests with no time are left out: %d.", printable(name), untimed)
-    return Workload(prompts, reading.requests, reading.skipped, method)
+    method += f", from those{selection}" * (selection != EVERYTHING)
+    busy_load = _busy_load(reading.in_flight)
+    return Workload(prompts, reading.requests, reading.skipped, method, reading.groups, busy_load)
+
+
+def _busy_load(in_flight: Counter[int]) -> int | None:
+    loads, enough = sorted(in_flight), 0.95 * in_flight.total()
+    reached = accumulate(in_flight[load] for load in loads)
+    return next((load for load, count in zip(loads, reached, strict=True) if count >= enough), None)
 
 
 def _first(records: Requests, count: int) -> list[Prompt]:
@@ -72,13 +101,6 @@ def _first(records: Requests, count: int) -> list[Prompt]:
     for requests in records:
         prompts += requests[: count - len(prompts)]
     return prompts
-
-
-def _drawn(records: Requests, count: int, seed: int) -> list[Prompt]:
-    """Keep the runs with the lowest random keys, so that a small sample starts a larger one."""
-    key = random.Random(seed).random
-    runs = (run for requests in records for run in _runs(requests))
-    return _first(heapq.nsmallest(count, runs, key=lambda _: key()), count)
 
 
 def _runs(requests: list[Prompt]) -> Iterator[list[Prompt]]:

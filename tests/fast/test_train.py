@@ -173,6 +173,21 @@ def test_only_the_targets_own_answers_are_taken_and_what_is_left_out_is_said(tra
         assert reason in said
 
 
+def test_it_says_whose_requests_it_left_out_and_takes_only_the_keys_that_are_named(train):
+    records = [train.recorded(f"q{n}", ">an answer", key_name="chat") for n in range(60)]
+    records += [train.recorded(f"{n}" * 40, ">long", key_name="edits") for n in range(3)]
+    records += [train.recorded(f"x{n}", ">", key_name="extract") for n in range(2)]
+    records += [train.recorded("secret", ">an answer", key_name="legal")]
+    said = train(
+        lines(*records), "--max-length=30", "--key-name=chat,edits", "--key-name=extract"
+    ).err
+    assert "under two tokens (2: 2 of extract), prompts over --max-length (3: 3 of edits)" in said
+    assert "it trains on no request of these keys: edits, extract." in said
+    assert not any("secret" in one for side in train.sides for one in side)
+    held_out = read_workload(str(train.out / "held-out.jsonl"))
+    assert "chat" in {prompt.key_name for prompt in held_out}
+
+
 def test_the_target_answers_each_prompt_once_and_each_turn_after_its_own_answer(train, target):
     records = [{"prompt": f"q{n}"} for n in (*range(20), 0)] + [{"prompt": "refuse"}]
     records += [{"turns": ["one", "two"]}, {"prompt": "hot", "temperature": 0.5, "max_tokens": 7}]

@@ -102,7 +102,11 @@ def test_every_run_has_the_same_prompts_and_lengths_and_a_cache_of_its_own(tune,
 def test_the_default_candidates_are_the_deployments_own_and_ngram(tune, checkpoints):
     outcome = tune(f"--spec-model={checkpoints / 'eagle3'}", "--max-spec-tokens=2", candidates=())
     planned = [(one["name"], one["tokens"]) for one in outcome.results["candidates"]]
-    assert planned[:2] == [(EAGLE, [1, 2, "auto"]), ("ngram", [1, 2, "auto"])]
+    assert planned[:3] == [
+        ("your deployment", ["auto"]),
+        (EAGLE, [1, 2, "auto"]),
+        ("ngram", [1, 2, "auto"]),
+    ]
 
 
 def test_the_baseline_is_the_answer_when_all_lose(tune, world):

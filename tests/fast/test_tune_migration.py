@@ -85,6 +85,7 @@ def test_an_unfinished_unpaired_run_resumes_with_its_prompts(tune, world, status
     results["runs"] = [run for run in stored["runs"] if run["candidate"] in ("no drafter", "ngram")]
     for run in results["runs"][-9:]:
         run["figures"]["tokens_per_second"] *= 100
+    del results["own"]
     results["starts"], results["candidates"][0]["status"] = stored["starts"][:2], status
     (tune.out / "results.json").write_text(json.dumps(results))
 
@@ -98,3 +99,13 @@ def test_an_unfinished_unpaired_run_resumes_with_its_prompts(tune, world, status
     assert outcome.results["prompts"]["used"] == ["line 1", "line 2", "line 3", "line 4"]
     kept = zip(results["runs"], outcome.results["runs"], strict=False)
     assert all(old["seconds"] == new["seconds"] for old, new in kept)
+
+
+def test_a_run_from_before_the_own_deployment_was_measured_gains_it(tune, world):
+    world.drafters, world.interrupt_at = {"ngram": Drafting(0.7, CHEAP, lookup=1)}, 12
+    results = tune(candidates=["ngram"]).results
+    del results["own"]
+    (tune.out / "results.json").write_text(json.dumps(results))
+    outcome = tune("--spec-method=ngram", candidates=["ngram"])
+    assert outcome.results["recommendation"]["candidate"] == "your deployment"
+    assert outcome.results["starts"][0]["rounds"] == results["starts"][0]["rounds"] != []

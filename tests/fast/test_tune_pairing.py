@@ -1,5 +1,7 @@
 """`draftgate tune` on a machine whose speed changes, and how it explains a loss."""
 
+import itertools
+
 import pytest
 
 from tests.fast.world import Drafting
@@ -92,7 +94,9 @@ def tune_in_doubt(tune, world, checkpoints):
     flags = ["--k=3", "--spec-lookup=off", "--concurrency=8", "--requests=8", "--repeats=2"]
 
     def run(*more):
-        world.slowness = lambda: 1.6 if len(world.loads) == 7 else 1
+        # At K=3 it is warmed up once, and then measured twice.
+        at_k_3 = itertools.count(1)
+        world.slowness = lambda: 1.6 if world._toy.tokens == 3 and next(at_k_3) == 3 else 1
         return tune(*flags, *more, candidates=[f"eagle3:{checkpoints / 'eagle3'}"])
 
     return run

@@ -46,10 +46,11 @@ def test_by_default_they_are_the_presets_and_ngram_on_the_operators_engine():
 
 
 @pytest.mark.usefixtures("unchecked")
-def test_the_deployments_own_drafter_comes_first_and_only_once():
+def test_the_deployments_own_drafter_comes_first_as_it_stands_and_is_then_swept_once():
     found = plan("--preset=qwen3-8b-dspark")
     methods = [one.deployment.drafter.method for one in found]
-    assert (methods[0], methods.count("dspark")) == ("dspark", 1)
+    assert (methods[:2], methods.count("dspark")) == (["dspark"] * 2, 2)
+    assert (found[0].name, found[0].tokens) == ("your deployment", [7])
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,27 @@ def test_on_rocm_the_other_attention_backends_are_tried(
     assert all(one.status != "unfit" for one in found if one.deployment.engine)
     own = plan(*line, "--config", write(f"engine: {{attention_backend: {TRITON}}}"), gpu=True)
     assert {one.deployment.engine["attention_backend"] for one in own} == {TRITON}
+
+
+@pytest.mark.parametrize(("platform", "verification"), [("cuda", "block"), ("cpu", None)])
+def test_probabilistic_drafts_get_block_verification_where_it_runs(
+    checkpoints, monkeypatch, platform, verification
+):
+    monkeypatch.setattr("drafters.releases.installed_platform", lambda: platform)
+    base = load_deployment(
+        [
+            str(checkpoints / "qwen3"),
+            "--spec-method=eagle3",
+            f"--spec-model={checkpoints / 'eagle3'}",
+        ],
+        {},
+    )
+    found = CandidatePlanner(standalone(base), {}, None, k_values_up_to, samples=True).candidates(
+        []
+    )
+    options = found[-1].deployment.drafter.options
+    assert (found[-1].status, options["draft_sample_method"]) == ("waiting", "probabilistic")
+    assert options.get("rejection_sample_method") == verification
 
 
 def test_a_candidate_can_vary_options_of_the_engine_and_of_the_drafter(checkpoints):
@@ -94,9 +116,9 @@ def test_where_k_cannot_move_each_value_gets_an_engine(checkpoints):
 
 def test_a_k_above_what_can_be_steered_gets_an_engine(checkpoints):
     flags = ["--spec-method=ngram", "--spec-tokens=200", "--spec-lookup=off"]
-    steered, *fixed = plan(checkpoints / "qwen3", *flags, given=["ngram"])
+    own, steered, *fixed = plan(checkpoints / "qwen3", *flags, given=["ngram"])
     assert steered.deployment.drafter.max_speculative_tokens <= 128
-    assert fixed[-1].tokens == [200]
+    assert own.tokens == fixed[-1].tokens == [200]
 
 
 def test_on_a_gpu_a_k_without_graphs_gets_an_engine(checkpoints):

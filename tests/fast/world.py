@@ -121,13 +121,14 @@ class World:
         ]
         samples = [Sample(length, 0.001, each * (length - 1)) for length in lengths]
         survival = drafting.survival(tokens)
+        length = (1 + sum(survival)) * max(1, drafting.lookup * self._looks_up())
         counters = Counters(
             accepted=100 * sum(survival),
             verified=100 * tokens * drafting.drafted,
             drafts=100 * drafting.drafted * bool(tokens),
-            decode_tokens=100 * (1 + sum(survival)),
+            decode_tokens=100 * length,
             decode_steps=100,
-            lookup_accepted=50 * (1 + sum(survival)) * self._looks_up(),
+            lookup_accepted=50 * length * self._looks_up(),
             accepted_by_position=tuple(100 * share for share in survival),
             verified_by_position=(100 * drafting.drafted,) * tokens,
         )

@@ -28,6 +28,8 @@ class Counters:
     lookup_errors: float = 0
     # This is a gauge, so it means nothing in a sum or a difference.
     lookup_active: float = 0
+    # The requests that vLLM put back in its queue, because the KV cache was full.
+    preemptions: float = 0
 
     def __add__(self, other: "Counters") -> "Counters":
         return self._plus(other, 1)
@@ -102,6 +104,7 @@ def parse_counters(text: str) -> Counters | None:
             prediction_accepted=sums[f"{accepted_by} prediction"],
             lookup_errors=sums["draftgate_lookup_errors_total"],
             lookup_active=sums["draftgate_lookup_active"],
+            preemptions=sums["vllm:num_preemptions_total"],
         )
     first_tokens = sums["vllm:time_to_first_token_seconds_count"]
     drafted = sums["vllm:spec_decode_num_draft_tokens_total"]

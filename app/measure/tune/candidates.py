@@ -26,15 +26,25 @@ from ...config.export import (
 from ...config.layers import OWN_OPTIONS, json_or_text, option_name
 from ...errors import UsageError
 from ...utils.text import nearest, printable
-from ..launch.fit import check_fit, lookup_obstacle
-from .results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, Candidate, K
+from ..launch.fit import check_fit, lookup_obstacle, runs_lookup
+from .results import MODEL_DRAFTER, NO_CHECKPOINT, NO_DRAFTER, OWN, Candidate, K, with_k
 
 _K, _MAX_K = "num_speculative_tokens", "max_speculative_tokens"
 _LOOKUP = ("lookup", "max_lookup_tokens")
 # An option that begins like this is the drafter's, even without `drafter.` in front.
-_DRAFTER_PREFIXES = ("prompt_lookup_", "suffix_decoding_", "draft_", _ADAPTIVE, *_LOOKUP)
+_DRAFTER_PREFIXES = (
+    "prompt_lookup_",
+    "suffix_decoding_",
+    "draft_",
+    "rejection_sample_",
+    _ADAPTIVE,
+    *_LOOKUP,
+)
 _DEFAULT_MAX_K = 8
 _BACKEND = "attention_backend"
+_PROBABILISTIC = {"draft_sample_method": "probabilistic"}
+# Block verification needs the V2 runner.
+_BLOCK = {"rejection_sample_method": "block"}
 
 
 @dataclass(frozen=True)
@@ -56,13 +66,18 @@ class CandidatePlanner:
     # For a max K, the values that `auto` moves between. On a GPU, only they have CUDA graphs.
     k_values: Callable[[int], Sequence[int]]
     gpu: bool = False
+    # Whether any request of the sample has a temperature above 0.
+    samples: bool = False
 
     def candidates(self, given: Sequence[str | CandidateSpec]) -> list[Candidate]:
-        found: list[Candidate] = []
+        found = list(self._own())
         specs = [self._parse(one) if isinstance(one, str) else one for one in given]
         for spec in specs or self._default_specs():
             for candidate in self._planned(spec):
-                alike = (c.deployment == candidate.deployment for c in found)
+                alike = (
+                    (c.deployment, c.tokens) == (candidate.deployment, candidate.tokens)
+                    for c in found
+                )
                 if candidate.deployment == without_drafter(self.base) or any(alike):
                     continue
                 if any(other.name == candidate.name for other in found):
@@ -78,6 +93,30 @@ class CandidatePlanner:
     def own_drafter(self) -> dict[str, Any]:
         return _without_lookup(drafter_settings(self.base))
 
+    def _own(self) -> Iterator[Candidate]:
+        """The user's deployment as it stands, unless it has no drafter and so is the baseline."""
+        drafter = self.base.drafter
+        if drafter.method == "none":
+            return
+        report, k = check_fit(self.base, self.secrets), drafter.fixed_tokens
+        if k is None and report.features and not report.features.auto.on:
+            k = report.features.max_k.value
+        own = Candidate(
+            name=OWN,
+            deployment=self.base,
+            tokens=[k or "auto"],
+            complexity=(NO_DRAFTER, 0),
+            is_own=True,
+            lookup_by_default=not drafter.lookup and runs_lookup(self.base, self.secrets),
+        )
+        yield self._unfit(own, report) or own
+
+    def _unfit(self, candidate: Candidate, report: Report) -> Candidate | None:
+        if not report.errors or self.base.server.skip_check:
+            return None
+        reason = printable(" ".join(finding.message for finding in report.errors))
+        return candidate.model_copy(update={"status": "unfit", "reason": reason, "tokens": []})
+
     def _default_specs(self) -> Iterator[CandidateSpec]:
         own = self.own_drafter
         specs = [CandidateSpec(own)]
@@ -92,13 +131,27 @@ class CandidatePlanner:
                 yield CandidateSpec({**spec.drafter, _ADAPTIVE: True}, spec.engine, details)
         yield CandidateSpec({"method": "ngram"})
         if drafting := [spec for spec in specs if spec.drafter.get("method") != "none"]:
+            yield from self._with_probabilistic_drafts(drafting[0])
             yield from self._on_other_backends(drafting[0])
+
+    def _with_probabilistic_drafts(self, spec: CandidateSpec) -> Iterator[CandidateSpec]:
+        """vLLM's own sampled drafts are accepted a little more often, but allow no lookup."""
+        method = drafters.find(spec.drafter.get("method") or "unknown")
+        if not self.samples or method.checkpoint == "never" or _PROBABILISTIC.keys() & spec.drafter:
+            return
+        setup = self._fit_of(spec).setup
+        block = _BLOCK if setup and not setup.engine.v1_runner else {}
+        drafter = {**block, **spec.drafter, **_PROBABILISTIC, "lookup": "off"}
+        yield CandidateSpec(drafter, spec.engine, [*spec.details, "probabilistic"])
+
+    def _fit_of(self, spec: CandidateSpec) -> Report:
+        deployment = with_engine(self.base, spec.engine)
+        deployment = deployment.model_copy(update={"drafter": Drafter(**spec.drafter)})
+        return check_fit(deployment, self.secrets)
 
     def _on_other_backends(self, spec: CandidateSpec) -> Iterator[CandidateSpec]:
         """Draftgate chooses ROCm's attention backend from published reports, so try the others."""
-        deployment = with_engine(self.base, spec.engine)
-        deployment = deployment.model_copy(update={"drafter": Drafter(**spec.drafter)})
-        report = check_fit(deployment, self.secrets)
+        report = self._fit_of(spec)
         method = drafters.find(report.method or "unknown")
         for backend in rocm_attention.BACKENDS if report.attention_backend else ():
             if backend != report.attention_backend:
@@ -152,9 +205,8 @@ class CandidatePlanner:
 
         plain = self._without_k(replace(spec, drafter=drafter))
         report = check_fit(plain.deployment, self.secrets)
-        if report.errors and not self.base.server.skip_check:
-            reason = printable(" ".join(finding.message for finding in report.errors))
-            yield plain.model_copy(update={"status": "unfit", "reason": reason, "tokens": []})
+        if unfit := self._unfit(plain, report):
+            yield unfit
         elif plain.deployment.drafter.method == "none":
             yield plain
         else:
@@ -217,16 +269,6 @@ class CandidatePlanner:
         for k in (k for k in values if k not in shared):  # Each needs an engine of its own.
             name, deployment = f"{plain.name}, fixed {k}", with_k(plain.deployment, k)
             yield plain.model_copy(update={"name": name, "deployment": deployment, "tokens": [k]})
-
-
-def with_k(deployment: Deployment, k: K, max_k: int | None = None) -> Deployment:
-    """K=0 is for a deployment with no drafter, which stays as it is."""
-    if k != "auto":
-        return with_drafter(deployment, **{_K: k, _MAX_K: None}) if k else deployment
-    drafter = deployment.drafter
-    changes = {_K: k, _MAX_K: drafter.max_speculative_tokens or max_k}
-    # `auto` turns the lookup on by default, so a candidate without the lookup must say `off`.
-    return with_drafter(deployment, **changes, lookup=drafter.lookup or "off")
 
 
 def _without_lookup(drafter: Mapping[str, Any]) -> dict[str, Any]:

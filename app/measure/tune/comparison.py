@@ -25,6 +25,7 @@ from .results import BASELINE_SETTING, Figures, Level, Results, Run, Setting, St
 # A row for each level, and a column for each figure. All but the shares are logarithms.
 Table = NDArray[np.float64]
 
+_MIN_REPEATS = 2
 _FIGURES = list(Figures.model_fields)
 _IS_SHARE = np.array([name.endswith("_share") for name in _FIGURES])
 
@@ -109,7 +110,12 @@ class Comparison:
         return math.sqrt(squares / self._degrees / averaged), self._degrees
 
     def half_width(self, one: Setting, other: Setting, objective: Objective) -> float:
-        """Half the width of the 95% interval of the difference between two scores."""
+        """Half the width of the 95% interval of the difference between two scores.
+
+        It is infinite if the runs are too few to show how much they vary.
+        """
+        if min(self.repeats(one), self.repeats(other)) < _MIN_REPEATS:
+            return math.inf
         contrast = self._indicator(one) - self._indicator(other)
         within = _half_width(*self.noise(objective), float(contrast @ self._covariance @ contrast))
         references = {self.reference(one), self.reference(other)}
@@ -180,7 +186,7 @@ class Comparison:
 
 
 def _half_width(deviation: float, degrees: int, weight: float) -> float:
-    return t_quantile(max(1, degrees)) * deviation * math.sqrt(max(0, weight))
+    return t_quantile(degrees) * deviation * math.sqrt(max(0, weight)) if degrees else math.inf
 
 
 def _rounds(results: Results) -> Iterator[_Round]:

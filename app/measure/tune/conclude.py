@@ -5,11 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..client.counters import Counters
+from .changes import diff, lost_features
+from .groups import group_rows
 from .objective import ByLevel, Objective
 from .ranking import Ranking, ScoredSetting
 from .results import (
     BASELINE,
     BASELINE_SETTING,
+    OWN,
     Candidate,
     Gain,
     Point,
@@ -30,10 +33,20 @@ def conclude(results: Results) -> None:
     ranking = Ranking.of(results)
     results.points = list(_points(ranking))
     results.drift = ranking.comparison.drift(ranking.objective)
-    results.recommendation = _recommendation(ranking)
+    results.recommendation = chosen = _recommendation(ranking)
+    if (winner := results.winner()) is not None:
+        candidate, best = ranking.winner() or (None, ranking.baseline)
+        assert best is not None
+        chosen.changes = list(diff(results.own or results.baseline, winner))
+        chosen.lost_features = lost_features(results.own_candidate, candidate, best.tokens)
+        if chosen.changes and ranking.own and not ranking.objective.ranks_by_rate:
+            chosen.against_own = ranking.gain(best, ranking.own)
+        results.groups = list(group_rows(ranking, best.setting))
 
 
 def describe_gain(gain: Gain) -> str:
+    if gain.low is None or gain.high is None:
+        return f"{gain.value:.2f}\u00d7 (too few runs for an interval)"
     return f"{gain.value:.2f}\u00d7 ({gain.low:.2f} to {gain.high:.2f})"
 
 
@@ -57,16 +70,13 @@ def _points(ranking: Ranking) -> Iterator[Point]:
 
 def _points_of(ranking: Ranking, setting: Setting, figures: ByLevel) -> Iterator[Point]:
     results, repeats = ranking.results, ranking.comparison.repeats(setting)
-    stand_ins = []
-    if setting == BASELINE_SETTING:
-        stand_ins = [Setting(s.candidate, "sweep", 0) for s in results.starts if s.k0_is_baseline]
     for level in ranking.objective.levels:
         at_level = replace(ranking, objective=ranking.objective.at(level))
         baseline, score = at_level.baseline, at_level.objective.score(figures)
         assert baseline is not None
         assert score is not None
         gain = at_level.gain(ScoredSetting(setting, figures, score, repeats), baseline)
-        counters = results.counters(setting, *stand_ins, level=level)
+        counters = results.counters(*results.same_work(setting), level=level)
         load = next(run for run in results.counted_runs() if run.level == level)
         yield Point(
             **setting._asdict(),
@@ -101,13 +111,15 @@ def _for_winner(ranking: Ranking, candidate: Candidate, best: ScoredSetting) -> 
     if baseline is None:
         why = "the baseline holds no rate" if load.rate else "the baseline exceeds the limit"
     elif rate := _Load.of(ranking, baseline).rate:
-        why = f"the baseline holds only {rate:.4g} requests/s"
+        why = f"the baseline holds {'only ' * ranking.beats(best, baseline)}{rate:.4g} requests/s"
     else:
         gain = ranking.gain(best, baseline)
         why = f"it gives {describe_gain(gain)} the baseline's {_quantity(ranking.objective)}"
+    sentence = f"Use {label(candidate.name, best.tokens)}{load}: {why}. "
+    if candidate.is_own:
+        sentence = f"Keep {OWN}{load}: {why}, and nothing that was measured is clearly faster. "
     return Recommendation(
-        sentence=f"Use {label(candidate.name, best.tokens)}{load}: {why}. "
-        + _VERIFIED[candidate.verification.verdict],
+        sentence=sentence + _VERIFIED[candidate.verification.verdict],
         candidate=candidate.name,
         tokens=best.tokens,
         speedup=gain,
@@ -125,7 +137,7 @@ def _for_baseline(ranking: Ranking, baseline: ScoredSetting) -> Recommendation:
         else:
             gain = ranking.gain(best, baseline)
             why += f"gives {describe_gain(gain)} the baseline's {_quantity(ranking.objective)}"
-        why += f", which is {'a loss' if ranking.beats(baseline, best) else 'a tie'}"
+        why += f", which is {'a loss' if ranking.trails(best, baseline) else 'a tie'}"
     elif any(one.competes for one in candidates):
         why = "every candidate exceeds the limit"
     else:

@@ -8,7 +8,7 @@ from ...config.export import with_drafter
 from .comparison import Comparison
 from .ranking import Ranking
 from .results import BASELINE_SETTING, Candidate, K, Results, Setting, Stage, Status
-from .schedule import MIN_IN_A_ROUND, Schedule
+from .schedule import Schedule
 from .sweep import KSweep
 
 
@@ -25,6 +25,26 @@ class Decisions:
     def __init__(self, results: Results, schedule: Schedule) -> None:
         self._results, self._schedule = results, schedule
         self.resumption = max((one.resumption + 1 for one in results.starts), default=0)
+        # Whatever the budget is, each resumption adds a round if it needs one, or else verifies.
+        self._needs_a_round = results.recommendation is not None or Ranking.of(results).lacks_data()
+        self.has_progressed = False
+        self._reopen_unfinished()
+
+    def _reopen_unfinished(self) -> None:
+        """Give what an earlier budget left out another chance."""
+        results = self._results
+        results.replaces_outputs |= results.recommendation is not None
+        results.recommendation = results.enough_seconds = None
+        # The lookup is added again, to whichever candidate leads by then.
+        started = {one.candidate for one in results.starts}
+        results.candidates = [
+            one
+            for one in results.candidates
+            if not (one.adds_lookup_to and one.is_unfinished and one.name not in started)
+        ]
+        for one in results.candidates:
+            if one.is_unfinished:
+                one.status, one.reason = "waiting", None
 
     def next_step(self) -> Step | None:
         """None once the run is over. Any step may change the winner, which is then confirmed."""
@@ -34,11 +54,18 @@ class Decisions:
             return Step("baseline")
         if waiting:
             return Step("sweep", waiting)
-        if self._reopen_unsettled() or self._add_lookup_candidate():
+        if self._reopen_unsettled():
             return self.next_step()
         ranking = Ranking.of(results)
+        if ranking.lacks_data():
+            return None
+        if self._add_lookup_candidate():
+            return self.next_step()
         if (winner := ranking.winner()) and winner[0].status == "swept":
-            return Step("confirm", winner[0], winner[1].tokens)
+            candidate, k = winner[0], winner[1].tokens
+            if candidate.verified_tokens != k:
+                return Step("confirm", candidate, k)
+            candidate.status = "confirmed"  # It passed in an earlier resumption.
         if self._compares_starts() and ranking.comparison.baseline_starts() < 2:
             return Step("baseline")  # A second start shows how far two starts differ.
         return None
@@ -52,23 +79,30 @@ class Decisions:
         )
 
     def is_worth_a_start(self, candidate: Candidate) -> bool:
-        return bool(self._sweep(candidate).next_round()) and self._schedule.has_room_for_a_sweep()
+        must = self._needs_a_round and not self.has_progressed
+        return bool(self._sweep(candidate).next_round()) and (
+            must or self._schedule.has_room_for_a_sweep()
+        )
 
     def next_round(self, candidate: Candidate, began: float) -> list[K]:
         """The values of K that the sweep needs, as far as they fit its share of the budget.
 
         An engine that has been started gets at least one round.
         """
-        values = self._sweep(candidate).next_round()
+        sweep = self._sweep(candidate)
+        values = sweep.next_round()
         affordable = int(min(len(values), self._schedule.passes_that_fit(began)))
-        least = min(len(values), MIN_IN_A_ROUND)
+        needed = sweep.round_for_an_interval() if affordable < len(values) else []
+        if needed and (self._schedule.has_time_for(len(needed)) or not self.has_progressed):
+            return needed
+        least = sweep.least_of(values)
         if affordable < least and self._results.starts[-1].rounds:
             return []
         return values[: max(affordable, least)]
 
     def end_sweep(self, candidate: Candidate) -> None:
         sweep = self._sweep(candidate)
-        candidate.omitted = sweep.omitted()
+        candidate.omitted, candidate.was_cut = sweep.omitted(), bool(sweep.next_round())
         if len(candidate.omitted) == len(candidate.tokens) or sweep.lacks_baseline():
             candidate.status, candidate.reason = "skipped", "The budget had no room for it."
         else:
@@ -123,8 +157,10 @@ class Decisions:
         reopened, has_room = False, self._schedule.has_room_for_a_sweep()
         for candidate in (one for one in self._results.candidates if one.status == "swept"):
             sweep = self._sweep(candidate)
-            if sweep.lacks_baseline() or (has_room and sweep.gain_is_in_doubt()):
+            if sweep.lacks_baseline() or (has_room and sweep.is_unsettled()):
                 candidate.status, reopened = "waiting", True
+            elif sweep.is_unsettled():
+                candidate.was_cut = True
         return reopened
 
     def _add_lookup_candidate(self) -> bool:
@@ -137,7 +173,7 @@ class Decisions:
         able = [candidate for candidate, _ in ranked if candidate.lookup_to_try]
         tried = {one.adds_lookup_to for one in candidates}
         for group in (able, [one for one in able if one.has_model]):
-            if group and not any(one.name in tried for one in group):
+            if group and group[0].name not in tried:
                 candidates.append(_with_lookup(group[0], ranking))
                 return True
         return False

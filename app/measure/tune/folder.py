@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from . import migration
 from .results import VERSION, Results
 
 RESULTS, DEPLOYMENT, TABLE, REPORT = "results.json", "deployment.yaml", "results.csv", "report.html"
-_LOGS = "logs"
+OUTPUTS, _LOGS = (DEPLOYMENT, TABLE, REPORT), "logs"
 _HINT = "Choose another --out, or pass --overwrite."
 
 
@@ -26,6 +26,7 @@ class OutputFolder:
     path: Path
     # The advice for a user whose folder holds another run.
     hint: str = _HINT
+    budget_flag: str = "--budget"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -46,9 +47,9 @@ class OutputFolder:
         finally:
             os.close(descriptor)
 
-    def set_aside(self) -> Path | None:
+    def set_aside(self, names: Sequence[str] = (RESULTS, *OUTPUTS, _LOGS)) -> Path | None:
         """Move an earlier run's files into a folder of their own, and return its path."""
-        names = [n for n in (RESULTS, DEPLOYMENT, TABLE, REPORT, _LOGS) if (self.path / n).exists()]
+        names = [n for n in names if (self.path / n).exists()]
         if not names:
             return None
         places = (self.path / f"previous-{number}" for number in itertools.count(1))
@@ -61,11 +62,11 @@ class OutputFolder:
 
     def resume(self, planned: Results) -> Results:
         """Return the run that is saved here, or else `planned`. Refuse any other saved run."""
-        present = [name for name in (DEPLOYMENT, TABLE, REPORT) if (self.path / name).exists()]
+        present = [name for name in OUTPUTS if (self.path / name).exists()]
         saved = self.saved()
-        if saved and saved.recommendation and REPORT in present:
+        if saved and self.is_finished(saved) and not saved.can_go_on:
             raise UsageError(f"{self.path} holds a finished run. {self.hint}")
-        if present and not (saved and saved.recommendation):
+        if present and not (saved and (saved.recommendation or saved.replaces_outputs)):
             raise UsageError(f"{self.path / present[0]} already exists. {self.hint}")
         if saved is None or not saved.runs:  # With nothing measured, the options may change.
             return planned
@@ -76,6 +77,9 @@ class OutputFolder:
             raise UsageError(f"{self.path} holds a run with other {others}. {self.hint}")
         saved.own_file = planned.own_file  # The user may have edited it since.
         return saved
+
+    def is_finished(self, results: Results) -> bool:
+        return results.recommendation is not None and (self.path / REPORT).exists()
 
     def saved(self) -> Results | None:
         return read_results(self.path / RESULTS) if os.path.exists(self.path / RESULTS) else None
@@ -131,5 +135,5 @@ def _identity(results: Results) -> dict[str, object]:
         "prompts": results.settings.workload_sha256,
         "settings": results.settings.model_dump(exclude={"workload", "workload_sha256"}),
         "lookup settings": results.stated_lookup,
-        "candidates": [(one.name, document_of(one.deployment), one.tokens) for one in planned],
+        "candidates": {one.name: (document_of(one.deployment), one.tokens) for one in planned},
     }

@@ -1,11 +1,15 @@
 """Send an engine the requests of a tuning run. Every engine gets the same ones."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from secrets import token_hex
+from statistics import fmean
 
 from ...errors import DraftgateError
 from ...workloads import Prompt, Workload
+from ...workloads.prompt import Group
 from ..bench.holding import Limits, why_not_held
 from ..bench.results import LoadResult, percentile
 from ..bench.run import WARM_UP_TOKENS
@@ -26,9 +30,21 @@ _OPEN_LOOP_CONCURRENCY = 16
 @dataclass(frozen=True)
 class Measured:
     load: LoadResult
+    spec: LoadSpec
     # Only an open loop has these: its requests per second, and why the engine fell behind.
     rate: float | None = None
     behind: str | None = None
+
+    @property
+    def relative_tpot(self) -> dict[str, float]:
+        """By key and kind: their TPOT over the median, which the machine's speed leaves alone."""
+        logs, median_ms = defaultdict(list), self.figures.token_ms
+        # A refused request has no sample, and then the samples cannot be told apart.
+        for number, sample in enumerate(() if self.load.failures else self.load.samples):
+            if seconds := sample.seconds_per_token:
+                for name in _names_of(self.spec.prompt(number).group):
+                    logs[name].append(math.log(1000 * seconds / median_ms))
+        return {name: math.exp(fmean(some)) for name, some in logs.items()}
 
     @property
     def figures(self) -> Figures:
@@ -81,6 +97,8 @@ class Meter:
             sample=replace(workload, prompts=fitted.prompts).describe(),
             from_records=from_records,
             overridden=overridden,
+            groups=_count_by_name(workload.groups),
+            sampled_groups=_count_by_name(Counter(prompt.group for prompt in fitted.prompts)),
         )
 
     async def warm_up(self, prompts: Prompts) -> None:
@@ -98,13 +116,13 @@ class Meter:
         settings, count = self._settings, self._settings.levels[level]
         load = self._load(self._used(prompts), prompts.output_tokens)
         if not settings.open_requests:
-            return Measured(await self._run(load, count, int(level)))
+            return Measured(await self._run(load, count, int(level)), load)
         if settings.arrivals:
             arrivals = Arrivals.recorded(load.prompts[:count], level)
         else:
             arrivals = Arrivals.at_rate(load, count, level, settings.seed or 0)
         run = await self._run(load, len(arrivals.times), arrivals)
-        return Measured(run, arrivals.rate, why_not_held([run], arrivals, Limits()))
+        return Measured(run, load, arrivals.rate, why_not_held([run], arrivals, Limits()))
 
     async def verification_cases(self, prompts: Prompts, options: VerifyOptions) -> dict[str, Case]:
         """The cases all have one length, so a prompt that fitted its own answer may not fit now."""
@@ -147,6 +165,18 @@ class Meter:
         if run.counters.lookup_errors:
             raise gateway.failed("The lookup had an error, and turned itself off.")
         return run
+
+
+def _names_of(group: Group) -> list[str]:
+    key_name, kind = group
+    return [f"kind {kind}", *[f"key {key_name}"] * (key_name is not None)]
+
+
+def _count_by_name(groups: Counter[Group]) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for group, count in groups.items():
+        counts.update(dict.fromkeys(_names_of(group), count))
+    return dict(counts)
 
 
 def verify_options(settings: TuneSettings) -> VerifyOptions:

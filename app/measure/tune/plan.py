@@ -47,6 +47,7 @@ def plan(
         versions=_versions(),
         settings=settings,
         baseline=baseline,
+        own=planner.base,
         withheld=sorted(planner.secrets),
         own_file=own_file,
         candidates=candidates,
@@ -57,7 +58,9 @@ def plan(
 def workload_sha256(workload: Sequence[Prompt]) -> str:
     digest = hashlib.sha256()
     for prompt in workload:
-        digest.update(json.dumps(vars(prompt), default=str).encode())
+        # Whose request it was, and what load it met, do not change what is sent.
+        sent = {k: v for k, v in vars(prompt).items() if k not in ("key_name", "in_flight")}
+        digest.update(json.dumps(sent, default=str).encode())
     return digest.hexdigest()
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, PlainSerializer
 
 from ...config import Deployment
-from ...config.export import document_of
+from ...config.export import document_of, with_drafter
 from ...config.own_file import OwnFile
 from ..client.counters import Counters
 from ..verify.findings import Verification
@@ -14,6 +14,7 @@ from ..verify.findings import Verification
 VERSION = 1
 # The baseline's name in results.json and results.csv. `label` gives the name that people read.
 BASELINE = "no drafter"
+OWN = "your deployment"
 # The kinds of drafter, from the simplest. This is the first part of a candidate's complexity.
 NO_DRAFTER, NO_CHECKPOINT, MODEL_DRAFTER = range(3)
 
@@ -47,6 +48,10 @@ class TuneSettings(BaseModel):
     arrivals: bool = False
     seed: int | None = None
     in_order: bool = True
+    # `--key-name`, and `--since` as it was given and as Unix time.
+    key_names: list[str] = []
+    since: str | None = None
+    since_time: float | None = None
     # For `max_tokens` and `temperature`, None means that each record's own value is used.
     max_tokens: int | None
     repeats: int
@@ -126,6 +131,8 @@ class Run(AtLevel):
     output_tokens: int
     figures: Figures
     counters: Counters
+    # By `key NAME` and `kind NAME`: the TPOT of those requests, divided by the run's median.
+    relative_tpot: dict[str, float] = {}
 
 
 class Start(BaseModel):
@@ -168,6 +175,22 @@ class Candidate(BaseModel):
     lookup_unsafe: str | None = None
     # The candidate that is added for that has the name of the one without the lookup here.
     adds_lookup_to: str | None = None
+    # The user's own deployment is measured as it stands, with the lookup if that is on by default.
+    is_own: bool = False
+    lookup_by_default: bool = False
+    # Whether the budget ended its sweep early. The sweep goes on when the command is run again.
+    was_cut: bool = False
+
+    def served(self, k: K) -> Deployment:
+        return self.deployment if self.is_own else with_k(self.deployment, k)
+
+    @property
+    def is_in_play(self) -> bool:
+        return self.status not in ("unfit", "failed", "rejected")
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.status in ("waiting", "skipped") or (self.was_cut and self.is_in_play)
 
     @property
     def has_model(self) -> bool:
@@ -176,11 +199,11 @@ class Candidate(BaseModel):
     @property
     def steered(self) -> bool:
         """Whether its values of K share one engine, on which the admin route moves K."""
-        return len(self.tokens) > 1
+        return len(self.tokens) > 1 or "auto" in self.tokens
 
     @property
     def looks_up(self) -> bool:
-        return self.deployment.drafter.asks_for_lookup
+        return self.deployment.drafter.asks_for_lookup or self.lookup_by_default
 
     @property
     def competes(self) -> bool:
@@ -201,14 +224,31 @@ class Prompts(BaseModel):
     # For each field, in how many records it was sent as it is, and in how many a flag replaced it.
     from_records: dict[str, int] = {}
     overridden: dict[str, int] = {}
+    # By `key NAME` and `kind NAME`: the requests in the workload, and those in the sample.
+    groups: dict[str, int] = {}
+    sampled_groups: dict[str, int] = {}
 
 
 class Gain(BaseModel):
     """A ratio to the baseline, where more is better, with its 95% interval."""
 
     value: float
-    low: float
-    high: float
+    # These are None with too few runs.
+    low: float | None
+    high: float | None
+
+
+class GroupRow(BaseModel):
+    """How the recommendation serves one key's requests, or one kind of request."""
+
+    by: str
+    name: str
+    # Its share of the workload, and its requests in the sample.
+    share: float
+    requests: int
+    # Its decode speed against the baseline, and against the user's own deployment.
+    speedup: float | None
+    against_own: float | None
 
 
 class Point(AtLevel):
@@ -237,6 +277,10 @@ class Recommendation(BaseModel):
     concurrency: int | None = None
     # In an open loop, the most requests per second that it held.
     rate: float | None = None
+    # Against the user's own deployment: the gain, a diff, and the features that would be lost.
+    against_own: Gain | None = None
+    changes: list[str] = []
+    lost_features: list[str] = []
 
 
 class Results(BaseModel):
@@ -248,6 +292,8 @@ class Results(BaseModel):
     versions: dict[str, str]
     settings: TuneSettings
     baseline: StoredDeployment
+    # The user's deployment. A file from before that was measured has none.
+    own: StoredDeployment | None = None
     # The names of the engine options that hold a secret, and so are in no file.
     withheld: list[str]
     # The user's --config file. The deployment that is written allows no more access than it does.
@@ -263,13 +309,33 @@ class Results(BaseModel):
     # The baseline's speed in its last round, divided by that in its first.
     drift: float | None = None
     recommendation: Recommendation | None = None
+    groups: list[GroupRow] = []
+    # If the budget left something out, a budget that is enough for the rest.
+    enough_seconds: float | None = None
+    # Whether the folder has the files of an earlier recommendation, which the next one replaces.
+    replaces_outputs: bool = False
+
+    @property
+    def own_candidate(self) -> Candidate | None:
+        """None if the user's deployment has no drafter, and so is the baseline."""
+        return next((one for one in self.candidates if one.is_own), None)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether a run that has its recommendation has more to measure."""
+        return self.enough_seconds is not None or self.replaces_outputs
 
     def winner(self) -> Deployment | None:
-        """The deployment that is recommended, before its K is set."""
+        """The deployment that is recommended."""
         if (chosen := self.recommendation) is None or chosen.tokens is None:
             return None
-        deployments = {one.name: one.deployment for one in self.candidates}
-        return deployments.get(chosen.candidate or "", self.baseline)
+        named = (one for one in self.candidates if one.name == chosen.candidate)
+        return next((one.served(chosen.tokens) for one in named), self.baseline)
+
+    def same_work(self, setting: Setting) -> list[Setting]:
+        """The setting, and for the baseline also each K=0 that stands in for it."""
+        stand_ins = (Setting(s.candidate, "sweep", 0) for s in self.starts if s.k0_is_baseline)
+        return [setting, *stand_ins] if setting == BASELINE_SETTING else [setting]
 
     def counted_runs(self) -> list[Run]:
         """The runs of finished rounds. The rest have nothing that they can be compared with."""
@@ -280,6 +346,21 @@ class Results(BaseModel):
         """The sum over the runs of these settings, at one level or at all."""
         runs = (run for run in self.counted_runs() if run.setting in settings)
         return sum((run.counters for run in runs if level in (None, run.level)), Counters())
+
+
+def with_k(deployment: Deployment, k: K, max_k: int | None = None) -> Deployment:
+    """K=0 is for a deployment with no drafter, which stays as it is."""
+    if k != "auto":
+        return (
+            with_drafter(deployment, num_speculative_tokens=k, max_speculative_tokens=None)
+            if k
+            else deployment
+        )
+    drafter = deployment.drafter
+    max_k = drafter.max_speculative_tokens or max_k
+    changes = {"num_speculative_tokens": k, "max_speculative_tokens": max_k}
+    # `auto` turns the lookup on by default, so a candidate without the lookup must say `off`.
+    return with_drafter(deployment, **changes, lookup=drafter.lookup or "off")
 
 
 def label(candidate: str, k: K = 0) -> str:

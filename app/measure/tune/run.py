@@ -3,27 +3,30 @@
 import asyncio
 import contextlib
 import logging
+import math
 import shlex
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...config import Deployment
 from ...errors import DraftgateError
+from ...utils.text import printable
 from ...workloads import Workload
 from ..client.context_filter import describe_too_long
 from ..launch.launcher import EngineFailed, Gateway, Launcher, run_to_end
 from ..verify.collect import collect_drafting, collect_reference
 from ..verify.compare import Comparator
-from .candidates import with_k
 from .conclude import conclude
 from .decisions import Decisions
-from .folder import DEPLOYMENT, REPORT, TABLE, OutputFolder
+from .folder import DEPLOYMENT, OUTPUTS, REPORT, TABLE, OutputFolder
 from .measure import Meter, verify_options
+from .ranking import Ranking
 from .report.files import deployment_file, table_file
 from .report.page import PLAIN, Page, report_file
 from .report.text import summary
 from .results import BASELINE, Candidate, K, Level, Prompts, Results, Run, Stage, Start, label
-from .schedule import Schedule
+from .schedule import Schedule, describe_enough
 
 logger = logging.getLogger(__name__)
 
@@ -39,28 +42,47 @@ def tune(
 ) -> Results:
     """Run the plan, or what is left of it in the folder, up to the recommendation."""
     results = folder.resume(planned)
-    if results.recommendation:
-        return results
+    if results.recommendation and not folder.is_finished(results):
+        return results  # Only its files are left to write.
     if results.runs:
         logger.info("Resuming after %d runs.", len(results.runs))
     if lost := len(results.runs) - len(results.counted_runs()):
         logger.info("%d of them are not part of a finished round, so they do not count.", lost)
-    tuner = _Tuner(results, folder, launcher, workload, Schedule(results, budget))
+    schedule = Schedule(results, budget)
     try:
-        run_to_end(asyncio.wait_for(tuner.run(), budget))
-    except TimeoutError as error:
-        raise DraftgateError(f"The budget ran out before there was a winner. {_RESUME}") from error
+        has_winner = run_to_end(_Tuner(results, folder, launcher, workload, schedule).run())
     except KeyboardInterrupt:
         logger.info("%d runs are saved. %s", len(results.runs), _RESUME)
         raise
+    if not has_winner or any(one.is_unfinished for one in results.candidates):
+        results.enough_seconds = schedule.enough_seconds()
+    if not has_winner:
+        folder.save(results)
+        lacks_data = Ranking.of(results).lacks_data()
+        missing = (
+            "there were enough runs for an interval" if lacks_data else "the winner was verified"
+        )
+        raise DraftgateError(
+            f"The budget ran out before {missing}, so there is no recommendation. {_RESUME} "
+            + describe_enough(results.enough_seconds or 0, folder.budget_flag)
+        )
     conclude(results)
+    if results.replaces_outputs and (place := folder.set_aside(OUTPUTS)):
+        logger.info("The earlier recommendation is now in %s.", printable(str(place)))
+    results.replaces_outputs = False
     folder.save(results)
     return results
 
 
 def write_outputs(results: Results, folder: OutputFolder, page: Page = PLAIN) -> list[str]:
     """Return the lines to print: the summary, and where the files are."""
-    lines = [*summary(results), f"Report: {folder.path / REPORT}"]
+    lines = list(summary(results))
+    if results.enough_seconds:
+        lines.append(
+            "The budget left some settings out. Run the same command again to measure them. "
+            + describe_enough(results.enough_seconds, folder.budget_flag)
+        )
+    lines += [f"Report: {folder.path / REPORT}"]
     if deployment := deployment_file(results):
         folder.write_if_missing(DEPLOYMENT, deployment)
         path = shlex.quote(str(folder.path / DEPLOYMENT))
@@ -86,24 +108,37 @@ class _Tuner:
         self._launcher, self._workload, self._schedule = launcher, workload, schedule
         self._decisions = Decisions(results, schedule)
 
-    async def run(self) -> None:
+    async def run(self) -> bool:
+        """Return whether the budget was enough for a recommendation."""
         for line in self._schedule.describe_plan():
             logger.info("%s", line)
         try:
             while step := self._decisions.next_step():
                 if step.candidate is None:
-                    async with self._engine(
-                        BASELINE, "baseline", self._results.baseline
-                    ) as gateway:
+                    # It is never cut short, because the rounds before it count only against it.
+                    baseline = self._results.baseline
+                    async with self._engine(BASELINE, "baseline", baseline) as gateway:
                         await self._fixed_rounds(gateway, 0, self._settings.baseline_repeats)
                 elif step.stage == "sweep":
                     with self._dropping_on_failure(step.candidate):
-                        await self._sweep(step.candidate)
-                else:
-                    await self._confirm(step.candidate, step.k)
+                        await self._in_time(partial(self._sweep, step.candidate))
+                        self._end_sweep(step.candidate)
+                elif not await self._in_time(partial(self._confirm, step.candidate, step.k)):
+                    return False
                 self._save()
         finally:
             self._save()
+        return not Ranking.of(self._results).lacks_data()
+
+    async def _in_time(self, work: Callable[[], Awaitable[None]]) -> bool:
+        """Return whether it finished. The budget never cuts a resumption's first piece of work."""
+        seconds = self._schedule.remaining() if self._decisions.has_progressed else math.inf
+        if seconds <= 0:
+            return False
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(work(), None if seconds == math.inf else seconds)
+            return True
+        return False
 
     async def _sweep(self, candidate: Candidate) -> None:
         decisions, began, steered = self._decisions, self._schedule.seconds, candidate.steered
@@ -118,17 +153,20 @@ class _Tuner:
                     is_baseline = skips_drafter and decisions.k0_may_be_baseline(candidate)
                     self._results.starts[-1].k0_is_baseline = is_baseline
                 # The last value is `auto`, and the largest K before it warms the drafter up too.
-                await self._warm_up(gateway, pin=candidate.tokens[-2] if steered else None)
+                await self._warm_up(gateway, pin=candidate.tokens[-2:][0] if steered else None)
                 while values := decisions.next_round(candidate, began):
                     await self._round(gateway, values, pin=steered)
-        decisions.end_sweep(candidate)
+                    decisions.has_progressed = True
+
+    def _end_sweep(self, candidate: Candidate) -> None:
+        self._decisions.end_sweep(candidate)
         for one in candidate.omitted:
             logger.info("%s: %s.", label(candidate.name, one.tokens), one.reason)
 
     async def _confirm(self, candidate: Candidate, k: K) -> None:
         """Start the deployment that will be written, and verify it against the baseline."""
         rounds, baseline_rounds = self._decisions.rounds_to_confirm(candidate, k)
-        deployment, auto = with_k(candidate.deployment, k), k == "auto"
+        deployment, auto = candidate.served(k), k == "auto"
         options = verify_options(self._settings)
         options = replace(options, assume_drafting=not k, lookup=candidate.looks_up)
         with self._dropping_on_failure(candidate):
@@ -148,6 +186,7 @@ class _Tuner:
                 raise gateway.failed(f"The baseline gave no answers to verify against: {failure}.")
         verification = Comparator(cases, actual, expected, options).verification()
         candidate.verification, candidate.verified_tokens = verification, k
+        self._decisions.has_progressed = True
         if failed := next((one for one in verification.checks if one.verdict == "fails"), None):
             reason = f"It failed the check {failed.name!r}. {failed.message}"
             self._decisions.drop(candidate, "rejected", reason)
@@ -230,6 +269,7 @@ class _Tuner:
             output_tokens=measured.load.tokens,
             figures=measured.figures,
             counters=measured.load.counters,
+            relative_tpot=measured.relative_tpot,
         )
         results.runs.append(run)
         self._save()

@@ -20,6 +20,7 @@ class Schedule:
         self._results = results
         self._origin = time.monotonic() - results.seconds
         self._deadline = results.seconds + (budget or math.inf)
+        self._first_start = len(results.starts)
 
     @property
     def seconds(self) -> float:
@@ -48,11 +49,25 @@ class Schedule:
     def describe_time_left(self) -> str:
         if not self._pass_seconds():
             return ""
-        seconds = min(self._cost(*self._work_left()) + self._verify_seconds(), self._remaining())
+        seconds = min(self._cost(*self._work_left()) + self._verify_seconds(), self.remaining())
         return f" Up to {as_time(seconds)} left."
 
     def has_room_for_a_sweep(self) -> bool:
         return self._spare() >= self._cost(1, MIN_IN_A_ROUND)
+
+    def has_time_for(self, passes: int) -> bool:
+        return self.remaining() >= self._cost(0, passes)
+
+    def enough_seconds(self) -> float:
+        """A budget for a resumption that measures all that is left, and verifies the winner."""
+        results, repeats = self._results, self._results.settings.repeats
+        left = [one for one in results.candidates if one.is_unfinished]
+        lookups = 2 * self._lookup_is_to_come()
+        # Each sweep gets an even share of the budget, so each is counted as the longest.
+        longest = max([3 * repeats, *map(self._passes_left, left)])
+        passes = (len(left) + lookups) * longest + 2 * self._passes_to_confirm()
+        cost = self._cost(len(left) + lookups + 4, passes) + self._verify_seconds(servers=2)
+        return 60 * math.ceil(cost / 60)
 
     def passes_that_fit(self, began: float) -> float:
         """How many more passes fit into the share of a sweep that `began` at that time.
@@ -71,9 +86,9 @@ class Schedule:
         baseline_is_due = compares_starts and not any(one.stage == "baseline" for one in starts)
         passes = compares_starts * self._passes_to_confirm()
         passes += baseline_is_due * self._results.settings.baseline_repeats
-        return self._remaining() - self._cost(2 + baseline_is_due, passes) - self._verify_seconds()
+        return self.remaining() - self._cost(2 + baseline_is_due, passes) - self._verify_seconds()
 
-    def _remaining(self) -> float:
+    def remaining(self) -> float:
         return self._deadline - self.seconds
 
     def _work_left(self) -> tuple[int, int]:
@@ -89,7 +104,7 @@ class Schedule:
 
     def _lookup_is_to_come(self) -> bool:
         candidates = self._results.candidates
-        able = any(c.lookup_to_try and (c.competes or c.status == "waiting") for c in candidates)
+        able = any(c.lookup_to_try and c.is_in_play for c in candidates)
         return able and not any(one.adds_lookup_to for one in candidates)
 
     def _passes_left(self, candidate: Candidate) -> int:
@@ -119,13 +134,19 @@ class Schedule:
         return sum(map(mean, times)) if all(times) else 0
 
     def _servers_verified(self) -> int:
-        return min(2, sum(bool(one.verify_seconds) for one in self._results.starts))
+        return min(
+            2, sum(bool(one.verify_seconds) for one in self._results.starts[self._first_start :])
+        )
 
-    def _verify_seconds(self) -> float:
+    def _verify_seconds(self, servers: int | None = None) -> float:
         speeds = [run.figures.tokens_per_second for run in self._undrafted_runs()]
         alone, batched = rough_tokens(verify_options(self._results.settings))
-        servers = 2 - self._servers_verified()
+        servers = servers or 2 - self._servers_verified()
         return servers * (alone / min(speeds) + batched / max(speeds)) if speeds else 0
+
+
+def describe_enough(seconds: float, flag: str) -> str:
+    return f"With {flag} {seconds / 60:.0f}m, that should be enough for the rest."
 
 
 def as_time(seconds: float) -> str:

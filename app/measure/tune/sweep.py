@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from .objective import ByLevel
 from .ranking import TIE_MARGIN, Ranking, ScoredSetting
 from .results import BASELINE_SETTING, Candidate, Figures, K, Level, Omitted, Results, Setting
+from .schedule import MIN_IN_A_ROUND
 
 # A K is pruned if its predicted score trails the best by more than this, beyond the noise. The
 # prediction errs by a median 3%, and two starts of one engine differ by as much again.
@@ -36,13 +37,15 @@ class KSweep:
         }
         self._unmeasured = [k for k in candidate.tokens if k not in self._measured]
         # The prediction fails with the lookup, whose drafts exceed K, and where requests queue.
-        self._predicts = not candidate.looks_up and not results.settings.open_requests
+        self._predicts = bool(self._fixed) and not (
+            candidate.looks_up or results.settings.open_requests
+        )
 
     def next_round(self) -> list[K]:
         """The most needed value comes first. The list is empty once the sweep is over."""
         if not self._candidate.steered:
             due = not self._measured or self._repeats_due() or self.lacks_baseline()
-            return list(self._candidate.tokens) if due or self.gain_is_in_doubt() else []
+            return list(self._candidate.tokens) if due or self.is_unsettled() else []
         if ends := [k for k in self._ends() if k in self._unmeasured]:
             return [0, *(ends if self._predicts else self._unmeasured)]
         new = self._unpruned()
@@ -51,9 +54,29 @@ class KSweep:
         if (due := self._repeats_due()) or new:
             chosen = [*dict.fromkeys([*(one.tokens for one in self._swept[:1]), *new, *due])]
             return chosen if len(chosen) > 1 and self._leads_widely() else [0, *chosen]
-        if self.gain_is_in_doubt() or self.lacks_baseline():
-            return [0, self._swept[0].tokens if self._swept else self._fixed[0]]
+        if self.is_unsettled() or self.lacks_baseline():
+            return [0, self._best_k()]
         return []
+
+    def round_for_an_interval(self) -> list[K]:
+        """On a tight budget this comes first, since nothing is recommended without an interval."""
+        best, challenger = self._ranking.best_k(self._candidate), self._ranking.best_challenger
+        if best is None or best.repeats >= 2 * self._results.settings.repeats:
+            return []
+        counts = self._candidate.is_own or challenger is None or best.score >= challenger.score
+        is_timed = (
+            self._ranking.has_interval(best.setting) if self._ranking.baseline else best.repeats > 1
+        )
+        return [*[0] * self._candidate.steered, best.tokens] if counts and not is_timed else []
+
+    def least_of(self, values: Sequence[K]) -> int:
+        """How many of a round's first values it takes to compare two, and to add a new one."""
+        new = next((n for n, k in enumerate(values, 1) if k and k in self._unmeasured), 0)
+        return min(len(values), max(new, MIN_IN_A_ROUND))
+
+    def _best_k(self) -> K:
+        best = self._ranking.best_k(self._candidate)
+        return best.tokens if best else self._ends()[0]
 
     def omitted(self) -> list[Omitted]:
         if not self._predicts or any(k in self._unmeasured for k in self._ends()):
@@ -70,7 +93,8 @@ class KSweep:
         return Setting(self._candidate.name, "sweep", k)
 
     def _ends(self) -> list[K]:
-        return list(dict.fromkeys([self._fixed[0], self._fixed[-1]]))
+        values = self._fixed or self._candidate.tokens
+        return list(dict.fromkeys([values[0], values[-1]]))
 
     def _unpruned(self) -> list[K]:
         """The most promising of the values that have not been measured."""
@@ -87,7 +111,8 @@ class KSweep:
         if not self._swept:
             return []
         leader, *others = self._swept
-        if leader.repeats >= self._results.settings.repeats or leader.score < self._threshold():
+        trails = leader.score < self._threshold() and not self._candidate.is_own
+        if leader.repeats >= self._results.settings.repeats or trails:
             return []
         floor = leader.score - self._widened(_CLOSE_MARGIN)
         # `auto` loses a tie, so it contends only while it leads.
@@ -104,23 +129,27 @@ class KSweep:
         best = max((one.score for one in self._rivals()), default=math.inf)
         return bool(self._swept) and self._swept[0].score > best + _PRUNE_MARGIN_ACROSS_ENGINES
 
-    def gain_is_in_doubt(self) -> bool:
-        """A leader that seems to beat the baseline gets up to twice the repeats to show it."""
-        baseline = self._ranking.baseline
-        if not self._swept or not baseline:
+    def is_unsettled(self) -> bool:
+        """Whether its best K needs more runs, of which it gets up to twice the repeats."""
+        ranking, candidate = self._ranking, self._candidate
+        best, baseline = ranking.best_k(candidate), ranking.baseline
+        if not best or not baseline or best.repeats >= 2 * self._results.settings.repeats:
             return False
-        leader = self._swept[0]
-        return (
-            all(leader.score > one.score for one in self._rivals())
-            and leader.score > baseline.score + TIE_MARGIN
-            and not self._ranking.beats(leader, baseline)
-            and leader.repeats < 2 * self._results.settings.repeats
-        )
+        challenger = ranking.best_challenger
+        leads = challenger is None or best.score >= challenger.score
+        if not (leads or candidate.is_own):
+            return False
+        if best.is_unexplained or not ranking.has_interval(best.setting):
+            return True
+        # It seems to beat what it would replace, but the interval does not show that yet.
+        replaced = [baseline, *filter(None, [None if candidate.is_own else ranking.own])]
+        seems_to = all(best.score > one.score + TIE_MARGIN for one in replaced)
+        return seems_to and not all(ranking.beats(best, one) for one in replaced)
 
     def lacks_baseline(self) -> bool:
         """Whether every earlier resumption that measured it ended before the baseline ran."""
         comparison = self._ranking.comparison
-        own = comparison.resumptions(comparison.reference(self._setting(self._fixed[0])))
+        own = comparison.resumptions(comparison.reference(self._setting(self._ends()[0])))
         comparable = {self._resumption, *comparison.resumptions(BASELINE_SETTING)}
         return bool(own) and comparable.isdisjoint(own)
 

@@ -114,8 +114,8 @@ def _speedups(
         x=[places[p.tokens] for p in points],
         y=[p.speedup.value for p in points],
         error_y={
-            "array": [p.speedup.high - p.speedup.value if p.repeats else None for p in points],
-            "arrayminus": [p.speedup.value - p.speedup.low if p.repeats else None for p in points],
+            "array": [p.speedup.high and p.speedup.high - p.speedup.value for p in points],
+            "arrayminus": [p.speedup.low and p.speedup.value - p.speedup.low for p in points],
             "thickness": 1,
             "width": 2,
         },

@@ -6,7 +6,7 @@ import textwrap
 
 from ....config.export import as_yaml, document_of
 from ....utils.text import printable
-from ..candidates import with_k
+from ..changes import describe_loss
 from ..results import Point, Results
 from .text import withheld_notes
 
@@ -16,8 +16,9 @@ def deployment_file(results: Results) -> str | None:
     if chosen is None or chosen.tokens is None or winner is None:
         return None
     notes = [f"Written by `draftgate tune`. {chosen.sentence}", *withheld_notes(results)]
+    notes += [f"Warning: {describe_loss(chosen.lost_features)}"] * bool(chosen.lost_features)
     comments = [line for note in notes for line in textwrap.wrap(printable(note), 96)]
-    deployment = results.own_file.confine(with_k(winner, chosen.tokens))
+    deployment = results.own_file.confine(winner)
     return as_yaml(document_of(deployment), comments)
 
 

@@ -14,6 +14,7 @@ from ..conclude import describe_gain
 from ..results import Results, label
 from ..schedule import as_time
 from . import charts
+from .consequences import against_own, group_table
 from .files import deployment_file
 from .text import not_held, notes
 
@@ -49,6 +50,8 @@ def report_file(results: Results, page: Page = PLAIN) -> str:
         **page.values,
         results=results,
         notes=list(notes(results)),
+        against_own=list(against_own(results)),
+        group_table=group_table(results),
         deployment=deployment_file(results),
         figures={name: json.loads(figure.to_json()) for name, figure in figures.items()},
         plotly=get_plotlyjs(),

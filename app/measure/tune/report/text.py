@@ -11,6 +11,7 @@ from ..conclude import describe_gain, drafted_share
 from ..objective import ByLevel, Objective
 from ..ranking import TIE_MARGIN, Ranking, ScoredSetting
 from ..results import BASELINE_SETTING, Candidate, Point, Results, Setting, label
+from .consequences import against_own, group_table
 
 # A loss is blamed on the share of steps with a draft, or on the acceptance rate, if it is lower.
 _FEW_STEPS, _LOW_ACCEPTANCE = 0.3, 0.4
@@ -36,9 +37,13 @@ def summary(results: Results) -> Iterator[str]:
     header += [f"{level:g}" for level in settings.levels]
     yield from aligned([header, *([name, *cells] for name, cells in rows.items())])
     yield ""
+    if group_rows := group_table(results):
+        yield from (*aligned(group_rows), "")
     yield from notes(results)
     yield ""
     yield results.recommendation.sentence
+    yield from against_own(results)
+    yield from (f"  {line}" for line in results.recommendation.changes)
 
 
 def not_held(point: Point) -> str | None:
@@ -57,6 +62,10 @@ def notes(results: Results) -> Iterator[str]:
             yield f"{one.name}: {one.status}. {one.reason}"
         elif late := [str(k.tokens) for k in one.omitted if k.reason == "out of time"]:
             yield f"{one.name}: the budget had no room for K = {', '.join(late)}."
+    if unsampled := sum(not row.requests for row in results.groups):
+        yield f"Keys and kinds with no request in the sample: {unsampled}. Raise --requests."
+    yield from _unexplained_notes(ranking)
+    yield from _preemption_notes(results)
     yield from _loss_notes(ranking)
     yield from _lookup_notes(ranking)
     if ranking.objective.ranks_by_rate:
@@ -88,6 +97,28 @@ def withheld_notes(results: Results) -> Iterator[str]:
         )
 
 
+def _unexplained_notes(ranking: Ranking) -> Iterator[str]:
+    for _, best in ranking.best_per_candidate():
+        if best.is_unexplained:
+            length = ranking.results.counters(best.setting).tokens_per_step
+            yield (
+                f"{label(best.candidate, best.tokens)} measured faster than its {length:.2f} "
+                f"tokens a step allow, over {best.repeats} runs. The machine's speed must have "
+                "changed, so its gain counts as no more than that."
+            )
+
+
+def _preemption_notes(results: Results) -> Iterator[str]:
+    by_level: dict[float, dict[str, None]] = {}
+    for run in (run for run in results.counted_runs() if run.counters.preemptions):
+        by_level.setdefault(run.level, {})[label(run.candidate)] = None
+    for level, names in sorted(by_level.items()):
+        yield (
+            f"At {results.settings.level_name} {level:g}, the KV cache was full, and requests were "
+            f"preempted with: {'; '.join(names)}."
+        )
+
+
 def _loss_notes(ranking: Ranking) -> Iterator[str]:
     """Say why each candidate that does not beat the baseline fails to."""
     if (baseline := ranking.baseline) is None:
@@ -106,7 +137,7 @@ def _explain_loss(ranking: Ranking, one: ScoredSetting, baseline: ScoredSetting)
     accepted = counters.acceptance_rate or 0
     tpot = _ratio(one.figures, baseline.figures, "token_ms")
     ttft = _ratio(one.figures, baseline.figures, "first_token_ms")
-    decodes_faster, loses = 1 / tpot > 1 + TIE_MARGIN, ranking.beats(baseline, one)
+    decodes_faster, loses = 1 / tpot > 1 + TIE_MARGIN, ranking.trails(one, baseline)
 
     if one.score > baseline.score + TIE_MARGIN:
         cause = "its gain is within the noise, which more --repeats would narrow"
