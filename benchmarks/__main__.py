@@ -10,11 +10,12 @@ from pathlib import Path
 
 from app.errors import INTERRUPTED, DraftgateError
 from benchmarks import train, tune, verify
-from benchmarks.adaptive import parts
+from benchmarks.adaptive import long_engine, parts
 from benchmarks.host import mock, scheduler
 from benchmarks.learning import cost, gain
 from benchmarks.lookup import parts as lookup
 from benchmarks.paired import parts as paired
+from benchmarks.paired import vocabulary
 from benchmarks.paired.run import BASELINES
 from benchmarks.paired.workloads import PAIRED_WORKLOADS
 from benchmarks.serving import measure, recording
@@ -40,6 +41,8 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "pair": pair,
     "auto": paired.rivals,
     "prediction": paired.prediction,
+    "vocabulary": vocabulary.measure,
+    "vocabulary-misses": vocabulary.misses,
     "replay": lookup.replay,
     "lookup-time": lookup.own_time,
     "host-time": scheduler.measure,
@@ -51,6 +54,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "train-pair": train.pair,
     "learn-head": gain.head,
     "learn-cost": cost.measure,
+    "long-engine": long_engine.measure,
     "learn-pair": gain.pair,
 }
 

@@ -31,7 +31,7 @@ from app.measure.tune.results import Candidate, K, Results
 from app.workloads import sample_workload
 from benchmarks.serving.measure import pair_setup
 from scripts import models
-from testkit.servers import PEER, ServerSetup, describe_hardware, same_gemm_flags
+from testkit.servers import PEER, ServerSetup, describe_hardware, same_kernel_flags
 
 TIME_TARGET, CHOICE_TARGET = 1 / 3, 0.97
 _K_VALUES = (1, 2, 3, 4, 5, 6)
@@ -185,7 +185,7 @@ def _sweep(
 
 
 def _restart(setup: ServerSetup, method: str, tokens: int, results: Results, folder: Path) -> Swept:
-    flags = [*setup.flags, *same_gemm_flags()]
+    flags = [*setup.flags, *same_kernel_flags()]
     if tokens:
         flags += [f"--spec-method={method.replace('-', '_')}", f"--spec-tokens={tokens}"]
         flags += [f"--spec-model={setup.drafter}"] * (method == "draft-model")

@@ -80,7 +80,7 @@ def describe_hardware() -> str:
     return f"{facts['cpu']}, {facts['cores']} cores, {vectors}, vLLM {installed_version()}"
 
 
-def same_gemm_flags() -> list[str]:
+def same_kernel_flags() -> list[str]:
     """The flags that give `vllm serve` the gateway's GEMM patch, on a CPU that gets it.
 
     They also mend its sampler, which otherwise gives noise for a sampled request with a draft.

@@ -70,6 +70,9 @@ class _Request:
     num_output_placeholders: int = 0
     sampling_params: None = None
 
+    def is_finished(self) -> bool:
+        return False
+
 
 class _Engine:
     def __init__(self, batch: int, lookup: bool, copied: float, is_full: bool) -> None:

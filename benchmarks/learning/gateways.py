@@ -21,7 +21,7 @@ from benchmarks.serving.measure import in_turn
 from scripts import models
 from testkit.process import ServerProcess, running
 
-_ADMIN_KEY = "the-benchmarks-admin-key"
+ADMIN_KEY = "the-benchmarks-admin-key"
 _FLAGS = ["--max-model-len=1024", "--max-num-seqs=16", "--kv-cache-memory-bytes=2G"]
 _SWAPS = 6
 
@@ -31,7 +31,7 @@ def gateway(model: str, log: Path, *flags: str) -> Iterator[ServerProcess]:
     models.download(model)
     command = [str(Path(sys.executable).with_name("draftgate")), "serve", model, *_FLAGS, *flags]
     environ = {k: v for k, v in os.environ.items() if not k.startswith("DRAFTGATE_")}
-    environ["DRAFTGATE_ADMIN_KEY"] = _ADMIN_KEY
+    environ["DRAFTGATE_ADMIN_KEY"] = ADMIN_KEY
     with running([*command, "--port={port}"], log, environ) as server:
         yield server
 
@@ -76,7 +76,7 @@ def longest_stall(server: ServerProcess, checkpoints: Sequence[str]) -> float:
             for number in range(_SWAPS):
                 time.sleep(2)
                 began, swap = time.monotonic(), {"model": checkpoints[number % len(checkpoints)]}
-                headers = {"x-api-key": _ADMIN_KEY}
+                headers = {"x-api-key": ADMIN_KEY}
                 client.put("/admin/drafter", json=swap, headers=headers).raise_for_status()
                 swaps.append((began, time.monotonic()))
             time.sleep(2)

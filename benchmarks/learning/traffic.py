@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from app.measure.status import Snapshot
+from app.measure.status.snapshot import Snapshot
 from app.utils.hardware import GIB
 from app.workloads import Prompt, read_workload
 from testkit.process import ServerProcess

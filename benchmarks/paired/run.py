@@ -24,7 +24,7 @@ from benchmarks.paired.workloads import FULL, FULL_CACHE_BYTES, PairedWorkload
 from benchmarks.serving.measure import in_turn, pair_setup
 from scripts import models
 from testkit.process import ServerProcess
-from testkit.servers import GATEWAY_DRAFTING, PEER, ServerSetup, same_gemm_flags
+from testkit.servers import GATEWAY_DRAFTING, PEER, ServerSetup, same_kernel_flags
 
 _DRAFT_MODEL = {"method": "draft_model", "model": pair_setup().drafter}
 _NGRAM = {"method": "ngram", "prompt_lookup_max": 5}
@@ -96,7 +96,7 @@ def _run_pair(
     folder: Path,
 ) -> Iterator[PairedSpeeds]:
     waves = {work: work.waves(args.data, args.waves) for work in works}
-    flags = [*setup.flags, *same_gemm_flags()]
+    flags = [*setup.flags, *same_kernel_flags()]
     if (drafter := BASELINES[rival]) is not None:
         flags.append(f"--speculative-config={json.dumps(drafter)}")
     folder.mkdir(exist_ok=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from app.errors import UsageError
 from app.workloads import Conversation, Prompt, load_workload
+from benchmarks.paired.renames import renames
 from benchmarks.paired.structured import structured_prompts
 
 EDITS, CHAT, DOCUMENTS = "edits", "chat", "documents"
@@ -40,6 +41,8 @@ class PairedWorkload:
         if self.text == STRUCTURED:
             return structured_prompts()
         texts = prompts_of(self.text, data)
+        if self.text == EDITS and self.concurrency == 1:
+            texts = [*texts, *renames()]
         if self.text == FULL:  # With its answer, each must fit one block.
             texts = [one for one in texts if len(one[0]["content"]) <= _MAX_FULL_CHARACTERS]
         extra = {"temperature": 1} if self.text == SAMPLED else {}
