@@ -53,11 +53,18 @@ def test_another_must_be_clearly_faster_and_then_keeps_its_features(
         assert chosen["against_own"]["low"] > 1.1
 
 
+def test_a_lookup_that_is_level_with_the_leader_is_kept(own, world):
+    world.drafters["ngram"], world.noise = Drafting(0.8, COSTS, lookup=0.985), 0.02
+    chosen = own(candidates=["ngram"]).results["recommendation"]
+    assert (chosen["candidate"], chosen["lost_features"]) == ("ngram + lookup", [])
+
+
 def test_a_feature_that_would_be_lost_is_named_everywhere(own, tune, world):
     world.drafters["eagle3"].lookup = 0.8
     outcome = own()
     assert outcome.results["recommendation"]["lost_features"] == ["lookup", "prediction"]
     assert "  + drafter.lookup: off" in outcome.out
+    assert " ties" not in outcome.out  # Each candidate is well ahead of the baseline.
     files = ((tune.out / name).read_text() for name in ("report.html", "deployment.yaml"))
     for text in (outcome.out, *files):
         assert "turns off the lookup; Predicted Outputs" in text.replace("\n# ", " ")

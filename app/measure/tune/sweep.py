@@ -136,7 +136,8 @@ class KSweep:
         if not best or not baseline or best.repeats >= 2 * self._results.settings.repeats:
             return False
         challenger = ranking.best_challenger
-        leads = challenger is None or best.score >= challenger.score
+        # One that is level with the leader may win the tie, which it cannot without an interval.
+        leads = challenger is None or best.score >= challenger.score - TIE_MARGIN
         if not (leads or candidate.is_own):
             return False
         if best.is_unexplained or not ranking.has_interval(best.setting):

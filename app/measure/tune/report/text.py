@@ -124,7 +124,11 @@ def _loss_notes(ranking: Ranking) -> Iterator[str]:
     if (baseline := ranking.baseline) is None:
         return
     for candidate, best in ranking.best_per_candidate():
-        if best.tokens and not ranking.beats(best, baseline):
+        # One that is well ahead after a single run was dropped for a faster one, and did not tie.
+        is_ahead = best.score > baseline.score + TIE_MARGIN and not ranking.has_interval(
+            best.setting
+        )
+        if best.tokens and not (is_ahead or ranking.beats(best, baseline)):
             # A losing `auto` stops drafting, which hides the cause, so a fixed K is explained.
             fixed = next((one for one in ranking.swept(candidate) if one.tokens != "auto"), best)
             sentences = _explain_loss(ranking, fixed, baseline)
