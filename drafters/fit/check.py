@@ -194,7 +194,7 @@ def _path(plan: Plan, method: Method) -> Findings:
 def _inspect_checkpoints(pair: Pair, method: Method, report: Report) -> None:
     limits = context.context_of(pair, method.is_head)
     report.context_length = limits.effective
-    report.run("context", context.beyond_the_target(pair))
+    report.run(context.TARGET_RULE, context.beyond_the_target(pair))
     if method.name == "none":
         return
     for rule in method.rules(pair):
