@@ -51,6 +51,7 @@ def run(argv: Sequence[str]) -> int:
     deployment = learning.checkable if learning else deployment
     fit = fit_of(deployment, release)
     report = fit.on(args.platform)
+    report.run("target context", fit.target_context())
     if learning:
         report.findings.append(Finding("ok", "learning", str(learning)))
         if learning.lacks_head:

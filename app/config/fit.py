@@ -4,7 +4,6 @@ import os
 
 from drafters import releases
 from drafters.fit.check import Fit, Report
-from drafters.fit.context import TARGET_RULE
 from drafters.fit.pair import Plan
 from drafters.releases import Release
 
@@ -50,6 +49,5 @@ def check_here(deployment: Deployment) -> Report:
 
 
 def refuse_misfit(report: Report) -> None:
-    # vLLM itself refuses a context that the target lacks, as a usage error, before weights load.
-    if errors := [finding for finding in report.errors if finding.check != TARGET_RULE]:
-        raise MisfitError("\n".join(printable(finding.message) for finding in errors))
+    if report.errors:
+        raise MisfitError("\n".join(printable(finding.message) for finding in report.errors))

@@ -115,6 +115,11 @@ class Fit:
             _inspect_engine(replace(self._pair, plan=plan), method, report)
         return report
 
+    def target_context(self) -> Findings:
+        """Not part of `on`, because `serve` leaves this to vLLM, which knows the exact limit."""
+        if self._pair:
+            yield from context.beyond_the_target(self._pair)
+
 
 def _read(plan: Plan, report: Report) -> Pair | None:
     def read(
@@ -194,7 +199,6 @@ def _path(plan: Plan, method: Method) -> Findings:
 def _inspect_checkpoints(pair: Pair, method: Method, report: Report) -> None:
     limits = context.context_of(pair, method.is_head)
     report.context_length = limits.effective
-    report.run(context.TARGET_RULE, context.beyond_the_target(pair))
     if method.name == "none":
         return
     for rule in method.rules(pair):

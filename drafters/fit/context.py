@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from drafters.checkpoint.checkpoint import Checkpoint
 from drafters.fit.pair import Findings, Pair, is_on
 
-TARGET_RULE = "target context"  # The name under which `beyond_the_target` reports.
 # With these kinds of RoPE, vLLM can extend a head's positions to the target's length.
 _STRETCHABLE = ("default", "linear", "llama3", "ntk", "proportional")
 # With these, the config's positions include the factor.
