@@ -7,6 +7,7 @@ from app.measure.gpu_test.offline.tiny_models import VOCABULARY
 DRAFTED, ACCEPTED = "draftgate_source_draft_tokens_total", "draftgate_source_accepted_tokens_total"
 SOURCES = ("model", "lookup", "prediction")
 PROMPT, LENGTH = "The lazy dog", 64
+PANGRAM = "Pack my box with five dozen liquor jugs"
 GRAMMAR = {"structured_outputs": {"regex": "([a-c]{5}-){5}"}, "ignore_eos": False}
 
 
@@ -43,8 +44,12 @@ class Failed(NamedTuple):
 def ask(gateway, prompt=PROMPT, length=LENGTH, prediction=None, **extra):
     if prediction:
         extra["prediction"] = {"type": "content", "content": prediction}
+    return counted(gateway, lambda: gateway.tokens(prompt, length, extra)[0])
+
+
+def counted(gateway, request):
     before = counts(gateway)
-    (tokens,) = gateway.tokens(prompt, length, extra)
+    tokens = request()
     rise = {key: count - before[key] for key, count in counts(gateway).items()}
     by_source = ({source: rise[name, source] for source in SOURCES} for name in (DRAFTED, ACCEPTED))
     return Answer(tokens, rise["steps"], *by_source)
@@ -75,6 +80,21 @@ def constrain(gateway):
             ask(gateway, length=30, prediction=text, cache_salt=text, **GRAMMAR)
             for text in (alone.text, alone.text.replace("-", "d"))
         ]
+
+
+def hint(gateway):
+    """A schema that allows one answer: with its hints, and with a prediction in their place."""
+
+    def ask(salt, **extra):
+        body = {"messages": [{"role": "user", "content": "x"}], "temperature": 0, **extra}
+        body |= {"structured_outputs": {"json": {"const": PANGRAM}}, "cache_salt": salt}
+        choice = gateway.http.post("/v1/chat/completions", json=body | {"return_token_ids": True})
+        return choice.raise_for_status().json()["choices"][0]["token_ids"]
+
+    useless = {"type": "content", "content": "?"}
+    with gateway.fault("free-tokens"):
+        hinted = counted(gateway, lambda: ask("hinted"))
+        return hinted, counted(gateway, lambda: ask("not hinted", prediction=useless))
 
 
 def share(gateway):

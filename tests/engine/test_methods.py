@@ -289,6 +289,16 @@ def test_a_grammar_holds_against_a_prediction(gateway, baseline):
 
 
 @thorough
+def test_a_schemas_hints_save_steps_and_count_as_the_lookups(gateway):
+    hinted, without = lookups.hint(gateway)
+    assert hinted.tokens == without.tokens
+    assert hinted.text.startswith(json.dumps(lookups.PANGRAM))
+    assert hinted.steps < 0.75 * without.steps
+    assert hinted.accepted["lookup"] > len(lookups.PANGRAM) / 3
+    assert hinted.drafted["prediction"] == 0
+
+
+@thorough
 def test_an_answer_is_shared_only_within_its_scope(gateway):
     first, stranger, again = lookups.share(gateway)
     assert first.tokens == stranger.tokens == again.tokens
