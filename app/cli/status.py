@@ -30,7 +30,7 @@ def run(argv: Sequence[str]) -> int:
     from ..measure.status.snapshot import scrape
 
     gateway = Endpoint(args.url, gateway_key(args.api_key) or _metrics_key(), timeout=10)
-    snapshot = asyncio.run(scrape(gateway))
+    snapshot = asyncio.run(scrape(gateway, args.by))
     _show(assess(snapshot, gateway.root, by=args.by), args.json)
     if args.watch is not None:
         _watch(gateway, snapshot, args)
@@ -53,7 +53,7 @@ def _watch(gateway: "Endpoint", first: "Snapshot", args: argparse.Namespace) -> 
     while True:
         time.sleep(args.watch)
         try:
-            snapshot = asyncio.run(scrape(gateway))
+            snapshot = asyncio.run(scrape(gateway, args.by))
         except DraftgateError as error:  # The gateway may be restarting.
             line = json.dumps({"version": 1, "error": str(error)}) if args.json else f"\n{error}"
             print(line, flush=True)
@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         "--by",
         type=str.lower,
         choices=("key", "kind"),
-        help="add a row for each key's name, or each kind of request, since the gateway started",
+        help="add a row for the latest requests of each key's name, or of each kind",
     )
     add("--json", action="store_true", help="one JSON object a line")
     return parser

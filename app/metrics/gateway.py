@@ -60,8 +60,10 @@ class Metrics:
     def count(self, key_name: str | None, kind: str, counts: Mapping[str, int]) -> None:
         """`counts` has some of `DRAFTING_COUNTS`."""
         self._kinds.add(kind, counts)
+        self.speculation.by_group.add("kind", kind, counts)
         if key_name is not None:
             self.keys.add(key_name, counts)
+            self.speculation.by_group.add("key", key_name, counts)
 
     def export_deployment(
         self, deployment: Deployment, has_api_key: bool, can_be_auto: bool, gpus: int

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from ..engine_counters import EngineCounters
 from .counts import Counts, Sources, by_source
 from .latest import Latest
+from .latest_by_group import LatestByGroup
 from .registry import family
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class SpeculationMetrics(Collector):
         self._pinned = False
         self._busy_seconds = self._counted_at_zero = 0.0
         self._latest = Latest(self._judged_totals, window)
+        self.by_group = LatestByGroup(window, clock)
         self.errors = 0
         self._labels = dict(labels)
         self._positions = max_width or max_k or tokens
@@ -66,6 +68,7 @@ class SpeculationMetrics(Collector):
     def record_pin(self, pinned: bool) -> None:
         self._pinned = pinned
         self._latest.restart()
+        self.by_group.restart()
 
     def record_error(self, message: str) -> None:
         """Count the exception that is being handled. Only the first is logged, with `message`."""

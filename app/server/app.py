@@ -79,6 +79,9 @@ def create_app(
         text = generate_latest(metrics.registry) + generate_latest(backend.registry)
         if sees_keys:
             text += metrics.keys.export(access.ring.names)
+        by = request.query_params.get("by")  # Only `status --by` asks for these series.
+        if by == "kind" or (by == "key" and sees_keys):
+            text += metrics.speculation.by_group.export(by)
         is_local = request.client is None or is_loopback(request.client.host)
         if is_local and (sees_keys or not access.needs_key):
             text += generate_latest(metrics.local)

@@ -100,6 +100,7 @@ def gateway(write, tmp_path):
         metrics_key = MetricsKeyFile(tmp_path / "metrics-key")
         metrics_key.path.write_text("scraper\n")
         metrics, server = Metrics("m", "none", 0, 60), Server(**settings)
+        metrics.count("search", "greedy", {"decode_steps": 7})
         app = create_app(
             Backend(), queue, metrics, server, Access(server, ring, "admin", metrics_key)
         )
@@ -112,7 +113,7 @@ def gateway(write, tmp_path):
 
 @pytest.mark.parametrize("key", ["", "wrong"])
 def test_a_stranger_sees_the_gauges_and_nothing_of_any_key(gateway, key):
-    text = gateway()("/metrics", key).text
+    text = gateway()("/metrics?by=key", key).text
     assert Scrape(text).value("draftgate_ready") == 1
     assert "search" not in text
     assert "key_name" not in text
@@ -124,7 +125,8 @@ def test_a_stranger_sees_the_gauges_and_nothing_of_any_key(gateway, key):
 @pytest.mark.parametrize("closed", [False, True])
 @pytest.mark.parametrize("key", ["client", "admin", "scraper"])
 def test_a_key_opens_the_series_of_the_keys(gateway, closed, key):
-    seen = Scrape(gateway(close_metrics=closed)("/metrics", key).text)
+    seen = Scrape(gateway(close_metrics=closed)("/metrics?by=key", key).text)
+    assert seen.value("draftgate_latest_by_group", group="search", counter="decode_steps") == 7
     assert seen.value("draftgate_key_requests_total", key_name="search", outcome="completed") == 1
 
 

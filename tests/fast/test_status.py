@@ -72,8 +72,11 @@ class Gateway:
         registries = map(generate_latest, (self.metrics.registry, self.metrics.local))
         return b"".join([*registries, self.metrics.keys.export([])]).decode()
 
+    def text_by(self, by):
+        return self.text + self.speculation.by_group.export(by).decode()
+
     def status(self, by=None):
-        return assess(Snapshot.parse(self.text), by=by)
+        return assess(Snapshot.parse(self.text_by(by) if by else self.text), by=by)
 
 
 def assess(now, earlier=None, by=None):
@@ -244,7 +247,7 @@ def test_each_key_and_kind_has_a_row_with_its_source_and_its_reason(status):
         counts = {"decode_steps": steps, "decode_tokens": steps + accepted}
         counts |= {"verified_tokens": verified, "accepted_tokens": accepted}
         gateway.metrics.count(name, kind, counts | {"prediction_accepted_tokens": predicted})
-    rows = json.loads(status([gateway.text], "--by=key", "--json").out)["rows"]
+    rows = json.loads(status([gateway.text_by("key")], "--by=key", "--json").out)["rows"]
     assert [(row["name"], row["tokens_per_step"], row["source"], row["pays"]) for row in rows] == [
         ("chat", 1.2, "model", False),
         ("edits", 7, "prediction", True),
@@ -256,8 +259,8 @@ def test_each_key_and_kind_has_a_row_with_its_source_and_its_reason(status):
         == "The drafter does not know its text: 7% of its draft tokens are accepted."
     )
     assert "a step costs 1.25 of the baseline's" in rows[2]["reason"]
-    table = status([gateway.text], "--by=KIND").out.split("\n\n")[1].splitlines()
-    assert "Sampling makes" in table[1]
+    table = status([gateway.text_by("kind")], "--by=KIND").out.split("\n\n")[1].splitlines()
+    assert table[1].endswith(rows[0]["reason"])  # The same requests have the same reason.
     assert table[2].split() == [
         "prediction",
         "200",
@@ -269,7 +272,27 @@ def test_each_key_and_kind_has_a_row_with_its_source_and_its_reason(status):
         "25%",
         "yes",
     ]
-    assert "must have keys" in status([exported()], "--by=key").out
+    assert "a valid --api-key" in status([exported()], "--by=key").out
+
+
+def test_a_row_follows_its_latest_requests_and_starts_anew_with_a_pin():
+    gateway = Gateway().decode(speedup=2)
+
+    def rows_after(name, steps, accepted):
+        gateway.now += 61
+        counts = {"decode_steps": steps, "decode_tokens": steps + accepted}
+        counts |= {"verified_tokens": 3 * steps, "accepted_tokens": accepted}
+        gateway.metrics.count(name, "greedy", counts)
+        return {row.name: (row.decode_steps, row.pays) for row in gateway.status("key").rows}
+
+    gateway.speculation.by_group._clock = lambda: gateway.now
+    assert rows_after("busy", 100_000, 200_000) == {"busy": (100_000, True)}
+    for _ in range(3):
+        rows_after("quiet", 20, 40)
+        rows = rows_after("busy", 300, 3)
+    assert rows == {"busy": (600, False), "quiet": (60, True)}
+    gateway.speculation.record_pin(True)
+    assert rows_after("quiet", 60, 0) == {"quiet": (60, False)}
 
 
 def test_a_models_name_stays_text(status):

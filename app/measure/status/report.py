@@ -160,7 +160,7 @@ def assess(
         learning=Learning.of(now.gauges, now.counters),
         cache_share=cache_share if cache_share > 0 else None,
         by=by,
-        rows=rows_by(by, judged, earlier) if by else None,
+        rows=rows_by(by, judged) if by else None,
     )
 
 
@@ -185,7 +185,7 @@ def _summary(judged: Judgement) -> str:
     if verdict == "idle":
         return f"idle: {counts['drafts'] / steps:.0%} of steps had a draft. {rest}"
     if judged.speedup is None:
-        return f"its gain is unmeasured, because K=0 has not been timed. {rest}"
+        return f"its gain is unmeasured, for lack of steady timings at K=0. {rest}"
     credit = ", from the lookup alone" * (verdict == "gains" and not judged.drafter_pays)
     speed = f"decoding is about {judged.speedup:.2f}x as fast as with no speculation"
     return f"{verdict}{credit}: {speed}. {rest}"

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ..bench.results import aligned
 from .judgement import GAIN, IDLE_SHARE, SOURCES, Judgement, ratio, shares_by_source
-from .snapshot import Snapshot
 
 _MIN_TOKENS = 50
 _LOW_ACCEPTANCE = 0.3
@@ -27,21 +26,14 @@ class Row:
     reason: str | None
 
 
-def rows_by(by: str, judged: Judgement, earlier: Snapshot | None) -> list[Row]:
-    """The busiest comes first. They cover the time since `earlier`, or else since the start."""
-    span = Judgement(judged.now, judged.counts if earlier else judged.now.counters)
-    grown = {
-        name: counts - earlier.groups[grouping, name] if earlier else counts
-        for (grouping, name), counts in judged.now.groups.items()
-        if grouping == by
-    }
-    rows = (
-        _row(by, name, counts, span) for name, counts in grown.items() if counts["decode_steps"]
-    )
+def rows_by(by: str, judged: Judgement) -> list[Row]:
+    """The busiest comes first."""
+    groups = judged.now.groups.items()
+    rows = (_row(by, name, counts, judged) for name, counts in groups if counts["decode_steps"])
     return sorted(rows, key=lambda row: (-row.decode_steps, row.name))
 
 
-def _row(by: str, name: str, counts: Counter[str], span: Judgement) -> Row:
+def _row(by: str, name: str, counts: Counter[str], judged: Judgement) -> Row:
     steps = counts["decode_steps"]
     accepted = Counter({s: counts[f"{s}_accepted_tokens"] for s in ("lookup", "prediction")})
     accepted["model"] = counts["accepted_tokens"] - accepted.total()
@@ -49,44 +41,43 @@ def _row(by: str, name: str, counts: Counter[str], span: Judgement) -> Row:
     rate = ratio(counts["accepted_tokens"], counts["verified_tokens"])
     # A request shares its steps with the whole batch, so it bears the cost of the mean step.
     pays = (
-        tokens > GAIN * max(1, span.step_cost) if counts["decode_tokens"] >= _MIN_TOKENS else None
+        tokens > GAIN * max(1, judged.step_cost) if counts["decode_tokens"] >= _MIN_TOKENS else None
     )
-    reason = None if pays else _reason(name if by == "kind" else None, counts, rate, span)
+    reason = None if pays else _reason(name if by == "kind" else None, counts, rate, judged)
     source = next(iter(sources), None)
     return Row(name, int(steps), round(tokens, 3), rate, source, sources, pays, reason)
 
 
-def _reason(kind: str | None, counts: Counter[str], rate: float | None, span: Judgement) -> str:
+def _reason(kind: str | None, counts: Counter[str], rate: float | None, judged: Judgement) -> str:
     if counts["decode_tokens"] < _MIN_TOKENS:
         return f"It takes {_MIN_TOKENS} tokens to tell."
-    if span.method == "none":
+    if judged.method == "none":
         return "There is no drafter."
-    if span.is_off:
+    if judged.is_off:
         return "K is pinned to 0."
-    if kind == "prediction" and not span.now.gauges.get("lookup_active"):
+    if kind == "prediction" and not judged.now.gauges.get("lookup_active"):
         return "The lookup is off, so its predictions are ignored."
     if rate is None or counts["verified_tokens"] < IDLE_SHARE * counts["decode_steps"]:
-        if span.cause == "load":
+        if judged.cause == "load":
             return "It gets few drafts, because they cost too much at this load."
         return "It gets few drafts, because its text repeats little" + (
-            "." if span.drafts_from_text else " and `auto` seldom finds the drafter worth a step."
+            "." if judged.drafts_from_text else " and `auto` seldom finds the drafter worth a step."
         )
     if rate < _LOW_ACCEPTANCE:
         cause = (
             "Its text repeats little"
-            if span.drafts_from_text
+            if judged.drafts_from_text
             else "The drafter does not know its text"
         )
-        cause = "Sampling makes its tokens hard to guess" if kind == "sampled" else cause
         return f"{cause}: {rate:.0%} of its draft tokens are accepted."
-    cost = "costs" if span.speedup else "usually costs"
-    return f"Its drafts are good, but a step {cost} {span.step_cost:.2f} of the baseline's."
+    cost = "costs" if judged.speedup else "usually costs"
+    return f"Its drafts are good, but a step {cost} {judged.step_cost:.2f} of the baseline's."
 
 
 def table(by: str, rows: Sequence[Row]) -> Iterator[str]:
     if not rows:
-        needs = " The gateway must have keys, and `status` must be given one." * (by == "key")
-        yield f"No request has finished that is counted by {by}.{needs}"
+        needs = " Rows by key need a gateway with keys, and a valid --api-key." * (by == "key")
+        yield f"No request has finished since the start, or since K was last pinned.{needs}"
         return
     cells = [[by, "decode steps", "tokens a step"]]
     cells += [[row.name, f"{row.decode_steps:,}", f"{row.tokens_per_step:.2f}"] for row in rows]

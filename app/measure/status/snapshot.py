@@ -11,8 +11,6 @@ from ..client.endpoint import Endpoint
 from ..client.stream import describe_error
 
 _SPLIT_BY = ("source", "k", "position", "checkpoint", "outcome", "state", "at", "counter")
-# The label of each grouping, by the prefix of its series.
-_GROUPINGS = {"key": "key_name", "kind": "kind"}
 
 
 @dataclass(frozen=True)
@@ -22,10 +20,8 @@ class Snapshot:
     labels: dict[str, str] = field(default_factory=dict)
     gauges: dict[str, float] = field(default_factory=dict)
     counters: Counter[str] = field(default_factory=Counter)
-    # The counters of each key and kind, as in `groups["key", "search"]["decode_steps"]`.
-    groups: dict[tuple[str, str], Counter[str]] = field(
-        default_factory=lambda: defaultdict(Counter)
-    )
+    # The latest counts of each key's name or each kind, as in `groups["search"]["decode_steps"]`.
+    groups: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
     @classmethod
     def parse(cls, text: str) -> "Snapshot | None":
@@ -43,13 +39,13 @@ class Snapshot:
         return snapshot if complete else None
 
     def _add(self, name: str, kind: str, labels: dict[str, str], value: float) -> None:
+        if name == "latest_by_group":
+            self.groups[labels["group"]][labels["counter"]] = int(value)
+            return
         self.labels.update(labels)
         name += "".join(f"/{labels[label]}" for label in _SPLIT_BY if label in labels)
-        by, _, rest = name.partition("_")
         if kind == "gauge":
             self.gauges[name] = value
-        elif kind == "counter" and (group := labels.get(_GROUPINGS.get(by, ""))):
-            self.groups[by, group][rest] += value  # type: ignore[assignment]
         elif kind == "counter":
             self.counters[name] += value  # type: ignore[assignment]
 
@@ -63,11 +59,11 @@ class Snapshot:
         return self.counters["decode_steps"] < earlier.counters["decode_steps"]
 
 
-async def scrape(gateway: Endpoint) -> Snapshot:
+async def scrape(gateway: Endpoint, by: str | None = None) -> Snapshot:
     url = f"{gateway.root}/metrics"
     try:
         async with gateway.client() as client:
-            response = await client.get(url)
+            response = await client.get(url, params={"by": by} if by else None)
     except httpx.HTTPError as error:
         cause = describe_error(error)
         raise DraftgateError(f"Cannot reach {url}: {cause}. Check --url.") from error

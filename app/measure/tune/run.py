@@ -160,8 +160,9 @@ class _Tuner:
 
     def _end_sweep(self, candidate: Candidate) -> None:
         self._decisions.end_sweep(candidate)
-        for one in candidate.omitted:
-            logger.info("%s: %s.", label(candidate.name, one.tokens), one.reason)
+        for reason in dict.fromkeys(one.reason for one in candidate.omitted):
+            values = (str(one.tokens) for one in candidate.omitted if one.reason == reason)
+            logger.info("%s at K = %s: %s.", candidate.name, ", ".join(values), reason)
 
     async def _confirm(self, candidate: Candidate, k: K) -> None:
         """Start the deployment that will be written, and verify it against the baseline."""
