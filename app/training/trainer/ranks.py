@@ -23,9 +23,9 @@ class Ranks:
         if torch.cuda.is_available():  # ROCm's torch calls its GPUs cuda too.
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
-            # On Hopper torch prefers cuDNN's attention, which can give NaN with a mask
-            # (pytorch#196678) and builds a plan for every new length.
-            torch.backends.cuda.enable_cudnn_sdp(False)
+        # On Hopper torch prefers cuDNN's attention, which can give NaN with a mask (pytorch#196678)
+        # and builds a plan for every new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.is_first, self.on_gpu = self.rank == 0, bool(self.device.type == "cuda")
         # A CPU is no faster with large batches, and takes more steps with small ones.
         self.batch_tokens = 4096 if self.on_gpu else 512
