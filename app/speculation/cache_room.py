@@ -67,23 +67,26 @@ class CacheRoom:
 
     def _new_blocks(self, running: Sequence[Request]) -> Callable[[int, int], int]:
         """Gives the blocks that the running requests need, from a width and a lookahead."""
-        columns = [
-            (r.num_computed_tokens, r.num_tokens + r.num_output_placeholders, len(r.spec_token_ids))
-            for r in running
-        ]
-        computed, known, drafted = np.array(columns, np.int64).reshape(-1, 3).T
+        computed = _array([r.num_computed_tokens for r in running])
+        known = _array([r.num_tokens + r.num_output_placeholders for r in running])
+        drafted = _array([len(r.spec_token_ids) for r in running])
         known = np.minimum(known, computed + self._scheduler.max_num_scheduled_tokens)
         sizes = np.array([[group.block_size] for group in self._groups])
-        held = [[len(g.req_to_blocks[r.request_id]) for r in running] for g in self._groups]
+        req_ids = [r.request_id for r in running]
+        listed = [_array([len(g.req_to_blocks[one]) for one in req_ids]) for g in self._groups]
         # A group that keeps only a state or a window lists fewer blocks than the tokens fill.
-        held = np.maximum(held, cdiv(computed, sizes))
+        held = np.maximum(listed, cdiv(computed, sizes))
+        total_held, limit = int(held.sum()), self._scheduler.max_model_len
 
         def needed(width: int, lookahead: int) -> int:
-            tokens = known + np.minimum(drafted, width) + lookahead
-            tokens = np.minimum(tokens, self._scheduler.max_model_len)
-            return int(np.maximum(cdiv(tokens, sizes) - held, 0).sum())
+            tokens = np.minimum(known + np.minimum(drafted, width) + lookahead, limit)
+            return int(np.maximum(cdiv(tokens, sizes), held).sum()) - total_held
 
         return needed
+
+
+def _array(values: Sequence[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64, len(values))
 
 
 def _largest(rising: Sequence[int], free: int, blocks: Callable[[int], int]) -> int:
