@@ -35,6 +35,8 @@ def test_it_is_measured_first_as_it_stands_and_wins_a_tie(own, tune, world, chec
     assert (outcome.code, chosen["candidate"], chosen["changes"]) == (0, OWN, [])
     assert "Keep your deployment: it gives 1.45" in outcome.out
     assert outcome.results["candidates"][0]["status"] == "confirmed"
+    # Verification pins K, which must not turn off a lookup that is on only by default.
+    assert outcome.results["candidates"][0]["verification"]["verdict"] == "passes"
 
 
 @pytest.mark.parametrize(("acceptance", "stays"), [(0.715, True), (0.8, False)])

@@ -62,6 +62,7 @@ class World:
         async def speculation(request: Request):
             if request.method == "PUT":
                 self._toy.tokens = (await request.json())["num_speculative_tokens"]
+                self._toy.sources = ("lookup", "prediction") * self._looks_up()
             baseline = "k0_drafter_off" if self._drafting.idle is None else "k0_drafter_running"
             return {"choices": [0, 1], "max_speculative_tokens": 6, "baseline": baseline}
 

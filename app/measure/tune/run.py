@@ -15,7 +15,7 @@ from ...utils.text import printable
 from ...workloads import Workload
 from ..client.context_filter import describe_too_long
 from ..launch.launcher import EngineFailed, Gateway, Launcher, run_to_end
-from ..verify.collect import collect_drafting, collect_reference
+from ..verify.collect import collect_drafting, collect_reference, with_stated_lookup
 from ..verify.compare import Comparator
 from .conclude import conclude
 from .decisions import Decisions
@@ -168,6 +168,7 @@ class _Tuner:
         """Start the deployment that will be written, and verify it against the baseline."""
         rounds, baseline_rounds = self._decisions.rounds_to_confirm(candidate, k)
         deployment, auto = candidate.served(k), k == "auto"
+        deployment = with_stated_lookup(deployment) if candidate.looks_up else deployment
         options = verify_options(self._settings)
         options = replace(options, assume_drafting=not k, lookup=candidate.looks_up)
         with self._dropping_on_failure(candidate):

@@ -10,6 +10,8 @@ from typing import Any
 
 import httpx
 
+from ...config import Deployment
+from ...config.export import with_drafter
 from ...errors import DraftgateError
 from ...workloads import Prompt
 from ..client.context_filter import fitting
@@ -137,6 +139,11 @@ async def collect_reference(
 ) -> CaseResults:
     asked = {name: case for name, case in cases.items() if not case.predicts}
     return await collect(endpoint, model, asked, "the reference")
+
+
+def with_stated_lookup(deployment: Deployment) -> Deployment:
+    """`collect_drafting` pins K, which would turn off a lookup that is on only by default."""
+    return with_drafter(deployment, lookup=deployment.drafter.lookup or "request")
 
 
 async def collect_drafting(gateway: Gateway, cases: Mapping[str, Case], auto: bool) -> CaseResults:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...config import Deployment
-from ...config.export import with_drafter, without_drafter
+from ...config.export import without_drafter
 from ...workloads import Prompt
 from ..client.endpoint import Endpoint
 from ..launch.fit import runs_lookup
 from ..launch.launcher import Launcher
 from .cases import VerifyOptions
-from .collect import collect, collect_drafting, collect_reference, prepare_cases
+from .collect import collect, collect_drafting, collect_reference, prepare_cases, with_stated_lookup
 from .compare import Comparator
 from .findings import Verification
 
@@ -49,9 +49,7 @@ async def verify_deployment(
     """The deployment starts before the reference, because it is the likelier one to fail."""
     auto = deployment.drafter.fixed_tokens is None
     if runs_lookup(deployment, launcher.secrets):
-        # Pinning K turns the lookup off, unless it is set explicitly.
-        deployment = with_drafter(deployment, lookup=deployment.drafter.lookup or "request")
-        options = replace(options, lookup=True)
+        deployment, options = with_stated_lookup(deployment), replace(options, lookup=True)
     logger.info("Starting the deployment. The engines' logs go to %s.", logs)
     async with launcher.serving(deployment, logs / "deployment.log", admin=auto) as gateway:
         cases, too_long = await prepare_cases(gateway.endpoint, gateway.model, prompts, options)

@@ -38,7 +38,12 @@ def group_table(results: Results) -> list[list[str]]:
         return []
     has_own = any(row.against_own not in (None, 1) for row in results.groups)
     rows = [
-        ["decode speed-up of the recommendation", "of the workload", "sampled", "over the baseline"]
+        [
+            "decode speed-up of the recommendation",
+            "of the workload",
+            "requests",
+            "over the baseline",
+        ]
     ]
     rows[0] += [f"over {OWN}"] * has_own
     for row in results.groups:
