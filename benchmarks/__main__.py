@@ -13,6 +13,7 @@ from benchmarks import train, tune, verify
 from benchmarks.adaptive import long_engine, parts
 from benchmarks.host import mock, scheduler
 from benchmarks.learning import cost, gain
+from benchmarks.lookup import hints
 from benchmarks.lookup import parts as lookup
 from benchmarks.paired import parts as paired
 from benchmarks.paired import vocabulary
@@ -45,6 +46,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], bool]] = {
     "vocabulary-misses": vocabulary.misses,
     "replay": lookup.replay,
     "lookup-time": lookup.own_time,
+    "hints-time": hints.measure,
     "host-time": scheduler.measure,
     "mock-h100": mock.measure,
     "estimate": parts.estimate,

@@ -31,7 +31,7 @@ _NGRAM = {"method": "ngram", "prompt_lookup_max": 5}
 # Each baseline's --speculative-config.
 BASELINES: dict[str, dict[str, object] | None] = {
     "none": None,
-    **{f"K={k}": _DRAFT_MODEL | {"num_speculative_tokens": k} for k in (2, 3, 6)},
+    **{f"K={k}": _DRAFT_MODEL | {"num_speculative_tokens": k} for k in (2, 3, 5)},
     # Block verification needs the V2 runner, which a CPU does not have.
     "probabilistic": _DRAFT_MODEL
     | {"num_speculative_tokens": 3, "draft_sample_method": "probabilistic"},
