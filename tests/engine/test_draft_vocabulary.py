@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from app.speculation.vocabulary.plan import DEFAULT_SIZE, pays
 from app.speculation.vocabulary.rows import KeptRows, RecentTokens
 from drafters.checkpoint.checkpoint import HfConfig
 from testkit.h100.install import IMAGE_VERSION
+from testkit.tiny_model import write_tiny_model
 from tests.checkpoints import write_checkpoints
 from tests.engine.gateway import moving, serving
 from tests.engine.releases import AS_ON_GPU, on_v2, sources
@@ -43,9 +45,22 @@ def test_by_default_only_a_head_that_is_large_beside_the_target_is_cut():
     assert not pays((151936 - DEFAULT_SIZE) * 1024, target)
 
 
+def write_llama(folder):
+    """Like the other tiny checkpoints, it answers only in tokens that `FLOOD` lacks."""
+    file = write_tiny_model(folder) / "model.safetensors"
+    tensors = load_file(file)
+    rows = tensors["lm_head.weight"][SHORT[:2]]
+    tensors["lm_head.weight"] = head = torch.zeros_like(tensors["lm_head.weight"])
+    head[SHORT] = torch.cat([rows, -rows])  # So one of them always has a logit above 0.
+    save_file(tensors, folder / "new")
+    (folder / "new").replace(file)
+    return folder
+
+
 @pytest.fixture(params=["draft-model", "mtp on V2"])
-def gateway(request, tmp_path, tiny_model):
-    line, variables = [tiny_model, f"--spec-model={tiny_model}"], ENVIRON
+def gateway(request, tmp_path):
+    llama = write_llama(tmp_path / "llama")
+    line, variables = [llama, f"--spec-model={llama}"], ENVIRON
     if request.param == "mtp on V2":
         line = [write_checkpoints(tmp_path) / "mimo", "--async-scheduling"]
         variables = ENVIRON | on_v2(sources(IMAGE_VERSION), AS_ON_GPU)
