@@ -20,7 +20,9 @@ def test_the_gateway_serves_with_a_fixed_k_and_says_why_everywhere(tmp_path, tin
         assert sum("EngineCore" in str(child.cmdline()) for child in gateway.children()) == 1
         said = f"It runs without `auto` and the lookup, because its first start failed.*{CAUSE}"
         assert re.search(f"The gateway starts once more. {said}", gateway.log)
-        assert re.search(f"Drafter: ngram, K=4\n  Warning: {said}", gateway.log)
+        assert re.search(
+            f"Drafter: ngram, K=4\n(    .*: +off .*\n){{4}}  Warning: {said}", gateway.log
+        )
         assert gateway.total("draftgate_start_fallback", dropped="auto,lookup") == 1
         assert re.search(f"Warning: +{said}", run(DRAFTGATE, "status", "--url", gateway.url))
         status = json.loads(run(DRAFTGATE, "status", "--url", gateway.url, "--json"))

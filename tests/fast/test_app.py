@@ -209,5 +209,9 @@ def test_a_model_name_stays_text_in_the_curl_line():
 def test_only_a_caller_on_this_machine_is_shown_how_it_was_started(address, keys, key, shown):
     client = connect(keys=keys)
     client.metrics.export_deployment(load_deployment(["/models/private"], {}), bool(keys), True, 1)
-    answer = TestClient(client.app, client=(address, 1)).get("/metrics", headers={"x-api-key": key})
+
+    async def from_address(scope, receive, send):  # The oldest TestClient takes no address.
+        await client.app(scope | {"client": (address, 1)}, receive, send)
+
+    answer = TestClient(from_address).get("/metrics", headers={"x-api-key": key})
     assert ("/models/private" in answer.text) == shown
