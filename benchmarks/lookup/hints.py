@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from app.errors import UsageError
 from app.speculation.lookup.hints import MAX_CHARACTERS, hints_for
+from benchmarks.lookup.recorded import conversations_in
 from benchmarks.paired.structured import structured_prompts
 from benchmarks.serving.measure import pair_setup
 from benchmarks.serving.report import table
@@ -24,6 +24,8 @@ _MAX_MS = 20
 
 
 def measure(args: argparse.Namespace, folder: Path) -> bool:
+    if (conversations := conversations_in(args.data)) is None:
+        return True
     from transformers import AutoTokenizer
 
     models.download(name := pair_setup().drafter)
@@ -41,7 +43,7 @@ def measure(args: argparse.Namespace, folder: Path) -> bool:
     tools = [tool for body in structured for tool in body.get("tools", ())]
     workloads = {
         "A schema or a tool": structured,
-        f"An agent's turns, with {len(tools)} tools": list(_agent_turns(args.data, tools)),
+        f"An agent's turns, with {len(tools)} tools": list(_agent_turns(conversations, tools)),
         "A numbered file that fills the hints": [_numbered_file()],
     }
     times = {name: (_times(hints, some), _times(prompt, some)) for name, some in workloads.items()}
@@ -59,10 +61,7 @@ def _cell(times: list[float]) -> str:
     return f"{median(times):.2f} ({max(times):.2f})"
 
 
-def _agent_turns(data: Path, tools: list[Body]) -> Iterator[Body]:
-    path = data / "workloads" / "tau_airline.jsonl"
-    if not path.exists():
-        raise UsageError(f"{path} is not here. Put tau-bench's conversations there, or set --data.")
+def _agent_turns(path: Path, tools: list[Body]) -> Iterator[Body]:
     for line in path.read_text().splitlines():
         messages = [one | {"content": one["content"] or ""} for one in json.loads(line)["messages"]]
         for turn, message in enumerate(messages):

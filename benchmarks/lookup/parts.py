@@ -1,7 +1,6 @@
 """The parts of `make benchmark` that run the lookup with no engine."""
 
 import argparse
-import sys
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from app.speculation.lookup.draft import TEXTS, common_prefix_length
 from app.speculation.lookup.planning.match_acceptance import NEVER
 from app.speculation.lookup.search import Search
 from app.speculation.lookup.texts import AnswerRing, IndexedText, SharedText
-from benchmarks.lookup.recorded import recorded
+from benchmarks.lookup.recorded import conversations_in, recorded
 from benchmarks.lookup.simulator import (
     V1,
     V2_ASYNC,
@@ -72,11 +71,8 @@ def own_time(args: argparse.Namespace, folder: Path) -> bool:
 
 
 def _requests(args: argparse.Namespace, folder: Path) -> list[KnownAnswer]:
-    path = args.data / "workloads" / "tau_airline.jsonl"
-    if not path.exists():
-        print(f"The lookup's replay is left out, because {path} is not here.", file=sys.stderr)
-        return []
-    return recorded(path, folder / "recorded.json")
+    path = conversations_in(args.data)
+    return recorded(path, folder / "recorded.json") if path else []
 
 
 def _index(waves: Waves) -> None:

@@ -1,6 +1,7 @@
 """An agent's recorded conversations as requests, with a real draft model's tokens."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +12,14 @@ from benchmarks.serving.measure import pair_setup
 from scripts import models
 
 _CONVERSATIONS = 6
+
+
+def conversations_in(data: Path) -> Path | None:
+    """None if the file is missing. The part that needs it is then left out."""
+    if (path := data / "workloads" / "tau_airline.jsonl").exists():
+        return path
+    print(f"A part of the lookup is left out, because {path} is not here.", file=sys.stderr)
+    return None
 
 
 def recorded(path: Path, kept: Path) -> list[KnownAnswer]:
