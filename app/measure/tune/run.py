@@ -165,7 +165,7 @@ class _Tuner:
             logger.info("%s at K = %s: %s.", candidate.name, ", ".join(values), reason)
 
     async def _confirm(self, candidate: Candidate, k: K) -> None:
-        """Start the deployment that will be written, and verify it against the baseline."""
+        """Start the winner afresh, and verify it and its lookup against the baseline."""
         rounds, baseline_rounds = self._decisions.rounds_to_confirm(candidate, k)
         deployment, auto = candidate.served(k), k == "auto"
         deployment = with_stated_lookup(deployment) if candidate.looks_up else deployment
